@@ -1,0 +1,111 @@
+"""Cheap conversion between TensorDicts and flat dicts of tensors.
+
+Hot loops and graphs pass `Leaves` around and build a TensorDict only where a user sees one.
+Outside `rlkit.graphs`, this is the only module that touches tensordict's private entry points.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from rlkit._keys import Key, Path, show, to_path
+
+Leaves = dict[Path, Tensor]
+"""The tensors of a TensorDict by their full keys."""
+
+Groups = Mapping[Path, tuple[int, ...]]
+"""For nested groups, the batch dimensions that they have beyond those of the root."""
+
+
+def entries(td: TensorDictBase) -> Mapping[str, Any]:
+    """The top-level entries of `td`, for reading only."""
+    return td._tensordict if type(td) is TensorDict else dict(td.items())
+
+
+def unchecked(
+    content: dict[str, Any],
+    batch_size: torch.Size,
+    device: torch.device | None = None,
+    names: Sequence[str | None] | None = None,
+) -> TensorDict:
+    """A TensorDict of entries whose shapes and devices the caller vouches for."""
+    if torch.compiler.is_dynamo_compiling():
+        return TensorDict(content, batch_size, device=device)
+    return TensorDict._new_unsafe(
+        content, batch_size, device=device, names=None if names is None else list(names)
+    )
+
+
+def flatten(source: TensorDictBase | Mapping[Any, Any], prefix: Path = ()) -> Leaves:
+    """The leaves of a TensorDict, or of a mapping that is nested or has nested keys."""
+    leaves: Leaves = {}
+    content = entries(source) if isinstance(source, TensorDictBase) else source
+    for key, value in content.items():
+        path = (*prefix, key) if type(key) is str else prefix + to_path(key)
+        if isinstance(value, Tensor) or not isinstance(value, TensorDictBase | dict):
+            leaves[path] = value
+        else:
+            leaves.update(flatten(value, path))
+    return leaves
+
+
+def groups_of(td: TensorDictBase) -> dict[Path, tuple[int, ...]]:
+    """The nested groups of `td` that have more batch dimensions than its root."""
+    groups: dict[Path, tuple[int, ...]] = {}
+    rank = len(td.batch_size)
+    pending: list[tuple[Path, TensorDictBase]] = [((), td)]
+    for prefix, node in pending:
+        for name, value in entries(node).items():
+            if not isinstance(value, Tensor) and isinstance(value, TensorDictBase):
+                pending.append(((*prefix, name), value))
+                if len(value.batch_size) > rank:
+                    groups[*prefix, name] = tuple(value.batch_size[rank:])
+    return groups
+
+
+def build(
+    leaves: Mapping[Path, Tensor],
+    batch_size: torch.Size,
+    groups: Groups,
+    device: torch.device | None = None,
+    names: Sequence[str | None] | None = None,
+) -> TensorDict:
+    """The inverse of `flatten` and `groups_of`. Shapes are not checked."""
+    tree: dict[str, Any] = {}
+    nested = False
+    for path, value in leaves.items():
+        node = tree
+        if len(path) > 1:
+            nested = True
+            for name in path[:-1]:
+                node = node.setdefault(name, {})
+        node[path[-1]] = value
+    if not nested:
+        return unchecked(tree, batch_size, device, names)
+
+    def wrap(node: dict[str, Any], path: Path, shape: torch.Size) -> TensorDict:
+        if path in groups:
+            shape = torch.Size((*batch_size, *groups[path]))
+        for name, value in node.items():
+            if type(value) is dict:
+                node[name] = wrap(value, (*path, name), shape)
+        padded = names and [*names, *[None] * (len(shape) - len(names))]
+        return unchecked(node, shape, device, padded)
+
+    return wrap(tree, (), batch_size)
+
+
+def read(td: TensorDictBase, key: Key) -> Tensor:
+    """`td[key]`, with an error that lists the keys that are present."""
+    value = td.get(key, None)
+    if value is None:
+        raise KeyError(f"{show(key)} is missing. The data holds {show(*flatten(td))}.")
+    return value
+
+
+def align(rows: Tensor, like: Tensor) -> Tensor:
+    """Append singleton dimensions to `rows`, so that it broadcasts over the tail of `like`."""
+    return rows.reshape(*rows.shape, *(1,) * (like.ndim - rows.ndim)) if rows.ndim else rows
