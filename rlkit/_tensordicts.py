@@ -4,7 +4,7 @@ Hot loops and graphs pass `Leaves` around and build a TensorDict only where a us
 Outside `rlkit.graphs`, this is the only module that touches tensordict's private entry points.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ Leaves = dict[Path, Tensor]
 
 Groups = Mapping[Path, tuple[int, ...]]
 """For nested groups, the batch dimensions that they have beyond those of the root."""
+
+_new_unsafe: Callable[..., TensorDict] = TensorDict._new_unsafe
 
 
 def entries(td: TensorDictBase) -> Mapping[str, Any]:
@@ -34,9 +36,7 @@ def unchecked(
     """A TensorDict of entries whose shapes and devices the caller vouches for."""
     if torch.compiler.is_dynamo_compiling():
         return TensorDict(content, batch_size, device=device)
-    return TensorDict._new_unsafe(
-        content, batch_size, device=device, names=None if names is None else list(names)
-    )
+    return _new_unsafe(content, batch_size, device, names and list(names), nested=False)
 
 
 def flatten(source: TensorDictBase | Mapping[Any, Any], prefix: Path = ()) -> Leaves:

@@ -62,9 +62,10 @@ class Spec(Immutable, ABC):
         """The nearest value in range, as a new tensor of this dtype."""
         if not self._ends(value):
             raise ValueError(f"Shape {tuple(value.shape)} does not end in the shape of {self}.")
+        value = self._project(value)
         if value.is_floating_point() and not self.dtype.is_floating_point:
-            return self._project(value).round().to(self.dtype)
-        return self._project(value).to(self.dtype)
+            value = value.round()
+        return value.to(self.dtype)
 
     @abstractmethod
     def in_range(self, value: Tensor) -> Tensor:
