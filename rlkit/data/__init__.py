@@ -1,0 +1,5 @@
+"""Store transitions and draw batches from them."""
+
+from rlkit.data.batching import minibatches
+
+__all__ = ["minibatches"]
