@@ -1,0 +1,187 @@
+"""Policies: a net, and the action spec that says what its output means."""
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType, interaction_type
+from torch import Tensor, nn
+
+from rlkit._keys import Key, Path, show, to_path
+from rlkit._tensordicts import read
+from rlkit.modules._actions import (
+    Bounds,
+    action_leaves,
+    common_group,
+    is_continuous,
+    read_mask,
+    single_action,
+    suffixed,
+)
+from rlkit.modules._heads import GaussianHead, distribution_name, make_head
+from rlkit.modules.distributions import Distribution, Joint, TanhNormal, squash, total
+from rlkit.modules.operators import Keys, Operator, key_list
+from rlkit.specs import Bounded, Composite, Spec
+
+
+def is_sampling() -> bool:
+    """Whether tensordict's interaction type asks for random actions."""
+    return interaction_type() == InteractionType.RANDOM
+
+
+class Actor(Operator):
+    """A deterministic policy for continuous actions. A tanh keeps them within finite bounds.
+
+    `action_key` renames the action of a leaf spec, or picks one from a `Composite`.
+
+    >>> from tensordict import TensorDict
+    >>> from rlkit.modules import MLP
+    >>> actor = Actor(MLP(3, 1), Bounded(-2.0, 2.0, (1,)))
+    >>> actor(TensorDict(observation=torch.zeros(8, 3), batch_size=[8]))["action"].shape
+    torch.Size([8, 1])
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        spec: Spec | Composite,
+        *,
+        in_keys: Keys | None = None,
+        action_key: Key | None = None,
+    ) -> None:
+        key, leaf, group = single_action(self, spec, action_key)
+        if not is_continuous(leaf):
+            raise TypeError(
+                f"Actor needs a continuous action, but {show(key)} is {leaf}. "
+                "Use StochasticActor or QValueActor."
+            )
+        super().__init__(net, in_keys, [key])
+        self.spec, self.action_keys, self._group = spec, [key], group
+        self._event = leaf.shape[len(group) :]
+        bounds = Bounds.of(leaf)
+        self._squashes = bounds is not None
+        if bounds is None and isinstance(leaf, Bounded):
+            bounds = Bounds(leaf.low, leaf.high)
+        self.bounds = bounds
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        action, bounds = self._run(td), self.bounds
+        self._check_output(action, self._group, self._event.numel(), "one number per element")
+        if len(self._event) != 1:
+            action = action.reshape(action.shape[:-1] + self._event)
+        if bounds is not None:
+            limit = squash if self._squashes else torch.clamp
+            action = limit(action.to(bounds.low.dtype), bounds.low, bounds.high)
+        return td.set(self.action_keys[0], action)
+
+
+class StochasticActor(Operator):
+    """A policy that samples under the `RANDOM` interaction type and takes the mode otherwise.
+
+    It writes the action and, beside it, "action_log_prob" of shape `[*batch]`. A tanh-Normal adds
+    "action_pre_tanh", from which losses score the action exactly even where the tanh saturated.
+
+    Args:
+        net: Gives logits for a discrete action; means and then log-stds for a continuous one.
+            For several actions it gives their parameters in the order of the spec.
+        spec: The action's spec, or a `Composite` that holds the actions of one group.
+        distribution: "tanh_normal" (the default within finite bounds), "normal" or "categorical".
+        in_keys: The net's inputs, by default `["observation"]`.
+        action_key: Renames the action of a leaf spec, or picks an action or group of a `Composite`.
+        log_std_init: Learn log-stds that ignore the state, from this value. The net gives means.
+        log_std_range: The limits of log-stds that come from the net.
+        action_mask_key: A boolean entry with one element per logit. By default "action_mask",
+            beside the action, is used whenever it is present.
+
+    >>> from tensordict import TensorDict
+    >>> from rlkit.modules import MLP
+    >>> from rlkit.specs import Categorical
+    >>> actor = StochasticActor(MLP(4, 2), Categorical(2))
+    >>> actor(TensorDict(observation=torch.zeros(8, 4), batch_size=[8]))["action_log_prob"].shape
+    torch.Size([8])
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        spec: Spec | Composite,
+        distribution: str | type | None = None,
+        *,
+        in_keys: Keys | None = None,
+        action_key: Key | None = None,
+        log_std_init: float | None = None,
+        log_std_range: tuple[float, float] = (-20.0, 2.0),
+        action_mask_key: Key | None = None,
+    ) -> None:
+        leaves, group = action_leaves(spec, action_key)
+        name, keys = distribution_name(distribution), list(leaves)
+        continuous = [is_continuous(leaf) for leaf in leaves.values()]
+        gaussian = name in ("normal", "tanh_normal") or log_std_init is not None
+        if (gaussian and not any(continuous)) or (name == "categorical" and any(continuous)):
+            raise TypeError(
+                f"distribution={name!r} with log_std_init={log_std_init} does not suit {spec}. "
+                "Leave both out to get the distribution that does."
+            )
+        heads = [
+            make_head(key, leaf, len(group), name, log_std_init, log_std_range)
+            for key, leaf in leaves.items()
+        ]
+        stem = keys[0] if len(keys) == 1 else (*common_group(keys), "action")
+        pre_tanh = [
+            suffixed(key, "_pre_tanh")
+            for key, head in zip(keys, heads, strict=True)
+            if isinstance(head, GaussianHead) and head.bounds is not None
+        ]
+        super().__init__(net, in_keys, [*keys, suffixed(stem, "_log_prob"), *pre_tanh])
+        self.spec, self.action_keys, self._group = spec, keys, group
+        self.log_prob_key = suffixed(stem, "_log_prob")
+        self.heads = nn.ModuleList(heads)
+        self._widths = [head.width for head in heads]
+        self._choices = [head.choices for head in heads]
+        self._layout = "; ".join(head.layout for head in heads)
+        self._mask_key = to_path(action_mask_key or (*stem[:-1], "action_mask"))
+        self._needs_mask = action_mask_key is not None
+        if self._needs_mask:
+            if not any(self._choices):
+                raise TypeError(f"action_mask_key needs a categorical action, but got {spec}.")
+            self.in_keys = key_list([*self.in_keys, self._mask_key])
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        random, log_probs = is_sampling(), []
+        for key, part in self._parts(self.get_dist(td)):
+            if isinstance(part, TanhNormal):
+                action, log_prob, pre_tanh = part.draw_with_pre_tanh(random)
+                td.set(suffixed(key, "_pre_tanh"), pre_tanh)
+            else:
+                action, log_prob = part.draw(random)
+            td.set(key, action)
+            log_probs.append(log_prob)
+        return td.set(self.log_prob_key, total(log_probs))
+
+    def get_dist(self, td: TensorDictBase) -> Distribution:
+        """The distribution over actions. `td` is left alone."""
+        params, mask = self._run(td), None
+        self._check_output(params, self._group, sum(self._widths), self._layout)
+        if any(self._choices):
+            shape = torch.Size((*params.shape[:-1], sum(self._choices)))
+            mask = read_mask(td, self._mask_key, self._needs_mask, shape)
+        if len(self._widths) == 1:
+            return next(iter(self.heads))(params, mask)
+        masks = [None] * len(self._widths) if mask is None else mask.split(self._choices, -1)
+        pieces = zip(self.action_keys, self.heads, params.split(self._widths, -1), masks)  # noqa: B905
+        return Joint({key: head(piece, mask) for key, head, piece, mask in pieces})
+
+    def score(self, dist: Distribution, td: TensorDictBase, key: Key | None = None) -> Tensor:
+        """The log-probability under `dist` of the actions in `td`, or of a lone one at `key`."""
+        log_probs = []
+        for own_key, part in self._parts(dist):
+            action = read(td, own_key if key is None or isinstance(dist, Joint) else key)
+            if isinstance(part, TanhNormal):
+                pre_tanh = td.get(suffixed(own_key, "_pre_tanh"), None)
+                log_probs.append(part.log_prob(action, pre_tanh))
+            else:
+                log_probs.append(part.log_prob(action))
+        return total(log_probs)
+
+    def _parts(self, dist: Distribution) -> list[tuple[Path, Distribution]]:
+        if isinstance(dist, Joint):
+            return list(dist.parts.items())
+        return [(self.action_keys[0], dist)]

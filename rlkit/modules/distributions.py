@@ -1,0 +1,254 @@
+"""Action distributions that cost little eagerly and trace.
+
+They validate nothing, and take their noise from `torch.randn` and `torch.rand` on the global
+generator. `event_dims` counts the trailing dimensions of one action, over which log-probabilities
+and entropies are summed.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rlkit._keys import Path
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+# Finite, so that a probability of zero times its logarithm is zero, in gradients too.
+_LOG_ZERO = -1e9
+
+
+class Distribution(ABC):
+    """What actors and losses need of a distribution over actions."""
+
+    @abstractmethod
+    def draw(self, random: bool = True) -> tuple[Any, Tensor]:
+        """A sample, or else the mode, and its log-probability. Continuous ones carry gradients."""
+
+    @abstractmethod
+    def log_prob(self, value: Any) -> Tensor:
+        """The log-probability of an action."""
+
+    def entropy(self) -> Tensor:
+        """The entropy, or an estimate from one sample where it has no closed form."""
+        return -self.draw()[1]
+
+    def kl(self, other: Self) -> Tensor:
+        """KL(self ‖ other), for a distribution of the same kind."""
+        raise NotImplementedError(f"{type(self).__name__} has no closed-form KL divergence.")
+
+    def rsample(self) -> Any:
+        """A sample that carries gradients if it is continuous."""
+        return self.draw()[0]
+
+    def sample(self) -> Any:
+        """A sample without gradients."""
+        with torch.no_grad():
+            return self.draw()[0]
+
+    @property
+    def mode(self) -> Any:
+        """The action to take when not exploring."""
+        return self.draw(False)[0]
+
+    @property
+    def deterministic_sample(self) -> Any:
+        """The mode, under the name that tensordict's probabilistic modules look for."""
+        return self.mode
+
+
+def _sum(x: Tensor, event_dims: int) -> Tensor:
+    return x.sum(tuple(range(-event_dims, 0))) if event_dims else x
+
+
+class Normal(Distribution):
+    """Independent Gaussians.
+
+    >>> Normal(torch.zeros(2), torch.ones(2)).log_prob(torch.zeros(2))
+    tensor(-1.8379)
+    """
+
+    def __init__(self, loc: Tensor, scale: Tensor, *, event_dims: int = 1) -> None:
+        self.loc, self.scale, self.event_dims = loc, scale, event_dims
+
+    def draw(self, random: bool = True) -> tuple[Tensor, Tensor]:
+        loc = self.loc
+        make = torch.randn if random else torch.zeros
+        noise = make(loc.shape, dtype=loc.dtype, device=loc.device)
+        return torch.addcmul(loc, self.scale, noise), self._score(noise)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        _check_action(value, self.loc.shape)
+        return self._score((value - self.loc) / self.scale)
+
+    def entropy(self) -> Tensor:
+        each = self.scale.log() + (0.5 + _HALF_LOG_2PI)
+        return _sum(each.expand_as(self.loc), self.event_dims)
+
+    def kl(self, other: "Normal") -> Tensor:
+        ratio, shift = self.scale / other.scale, (self.loc - other.loc) / other.scale
+        return _sum(0.5 * (ratio.square() + shift.square() - 1) - ratio.log(), self.event_dims)
+
+    def _score(self, noise: Tensor) -> Tensor:
+        each = torch.addcmul(-_HALF_LOG_2PI - self.scale.log(), noise, noise, value=-0.5)
+        return _sum(each, self.event_dims)
+
+
+class TanhNormal(Distribution):
+    """Gaussians squashed by tanh and rescaled to lie between `low` and `high`.
+
+    A draw is scored from its value before the tanh, which stays exact where the tanh saturates.
+
+    >>> action, log_prob = TanhNormal(torch.tensor([20.0]), torch.tensor([0.1])).draw(False)
+    >>> action, round(log_prob.item(), 3)
+    (tensor([1.]), 39.997)
+    """
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale: Tensor,
+        low: float | Tensor = -1.0,
+        high: float | Tensor = 1.0,
+        *,
+        event_dims: int = 1,
+    ) -> None:
+        self.normal = Normal(loc, scale, event_dims=event_dims)
+        self.low, self.high = (
+            bound.to(loc.dtype) if isinstance(bound, Tensor) else loc.new_full((), bound)
+            for bound in (low, high)
+        )
+
+    def draw(self, random: bool = True) -> tuple[Tensor, Tensor]:
+        return self.draw_with_pre_tanh(random)[:2]
+
+    def draw_with_pre_tanh(self, random: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+        """As `draw`, followed by the value before the tanh."""
+        pre_tanh, log_prob = self.normal.draw(random)
+        action = squash(pre_tanh, self.low, self.high)
+        return action, log_prob - self._log_slope(pre_tanh), pre_tanh
+
+    def log_prob(self, value: Tensor, pre_tanh: Tensor | None = None) -> Tensor:
+        """The log-probability of an action, which is finite at the bounds too.
+
+        `pre_tanh` is used wherever it does lead to `value`. Elsewhere the tanh is inverted.
+        """
+        _check_action(value, self.normal.loc.shape)
+        span = self.high - self.low
+        inverted = 0.5 * ((value - self.low) / span).logit(1e-6)
+        if pre_tanh is not None:
+            error = (squash(pre_tanh.to(span.dtype), self.low, self.high) - value).abs()
+            inverted = pre_tanh.where(error <= 1e-5 * span + 1e-6 * value.abs(), inverted)
+        return self.normal.log_prob(inverted) - self._log_slope(inverted)
+
+    def kl(self, other: "TanhNormal") -> Tensor:
+        return self.normal.kl(other.normal)
+
+    def _log_slope(self, pre_tanh: Tensor) -> Tensor:
+        twice = 2 * pre_tanh
+        each = torch.sub(twice + (2 * (self.high - self.low)).log(), F.softplus(twice), alpha=2)
+        return _sum(each, self.normal.event_dims)
+
+
+def squash(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """`tanh(x)` rescaled to the bounds, in a form that rounding cannot push beyond them."""
+    return torch.lerp(low, high, (2 * x).sigmoid())
+
+
+class MaskedCategorical(Distribution):
+    """A choice among the last dimension of `logits`, and only where `mask` is true if given.
+
+    Actions are indices of type `dtype`, or one-hot vectors with `one_hot`. `event_dims` counts the
+    dimensions before the last that hold separate choices of one action.
+
+    >>> MaskedCategorical(torch.tensor([9.0, 1.0, 2.0]), torch.tensor([False, True, True])).mode
+    tensor(2)
+    """
+
+    def __init__(
+        self,
+        logits: Tensor,
+        mask: Tensor | None = None,
+        *,
+        event_dims: int = 0,
+        one_hot: bool = False,
+        dtype: torch.dtype = torch.int64,
+    ) -> None:
+        if mask is not None:
+            logits = logits.where(mask, _LOG_ZERO)
+        self.logits = logits.log_softmax(-1).clamp_min(_LOG_ZERO)
+        self.event_dims, self.one_hot, self.dtype = event_dims, one_hot, dtype
+
+    @property
+    def probs(self) -> Tensor:
+        """The probability of each choice. `logits` holds their logarithms."""
+        return self.logits.exp()
+
+    def draw(self, random: bool = True) -> tuple[Tensor, Tensor]:
+        scores = self.logits.detach()
+        if random:  # The Gumbel-max trick. A uniform draw of exactly 0 must not veto a choice.
+            unit = torch.rand(scores.shape, dtype=scores.dtype, device=scores.device)
+            scores = scores - unit.clamp_min(1e-30).log().neg().log()
+        index = scores.argmax(-1)
+        action = to_one_hot(index, scores.shape[-1]) if self.one_hot else index
+        return action.to(self.dtype), self._score(index)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        _check_action(value, self.logits.shape if self.one_hot else self.logits.shape[:-1])
+        return self._score(value.long().argmax(-1) if self.one_hot else value.long())
+
+    def entropy(self) -> Tensor:
+        return -_sum(self.probs * self.logits, self.event_dims + 1)
+
+    def kl(self, other: "MaskedCategorical") -> Tensor:
+        return _sum(self.probs * (self.logits - other.logits), self.event_dims + 1)
+
+    def _score(self, index: Tensor) -> Tensor:
+        return _sum(pick(self.logits, index), self.event_dims)
+
+
+def to_one_hot(index: Tensor, n: int) -> Tensor:
+    """Boolean one-hot vectors. Unlike `F.one_hot`, it reads no value on the host."""
+    return index.unsqueeze(-1) == torch.arange(n, device=index.device)
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """`values[..., index]`, row by row."""
+    return values.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+
+
+class Joint(Distribution):
+    """Independent distributions over several keys. An action is a mapping from those keys."""
+
+    def __init__(self, parts: Mapping[Path, Distribution]) -> None:
+        self.parts = parts
+
+    def draw(self, random: bool = True) -> tuple[dict[Path, Tensor], Tensor]:
+        draws = {key: part.draw(random) for key, part in self.parts.items()}
+        log_prob = total([log_prob for _, log_prob in draws.values()])
+        return {key: action for key, (action, _) in draws.items()}, log_prob
+
+    def log_prob(self, value: Mapping[Path, Tensor]) -> Tensor:
+        return total([part.log_prob(value[key]) for key, part in self.parts.items()])
+
+    def entropy(self) -> Tensor:
+        return total([part.entropy() for part in self.parts.values()])
+
+    def kl(self, other: "Joint") -> Tensor:
+        return total([part.kl(other.parts[key]) for key, part in self.parts.items()])
+
+
+def total(terms: list[Tensor]) -> Tensor:
+    """The sum of one or more tensors."""
+    return sum(terms[1:], terms[0])
+
+
+def _check_action(action: Tensor, shape: torch.Size) -> None:
+    if action.shape != shape:
+        raise ValueError(
+            f"The action has shape {tuple(action.shape)}, but the policy's actions have shape "
+            f"{tuple(shape)}. Store actions as the action spec describes them."
+        )
