@@ -1,0 +1,151 @@
+"""Calling a user's actor or critic without touching the batch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictSequential
+from torch import Tensor, nn
+
+from rlkit._keys import Key, Path, show, to_path
+from rlkit._tensordicts import entries, read, unchecked
+from rlkit.modules import Distribution, StochasticActor
+
+
+def scratch(td: TensorDictBase, named: bool = True) -> TensorDict:
+    """A copy of `td` that shares its tensors, for a module to write into.
+
+    Without its dimension names, a recurrent module takes one step from each row.
+    """
+    content = {
+        name: scratch(value, named) if isinstance(value, TensorDictBase) else value
+        for name, value in entries(td).items()
+    }
+    names = td.names if named and "time" in td.names else None
+    if names and torch.compiler.is_dynamo_compiling():
+        return TensorDict(content, td.batch_size, device=td.device, names=names)
+    return unchecked(content, td.batch_size, td.device, names)
+
+
+def next_inputs(module: nn.Module, batch: TensorDictBase) -> TensorDict:
+    """A scratch copy of "next" to call `module` on, with its own recurrent state if it has one."""
+    read(batch, "next")
+    if any(key[0] == "next" for key in out_keys(module)):
+        batch = scratch(batch)
+        stages = list(flat_stages(module))
+        while not any(key[0] == "next" for key in out_keys(stages[-1])):
+            stages.pop()
+        for stage in stages:
+            batch = stage(batch)
+    return scratch(batch.get("next"), named=False)
+
+
+def out_keys(module: Any) -> list[Path]:
+    """The keys that a module says it writes."""
+    return [to_path(key) for key in getattr(module, "out_keys", ())]
+
+
+def value_key(critic: nn.Module | None, default: Key) -> Key:
+    """Where a critic writes its value: at `default`, or else at its last output."""
+    keys = [key for key in out_keys(critic) if key[0] != "next"]
+    return default if not keys or to_path(default) in keys else keys[-1]
+
+
+def evaluate(module: nn.Module, inputs: TensorDictBase, key: Path) -> Tensor:
+    """What `module` writes at `key` into the scratch copy `inputs`."""
+    written = out_keys(module)
+    if written and key not in written:
+        raise KeyError(
+            f"{show(key)} is not among the outputs of {type(module).__name__}, which writes "
+            f"{show(*written)}. Make its out_keys and set_keys agree."
+        )
+    value = read(module(inputs), key)
+    return value.float() if value.dtype in (torch.bfloat16, torch.float16) else value
+
+
+def flat_stages(module: Any) -> Iterator[Any]:
+    """The modules of a chain, in order. One that gives a distribution is not taken apart."""
+    if isinstance(module, TensorDictSequential) and not hasattr(type(module), "get_dist"):
+        inner = module.module
+        for stage in inner.values() if isinstance(inner, nn.ModuleDict) else inner:
+            yield from flat_stages(stage)
+    else:
+        yield module
+
+
+def stochastic_stages(actor: nn.Module) -> list[Any]:
+    """The stages of `actor` up to the last that gives a distribution."""
+    stages = list(flat_stages(actor))
+    while stages and not hasattr(stages[-1], "get_dist"):
+        stages.pop()
+    if not stages:
+        raise TypeError(
+            f"The actor must be stochastic, but this {type(actor).__name__} has no get_dist. "
+            "Use a StochasticActor or a ProbabilisticTensorDictSequential."
+        )
+    return stages
+
+
+def action_keys(actor: nn.Module) -> dict[str, Key]:
+    """The keys "action" and "sample_log_prob" as far as a stochastic actor tells them."""
+    head = stochastic_stages(actor)[-1]
+    if isinstance(head, StochasticActor):
+        return {"action": head.action_keys[0], "sample_log_prob": head.log_prob_key}
+    last = head[-1] if isinstance(head, TensorDictSequential) else head
+    written = out_keys(last)
+    if len(written) > 1 and getattr(last, "return_log_prob", False):
+        return {"action": written[0], "sample_log_prob": written[-1]}
+    return {"action": written[0]} if written else {}
+
+
+class Policy:
+    """The distribution of a stochastic actor on the scratch copy `inputs`.
+
+    Log-probabilities and entropies have `row_dims` dimensions, whoever wrote the distribution.
+    """
+
+    def __init__(self, actor: nn.Module, inputs: TensorDictBase, row_dims: int) -> None:
+        *stages, self.head = stochastic_stages(actor)
+        for stage in stages:
+            inputs = stage(inputs)
+        self.dist, self.row_dims = self.head.get_dist(inputs), row_dims
+
+    def draw(self) -> tuple[Any, Tensor]:
+        """An action, reparameterised where possible, and its log-probability."""
+        dist = self.dist
+        if isinstance(dist, Distribution):
+            action, log_prob = dist.draw()
+        else:
+            action = dist.rsample() if dist.has_rsample else dist.sample()
+            log_prob = dist.log_prob(action)
+        return action, self.per_row(log_prob)
+
+    def log_prob(self, batch: TensorDictBase, key: Path) -> Tensor:
+        """The log-probability of the action stored in `batch`."""
+        if isinstance(self.head, StochasticActor):
+            return self.head.score(self.dist, batch, key)
+        action, dist = read(batch, key), self.dist
+        if isinstance(dist, torch.distributions.Distribution):
+            shape = dist.batch_shape + dist.event_shape
+            if action.shape != shape:
+                raise ValueError(
+                    f"{show(key)} has shape {tuple(action.shape)}, but the actor's actions have "
+                    f"shape {tuple(shape)}."
+                )
+        return self.per_row(dist.log_prob(action))
+
+    def entropy(self) -> Tensor:
+        """The entropy, or an estimate from one sample where it has no closed form."""
+        if type(self.dist).entropy is torch.distributions.Distribution.entropy:
+            return -self.draw()[1]
+        try:
+            return self.per_row(self.dist.entropy())
+        except NotImplementedError:
+            return -self.draw()[1]
+
+    def per_row(self, x: Tensor) -> Tensor:
+        """Sum over the action dimensions that a bare `torch.distributions.Normal` leaves."""
+        if isinstance(self.head, StochasticActor) or x.ndim <= self.row_dims:
+            return x
+        return x.flatten(self.row_dims).sum(-1)

@@ -1,0 +1,93 @@
+"""What every loss shares."""
+
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rlkit._keys import Keyed
+from rlkit._tensordicts import unchecked
+from rlkit.modules._schedulable import Schedulable
+
+
+class LossModule(Keyed, Schedulable):
+    """The base of all losses: `loss(batch)` returns a TensorDict and leaves `batch` alone.
+
+    Entries whose names start with "loss" are the terms to minimise, by one backward pass on their
+    sum. The rest are detached. Call `advance()` after each update, as the `Learner` does.
+
+    Attributes:
+        updates: How many times `advance` was called. It is saved in the `state_dict`.
+        phase: Which terms `forward` computes now. Most losses have only the phase "all".
+    """
+
+    # `forward` never reads the counter, so a graph need not be retraced when it changes.
+    _graph_ignore = ("updates",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.updates = 0
+        self.phase = "all"
+
+    def advance(self) -> None:
+        """Count one update, and set the phase of the next."""
+        self._count(self.updates + 1)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.updates)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._count(int(state))
+
+    def _phase_at(self, updates: int) -> str:
+        """The phase of the update that follows this many."""
+        return "all"
+
+    def _count(self, updates: int) -> None:
+        # nn.Module's own assignment is slow for something that runs on every update.
+        vars(self).update(updates=updates, phase=self._phase_at(updates))
+
+
+def outputs(**entries: Tensor) -> TensorDict:
+    """The result of a loss, with all but the terms to minimise detached."""
+    content = {k: v if k.startswith("loss") else v.detach() for k, v in entries.items()}
+    return unchecked(content, torch.Size())
+
+
+def checked(role: str, module: nn.Module) -> nn.Module:
+    """`module`, unless it is no module or cannot be trained yet."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"The {role} must be a TensorDict module, but got {type(module).__name__}.")
+    if isinstance(module, nn.Sequential) or "in_features" in vars(module):
+        raise TypeError(
+            f"The {role} must take a TensorDict, but this {type(module).__name__} takes tensors. "
+            "Wrap it in an actor or a ValueOperator."
+        )
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(
+                f"The {role} has the uninitialised lazy parameter {name!r}. "
+                "Call it once on a sample, such as env.fake_tensordict(), before building the loss."
+            )
+    return module
+
+
+_DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {
+    "l2": torch.square,
+    "l1": torch.abs,
+    "smooth_l1": lambda error: F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none"),
+}
+
+
+def distance_name(name: str) -> str:
+    """`name`, unless `distance` does not know it."""
+    if name not in _DISTANCES:
+        raise ValueError(f"The loss function must be one of {list(_DISTANCES)}, but got {name!r}.")
+    return name
+
+
+def distance(error: Tensor, name: str) -> Tensor:
+    """The squared ("l2"), absolute ("l1") or Huber ("smooth_l1") error, element by element."""
+    return _DISTANCES[name](error)
