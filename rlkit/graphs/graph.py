@@ -1,0 +1,292 @@
+"""`Graph`: choose the program that fits a call, make one if none does, or run eagerly."""
+
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from tensordict.nn.probabilistic import interaction_type
+
+from rlkit._keys import Path
+from rlkit._tensordicts import Leaves
+from rlkit._tracing import is_tracing
+from rlkit.graphs import backends
+from rlkit.graphs.check import Outcome, check
+from rlkit.graphs.journal import Journal
+from rlkit.graphs.noise import Untraceable
+from rlkit.graphs.program import Program
+from rlkit.graphs.state import State, _is_users
+from rlkit.graphs.tracer import trace
+
+_MAX_STATES = 8  # Signatures of the Python state, and traces in all, before giving up.
+_MAX_TRACES = 32
+_CALLS_PER_TRACE = 10_000  # So many calls earn another of each: rare changes are worth it.
+
+_Programs = dict[Hashable, list[Program]]
+
+
+class Graph:
+    """A function from leaves to leaves that runs as compiled code and behaves as it does eagerly.
+
+    Args:
+        fn: `fn(leaves, *static)` takes and returns a dict of tensors. It may change the tensors
+            in `watch`, in place or by assignment, and draw random numbers from torch.
+        watch: The modules, functions and other objects that `fn` uses. Their tensors are read
+            on each call, and a change in any other value that they hold retraces. An object is
+            skipped if its class sets `_graph_opaque = True`, and so are the attributes that it
+            names in `_graph_ignore`.
+        name: What warnings call the function.
+        compile: If true, code that cannot be compiled runs eagerly after one warning.
+            `"strict"` raises instead, and `False` calls `fn` as it is.
+        cudagraph: Whether to capture a CUDA graph when the tensors are on a GPU.
+        commit: The key of a boolean scalar output. A call in which it is false changes no state.
+
+    Attributes:
+        compilations: How many different graphs have been compiled or loaded from the cache.
+        compile_seconds: The time spent on tracing, compiling and checking them.
+        eager: Whether calls go straight to `fn`, by choice or after a warning.
+
+    >>> net = torch.nn.Linear(3, 2)
+    >>> graph = Graph(lambda x: {("y",): net(x["x",])}, watch=[net], compile=False)
+    >>> graph({("x",): torch.zeros(5, 3)})["y",].shape
+    torch.Size([5, 2])
+    """
+
+    _graph_opaque = True
+
+    def __init__(
+        self,
+        fn: Callable[..., Leaves],
+        *,
+        watch: Iterable[object] = (),
+        name: str = "the function",
+        compile: bool | Literal["strict"] = True,
+        cudagraph: bool = True,
+        commit: Path | None = None,
+    ) -> None:
+        if compile not in (False, True, "strict"):
+            raise ValueError(f'compile must be False, True or "strict", but got {compile!r}.')
+        self.compilations = 0
+        self.compile_seconds = 0.0
+        self.eager = not compile
+        self._fn, self._watch, self._name, self._commit = fn, list(watch), name, commit
+        self._strict, self._cudagraph = compile == "strict", cudagraph
+        self._backend = backends.chosen()
+        self._pins = 0
+        self._forget()
+
+    def _forget(self) -> None:
+        self._codes: dict[str, backends.Code] = {}
+        self._programs: dict[Hashable, _Programs] = {}  # by signature
+        self._recent: list[tuple[State, _Programs]] = []
+        self._pinned: tuple[State, _Programs] | None = None
+        self._calls = self._traces = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a graph starts with nothing compiled."""
+        blank = object.__new__(Graph)
+        blank._forget()
+        return vars(self) | vars(blank) | {"_pins": 0}
+
+    @property
+    def compiled(self) -> bool:
+        """Whether compiled code has run, and still does."""
+        return self._calls > 0 and not self.eager
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Promise that no Python value in `watch` changes, so that only the first call checks."""
+        self._pins += 1
+        try:
+            yield
+        finally:
+            self._pins -= 1
+            self._pinned = None
+
+    def __call__(self, leaves: Leaves, *static: Hashable) -> Leaves:
+        """`fn(leaves, *static)`. Compiled outputs carry no gradient and never alias the state."""
+        if self.eager:
+            return self._run_eagerly(leaves, static)
+        key = (
+            tuple(leaves),
+            static,
+            interaction_type(),
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.get_default_dtype(),
+            torch._C._is_any_autocast_enabled() and _autocast(),
+        )
+        if torch._C._len_torch_dispatch_stack() and (is_tracing() or _in_journal()):
+            return self._run_eagerly(leaves, static)  # This graph becomes part of an outer one.
+        pinned = self._pinned
+        state, programs = pinned or self._current()
+        for program in programs.get(key, ()):
+            if (outputs := program(state, leaves)) is not None:
+                self._calls += 1
+                return outputs
+        if pinned:
+            self._pinned = None
+            return self(leaves, *static)
+
+        start = time.perf_counter()
+        try:
+            made = self._make(leaves, static)
+        finally:
+            self.compile_seconds += time.perf_counter() - start
+        if made is None or (outputs := made(state, leaves)) is None:
+            self._pinned = None
+            return self._run_eagerly(leaves, static)
+        programs.setdefault(key, []).append(made)
+        self._calls += 1
+        return outputs
+
+    def _current(self) -> tuple[State, _Programs]:
+        """The state as it is now, and the programs that were made for its signature."""
+        for i, found in enumerate(self._recent):
+            if found[0].is_current():
+                if i:
+                    self._recent.insert(0, self._recent.pop(i))
+                break
+        else:
+            state = self._walk()
+            found = state, self._programs.setdefault(state.signature, {})
+            self._recent = [found, *self._recent[:3]]
+        if self._pins:
+            self._pinned = found
+        return found
+
+    def _walk(self) -> State:
+        return State(self._watch)
+
+    def _run_eagerly(self, leaves: Leaves, static: tuple[Hashable, ...]) -> Leaves:
+        if self._commit is None:
+            return self._fn(leaves, *static)
+        journal = Journal(self._walk())
+        with journal:
+            outputs = self._fn(leaves, *static)
+        if not outputs[self._commit]:
+            outputs = {key: value.clone() for key, value in outputs.items()}
+            journal.undo(draws=False)
+        return outputs
+
+    def _make(self, leaves: Leaves, static: tuple[Hashable, ...]) -> Program | None:
+        """A checked program for this call, or None to run it eagerly. Changes no state."""
+        state = self._walk()
+        if state.lazy:
+            return None  # Initialising a lazy layer cannot be undone.
+        journal = Journal(state)
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
+        try:
+            # An error from the first eager call is the caller's, and is no reason to fall back.
+            first = self._rehearse(leaves, static, journal)
+            try:
+                self._count_trace()
+                second = self._rehearse(leaves, static, journal)
+                if name := first[1].difference(second[1]):
+                    raise Untraceable(f"it changes the Python value {name} on every call")
+                if name := journal.foreign_draw():
+                    raise Untraceable(f"it draws from {name}, which is not a torch generator")
+                if state.difference(first[1]):
+                    return None  # This call sets something up. The next one can be traced.
+                journal.undo()
+                return self._compile(leaves, static, state, journal, [first[0], second[0]])
+            except Exception as error:
+                failure = error
+        finally:
+            journal.undo()
+            torch.set_autocast_cache_enabled(cached)
+        cause = f"{self._name} cannot be compiled, because {_explain(failure)}."
+        cause = cause[0].upper() + cause[1:]
+        if self._strict:
+            raise RuntimeError(f"{cause} Pass compile=False to run it eagerly.") from failure
+        self.eager = True
+        self._forget()
+        warnings.warn(f"{cause} It runs eagerly, which is slower.", RuntimeWarning, stacklevel=3)
+        return None
+
+    def _rehearse(
+        self, leaves: Leaves, static: tuple[Hashable, ...], journal: Journal
+    ) -> tuple[Outcome, State]:
+        with journal:
+            outputs = self._run_eagerly(dict(leaves), static)
+        after = self._walk()
+        return Outcome.of(outputs, after, leaves, journal), after
+
+    def _count_trace(self) -> None:
+        self._traces += 1
+        earned = self._calls // _CALLS_PER_TRACE
+        if len(self._programs) > _MAX_STATES + earned and len(self._recent) > 1:
+            name = self._recent[1][0].difference(self._recent[0][0])
+            raise Untraceable(f"{name} keeps changing; a value that changes belongs in a tensor")
+        if self._traces > _MAX_TRACES + earned:
+            raise Untraceable("the shapes or keys of its inputs keep changing")
+
+    def _compile(
+        self,
+        leaves: Leaves,
+        static: tuple[Hashable, ...],
+        state: State,
+        journal: Journal,
+        expected: list[Outcome],
+    ) -> Program:
+        try:
+            traced = trace(lambda x: self._fn(x, *static), leaves, state, self._walk, self._commit)
+        finally:
+            journal.undo()
+        # The trace runs eager's own kernels, so it is held to a tight tolerance, and over two
+        # calls, as a frozen value shows only on the second. Compiled code rounds differently.
+        rough = torch._C._is_any_autocast_enabled() or any(
+            t.dtype in (torch.float16, torch.bfloat16) for t in traced.examples
+        )
+        program = Program(traced, backends.interpret(traced), state, leaves)
+        check(program, expected, state, leaves, journal, 0.02 if rough else 1e-4)
+        fingerprint = traced.fingerprint()
+        if fingerprint not in self._codes:
+            if self._backend == "inductor":
+                with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+                    program.code = backends.inductor(traced)
+                journal.undo()
+                check(program, expected[:1], state, leaves, journal, 0.2 if rough else 0.01)
+            self._codes[fingerprint] = program.code
+            self.compilations += 1
+        program.code = self._codes[fingerprint]
+        return program
+
+
+def _autocast() -> Hashable:
+    return tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda")
+    )
+
+
+def _in_journal() -> bool:
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(isinstance(mode, Journal) for mode in modes)
+
+
+def _explain(error: Exception) -> str:
+    """The cause of a failure as a clause, with the line of the user's code where it arose."""
+    kind = type(error).__name__
+    lines = str(error).strip().splitlines()
+    if isinstance(error, Untraceable):
+        cause = str(error)
+    elif kind == "DataDependentOutputException":
+        cause = "it reads the value of a tensor in Python, as `if` and `.item()` do"
+    elif kind == "DynamicOutputShapeException":
+        cause = "the shape of a tensor depends on data, as with a boolean index"
+    elif "InvalidCxxCompiler" in kind + str(error):
+        cause = "no working C++ compiler was found (install g++, or name one in CXX)"
+    else:
+        cause = f"of {kind}: {lines[0].rstrip('.') if lines else 'no message'}"
+    frames = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if _is_users(frame.f_globals.get("__name__"))
+    ]
+    return cause + (" (at {}:{})".format(*frames[-1]) if frames else "")

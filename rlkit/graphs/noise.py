@@ -1,0 +1,102 @@
+"""Split a random operator into a draw that needs no data and plain maths on what was drawn.
+
+The draws happen before the graph runs, in their order and on their generators, and enter it as
+inputs. So compiled code holds no generator, and uses the very numbers that eager code would.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Draw = Callable[[], Tensor]
+
+_FACTORIES = {"rand", "randn", "randint", "randperm"}
+_LIKE = {"rand_like", "randn_like", "randint_like"}
+_FILLS = {"normal_", "uniform_", "exponential_", "bernoulli_", "random_", "cauchy_"}
+_FILLS |= {"log_normal_", "geometric_"}
+
+
+class Untraceable(RuntimeError):
+    """The function does something that a graph cannot repeat."""
+
+
+def is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call of an ATen operator draws random numbers."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = _by_name(op, args, kwargs)
+    return all(given.get(name, True) for name in ("dropout_p", "dropout", "train", "training"))
+
+
+def split(
+    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], noise: Callable[[Draw], Tensor]
+) -> Any:
+    """What `op` returns, computed from `noise(draw)`, the graph input that `draw` will fill."""
+    name = op.overloadpacket.__name__
+    given = _by_name(op, args, kwargs)
+    if "out" in given:
+        raise Untraceable(f"it calls {name} with out=")
+    first, generator = args[0], given.get("generator")
+    needs_data = any(isinstance(value, Tensor) for value in list(given.values())[1:])
+
+    def fill(like: Tensor, method: str, *parameters: Any, **options: Any) -> Tensor:
+        blank, call = _blank(like), getattr(Tensor, method)
+        options["generator"] = generator
+        return noise(lambda: call(blank(), *parameters, **options))
+
+    def uniform(shape: Any, dtype: torch.dtype) -> Tensor:
+        return noise(
+            partial(torch.rand, shape, dtype=dtype, device=first.device, generator=generator)
+        )
+
+    if name in _FACTORIES or (name == "normal" and "size" in given):
+        options = {key: value for key, value in kwargs.items() if value is not None}
+        if not options.get("pin_memory"):
+            options.pop("pin_memory", None)
+        return noise(partial(getattr(torch, name), *args, **options))
+    if name in _FILLS and not needs_data:
+        return first.copy_(fill(first, name, *args[1:], **kwargs))
+    if (name in _LIKE or op is torch.ops.aten.bernoulli.p) and not needs_data:
+        blank, rest = _blank(first), args[1:]
+        return noise(lambda: op(blank(), *rest, **kwargs))
+    if name == "normal":
+        mean, std = given["mean"], given["std"]
+        if isinstance(std, Tensor):
+            return fill((mean + std).contiguous(), "normal_") * std + mean
+        return fill(mean.contiguous(), "normal_", 0.0, std) + mean
+    if name in ("bernoulli", "bernoulli_"):
+        p = given.get("p", first)
+        dtype = torch.float64 if p.dtype == torch.float64 else torch.float32
+        hits = uniform(first.shape, dtype) < p
+        return first.copy_(hits) if name == "bernoulli_" else hits.to(first.dtype)
+    if name == "multinomial":
+        count = given["num_samples"]
+        if count > 1 and given["replacement"]:
+            totals = first.cumsum(-1)
+            shares = (totals / totals[..., -1:]).double()
+            return torch.searchsorted(shares, uniform((*first.shape[:-1], count), torch.float64))
+        race = first / fill(first, "exponential_")
+        return race.argmax(-1, keepdim=True) if count == 1 else race.topk(count).indices
+    if name == "native_dropout":
+        blank, p = _blank(first), given["p"]
+        mask = noise(lambda: op(blank(), p, True)[1])
+        return first * mask * (1 / (1 - p) if p < 1 else 0.0), mask
+    raise Untraceable(f"how many random numbers {name} draws depends on its input")
+
+
+def _blank(like: Tensor) -> Draw:
+    """A maker of tensors laid out as `like`, since the layout decides which number goes where."""
+    shape, strides = tuple(like.shape), like.stride()
+    return partial(torch.empty_strided, shape, strides, dtype=like.dtype, device=like.device)
+
+
+def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        argument.name: args[i]
+        if i < len(args)
+        else kwargs.get(argument.name, argument.default_value)
+        for i, argument in enumerate(op._schema.arguments)
+    }

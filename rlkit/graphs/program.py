@@ -1,0 +1,96 @@
+"""Call a trace's code: gather its arguments, draw its noise and hand out its results."""
+
+from collections.abc import Callable, Sequence
+from operator import getitem, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit._tensordicts import Leaves
+from rlkit.graphs.backends import Code
+from rlkit.graphs.layout import Layout, is_weight, with_strides
+from rlkit.graphs.state import State
+from rlkit.graphs.tracer import Trace
+
+
+def _picker(indices: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+
+
+class Program:
+    """One variant of a graph: for some shapes of the inputs, in states of one signature."""
+
+    def __init__(self, trace: Trace, code: Code, state: State, leaves: Leaves) -> None:
+        self.trace, self.code = trace, code
+        slots = len(state.tensors)
+        pool = [*state.tensors, *leaves.values(), *trace.constants]
+        examples = [
+            with_strides(pool[place], fake.stride())
+            for place, fake in zip(trace.arguments, trace.examples, strict=False)
+        ]
+        self._split = sum(place < slots for place in trace.arguments)
+        self._exact = Layout(examples, strided=True).exact
+        self._of_state = Layout(examples[: self._split], strided=True)
+        self._of_rest = Layout(examples[self._split :], strided=True)
+        # The function may have read the shape of an input whose values it does not need.
+        idle = [i for i in range(slots, slots + len(leaves)) if i not in trace.arguments]
+        self._idle = _picker(idle)
+        self._of_idle = Layout(self._idle(pool))
+        self._arguments = _picker(trace.arguments)
+        self._written = [trace.arguments.index(place) for place in trace.written]
+        self._weights = _picker([place for place in trace.written if is_weight(pool[place])])
+        self._outputs = _picker(list(trace.outputs.values()))
+        self._autocast = torch._C._is_any_autocast_enabled()
+
+    def __call__(self, state: State, leaves: Leaves) -> Leaves | None:
+        """The function's outputs, or None, with nothing done, if the tensors do not fit."""
+        trace = self.trace
+        try:
+            pool = [*map(getitem, state.boxes, state.keys), *leaves.values(), *trace.constants]
+        except LookupError:
+            return None
+        given = arguments = self._arguments(pool)
+        if not self._exact(*given):
+            if (conformed := self._conform(given)) is None:
+                return None
+            arguments = conformed
+        if not self._of_idle.fits(self._idle(pool)):
+            return None
+        for a, b in trace.ties:
+            if pool[a] is not pool[b]:
+                return None
+
+        grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            if self._autocast:  # The casts are in the trace already.
+                with torch._C._DisableAutocast():
+                    pool += self.code([*arguments, *[draw() for draw in trace.draws]])
+            else:
+                pool += self.code([*arguments, *[draw() for draw in trace.draws]])
+            if arguments is not given:
+                for i in self._written:
+                    if arguments[i] is not given[i]:
+                        given[i].copy_(arguments[i])
+        finally:
+            torch._C._set_grad_enabled(grad)
+        if weights := self._weights(pool):  # So that autograd refuses a backward through old ones.
+            torch._C._increment_version(weights)
+        for slot, place in trace.stores:
+            state.boxes[slot][state.keys[slot]] = pool[place]
+        return dict(zip(trace.outputs, self._outputs(pool)))  # noqa: B905
+
+    def _conform(self, given: Sequence[Tensor]) -> list[Tensor] | None:
+        """The slow way: some arguments have other strides, or are one tensor."""
+        of_state = self._of_state.conform(given[: self._split])
+        of_rest = self._of_rest.conform(given[self._split :])
+        if of_state is None or of_rest is None:
+            return None
+        if self._written and len(set(map(id, given))) < len(given):
+            identities = list(map(id, given))
+            if any(identities.count(identities[i]) > 1 for i in self._written):
+                return None
+        return [*of_state, *of_rest]

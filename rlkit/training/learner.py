@@ -1,0 +1,334 @@
+"""`Learner`: loss, backward, clipping, optimiser and targets as one step."""
+
+import copy
+import math
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rlkit._keys import Path, show
+from rlkit._tensordicts import Leaves, build, flatten, groups_of
+from rlkit.graphs import Graph
+from rlkit.graphs.adam import AdamStep, Gradients, gradient_norm
+from rlkit.training._optimizer_state import check_like, optimizer_state, to_torch_format
+
+_NORM, _FINITE = ("grad_norm",), ("_finite",)
+_GRADIENT, _TERMS = "_gradient", ("_terms",)
+_CHECK_EVERY = 100  # Updates between looks at the losses, where each look would stall a GPU.
+
+
+class Learner:
+    """Minimises a loss, one batch at a time.
+
+    Args:
+        loss: A module from a TensorDict to a TensorDict. The scalar entries whose names start
+            with `loss` are summed and minimised. If it has a `phase`, each phase is compiled
+            apart, and if it has `advance()`, that is called after each update.
+        optimizer: An optimiser, or a list of them. Parameters that get no gradient in an update
+            are not stepped. Schedulers work as usual. `.grad` is left empty.
+        max_grad_norm: Scale the gradients down to this norm, taken over all of them together.
+        target_updater: An object whose `step()` is called after the optimiser's.
+        compile: Run the update as one compiled graph. If that is impossible, `True` warns and
+            runs eagerly, and `"strict"` raises.
+        cudagraph: On a GPU, capture the compiled update as a CUDA graph.
+
+    Attributes:
+        updates: How many updates have been applied.
+
+    >>> class Fit(nn.Linear):
+    ...     def forward(self, td):
+    ...         return TensorDict(loss=(super().forward(td["x"]) - 1).square().mean())
+    >>> loss = Fit(2, 1)
+    >>> learner = Learner(loss, torch.optim.Adam(loss.parameters(), 0.1))
+    >>> for _ in range(100):
+    ...     out = learner.step(TensorDict(x=torch.randn(8, 2), batch_size=[8]))
+    >>> bool(out["loss"] < 0.01), learner.updates
+    (True, 100)
+    """
+
+    def __init__(
+        self,
+        loss: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        *,
+        max_grad_norm: float | None = None,
+        target_updater: Any = None,
+        compile: bool | Literal["strict"] = False,
+        cudagraph: bool = True,
+    ) -> None:
+        optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        _check_parts(loss, optimizers, max_grad_norm, target_updater)
+        self.loss, self.optimizer, self.target_updater = loss, optimizer, target_updater
+        self.max_grad_norm = max_grad_norm
+        self.updates = 0
+        self._optimizers = optimizers
+        self._adams = [AdamStep(each) for each in optimizers]
+        self._groups: list[list[Tensor]] = []
+        self._buffers = [
+            (module, name)
+            for module in loss.modules()
+            for name, _ in module.named_buffers(recurse=False)
+        ]
+        self._unchecked: list[tuple[list[Path], Tensor]] = []
+        self._graph = Graph(
+            self._traceable_step,
+            watch=[loss, target_updater, self._groups, self._adams],
+            name="the learner's update",
+            compile=compile,
+            cudagraph=cudagraph,
+            commit=_FINITE,
+        )
+
+    @property
+    def compiled(self) -> bool:
+        """Whether updates have run as compiled code, and still do."""
+        return self._graph.compiled
+
+    @property
+    def compile_seconds(self) -> float:
+        """The time spent on tracing, compiling and checking."""
+        return self._graph.compile_seconds
+
+    def step(self, td: TensorDictBase) -> TensorDict:
+        """Update on one batch. Returns the loss's outputs, detached, and the unclipped `grad_norm`.
+
+        A non-finite loss or gradient changes nothing and raises `FloatingPointError`: at once,
+        or within 100 updates when they run compiled on a GPU.
+        """
+        if not isinstance(td, TensorDictBase):
+            raise TypeError(f"A batch is a TensorDict, but got a {type(td).__name__}.")
+        plain = [adam.applies() for adam in self._adams]
+        for adam, applies in zip(self._adams, plain, strict=True):
+            if applies:
+                adam.refresh()
+        groups = [group["params"] for each in self._optimizers for group in each.param_groups]
+        if list(map(id, groups)) != list(map(id, self._groups)):
+            self._groups[:] = groups
+
+        if self._graph.eager:
+            outputs = self._eager_step(td, plain)
+        else:
+            outputs = self._compiled_step(td, plain)
+        if torch.is_autocast_enabled(outputs[_NORM].device.type):
+            torch.clear_autocast_cache()  # It holds casts of the old weights.
+        self.updates += 1
+        if (advance := getattr(self.loss, "advance", None)) is not None:
+            advance()
+        if len(self._unchecked) >= _CHECK_EVERY:
+            self._check_skipped()
+        return build(outputs, torch.Size(), {})
+
+    def _eager_step(self, td: TensorDictBase, plain: list[bool]) -> Leaves:
+        # Batch norm takes in a bad batch before the loss shows that it is one.
+        buffers = [getattr(module, name).clone() for module, name in self._buffers]
+        outputs, gradients = self._gradients(td)
+        try:
+            _raise_unless_finite(outputs)
+        except FloatingPointError:
+            for (module, name), value in zip(self._buffers, buffers, strict=True):
+                getattr(module, name).detach().copy_(value)
+            raise
+        self._apply(gradients, float(outputs[_NORM]), plain)
+        return outputs
+
+    def _compiled_step(self, td: TensorDictBase, plain: list[bool]) -> Leaves:
+        leaves = {key: value for key, value in flatten(td).items() if isinstance(value, Tensor)}
+        shape = td.batch_size, tuple(groups_of(td).items()), td.device, tuple(td.names)
+        phase = getattr(self.loss, "phase", None)
+        outputs = self._graph(leaves, shape, all(plain), self.max_grad_norm, phase)
+        finite, terms = outputs.pop(_FINITE), outputs.pop(_TERMS)
+        if all(plain) and not finite.is_cpu:
+            self._unchecked.append((_terms(outputs), terms))
+        elif not finite:
+            _raise_unless_finite(outputs)
+        elif not all(plain):
+            found = (
+                (p, outputs.pop((_GRADIENT, str(i)), None)) for i, p in enumerate(self._trained())
+            )
+            gradients = {p: gradient for p, gradient in found if gradient is not None}
+            self._apply(gradients, float(outputs[_NORM]), plain)
+        return outputs
+
+    def _traceable_step(
+        self, leaves: Leaves, shape: Any, whole: bool, limit: float | None, phase: Hashable
+    ) -> Leaves:
+        """The update, which the graph undoes if it is not finite; or else its first half."""
+        batch_size, groups, device, names = shape
+        td = build(leaves, batch_size, dict(groups), device, names if any(names) else None)
+        outputs, gradients = self._gradients(td)
+        terms = torch.stack([outputs[key].isfinite() for key in (*_terms(outputs), _NORM)])
+        outputs |= {_TERMS: terms, _FINITE: terms.all()}
+        if not whole:
+            numbered = enumerate(self._trained())
+            return outputs | {
+                (_GRADIENT, str(i)): gradients[p] for i, p in numbered if p in gradients
+            }
+        if limit is not None:
+            scale = (limit / (outputs[_NORM] + 1e-6)).clamp(max=1.0)
+            gradients = {p: gradient * scale for p, gradient in gradients.items()}
+        # An output may be a view of something that is about to change, such as a multiplier.
+        outputs = {key: value.clone() for key, value in outputs.items()}
+        for adam in self._adams:
+            adam.traceable(gradients)
+        self._update_targets()
+        return outputs
+
+    def _trained(self) -> list[Tensor]:
+        return list({id(p): p for group in self._groups for p in group if p.requires_grad}.values())
+
+    def _gradients(self, td: TensorDictBase) -> tuple[Leaves, Gradients]:
+        """The first half of an update: the loss's outputs, and the gradients of their sum."""
+        parameters = self._trained()
+        with torch.enable_grad():
+            outputs = _check_outputs(self.loss(td))
+            first, *rest = (outputs[key] for key in _terms(outputs))
+            total = sum(rest, first)
+        found: Sequence[Tensor | None] = []
+        if total.requires_grad and parameters:
+            found = torch.autograd.grad(total, parameters, allow_unused=True)
+        gradients = {p: g for p, g in zip(parameters, found, strict=False) if g is not None}
+        if not gradients:
+            raise ValueError(
+                f"No gradient leads from {show(*_terms(outputs))} to a parameter of the optimiser. "
+                "Build the optimiser from loss.parameters(), and do not detach the terms."
+            )
+        outputs = {key: value.detach() for key, value in outputs.items()}
+        return outputs | {_NORM: gradient_norm(list(gradients.values()))}, gradients
+
+    def _apply(self, gradients: Gradients, norm: float, plain: list[bool]) -> None:
+        """The second half, eagerly."""
+        if self.max_grad_norm is not None and norm + 1e-6 > self.max_grad_norm:
+            scale = self.max_grad_norm / (norm + 1e-6)
+            gradients = {p: gradient * scale for p, gradient in gradients.items()}
+        for adam, applies in zip(self._adams, plain, strict=True):
+            if applies:
+                adam.fused(gradients)
+                continue
+            for parameter in (p for group in adam.optimizer.param_groups for p in group["params"]):
+                found = gradients.get(
+                    parameter
+                )  # The optimiser may write to it, so it gets a copy.
+                parameter.grad = None if found is None else torch.empty_like(parameter).copy_(found)
+            adam.optimizer.step()
+            adam.optimizer.zero_grad()
+        self._update_targets()
+
+    def _update_targets(self) -> None:
+        if self.target_updater is not None:
+            with torch.no_grad():
+                self.target_updater.step()
+
+    def _check_skipped(self) -> None:
+        """Report the updates that a GPU has skipped since the last look."""
+        unchecked, self._unchecked = self._unchecked, []
+        if not unchecked or torch.cat([finite for _, finite in unchecked]).all():
+            return
+        skipped = [(keys, finite.tolist()) for keys, finite in unchecked if not finite.all()]
+        keys, finite = skipped[0]
+        self.updates -= len(skipped)
+        raise FloatingPointError(
+            f"{show([*keys, _NORM][finite.index(False)])} was not finite, and {len(skipped)} of "
+            f"the last {len(unchecked)} updates were skipped. {_ADVICE}"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the loss, the optimiser and the target updater, as tensors and JSON values."""
+        self._check_skipped()
+        updater = getattr(self.target_updater, "state_dict", dict)
+        return copy.deepcopy(
+            {
+                "updates": self.updates,
+                "loss": dict(self.loss.state_dict()),
+                "optimizers": [optimizer_state(each) for each in self._optimizers],
+                "target_updater": dict(updater()),
+            }
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over what `state_dict` gave. If it does not fit, raise and change nothing."""
+        before = self.state_dict()
+        check_like(state, before | {"optimizers": [None] * len(self._optimizers)}, "state")
+        try:
+            self._load(copy.deepcopy(state))
+        except Exception:
+            self._load(before)
+            raise
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        converted = list(map(to_torch_format, state["optimizers"], self._optimizers))
+        self.loss.load_state_dict(state["loss"])
+        for optimizer, saved in zip(self._optimizers, converted, strict=True):
+            optimizer.load_state_dict(saved)
+        if hasattr(self.target_updater, "load_state_dict"):
+            self.target_updater.load_state_dict(state["target_updater"])
+        self.updates = int(state["updates"])
+
+
+_ADVICE = "Look for NaN or infinity in the batch, or lower the learning rate."
+
+
+def _terms(outputs: Leaves) -> list[Path]:
+    return [key for key in outputs if key[0].startswith("loss") or key[-1].startswith("loss")]
+
+
+def _raise_unless_finite(outputs: Leaves) -> None:
+    for key in (*_terms(outputs), _NORM):
+        if not math.isfinite(value := float(outputs[key])):
+            culprit = show(key)
+            if key == _NORM:
+                culprit = f"The norm of the gradient of {show(*_terms(outputs))}"
+            raise FloatingPointError(f"{culprit} is {value}, so nothing was updated. {_ADVICE}")
+
+
+def _check_outputs(returned: object) -> Leaves:
+    if not isinstance(returned, TensorDictBase | dict):
+        raise TypeError(
+            f"A loss returns a TensorDict, but this one returned a {type(returned).__name__}. "
+            "Return TensorDict(loss=value)."
+        )
+    outputs = {key: value for key, value in flatten(returned).items() if isinstance(value, Tensor)}
+    terms = _terms(outputs)
+    if not terms:
+        raise KeyError(
+            f'The loss returned {show(*outputs)}, but no entry whose name starts with "loss". '
+            "Those are the terms to minimise."
+        )
+    for key in terms:
+        if outputs[key].ndim:
+            raise ValueError(
+                f"{show(key)} has shape {tuple(outputs[key].shape)}, but a term to minimise is a "
+                'scalar. Take its mean, or give it a name that does not start with "loss".'
+            )
+    return outputs
+
+
+def _check_parts(loss: Any, optimizers: list[Any], limit: float | None, updater: Any) -> None:
+    if not isinstance(loss, nn.Module):
+        raise TypeError(f"loss must be an nn.Module, but got a {type(loss).__name__}.")
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise TypeError(
+            f"optimizer must be a torch optimiser or a list of them, but got {optimizers!r}. "
+            "Pass, for example, torch.optim.Adam(loss.parameters())."
+        )
+    if limit is not None and not limit > 0:
+        raise ValueError(f"max_grad_norm must be positive, or None not to clip, but got {limit}.")
+    if updater is not None and not callable(getattr(updater, "step", None)):
+        raise TypeError(f"target_updater needs a step() method, which {updater!r} lacks.")
+    named = dict(loss.named_parameters())
+    if lazy := [name for name, p in named.items() if nn.parameter.is_lazy(p)]:
+        raise ValueError(
+            f"{', '.join(lazy)} belong to lazy layers that have not been initialised. Run the "
+            "networks on one batch before building the loss and the optimiser."
+        )
+    stepped = {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    if missed := [name for name, p in named.items() if p.requires_grad and p not in stepped]:
+        warnings.warn(
+            f"The optimiser does not hold {', '.join(missed)}, which will not be trained. Build "
+            "it from loss.parameters(), or freeze them with requires_grad_(False).",
+            stacklevel=3,
+        )
