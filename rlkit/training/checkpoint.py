@@ -207,6 +207,6 @@ def load(path: str | os.PathLike[str], **objects: Any) -> None:
                 undo.callback(objects[name].load_state_dict, before[name])
             with _blaming(name, folder):
                 objects[name].load_state_dict(states[name])
-        if complete:
+        if random is not None:
             generators.load_state_dict(random)
         undo.pop_all()
