@@ -1,5 +1,6 @@
 """Specs of single tensors."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -75,6 +76,10 @@ class Spec(Immutable, ABC):
     def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor: ...
 
     @abstractmethod
+    def _rand_log_prob(self, value: Tensor) -> Tensor:
+        """The log-density of `value` under `rand`, as terms that are still to be summed."""
+
+    @abstractmethod
     def _project(self, value: Tensor) -> Tensor: ...
 
     def _ends(self, value: Tensor) -> bool:
@@ -139,6 +144,11 @@ class Unbounded(Spec):
             return torch.randn(shape, dtype=self.dtype, **where)
         return torch.randint(2 if self.dtype == torch.bool else 128, shape, **where).to(self.dtype)
 
+    def _rand_log_prob(self, value: Tensor) -> Tensor:
+        if self.dtype.is_floating_point:
+            return -0.5 * (value.square() + math.log(2 * math.pi))
+        return _uniform(2 if self.dtype == torch.bool else 128, value)
+
     def _project(self, value: Tensor) -> Tensor:
         return value.clone()
 
@@ -183,14 +193,26 @@ class Bounded(Spec):
         low, high = (bound.to(unit.device, unit.dtype) for bound in (self._low, self._high))
         if not self.dtype.is_floating_point:
             return (low + unit * (high - low + 1)).floor().minimum(high).to(self.dtype)
-        # Along an infinite side, an exponential or logistic tail stands in for the uniform.
-        tail = -(-unit).log1p()
-        value = torch.where(
-            low.isfinite(),
-            torch.where(high.isfinite(), low * (1 - unit) + high * unit, low + tail),
-            torch.where(high.isfinite(), high - tail, unit.logit(1e-12)),
-        )
+        value = low * (1 - unit) + high * unit
+        if not (self._low.isfinite() & self._high.isfinite()).all():
+            # Along an infinite side, an exponential or logistic tail stands in for the uniform.
+            tail = -(-unit).log1p()
+            value = torch.where(
+                low.isfinite(),
+                torch.where(high.isfinite(), value, low + tail),
+                torch.where(high.isfinite(), high - tail, unit.logit(1e-12)),
+            )
         return value.clamp(low, high).to(self.dtype)
+
+    def _rand_log_prob(self, value: Tensor) -> Tensor:
+        low, high = self._low.to(value.device).double(), self._high.to(value.device).double()
+        flat = -(high - low + (not self.dtype.is_floating_point)).log()
+        logistic = -2 * (2 * (value / 2).cosh()).log()
+        return torch.where(
+            low.isfinite(),
+            torch.where(high.isfinite(), flat.where(high > low, 0.0), low - value),
+            torch.where(high.isfinite(), value - high, logistic),
+        ).float()
 
     def _project(self, value: Tensor) -> Tensor:
         return value.maximum(self._low.to(value.device)).minimum(self._high.to(value.device))
@@ -220,8 +242,15 @@ class Categorical(Spec):
     def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor:
         return torch.randint(self.n, shape, **where).to(self.dtype)
 
+    def _rand_log_prob(self, value: Tensor) -> Tensor:
+        return _uniform(self.n, value)
+
     def _project(self, value: Tensor) -> Tensor:
         return value.clamp(0, self.n - 1)
+
+
+def _uniform(choices: int, like: Tensor) -> Tensor:
+    return torch.full(like.shape, -math.log(choices), device=like.device)
 
 
 def _choices(n: int) -> int:
@@ -271,6 +300,9 @@ class MultiCategorical(Spec):
         unit = torch.rand(shape, dtype=torch.float64, **where)
         return (unit * self._nvec.to(unit.device)).to(self.dtype)
 
+    def _rand_log_prob(self, value: Tensor) -> Tensor:
+        return -self._nvec.to(value.device).log().expand_as(value)
+
     def _project(self, value: Tensor) -> Tensor:
         return value.clamp_min(0).minimum(self._nvec.to(value.device) - 1)
 
@@ -295,6 +327,9 @@ class OneHot(Spec):
     def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor:
         return self._encode(torch.randint(self.n, (*shape[:-1], 1), **where))
 
+    def _rand_log_prob(self, value: Tensor) -> Tensor:
+        return _uniform(self.n, value[..., 0])
+
     def _project(self, value: Tensor) -> Tensor:
         return self._encode(value.double().argmax(-1, keepdim=True))
 
@@ -317,6 +352,9 @@ class Binary(Spec):
 
     def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor:
         return torch.randint(2, shape, **where).to(self.dtype)
+
+    def _rand_log_prob(self, value: Tensor) -> Tensor:
+        return _uniform(2, value)
 
     def _project(self, value: Tensor) -> Tensor:
         return value.clamp(0, 1)

@@ -1,0 +1,1 @@
+"""Small envs with known answers, for testing envs, transforms and algorithms."""

@@ -1,0 +1,1 @@
+"""Simulators of other libraries as rlkit envs."""

@@ -1,0 +1,173 @@
+"""EnvPool's simulators, which are written in C++ and step on a pool of threads."""
+
+import os
+import secrets
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit._extras import require
+from rlkit.envs.adapters.codec import Codec, InfoKeys, Infos, observation_codec
+from rlkit.envs.adapters.gym import REWARD, unknown_id
+from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, refuse_ended
+from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs
+from rlkit.envs.seeds import spawn_seeds
+from rlkit.specs import Composite, Unbounded
+
+# Tasks whose steps take less time than waking a second thread does.
+_CHEAP = ("envpool.classic_control", "envpool.toy_text")
+
+
+class EnvPoolEnv(ArrayEnv):
+    """A batch of `num_envs` EnvPool envs. Further keywords go to `envpool.make_gymnasium`.
+
+    Keys and `info_keys` are as in `GymEnv`. With `episodic_life=True`, a lost life ends an
+    episode, and the reset that follows continues the game. EnvPool's seeds are fixed when a pool
+    is made, so `set_seed` makes a new pool at the next reset of all envs.
+    """
+
+    def __init__(
+        self,
+        env_id: str,
+        num_envs: int = 1,
+        *,
+        seed: int | None = None,
+        info_keys: InfoKeys = (),
+        float_dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+        **options: Any,
+    ) -> None:
+        super().__init__(PoolSimulator(env_id, num_envs, info_keys, float_dtype, options), device)
+        if seed is not None:
+            self.set_seed(seed)
+
+
+def envpool_ids() -> list[str]:
+    """The ids that EnvPool knows."""
+    return require("envpool", "EnvPoolEnv", "envpool").list_all_envs()
+
+
+class PoolSimulator(Simulator):
+    """A pool that only ever sees arrays and env ids of the right shape: others crash it."""
+
+    def __init__(
+        self,
+        env_id: str,
+        num_envs: int,
+        info_keys: InfoKeys,
+        float_dtype: torch.dtype,
+        options: dict[str, Any],
+    ) -> None:
+        if env_id not in envpool_ids():
+            raise unknown_id(env_id, "EnvPool", envpool_ids())
+        if not isinstance(num_envs, int) or num_envs < 1:
+            raise ValueError(f"num_envs must be a whole number, at least 1, but got {num_envs!r}.")
+        if options.get("batch_size", num_envs) != num_envs:
+            raise ValueError("EnvPoolEnv steps all its envs together, so it takes no batch_size.")
+        if options.get("num_threads", 0) < 0:
+            raise ValueError(f"num_threads cannot be negative, but got {options['num_threads']}.")
+        self.name, self.batch_size, self.options = env_id, (num_envs,), options
+        self.pool: Any = None
+        self.seeds: list[int] | None = spawn_seeds(secrets.randbits(63), num_envs)
+        self.ended = np.zeros(num_envs, bool)
+
+        spec: Any = require("envpool", "EnvPoolEnv", "envpool").make_spec(env_id, **options)
+        if spec.config.max_num_players != 1:
+            raise ValueError(f"{env_id} has several players, which EnvPoolEnv does not support.")
+        if num_envs <= 256 and type(spec).__mro__[1].__module__.startswith(_CHEAP):
+            options.setdefault("num_threads", 1)
+        with warnings.catch_warnings(action="ignore"):  # About the precision of its own bounds.
+            spaces = spec.gymnasium_observation_space, spec.gymnasium_action_space
+        self.observation = observation_codec(_mend_bounds(spaces[0]), float_dtype, env_id)
+        self.action = Codec(_mend_bounds(spaces[1]), ("action",), float_dtype, env_id)
+        self.infos = Infos(info_keys, env_id)
+        observed = self.observation.spec
+        if self.infos.paths:
+            observed = self.infos.extend(observed, self._make(1, [0]).reset()[1], 1, float_dtype)
+        self.specs = EnvSpecs(
+            observed, self.action.spec, Composite(reward=Unbounded(1, float_dtype))
+        )
+
+    def _make(self, num_envs: int, seeds: list[int]) -> Any:
+        envpool = require("envpool", "EnvPoolEnv", "envpool")
+        options = {**self.options, "num_envs": num_envs, "batch_size": num_envs, "seed": seeds}
+        with warnings.catch_warnings(action="ignore"):
+            return envpool.make_gymnasium(self.name, **options)
+
+    def bind(self, arrays: Arrays) -> None:
+        super().bind(arrays)
+        self.read_action = self.action.reader(arrays)
+        self.results = [arrays[path][:, 0] for path in (REWARD, TERMINATED, TRUNCATED)]
+
+    def reset(self, mask: Mask) -> None:
+        if mask is None:
+            if self.seeds is not None:
+                self.pool, self.pid = self._make(len(self.seeds), self.seeds), os.getpid()
+                self.seeds = None
+            observation, info = self._live_pool().reset()
+            self._observe(observation, info, None)
+            self.ended[:] = False
+            return
+        # An env that has ended resets on its next step, which keeps the game under
+        # `episodic_life`, where `reset` would start a new one.
+        if (ids := _ids(mask & self.ended)).size:
+            observation, *_, info = self._live_pool().step(_take(self.read_action(), ids), ids)
+            self._observe(observation, info, ids)
+        if (ids := _ids(mask & ~self.ended)).size:
+            observation, info = self._live_pool().reset(ids)
+            self._observe(observation, info, ids)
+        self.ended &= ~mask
+
+    def step(self, mask: Mask) -> None:
+        refuse_ended(self.name, self.ended if mask is None else self.ended & mask)
+        ids, action = None if mask is None else _ids(mask), self.read_action()
+        observation, *results, info = self._live_pool().step(_take(action, ids), ids)
+        self._observe(observation, info, ids)
+        rows = ... if ids is None else ids
+        for array, values in zip(self.results, results, strict=True):
+            array[rows] = values
+        self.ended[rows] = results[1] | results[2]
+
+    def _observe(self, observation: Any, info: Any, ids: Any) -> None:
+        self.observation.write(self.arrays, observation, ids)
+        self.infos.write(self.arrays, info, ids)
+
+    def _live_pool(self) -> Any:
+        if self.pid != os.getpid():
+            raise RuntimeError(
+                "An EnvPool pool does not survive a fork. Make the EnvPoolEnv inside the factory."
+            )
+        return self.pool
+
+    def seed(self, seed: int) -> None:
+        self.seeds = spawn_seeds(seed, self.batch_size[0])
+
+    def close(self) -> None:
+        self.pool = None
+
+
+def _mend_bounds(space: Any) -> Any:
+    """EnvPool spells "no bounds" as the range of C++'s float limits, whose `min` is positive."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _mend_bounds(part)) for key, part in space.items()])
+    if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
+        limits = np.finfo(space.low.dtype)
+        if np.isin(space.low, [limits.tiny, limits.min]).all() and (space.high == limits.max).all():
+            return spaces.Box(-np.inf, np.inf, space.shape, space.low.dtype.type)
+    return space
+
+
+def _ids(mask: Any) -> Any:
+    return mask.nonzero()[0].astype(np.int32)
+
+
+def _take(action: Any, ids: Any) -> Any:
+    if ids is None:
+        return action
+    return (
+        {k: _take(v, ids) for k, v in action.items()} if isinstance(action, dict) else action[ids]
+    )

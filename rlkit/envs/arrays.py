@@ -1,0 +1,223 @@
+"""Envs whose simulator writes into preallocated NumPy arrays.
+
+A container binds each member's simulator to a row of its own arrays, so a batch costs no
+TensorDict and no torch call per member, in this process or over shared memory.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rlkit._keys import Path
+from rlkit._tensordicts import Leaves
+from rlkit.envs.base import EnvBase
+from rlkit.envs.contract import not_finite, out_of_range, take_action
+from rlkit.envs.layout import DONE, TERMINATED, TRUNCATED, EnvSpecs
+from rlkit.specs import Bounded, Categorical, Spec
+from rlkit.specs.spaces import numpy_dtype
+
+if TYPE_CHECKING:
+    from rlkit.envs.transforms.base import Transform
+
+Arrays = dict[Path, NDArray[Any]]
+Mask = NDArray[np.bool_] | None
+
+
+def array_layout(
+    specs: EnvSpecs, batch: tuple[int, ...]
+) -> dict[Path, tuple[tuple[int, ...], Any]]:
+    """The shape and dtype of each array that a simulator reads or writes."""
+    leaves = {**specs._actions, **specs._outcome}
+    return {path: ((*batch, *spec.shape), numpy_dtype(spec.dtype)) for path, spec in leaves.items()}
+
+
+class Simulator(ABC):
+    """Reads actions from `arrays` and writes observations, rewards and flags there.
+
+    The root's `done` is derived, and need not be written. Masks are `[*batch]`, never all false.
+    """
+
+    name: str
+    specs: EnvSpecs
+    batch_size: tuple[int, ...]
+    arrays: Arrays
+
+    _graph_opaque = True
+
+    def allocate(self) -> Arrays:
+        """New arrays to `bind`."""
+        layout = array_layout(self.specs, self.batch_size)
+        return {path: np.zeros(shape, dtype) for path, (shape, dtype) in layout.items()}
+
+    def bind(self, arrays: Arrays) -> None:
+        """Use these arrays from now on."""
+        self.arrays = arrays
+
+    @abstractmethod
+    def reset(self, mask: Mask) -> None:
+        """Start episodes in the masked rows, or in all, and write only those rows."""
+
+    @abstractmethod
+    def step(self, mask: Mask) -> None:
+        """Step the masked rows, or all. The other rows have ended, and what they get is unused."""
+
+    @abstractmethod
+    def seed(self, seed: int) -> None:
+        """Seed the episodes from the next reset on."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release whatever is held."""
+
+    def lookup(self, name: str) -> Any:
+        """An attribute of what is simulated."""
+        raise AttributeError(f"{self.name} has no attribute {name!r}.")
+
+    def train(self, mode: bool) -> None:  # noqa: B027
+        """Pass `train` and `eval` on to transforms inside."""
+
+    def scoring(self, on: bool) -> None:  # noqa: B027
+        """Pass the start and end of `scoring` on to transforms inside."""
+
+    def transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
+        """The transforms inside, as in `EnvBase._transforms`."""
+        return []
+
+    def get_state(self) -> Any:
+        """What `set_state` needs."""
+        return None
+
+    def set_state(self, state: Any) -> bool:
+        """Restore what can be, and say whether the running episodes were."""
+        return False
+
+
+def refuse_ended(name: str, ended: NDArray[np.bool_]) -> None:
+    """Refuse to step envs that would answer with a reset instead of a transition."""
+    if 1 in ended.tobytes():
+        raise RuntimeError(
+            f"Envs {np.flatnonzero(ended).tolist()} of {name} have ended. Reset them before the "
+            "next step, or use step_and_maybe_reset."
+        )
+
+
+class ArrayEnv(EnvBase):
+    """An env around a `Simulator`."""
+
+    def __init__(self, simulator: Simulator, device: torch.device | str) -> None:
+        self._setup(simulator.specs, torch.Size(simulator.batch_size), torch.device(device))
+        self._simulator = simulator
+        simulator.bind(simulator.allocate())
+        self._in_range = {path: _range_test(spec) for path, spec in self._accepted.items()}
+
+    def _restart(self, mask: Tensor | None) -> Leaves:
+        self._simulator.reset(_rows(mask))
+        observed = self._read(self.specs._observed)
+        self._now.update(observed)
+        return observed
+
+    def _advance(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
+        simulator, specs = self._simulator, self.specs
+        arrays = simulator.arrays
+        for path, spec in specs._actions.items():
+            action = take_action(row, path, spec, self.batch_size)
+            values = (action.float() if action.dtype is torch.bfloat16 else action).numpy(
+                force=True
+            )
+            if not self._in_range[path](values):
+                raise out_of_range(path, spec, action)
+            arrays[path][...] = values
+        simulator.step(None if mask is None else _rows(mask))
+        np.logical_or(arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE])
+        outcome = self._read(specs._outcome)
+        for path in specs._observed:
+            self._now[path] = outcome[path]
+        return outcome
+
+    def _read(self, paths: dict[Path, Spec]) -> Leaves:
+        arrays, floats = self._simulator.arrays, self._sound
+        leaves = {}
+        for path in paths:
+            array = arrays[path]
+            leaves[path] = value = torch.from_numpy(array.copy())
+            # Searching the bytes is several times faster than `all` on a small array.
+            if path in floats and 0 in np.isfinite(array).tobytes():
+                raise not_finite(self._simulator.name, path, value, len(self.batch_size))
+        if self.device.type != "cpu":
+            return {path: value.to(self.device) for path, value in leaves.items()}
+        return leaves
+
+    def _raise_faults(self) -> None:
+        """Arrays are checked as they pass, so nothing is ever noted."""
+
+    def set_seed(self, seed: int) -> None:
+        super().set_seed(seed)
+        self._simulator.seed(int(seed))
+
+    def close(self) -> None:
+        if not self._closed:
+            super().close()
+            self._simulator.close()
+
+    def train(self, mode: bool = True) -> "ArrayEnv":
+        if not self._closed:
+            self._simulator.train(mode)
+        return super().train(mode)
+
+    def _scoring(self, on: bool) -> None:
+        if not self._closed:
+            self._simulator.scoring(on)
+
+    def _lookup(self, name: str) -> Any:
+        return getattr(self, name) if hasattr(self, name) else self._simulator.lookup(name)
+
+    def _transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
+        return self._simulator.transforms()
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {**super().get_extra_state(), "simulator": self._simulator.get_state()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        if not self._simulator.set_state(state["simulator"]):
+            self._now = {}
+        for path in self.specs._observed.keys() & self._now.keys():
+            self._simulator.arrays[path][...] = self._now[path].numpy(force=True)
+
+    def extra_repr(self) -> str:
+        return f"{self._simulator.name}, {super().extra_repr()}"
+
+
+def _rows(mask: Tensor | None) -> Mask:
+    rows = None if mask is None else mask.numpy(force=True)
+    return rows if rows is not None and 0 in rows.tobytes() else None
+
+
+def _range_test(spec: Spec) -> Callable[[NDArray[Any]], bool]:
+    """`spec.in_range(...).all()`, in NumPy for the common specs, where it is much cheaper."""
+    if isinstance(spec, Categorical):
+        return _Between(np.array(0), np.array(spec.n - 1))
+    if isinstance(spec, Bounded) and (spec.high - spec.low).isfinite().all():
+        return _Between(spec.low.numpy(), spec.high.numpy())
+    return _InSpec(spec)
+
+
+class _Between:
+    def __init__(self, low: NDArray[Any], high: NDArray[Any]) -> None:
+        self.low, self.high = low, high
+
+    def __call__(self, values: NDArray[Any]) -> bool:
+        return 0 not in (values >= self.low).tobytes() and 0 not in (values <= self.high).tobytes()
+
+
+class _InSpec:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    def __call__(self, values: NDArray[Any]) -> bool:
+        return bool(self.spec.in_range(torch.from_numpy(values)).all())

@@ -1,0 +1,249 @@
+"""The interface of every env."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from rlkit._keys import Key, to_key
+from rlkit._tensordicts import build, flatten, groups_of
+from rlkit.envs.dynamics import Dynamics
+from rlkit.envs.layout import IS_INIT, DoneGroup, EnvSpecs
+from rlkit.envs.runner import Policy, Runner, follow, random_actions
+from rlkit.envs.seeds import check_seed, stream_seed
+from rlkit.envs.state import Stateful, restore_generator, seeded_by_entropy
+from rlkit.specs import Composite, Spec, Unbounded
+from rlkit.specs.leaves import Shape, to_size
+
+if TYPE_CHECKING:
+    from rlkit.envs.transforms.base import Transform
+
+
+class EnvBase(Dynamics):
+    """An env, or a batch of envs. Subclasses give their specs and write `_reset` and `_step`.
+
+    A spec that is not a `Composite` gets the usual key: `"observation"`, `"action"` or
+    `"reward"`. `done_groups` lists the groups whose members report flags of their own.
+
+    >>> from rlkit.specs import Bounded, Unbounded
+    >>> class Walk(EnvBase):
+    ...     def __init__(self):
+    ...         super().__init__(Unbounded(1), Bounded(-1.0, 1.0, 1), batch_size=(4,))
+    ...         self.register_state("x", Unbounded(1))
+    ...     def _reset(self, mask):
+    ...         self.x = torch.randn(self.x.shape, generator=self.rng)
+    ...         return {"observation": self.x}
+    ...     def _step(self, td):
+    ...         self.x = self.x + td["action"]
+    ...         return {"observation": self.x, "reward": -self.x.abs(), "terminated": self.x > 3}
+    >>> Walk().rollout(10, break_when_any_done=False)["next", "reward"].shape
+    torch.Size([4, 10, 1])
+    """
+
+    backend: str | None = None
+    """The backend that `make_env` took."""
+
+    def __init__(
+        self,
+        observation_spec: Spec | Composite,
+        action_spec: Spec | Composite,
+        reward_spec: Spec | Composite | None = None,
+        done_groups: Iterable[Key | DoneGroup] = (),
+        batch_size: Shape = (),
+        device: torch.device | str = "cpu",
+    ) -> None:
+        groups = [done_groups] if isinstance(done_groups, str) else done_groups
+        specs = EnvSpecs(
+            _keyed("observation", observation_spec),
+            _keyed("action", action_spec),
+            _keyed("reward", Unbounded(1) if reward_spec is None else reward_spec),
+            tuple(g if isinstance(g, DoneGroup) else DoneGroup(g) for g in groups),
+        )
+        self._setup(specs, to_size(batch_size), torch.device(device))
+
+    def _setup(self, specs: EnvSpecs, batch_size: torch.Size, device: torch.device) -> None:
+        """The constructor of envs that wrap something whose `EnvSpecs` are at hand."""
+        Dynamics.__init__(self, specs, batch_size, device)
+        self._action_rng = seeded_by_entropy(torch.device("cpu"))
+        self._closed = False
+        self._owner: int | None = None  # The id of the runner that last stepped this env.
+
+    @property
+    def observation_spec(self) -> Composite:
+        """The observations of one env."""
+        return self.specs.observation
+
+    @property
+    def action_spec(self) -> Any:
+        """The spec of `"action"` if that is the only action, and otherwise a `Composite`."""
+        return _unkeyed("action", self.specs.action)
+
+    @property
+    def reward_spec(self) -> Any:
+        """The spec of `"reward"` if that is the only reward, and otherwise a `Composite`."""
+        return _unkeyed("reward", self.specs.reward)
+
+    @property
+    def done_spec(self) -> Composite:
+        """The flags of the root and of every done group."""
+        return self.specs.done
+
+    @property
+    def action_keys(self) -> list[Key]:
+        """The keys that a policy must write."""
+        return [to_key(path) for path in self.specs._actions]
+
+    @property
+    def reward_keys(self) -> list[Key]:
+        """The keys of the rewards under `"next"`."""
+        return [to_key(path) for path in self.specs.reward.leaves()]
+
+    def reset(self, mask: Any = None, seed: int | None = None) -> TensorDict:
+        """Start new episodes in the rows where `mask` is true, or in all, and observe every row."""
+        self._claim(started=False)
+        if mask is not None:
+            mask = self._as_mask(mask)
+            if mask.all():
+                mask = None
+            elif seed is not None:
+                raise ValueError("A seed applies to every env, so it cannot go with a mask.")
+            else:
+                self._claim()
+        if seed is not None:
+            self.set_seed(seed)
+        if mask is None:
+            self._restart(None)
+            self._now[IS_INIT] = self._all_rows().unsqueeze(-1)
+        elif mask.any():
+            self._restart(mask)
+            self._now[IS_INIT] = self._now[IS_INIT] | mask.unsqueeze(-1)
+        self._raise_faults()
+        return self._build(self._observe())
+
+    def step(self, td: TensorDictBase) -> TensorDictBase:
+        """Take the actions in `td` and add the outcome to it as `"next"`. It never resets."""
+        self._claim()
+        row = {path: value for path, value in flatten(td).items() if isinstance(value, Tensor)}
+        outcome = self._advance(row)
+        self._now[IS_INIT] = ~self._all_rows().unsqueeze(-1)
+        self._raise_faults()
+        # Flags that `step_mdp` carried over would make this transition unlike an episode's first.
+        for path in self.specs._flags.keys() & row.keys():
+            del td[path]
+        result = self._build({path: value.clone() for path, value in outcome.items()})
+        written = td.get("next", None)
+        return td.set("next", result if written is None else written.copy().update(result))
+
+    def step_and_maybe_reset(self, td: TensorDictBase) -> tuple[TensorDictBase, TensorDict]:
+        """Step, then reset the envs that ended. Returns the transition and the next root."""
+        td = self.step(td)
+        outcome = flatten(td["next"])
+        carried = {
+            path: value for path, value in outcome.items() if path not in self.specs._outcome
+        }
+        root = follow(self, outcome, carried)
+        self._now[IS_INIT] = root[IS_INIT].clone()
+        self._raise_faults()
+        root = {path: value.clone() for path, value in root.items()}
+        return td, build(root, self.batch_size, groups_of(td["next"]), self.device)
+
+    def rollout(
+        self, max_steps: int, policy: Policy | None = None, break_when_any_done: bool = True
+    ) -> TensorDict:
+        """Reset, then gather `[*batch, time]` transitions, with random actions if no policy."""
+        if max_steps < 1:
+            raise ValueError(f"max_steps must be at least 1, but got {max_steps}.")
+        return Runner(self, policy).run(max_steps, break_when_any_done=break_when_any_done)
+
+    def rand_action(self, td: TensorDictBase | None = None) -> TensorDictBase:
+        """Write random actions into `td`, or into a new TensorDict. They honour action masks."""
+        root = {**self._now, **({} if td is None else flatten(td))}
+        actions = self._build(next(random_actions(self, 1))(root))
+        return actions if td is None else td.update(actions)
+
+    def fake_tensordict(self) -> TensorDict:
+        """A transition of zeros, with the keys, shapes and dtypes of a real one."""
+        specs = self.specs
+        outcome = {("next", *path): spec for path, spec in specs._outcome.items()}
+        leaves = {**specs._observed, IS_INIT: specs._flags["done",], **specs._actions, **outcome}
+        return self._build(
+            {p: s.zero(self.batch_size, device=self.device) for p, s in leaves.items()}
+        )
+
+    def set_seed(self, seed: int) -> None:
+        """Seed the episodes from the next reset on, and the random actions."""
+        seed = check_seed(seed)
+        self.rng.manual_seed(stream_seed(seed, 0))
+        self._action_rng.manual_seed(stream_seed(seed, 1))
+
+    def close(self) -> None:
+        """Release simulators and workers. Calling it again does nothing."""
+        self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def to(self, device: torch.device | str) -> Self:  # type: ignore[override]
+        """Move the env's state and outputs to `device`. Simulators stay where they are."""
+        device = torch.empty(0, device=device).device
+        for module in self.modules():
+            if isinstance(module, Stateful):
+                module._move(device)
+        return super().to(device)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {**super().get_extra_state(), "action_rng": self._action_rng.get_state()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        restore_generator(self._action_rng, state["action_rng"])
+        self._owner = None
+
+    def extra_repr(self) -> str:
+        return f"batch_size={tuple(self.batch_size)}"
+
+    def _transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
+        """Each transform between the simulator and the policy, with the specs that it receives."""
+        return []
+
+    def _lookup(self, name: str) -> Callable[..., Any] | Any:
+        """The attribute `name` of this env, or of whatever it wraps."""
+        return getattr(self, name)
+
+    def _claim(self, owner: int | None = None, *, started: bool = True) -> None:
+        """Check that the env can be used, and note who uses it."""
+        if self._closed:
+            raise RuntimeError(f"This {type(self).__name__} is closed.")
+        if started and not self._started():
+            raise RuntimeError(f"Reset all of this {type(self).__name__} before you step it.")
+        if self._owner != owner:
+            self._owner = owner
+
+    def _owned_by(self, owner: int) -> bool:
+        return self._owner == owner
+
+    def _as_mask(self, mask: Any) -> Tensor:
+        if isinstance(mask, TensorDictBase | Mapping):
+            raise TypeError('reset takes a mask, such as td["next", "done"], not a TensorDict.')
+        mask = torch.as_tensor(mask, device=self.device)
+        if mask.dtype != torch.bool or mask.shape not in (self.batch_size, (*self.batch_size, 1)):
+            raise ValueError(
+                f"A reset mask holds one bool per env, so its shape is {tuple(self.batch_size)}, "
+                f"but got {mask.dtype} of shape {tuple(mask.shape)}."
+            )
+        return mask.reshape(self.batch_size)
+
+
+def _keyed(name: str, spec: Spec | Composite) -> Composite:
+    if isinstance(spec, Composite):
+        return spec
+    return Composite(spec if isinstance(spec, Mapping) else {name: spec})
+
+
+def _unkeyed(name: str, spec: Composite) -> Spec | Composite:
+    return spec[name] if list(spec.leaves()) == [(name,)] else spec

@@ -1,0 +1,64 @@
+"""A check that an env does what its specs say."""
+
+import warnings
+
+import torch
+
+from rlkit._keys import show
+from rlkit._tensordicts import flatten
+from rlkit.envs.base import EnvBase
+from rlkit.envs.state import scoring
+
+
+def check_env_specs(env: EnvBase, *, steps: int = 50, seed: int = 0) -> None:
+    """Run `env` with random actions, and raise if anything contradicts its specs.
+
+    Every step checks keys, shapes and dtypes anyway. This also checks ranges and partial resets,
+    and warns about state that is not registered. It seeds and resets the env.
+
+    >>> from rlkit.envs import GymEnv
+    >>> check_env_specs(GymEnv("CartPole-v1"))
+    """
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"Expected an rlkit env, not a {type(env).__name__}. Wrap it in GymEnv.")
+    env.set_seed(seed)
+    source = env._source()
+    data, plain = source._watched(lambda: flatten(env.rollout(steps, break_when_any_done=False)))
+    specs = {**env.specs._observed, **{("next", *p): s for p, s in env.specs._outcome.items()}}
+    for path, spec in specs.items():
+        outside = ~spec.in_range(data[path])
+        if outside.any():
+            value = data[path][outside.expand_as(data[path])][0].item()
+            raise ValueError(f"{show(path)} holds {value:g}, which is outside its spec, {spec}.")
+    if plain := plain.union(*source._plain_state.values()):
+        warnings.warn(
+            f"{type(source).__name__} keeps {', '.join(sorted(plain))} in plain attributes, "
+            "which will not "
+            "be saved, and make it step outside compiled graphs. Use register_state for tensors.",
+            stacklevel=2,
+        )
+    if plain and env.batch_size.numel() > 1:
+        _check_partial_reset(env, seed)
+
+
+def _check_partial_reset(env: EnvBase, seed: int) -> None:
+    """The first row is reset. The last must then step as it does when there is no reset."""
+    mask = torch.zeros(env.batch_size.numel(), dtype=torch.bool)
+    mask[0] = True
+
+    def last_row(reset: bool) -> dict[tuple[str, ...], torch.Tensor]:
+        _, td = env.step_and_maybe_reset(env.rand_action(env.reset(seed=seed)))
+        if reset:
+            td = env.reset(mask.reshape(env.batch_size))
+        env.set_seed(seed)  # The reset may have drawn from the stream that the step draws from.
+        leaves = flatten(env.step(env.rand_action(td)))
+        return {p: v.flatten(0, len(env.batch_size) - 1)[-1] for p, v in leaves.items()}
+
+    with scoring(env):  # Running statistics would tie the rows together.
+        first, again, after_reset = (last_row(reset) for reset in (False, False, True))
+    for path, value in first.items():
+        if torch.equal(value, again[path]) and not torch.equal(value, after_reset[path]):
+            raise ValueError(
+                f"Resetting the first env changed {show(path)} in the last. _reset must change "
+                "only the rows in its mask, unless all state is declared with register_state."
+            )

@@ -1,0 +1,172 @@
+"""The private stepping protocol, and its implementation on top of `_reset` and `_step`.
+
+Runners, containers and `TransformedEnv` drive an env through `_restart` and `_advance`, which
+exchange flat dicts of tensors. The env never changes a tensor that these have returned.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from rlkit._keys import Path
+from rlkit._tensordicts import Leaves, build, flatten
+from rlkit._tracing import is_tracing
+from rlkit.envs.contract import conform, not_finite, out_of_range, take_action, with_slack
+from rlkit.envs.flags import settle_flags, starting_flags
+from rlkit.envs.layout import IS_INIT, EnvSpecs
+from rlkit.envs.state import Stateful, merge
+
+Outputs = TensorDictBase | Mapping[Any, Any]
+
+
+class Dynamics(Stateful):
+    """The part of `EnvBase` that turns what a subclass returns into whole, checked steps."""
+
+    _graph_ignore = ("_owner",)
+
+    def __init__(self, specs: EnvSpecs, batch_size: torch.Size, device: torch.device) -> None:
+        super().__init__(batch_size, device)
+        self.specs = specs
+        self._now: Leaves = {}  # The current observations and the members' flags.
+        self._plain_state: dict[
+            str, set[str]
+        ] = {}  # What `_reset` and `_step` were seen to change.
+        self._accepted = {path: with_slack(spec) for path, spec in specs._actions.items()}
+        self._derived = {*specs._flags, *(group.path("active") for group in specs.done_groups)}
+        # Code that is traced or on a GPU cannot raise on a value, so it notes faults here.
+        self._sound: Leaves = {
+            path: torch.ones((), dtype=torch.bool, device=device)
+            for path, spec in {**specs._actions, **specs._outcome}.items()
+            if path in specs._actions or spec.dtype.is_floating_point
+        }
+
+    def _reset(self, mask: Tensor | None) -> Outputs:
+        """Start episodes and return the observations of the whole batch.
+
+        `mask` is `[*batch]`, true for the rows to reset, or None for all. Only those rows of the
+        result and of registered state are kept, so an env with no other state can ignore it.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define _reset(self, mask).")
+
+    def _step(self, td: TensorDictBase) -> Outputs:
+        """Apply the actions in `td`, and return observations, rewards and any of the flags."""
+        raise NotImplementedError(f"{type(self).__name__} must define _step(self, td).")
+
+    def _restart(self, mask: Tensor | None) -> Leaves:
+        """Reset the rows in `mask[*batch]`, or all, and return the observations of every row."""
+        specs = self.specs
+        before = {} if mask is None else {path: value.clone() for path, value in self._now.items()}
+        # Only an env that is traced needs a mask for a single row.
+        rows = mask if self.batch_size or self._is_native() else None
+        fresh = self._masked(mask, self._run, self._reset, rows, specs._observed)
+        fresh.update(starting_flags(specs, self.batch_size, self.device))
+        self._now.update(fresh if mask is None else merge(mask, fresh, before))
+        observed = {path: self._now[path].clone() for path in specs._observed}
+        self._check_finite(observed)
+        return observed
+
+    def _advance(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
+        """Take the actions in `row` and return all that belongs under `"next"`.
+
+        With a `mask`, the other rows have ended and await a reset: their outcome is arbitrary.
+        """
+        specs = self.specs
+        inputs = {path: self._now[path] for path in specs._observed}
+        for path, spec in specs._actions.items():
+            action, accepted = take_action(row, path, spec, self.batch_size), self._accepted[path]
+            if not self._note(path, accepted.in_range(action)):
+                raise out_of_range(path, spec, action)
+            inputs[path] = spec.project(action.to(self.device))
+        outcome = self._run(self._step, self._build(inputs), specs._outcome)
+        settle_flags(outcome, self._now, specs, self.batch_size, self.device)
+        self._remember(outcome)
+        self._check_finite(outcome)
+        return {path: outcome[path].clone() for path in specs._outcome}
+
+    def _source(self) -> "Dynamics":
+        """The env under all transforms.
+
+        `_advance(row)` equals `_from_source(_source()._advance(_to_source(row)))`, which lets a
+        collector compile what lies on either side of a simulator.
+        """
+        return self
+
+    def _to_source(self, row: Leaves) -> Leaves:
+        return row
+
+    def _from_source(self, outcome: Leaves) -> Leaves:
+        return outcome
+
+    def _is_native(self) -> bool:
+        """Whether all state is registered, so that steps and resets can be traced."""
+        return bool(self._state_specs) and not any(self._plain_state.values())
+
+    def _started(self) -> bool:
+        return bool(self._now)
+
+    def _observe(self) -> Leaves:
+        """A copy of the current root."""
+        return {path: self._now[path].clone() for path in (*self.specs._observed, IS_INIT)}
+
+    def _remember(self, outcome: Leaves) -> None:
+        members = (path for group in self.specs.done_groups for path in group.flags)
+        self._now.update({path: outcome[path] for path in (*self.specs._observed, *members)})
+
+    def _run(self, method: Callable[[Any], Outputs], argument: Any, specs: Any) -> Leaves:
+        name = method.__name__
+        if name in self._plain_state or not self._state_specs or is_tracing():
+            outputs = method(argument)
+        else:
+            outputs, self._plain_state[name] = self._watched(method, argument)
+        who = f"{type(self).__name__}.{name}"
+        if not isinstance(outputs, Mapping | TensorDictBase):
+            raise TypeError(f"{who} must return a mapping or a TensorDict, not {type(outputs)}.")
+        return conform(who, flatten(outputs), specs, self._derived, self.batch_size, self.device)
+
+    def _check_finite(self, leaves: Leaves) -> None:
+        for path, value in leaves.items():
+            if path in self._sound and not self._note(path, value.isfinite()):
+                raise not_finite(type(self).__name__, path, value, len(self.batch_size))
+
+    def _note(self, path: Path, sound: Tensor) -> bool:
+        """Whether all of `sound` is true, if that can be known now. If not, it is noted."""
+        if sound.is_cpu and not is_tracing():
+            return bool(sound.all())
+        self._sound[path].logical_and_(sound.all())
+        return True
+
+    def _raise_faults(self) -> None:
+        """Raise for any fault that was noted since the last call."""
+        for path, sound in self._sound.items():
+            if not sound.is_meta and not sound:
+                for flag in self._sound.values():
+                    flag.fill_(True)
+                if path in self.specs._actions:
+                    raise out_of_range(path, self.specs._actions[path])
+                raise not_finite(type(self).__name__, path)
+
+    def _build(self, leaves: Leaves) -> TensorDict:
+        return build(leaves, self.batch_size, self.specs._groups, self.device)
+
+    def _all_rows(self) -> Tensor:
+        return torch.ones(self.batch_size, dtype=torch.bool, device=self.device)
+
+    def _move(self, device: torch.device) -> None:
+        super()._move(device)
+        for leaves in (self._now, self._sound):
+            leaves.update({path: value.to(device) for path, value in leaves.items()})
+
+    def get_extra_state(self) -> dict[str, Any]:
+        now = [[list(path), value.clone()] for path, value in self._now.items()]
+        return {**super().get_extra_state(), "now": now}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        now = {tuple(path): value.to(self.device, copy=True) for path, value in state["now"]}
+        if now:
+            who, optional = "the saved env", {*self._derived, IS_INIT}
+            conform(who, now, self.specs._observed, optional, self.batch_size, self.device)
+        super().set_extra_state(state)
+        self._now = now

@@ -1,0 +1,28 @@
+"""Independent random streams from one seed."""
+
+import numpy as np
+
+
+def check_seed(seed: int) -> int:
+    """`seed` as a Python int, if it is a valid seed."""
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"A seed is a whole number, zero or more, but got {seed!r}.")
+    return int(seed)
+
+
+def spawn_seeds(seed: int, n: int) -> list[int]:
+    """The seeds that a batch of `n` envs gives its members for `set_seed(seed)`.
+
+    They come from `numpy.random.SeedSequence`, so batches seeded 0 and 1 share no stream, and
+    they fit an int32, which some simulators require.
+
+    >>> set(spawn_seeds(0, 4)) & set(spawn_seeds(1, 4))
+    set()
+    """
+    children = np.random.SeedSequence(check_seed(seed)).spawn(n)
+    return [int(child.generate_state(1)[0]) >> 1 for child in children]
+
+
+def stream_seed(seed: int, stream: int) -> int:
+    """The seed of one of an env's own generators, apart from those of its members."""
+    return int(np.random.SeedSequence(seed, spawn_key=(2**31, stream)).generate_state(1)[0])

@@ -1,0 +1,170 @@
+"""Registered state: per-env tensors that are saved, moved, traced and merged on reset."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlkit._tensordicts import Leaves, align
+from rlkit.specs import Spec
+
+T = TypeVar("T")
+
+# Attributes that the base classes manage.
+_BOOKKEEPING = frozenset(vars(nn.Module())).union(
+    [
+        "rng",
+        "specs",
+        "_action_rng",
+        "_assigned",
+        "_now",
+        "_owner",
+        "_plain_state",
+        "_simulator",
+        "_sound",
+    ]
+)
+
+
+def merge(mask: Tensor, new: Leaves, old: Leaves) -> Leaves:
+    """The rows of `new` where `mask[*batch]` is set, and those of `old` elsewhere."""
+    return {path: value.where(align(mask, value), old[path]) for path, value in new.items()}
+
+
+def seeded_by_entropy(device: torch.device) -> torch.Generator:
+    """A new generator whose stream no other shares."""
+    generator = torch.Generator("cpu" if device.type == "meta" else device)
+    generator.seed()
+    return generator
+
+
+@contextmanager
+def scoring(root: object) -> Iterator[None]:
+    """Put an env or a policy in evaluation mode, and afterwards each part back as it was."""
+    modes = [(p, p.training) for p in root.modules()] if isinstance(root, nn.Module) else []
+
+    def switch(on: bool) -> None:
+        for part, mode in modes:
+            part.training = mode and not on
+            if isinstance(part, Stateful):
+                part._scoring(on)
+
+    try:
+        switch(True)
+        yield
+    finally:
+        switch(False)
+
+
+class Stateful(nn.Module):
+    """What envs and transforms have in common: a batch, a device, a generator and state."""
+
+    def __init__(self, batch_size: torch.Size, device: torch.device) -> None:
+        super().__init__()
+        self._state_specs: dict[str, Spec] = {}
+        self.batch_size = batch_size
+        self.device = device
+        self.rng = seeded_by_entropy(device)
+
+    def register_state(self, name: str, spec: Spec) -> None:
+        """Declare the attribute `name` as state of shape `[*batch, *spec.shape]`, at first zero.
+
+        Assign to it or change it in place. A partial reset keeps its other rows as they were.
+        """
+        if not isinstance(spec, Spec):
+            raise TypeError(f"The state {name!r} needs the spec of one tensor, but got {spec!r}.")
+        if name not in self._state_specs and hasattr(self, name):
+            raise ValueError(f"{type(self).__name__} already has an attribute named {name!r}.")
+        self._state_specs[name] = spec
+        setattr(self, name, spec.zero(self.batch_size, device=self.device))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        fields = vars(self)
+        if name in fields.get("_state_specs", ()):
+            fields[name] = value
+            return
+        if "_assigned" in fields:
+            fields["_assigned"].add(name)
+        super().__setattr__(name, value)
+
+    def _masked(self, mask: Tensor | None, function: Callable[..., T], *args: Any) -> T:
+        """Call `function`, then undo what it did to the state of the rows outside `mask`."""
+        if mask is None:
+            return function(*args)
+        fields = vars(self)
+        before = {name: fields[name].clone() for name in self._state_specs}
+        result = function(*args)
+        for name, old in before.items():
+            fields[name] = fields[name].where(align(mask, old), old)
+        return result
+
+    def _watched(self, function: Callable[..., T], *args: Any) -> tuple[T, set[str]]:
+        """Call `function`, and also name the unregistered attributes that it may have changed."""
+        if "_assigned" in vars(self):  # Already watched, by a caller further out.
+            outer = vars(self).pop("_assigned")
+            try:
+                return self._watched(function, *args)
+            finally:
+                vars(self)["_assigned"] = outer
+        before = self._fingerprints()
+        vars(self)["_assigned"] = set()
+        try:
+            result = function(*args)
+        finally:
+            changed = vars(self).pop("_assigned") - _BOOKKEEPING
+        changed |= {name for name, mark in self._fingerprints().items() if before.get(name) != mark}
+        for name, spec in self._state_specs.items():
+            shape, expected = getattr(getattr(self, name), "shape", None), spec.shape
+            if shape != self.batch_size + expected:
+                raise ValueError(
+                    f"The state {name!r} of {type(self).__name__} must stay a tensor of shape "
+                    f"{(*self.batch_size, *expected)}, but became {getattr(self, name)!r}."
+                )
+        return result, changed
+
+    def _fingerprints(self) -> dict[str, object]:
+        def fingerprint(value: object) -> object:
+            try:
+                return pickle.dumps(value)
+            except Exception:  # A handle to who knows what: assume the worst, unless it is code.
+                return value if callable(value) else object()
+
+        skip = _BOOKKEEPING.union(self._state_specs)
+        fields = {**vars(self), **dict(self.named_buffers())}
+        return {name: fingerprint(value) for name, value in fields.items() if name not in skip}
+
+    def _scoring(self, on: bool) -> None:
+        """Told when `scoring` starts and ends."""
+
+    def _move(self, device: torch.device) -> None:
+        if device.type != self.rng.device.type and device.type != "meta":
+            self.rng = torch.Generator(device).manual_seed(self.rng.initial_seed())
+        self.device = device
+        for name in self._state_specs:
+            setattr(self, name, getattr(self, name).to(device))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """What `state_dict` holds beside parameters and buffers."""
+        return {
+            "state": {name: getattr(self, name).clone() for name in self._state_specs},
+            "rng": self.rng.get_state(),
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        """The inverse of `get_extra_state`."""
+        saved = {name: tuple(value.shape) for name, value in state["state"].items()}
+        own = {name: (*self.batch_size, *spec.shape) for name, spec in self._state_specs.items()}
+        if saved != own:
+            raise ValueError(f"{type(self).__name__} has the state {own}, but {saved} was saved.")
+        for name, value in state["state"].items():
+            setattr(self, name, value.to(self.device, copy=True))
+        restore_generator(self.rng, state["rng"])
+
+
+def restore_generator(generator: torch.Generator, state: Tensor) -> None:
+    """Set a generator's state, unless it was saved on another kind of device."""
+    if state.shape == generator.get_state().shape:
+        generator.set_state(state.cpu().clone())

@@ -1,0 +1,1 @@
+"""Transforms. `rlkit.envs` exports them."""

@@ -1,0 +1,155 @@
+"""What a transform is, and a chain of them."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlkit.envs.layout import EnvSpecs
+from rlkit.envs.seeds import spawn_seeds
+from rlkit.envs.state import Stateful
+
+
+class Transform(Stateful):
+    """Changes what passes between an env and its policy. Override only the hooks that you need.
+
+    Hooks receive a TensorDict of their own, which they may change, and return it. Per-env state
+    is declared with `register_state`, and noise comes from `self.rng`.
+
+    >>> from rlkit.envs import GymEnv, TransformedEnv
+    >>> class Bonus(Transform):
+    ...     def on_step(self, next_td):
+    ...         return next_td.set("reward", next_td["reward"] + 1)
+    >>> TransformedEnv(GymEnv("CartPole-v1"), Bonus()).rollout(2)["next", "reward"].tolist()
+    [[2.0], [2.0]]
+    """
+
+    _has_statistics = False  # Whether it learns from all the envs that it sees.
+    _repeats = 1  # How many steps of the env inside make one step outside.
+
+    def __init__(self) -> None:
+        super().__init__(torch.Size(), torch.device("cpu"))
+        self._taken: int | None = None
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        """The specs outside, given those inside. Called once, when the transform joins an env."""
+        return specs
+
+    def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
+        """Change the observations, rewards and flags of a step."""
+        return next_td
+
+    def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        """Change the observations of a reset. Only the rows in `mask[*batch]` are kept."""
+        return td
+
+    def on_action(self, td: TensorDictBase) -> TensorDictBase:
+        """Change the actions on their way in. The transition keeps the policy's own."""
+        return td
+
+    def for_inference(self) -> "Transform | None":
+        """A frozen copy to go with a trained policy, or None if a policy has no use for it."""
+        return copy.deepcopy(self).eval()
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        """Apply a stateless transform to a copy of stored transitions, such as a replay sample."""
+        if self._state_specs or self._repeats != 1:
+            raise ValueError(
+                f"{type(self).__name__} depends on earlier steps, so it only works in an env."
+            )
+        data = data.copy()
+        after: Any = data.pop("next", None)
+        data = self._hook(self.on_reset, data, torch.ones(data.batch_size, dtype=torch.bool))
+        return data if after is None else data.set("next", self._hook(self.on_step, after))
+
+    def _hook(self, hook: Any, td: TensorDictBase, *args: Any) -> TensorDictBase:
+        result = hook(td, *args)
+        return td if result is None else result
+
+    def _members(self) -> "list[Transform]":
+        return [self]
+
+    def _join(self, specs: EnvSpecs, batch_size: torch.Size, device: torch.device) -> EnvSpecs:
+        """Size the state for an env, and return the specs outside."""
+        # A copy has another id, so it is free to join.
+        if self._state_specs and self._taken == id(self):
+            raise ValueError(
+                f"This {type(self).__name__} already holds the state of another env. Make a new "
+                "one, or use copy.deepcopy."
+            )
+        self._resize(batch_size, device)
+        outside = self.transform_specs(specs)
+        if not isinstance(outside, EnvSpecs):
+            raise TypeError(f"{type(self).__name__}.transform_specs must return the EnvSpecs.")
+        self.to(device)
+        self._taken = id(self)
+        return outside
+
+    def _resize(self, batch_size: torch.Size, device: torch.device) -> None:
+        """Give every row of a new batch the state of the first row."""
+        for name, spec in self._state_specs.items():
+            first = getattr(self, name).reshape(-1, *spec.shape)[0]
+            setattr(self, name, first.expand(batch_size + spec.shape).clone())
+        self.batch_size = batch_size
+        self._move(device)
+
+    def _seed(self, seed: int) -> None:
+        self.rng.manual_seed(seed)
+
+
+class Compose(Transform):
+    """Transforms in a row. Observations pass through them in order, and actions in reverse."""
+
+    def __init__(self, *transforms: Transform) -> None:
+        super().__init__()
+        for transform in transforms:
+            if not isinstance(transform, Transform):
+                raise TypeError(f"Expected an instance of Transform, but got {transform!r}.")
+        members = [member for transform in transforms for member in transform._members()]
+        for index, member in enumerate(members):
+            self.add_module(str(index), member)
+        self._list = members
+
+    def __len__(self) -> int:
+        return len(self._list)
+
+    def __iter__(self) -> Iterator[Transform]:
+        return iter(self._list)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._list[index]
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        for member in self._list:
+            specs = member.transform_specs(specs)
+        return specs
+
+    def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
+        for member in self._list:
+            next_td = self._hook(member.on_step, next_td)
+        return next_td
+
+    def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        for member in self._list:
+            td = member._masked(mask, self._hook, member.on_reset, td, mask)
+        return td
+
+    def on_action(self, td: TensorDictBase) -> TensorDictBase:
+        for member in reversed(self._list):
+            td = self._hook(member.on_action, td)
+        return td
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        for member in self._list:
+            data = member(data)
+        return data
+
+    def _members(self) -> list[Transform]:
+        return self._list
+
+    def _seed(self, seed: int) -> None:
+        for member, own in zip(self._list, spawn_seeds(seed, len(self)), strict=True):
+            member._seed(own)

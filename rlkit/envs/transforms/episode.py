@@ -1,0 +1,91 @@
+"""Transforms that keep a tally over an episode."""
+
+from collections.abc import Iterable
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlkit._keys import Key, Path, show, to_path, to_paths
+from rlkit.envs.layout import EnvSpecs
+from rlkit.envs.transforms.base import Transform
+from rlkit.specs import Spec, Unbounded
+
+
+def add_observation(specs: EnvSpecs, path: Path, spec: Spec, transform: Transform) -> EnvSpecs:
+    """`specs` with a new observation, whose key must be free."""
+    if path in specs._outcome:
+        raise ValueError(
+            f"{type(transform).__name__} adds {show(path)}, which the env already has. "
+            "Give it another key."
+        )
+    return specs.replace(observation=specs._nest({**specs.observation.leaves(), path: spec}))
+
+
+class StepCounter(Transform):
+    """Counts an episode's steps in `out_key`, `[*batch, 1]`, and truncates at `max_steps`."""
+
+    count: Tensor
+
+    def __init__(self, max_steps: int | None = None, *, out_key: Key = "step_count") -> None:
+        super().__init__()
+        if max_steps is not None and max_steps < 1:
+            raise ValueError(f"max_steps must be at least 1, but got {max_steps}.")
+        self.max_steps, self.out_key = max_steps, to_path(out_key)
+        self.register_state("count", Unbounded(1, torch.int64))
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        return add_observation(specs, self.out_key, Unbounded(1, torch.int64), self)
+
+    def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        self.count = torch.zeros_like(self.count)
+        return td.set(self.out_key, self.count.clone())
+
+    def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
+        self.count = self.count + 1
+        if self.max_steps is not None:
+            late = self.count >= self.max_steps
+            next_td.set("truncated", next_td.get("truncated") | late)
+            next_td.set("done", next_td.get("done") | late)
+        return next_td.set(self.out_key, self.count.clone())
+
+
+class RewardSum(Transform):
+    """Sums an episode's rewards so far. `"reward"` gives `"episode_reward"`, beside it.
+
+    By default it sums every reward. Put it before any transform that scales them.
+    """
+
+    def __init__(
+        self, in_keys: Iterable[Key] | None = None, out_keys: Iterable[Key] | None = None
+    ) -> None:
+        super().__init__()
+        self.in_keys = [] if in_keys is None else to_paths(in_keys)
+        self.out_keys = [] if out_keys is None else to_paths(out_keys)
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        self.in_keys = self.in_keys or list(specs.reward.leaves())
+        self.out_keys = self.out_keys or [(*p[:-1], f"episode_{p[-1]}") for p in self.in_keys]
+        if len(self.in_keys) != len(self.out_keys):
+            raise ValueError(f"RewardSum needs one out key for each of {show(*self.in_keys)}.")
+        self._sums = [f"sum_{index}" for index in range(len(self.in_keys))]
+        for name, in_key, out_key in zip(self._sums, self.in_keys, self.out_keys, strict=True):
+            spec = Unbounded(specs.reward[in_key].shape, specs.reward[in_key].dtype)
+            self.register_state(name, spec)
+            specs = add_observation(specs, out_key, spec, self)
+        return specs
+
+    def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        for name, out_key in zip(self._sums, self.out_keys, strict=True):
+            setattr(self, name, torch.zeros_like(getattr(self, name)))
+            td.set(out_key, getattr(self, name).clone())
+        return td
+
+    def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
+        for name, in_key, out_key in zip(self._sums, self.in_keys, self.out_keys, strict=True):
+            setattr(self, name, getattr(self, name) + next_td.get(in_key))
+            next_td.set(out_key, getattr(self, name).clone())
+        return next_td
+
+    def for_inference(self) -> None:
+        return None

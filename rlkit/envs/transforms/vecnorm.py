@@ -1,0 +1,149 @@
+"""Normalisation by running statistics."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from rlkit._keys import Key, Path, show, to_path, to_paths
+from rlkit._moments import RunningMoments
+from rlkit._tensordicts import read
+from rlkit.envs.layout import EnvSpecs
+from rlkit.envs.transforms.base import Transform
+from rlkit.specs import Unbounded
+
+
+class VecNorm(Transform):
+    """Standardises observations, and scales rewards, by statistics gathered as the env runs.
+
+    An observation in `in_keys` becomes `(x - mean) / sqrt(var + eps)`. A reward is divided by the
+    standard deviation of the return discounted by `gamma`, and keeps its mean. Both are clipped
+    to `±clip`. The statistics are float64, and `.eval()` freezes them. It is for on-policy data:
+    what a replay buffer stored under earlier statistics would go stale.
+
+    >>> from rlkit.envs import GymEnv, TransformedEnv
+    >>> norm = VecNorm(["observation", "reward"])
+    >>> _ = TransformedEnv(GymEnv("Pendulum-v1"), norm).rollout(9)
+    >>> norm.statistics("observation").count.item()
+    10.0
+    """
+
+    _has_statistics = True
+
+    def __init__(
+        self,
+        in_keys: Iterable[Key] = "observation",
+        *,
+        gamma: float = 0.99,
+        clip: float | None = 10.0,
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__()
+        self.in_keys = list(dict.fromkeys(to_paths(in_keys)))
+        self.gamma, self.clip, self.eps = gamma, clip, eps
+        self.moments = nn.ModuleDict()  # By position in `in_keys`, once the shapes are known.
+        self._observations: dict[Path, str] = {}
+        self._rewards: dict[Path, str] = {}
+        self._scale_rewards = True
+        self.register_load_state_dict_pre_hook(_adopt_shapes)
+
+    def statistics(self, key: Key = "observation") -> RunningMoments:
+        """The `count`, `mean` and `var` of an observation, or of a reward's discounted return."""
+        if to_path(key) not in self.in_keys or not self.moments:
+            raise KeyError(
+                f"VecNorm has no statistics of {show(key)}: it needs that key and an env."
+            )
+        return self._moments(str(self.in_keys.index(to_path(key))))
+
+    def _moments(self, name: str) -> Any:
+        return self.moments[name]
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        observations, rewards = specs.observation.leaves(), specs.reward.leaves()
+        for index, path in enumerate(self.in_keys):
+            name, spec = str(index), observations.get(path) or rewards.get(path)
+            if spec is None:
+                raise KeyError(
+                    f"VecNorm finds no {show(path)} among {show(*observations, *rewards)}."
+                )
+            dtype = spec.dtype if spec.dtype.is_floating_point else torch.float32
+            if path in rewards:
+                self._rewards[path] = name
+                self.register_state(f"return_{name}", Unbounded(spec.shape, torch.float64))
+                specs = specs.replace(reward=specs.reward.set(path, Unbounded(spec.shape, dtype)))
+            else:
+                self._observations[path] = name
+                observation = specs.observation.set(path, Unbounded(spec.shape, dtype))
+                specs = specs.replace(observation=observation)
+            shape = () if path in rewards else spec.shape
+            if name not in self.moments:
+                self.moments[name] = RunningMoments(shape)
+            elif self._moments(name).mean.shape != shape:
+                raise ValueError(
+                    f"VecNorm has statistics of shape {tuple(self._moments(name).mean.shape)} for "
+                    f"{show(path)}, which has shape {tuple(shape)} in this env."
+                )
+        return specs
+
+    def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        for name in self._rewards.values():
+            setattr(self, f"return_{name}", torch.zeros_like(getattr(self, f"return_{name}")))
+        return self._standardise(td, mask)
+
+    def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
+        for path, name in self._rewards.items():
+            reward, moments = next_td.get(path), self._moments(name)
+            returns = torch.add(reward, getattr(self, f"return_{name}"), alpha=self.gamma)
+            setattr(self, f"return_{name}", returns)
+            if self.training:
+                moments.update(returns)
+            if self._scale_rewards:
+                next_td.set(path, self._scale(reward, moments, reward))
+        return self._standardise(next_td, None)
+
+    def _standardise(self, td: TensorDictBase, mask: Tensor | None) -> TensorDictBase:
+        if not self.moments:
+            raise RuntimeError("VecNorm has no statistics yet: put it in a TransformedEnv.")
+        for path, name in self._observations.items():
+            value, moments = read(td, path), self._moments(name)
+            if self.training:
+                moments.update(value, mask)
+            td.set(path, self._scale(value - moments.mean, moments, value))
+        return td
+
+    def _scale(self, value: Tensor, moments: RunningMoments, like: Tensor) -> Tensor:
+        value = value * (moments.var + self.eps).rsqrt_()
+        if self.clip is not None:
+            value = value.clamp_(-self.clip, self.clip)
+        return value.to(like.dtype if like.is_floating_point() else torch.float32)
+
+    def _scoring(self, on: bool) -> None:
+        self._scale_rewards = not on  # A scale that drifts would make scores incomparable.
+
+    def for_inference(self) -> Transform:
+        frozen: Any = super().for_inference()
+        for name in frozen._state_specs:
+            delattr(frozen, name)
+        frozen._state_specs, frozen._rewards = {}, {}
+        return frozen
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {**super().get_extra_state(), "keys": [list(path) for path in self.in_keys]}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if (saved := [tuple(path) for path in state["keys"]]) != self.in_keys:
+            raise ValueError(f"VecNorm has {show(*self.in_keys)}, but {show(*saved)} was saved.")
+        # Statistics fit any batch of envs, whereas running returns fit only their own.
+        own = super().get_extra_state()["state"]
+        shapes = [{name: v.shape for name, v in one.items()} for one in (own, state["state"])]
+        super().set_extra_state(state if shapes[0] == shapes[1] else {**state, "state": own})
+
+
+def _adopt_shapes(norm: VecNorm, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Let a `VecNorm` that has not joined an env load statistics."""
+    for index in range(len(norm.in_keys)):
+        mean = state.get(f"{prefix}moments.{index}.mean")
+        if mean is not None and str(index) not in norm.moments:
+            norm.moments[str(index)] = RunningMoments(mean.shape)
