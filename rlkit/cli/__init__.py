@@ -1,0 +1,5 @@
+"""The `rlkit` command."""
+
+from rlkit.cli.entry import main
+
+__all__ = ["main"]

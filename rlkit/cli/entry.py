@@ -1,0 +1,50 @@
+"""Choosing a command, and turning its errors into messages."""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from rlkit import __version__
+from rlkit._keys import suggest
+
+_COMMANDS = {
+    "train": "train ALGO ENV [flags]   Train, and fill a run folder",
+    "eval": "eval DIR [flags]         Score the policy of a run",
+}
+_USAGE = "\n".join(
+    ["usage:", *(f"  rlkit {line}" for line in _COMMANDS.values()), "Add --help to list the flags."]
+)
+# What the package raises for bad input. Any other kind of error is a fault, and keeps its trace.
+_EXPECTED = (ValueError, KeyError, TypeError, ImportError, OSError, RuntimeError, ArithmeticError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status. `RLKIT_TRACEBACK=1` shows tracebacks."""
+    command, *rest = list(sys.argv[1:] if argv is None else argv) or [""]
+    if command in ("-h", "--help", "--version"):
+        print(f"rlkit {__version__}" if command == "--version" else _USAGE)
+        return 0
+    if command not in _COMMANDS:
+        problem = f"rlkit: there is no command {command!r}.{suggest(command, _COMMANDS)}\n"
+        print(f"{problem if command else ''}{_USAGE}", file=sys.stderr)
+        return 2
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            importlib.import_module(f"rlkit.cli.{command}").run(rest)
+    except KeyboardInterrupt:
+        print("rlkit: interrupted.", file=sys.stderr)
+        return 130
+    except (*_EXPECTED, MemoryError) as error:
+        if os.environ.get("RLKIT_TRACEBACK"):
+            raise
+        message = error.args[0] if isinstance(error, KeyError) and error.args else error
+        print("rlkit: error:", message, *getattr(error, "__notes__", ()), file=sys.stderr)
+        return 1
+    return 0
+
+
+def _show_warning(message: object, *where: object, **more: object) -> None:
+    print(f"rlkit: warning: {message}", file=sys.stderr)

@@ -1,0 +1,49 @@
+"""Finding a recipe by its name, and the policy of a finished run."""
+
+import importlib
+import os
+from dataclasses import fields
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlkit._keys import suggest
+from rlkit.training import RunConfig, load
+from rlkit.training.run import read_settings
+
+ALGORITHMS = ("ppo",)
+
+
+def find_recipe(algorithm: str) -> ModuleType:
+    """The module of an algorithm."""
+    if algorithm not in ALGORITHMS:
+        raise ValueError(
+            f"There is no algorithm {algorithm!r}.{suggest(str(algorithm), ALGORITHMS)} "
+            f"The algorithms are {', '.join(ALGORITHMS)}."
+        )
+    return importlib.import_module(f"rlkit.recipes.{algorithm}")
+
+
+def load_policy(run: str | os.PathLike[str], **changes: Any) -> tuple[nn.Module, RunConfig]:
+    """The policy of a run folder, which takes raw observations, and the run's settings.
+
+    It is on the CPU, unless `changes` to the settings name another `device`.
+    """
+    folder = Path(run)
+    algorithm, settings = read_settings(folder)
+    recipe = find_recipe(algorithm)
+    known = [field.name for field in fields(recipe.Config)]
+    if odd := [name for name in {**settings, **changes} if name not in known]:
+        raise ValueError(f"{algorithm} has no setting {odd[0]!r}.{suggest(odd[0], known)}")
+    if "env" not in settings:
+        raise ValueError(f"{folder / 'config.json'} names no env.")
+    if not (folder / "checkpoint").exists():
+        raise FileNotFoundError(f"{folder} has no checkpoint: the run did not finish.")
+    config = recipe.Config(**{**settings, "device": "cpu", **changes})
+    with torch.random.fork_rng(devices=[]), recipe.make_collector(config) as collector:
+        policy = collector.inference_policy()
+    load(folder / "checkpoint", policy=policy)
+    return policy, config
