@@ -2,6 +2,7 @@
 
 from rlkit.envs.adapters.envpool import EnvPoolEnv
 from rlkit.envs.adapters.gym import GymEnv
+from rlkit.envs.adapters.pettingzoo import PettingZooEnv
 from rlkit.envs.base import EnvBase
 from rlkit.envs.checks import check_env_specs
 from rlkit.envs.layout import DoneGroup, EnvSpecs
@@ -9,6 +10,8 @@ from rlkit.envs.make import make_env
 from rlkit.envs.mdp import step_mdp
 from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.serial import SerialEnv
+from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
+from rlkit.envs.tasks.navigation import NavigationEnv
 from rlkit.envs.transforms.actions import ClipAction
 from rlkit.envs.transforms.base import Compose, Transform
 from rlkit.envs.transforms.env import TransformedEnv
@@ -16,6 +19,7 @@ from rlkit.envs.transforms.episode import RewardSum, StepCounter
 from rlkit.envs.transforms.vecnorm import VecNorm
 
 __all__ = [
+    "CartPoleEnv",
     "ClipAction",
     "Compose",
     "DoneGroup",
@@ -23,6 +27,9 @@ __all__ = [
     "EnvPoolEnv",
     "EnvSpecs",
     "GymEnv",
+    "NavigationEnv",
+    "PendulumEnv",
+    "PettingZooEnv",
     "RewardSum",
     "SerialEnv",
     "StepCounter",

@@ -3,5 +3,11 @@
 from collections.abc import Callable
 
 from rlkit.envs.base import EnvBase
+from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
+from rlkit.envs.tasks.navigation import NavigationEnv
 
-TASKS: dict[str, Callable[..., EnvBase]] = {}
+TASKS: dict[str, Callable[..., EnvBase]] = {
+    "CartPole-v1": CartPoleEnv,
+    "Pendulum-v1": PendulumEnv,
+    "Navigation-v0": NavigationEnv,
+}
