@@ -1,5 +1,23 @@
 """Store transitions and draw batches from them."""
 
 from rlkit.data.batching import minibatches
+from rlkit.data.buffer import ReplayBuffer
+from rlkit.data.samplers import (
+    PrioritizedSampler,
+    RandomSampler,
+    SamplerWithoutReplacement,
+    SliceSampler,
+)
+from rlkit.data.storages import LazyMemmapStorage, LazyTensorStorage, ListStorage
 
-__all__ = ["minibatches"]
+__all__ = [
+    "LazyMemmapStorage",
+    "LazyTensorStorage",
+    "ListStorage",
+    "PrioritizedSampler",
+    "RandomSampler",
+    "ReplayBuffer",
+    "SamplerWithoutReplacement",
+    "SliceSampler",
+    "minibatches",
+]
