@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from rlkit.graphs.layout import with_strides
+from rlkit._tracing import is_tracing
+from rlkit.graphs.layout import dense_strides, with_strides
 
 Gradients = Mapping[Tensor, Tensor]
 """Gradients by their parameter."""
@@ -16,6 +17,8 @@ Gradients = Mapping[Tensor, Tensor]
 
 def gradient_norm(gradients: list[Tensor]) -> Tensor:
     """The Euclidean norm of all the gradients together."""
+    if is_tracing():  # Inductor has no CPU kernel for the batched norm.
+        return torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
 
 
@@ -26,11 +29,12 @@ class AdamStep:
     a graph that watches this object follows it without being traced again.
     """
 
-    _graph_ignore = ("optimizer", "_numbers", "_known")
+    _graph_ignore = ("optimizer", "_numbers", "_known", "_new")
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._known = 0
+        self._new: list[Tensor] = []  # the parameters whose state the last `refresh` created
         self._state: Any = None
         self._groups: list[tuple[list[Tensor], bool, bool, bool, bool]] = []
         self._table = torch.empty(0)  # [group, (lr, beta1, beta2, eps, weight decay)]
@@ -64,11 +68,13 @@ class AdamStep:
             new[0] is old[0] and new[1:] == old[1:]
             for new, old in zip(kinds, self._groups, strict=True)
         )
+        self._new = []
         if not same or state is not self._state or len(state) != self._known:
             self._state, self._groups = state, kinds
             for parameters, amsgrad, *_ in kinds:
                 for parameter in parameters:
-                    if parameter.requires_grad:
+                    if parameter in state or parameter.requires_grad:
+                        self._new += [] if parameter in state else [parameter]
                         self._prepare(parameter, amsgrad)
             self._known = len(state)
             device = next((p.device for kind in kinds for p in kind[0]), None)
@@ -87,6 +93,13 @@ class AdamStep:
                     numbers[i] = value
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers look for it.
 
+    def discard_unused(self) -> None:
+        """After a step that failed, remove the blank state that was made for it."""
+        for parameter in self._new:
+            if not self._state[parameter]["step"]:
+                del self._state[parameter]
+        self._new = []
+
     def _prepare(self, parameter: Tensor, amsgrad: bool) -> dict[str, Tensor]:
         if parameter.is_complex():
             raise TypeError("Complex parameters are not supported: store real and imaginary parts.")
@@ -95,7 +108,7 @@ class AdamStep:
         state["step"] = step
         for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad]:
             moment = state[name] if name in state else torch.zeros_like(parameter)
-            state[name] = with_strides(moment, parameter.stride())
+            state[name] = with_strides(moment, dense_strides(parameter))
         return state
 
     def _select(self, parameters: list[Tensor], gradients: Gradients, amsgrad: bool) -> Any:
@@ -137,6 +150,10 @@ class AdamStep:
     @torch.no_grad()
     def fused(self, gradients: Gradients) -> None:
         """The same step through torch's fused kernel."""
+        # The kernel walks through memory and takes no notice of strides.
+        if not all(map(Tensor.is_contiguous, gradients)):
+            self.traceable(gradients)
+            return
         for group in self.optimizer.param_groups:
             parameters, grads, states = self._select(group["params"], gradients, group["amsgrad"])
             kinds = [(p.dtype, p.device) for p in parameters]
@@ -155,8 +172,7 @@ class AdamStep:
                 torch._foreach_add_(steps, 1)
                 (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
                     weights,
-                    # The kernel walks through memory and takes no notice of strides.
-                    [with_strides(grads[i], parameters[i].stride()) for i in rows],
+                    [grads[i].contiguous() for i in rows],
                     means,
                     squares,
                     peaks,

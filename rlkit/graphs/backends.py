@@ -7,6 +7,7 @@ import platform
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -51,7 +52,11 @@ def inductor(trace: Trace) -> Code:
     if on_cpu and library.exists():
         with suppress(ImportError, AttributeError):  # A damaged file is compiled again.
             return _call_directly(_load(library))
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Inductor's own
+        return _compile(trace, on_cpu, library)
 
+
+def _compile(trace: Trace, on_cpu: bool, library: Path) -> Code:
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     inner: list[Any] = []

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rlkit._keys import show
 from rlkit._tensordicts import Leaves
+from rlkit.graphs.failure import Untraceable
 from rlkit.graphs.journal import LARGEST_COPY, Journal, assign, position
-from rlkit.graphs.noise import Untraceable
 from rlkit.graphs.program import Program
 from rlkit.graphs.state import State
 

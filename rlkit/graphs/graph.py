@@ -1,7 +1,6 @@
 """`Graph`: choose the program that fits a call, make one if none does, or run eagerly."""
 
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,16 +12,16 @@ from tensordict.nn.probabilistic import interaction_type
 from rlkit._keys import Path
 from rlkit._tensordicts import Leaves
 from rlkit._tracing import is_tracing
-from rlkit.graphs import backends
+from rlkit.graphs import backends, capture
 from rlkit.graphs.check import Outcome, check
+from rlkit.graphs.failure import Untraceable, explain
 from rlkit.graphs.journal import Journal
-from rlkit.graphs.noise import Untraceable
 from rlkit.graphs.program import Program
-from rlkit.graphs.state import State, _is_users
+from rlkit.graphs.state import State
 from rlkit.graphs.tracer import trace
 
-_MAX_STATES = 8  # Signatures of the Python state, and traces in all, before giving up.
-_MAX_TRACES = 32
+_MAX_CHANGES = 8  # Compilations for changed Python values, and traces in all, before giving up.
+_MAX_TRACES = 40
 _CALLS_PER_TRACE = 10_000  # So many calls earn another of each: rare changes are worth it.
 
 _Programs = dict[Hashable, list[Program]]
@@ -83,7 +82,8 @@ class Graph:
         self._programs: dict[Hashable, _Programs] = {}  # by signature
         self._recent: list[tuple[State, _Programs]] = []
         self._pinned: tuple[State, _Programs] | None = None
-        self._calls = self._traces = 0
+        self._traced: State | None = None  # the state at the last trace
+        self._calls = self._traces = self._changes = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a graph starts with nothing compiled."""
@@ -177,30 +177,37 @@ class Graph:
         state = self._walk()
         if state.lazy:
             return None  # Initialising a lazy layer cannot be undone.
+        # Tensors on the meta device have no values to check. They show that none is read.
+        blind = any(getattr(t, "is_meta", False) for t in (*state.tensors, *leaves.values()))
         journal = Journal(state)
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         torch.clear_autocast_cache()
         try:
             # An error from the first eager call is the caller's, and is no reason to fall back.
-            first = self._rehearse(leaves, static, journal)
+            first = None if blind else self._rehearse(leaves, static, journal)
             try:
-                self._count_trace()
-                second = self._rehearse(leaves, static, journal)
-                if name := first[1].difference(second[1]):
-                    raise Untraceable(f"it changes the Python value {name} on every call")
-                if name := journal.foreign_draw():
-                    raise Untraceable(f"it draws from {name}, which is not a torch generator")
-                if state.difference(first[1]):
-                    return None  # This call sets something up. The next one can be traced.
-                journal.undo()
-                return self._compile(leaves, static, state, journal, [first[0], second[0]])
+                changed, before = self._count_trace(state), self.compilations
+                expected = []
+                if first:
+                    second = self._rehearse(leaves, static, journal)
+                    if name := first[1].difference(second[1]):
+                        raise Untraceable(f"it changes the Python value {name} on every call")
+                    if name := journal.foreign_draw():
+                        raise Untraceable(f"it draws from {name}, which is not a torch generator")
+                    if state.difference(first[1]):
+                        return None  # This call sets something up. The next one can be traced.
+                    journal.undo()
+                    expected = [first[0], second[0]]
+                program = self._compile(leaves, static, state, journal, expected)
+                self._changes += changed and self.compilations > before
+                return program
             except Exception as error:
                 failure = error
         finally:
             journal.undo()
             torch.set_autocast_cache_enabled(cached)
-        cause = f"{self._name} cannot be compiled, because {_explain(failure)}."
+        cause = f"{self._name} cannot be compiled, because {explain(failure)}."
         cause = cause[0].upper() + cause[1:]
         if self._strict:
             raise RuntimeError(f"{cause} Pass compile=False to run it eagerly.") from failure
@@ -217,14 +224,20 @@ class Graph:
         after = self._walk()
         return Outcome.of(outputs, after, leaves, journal), after
 
-    def _count_trace(self) -> None:
+    def _count_trace(self, state: State) -> bool:
+        """Raise if there have been too many. Returns whether a Python value is the reason."""
+        name = self._traced.difference(state) if self._traced else None
+        self._traced = state
         self._traces += 1
         earned = self._calls // _CALLS_PER_TRACE
-        if len(self._programs) > _MAX_STATES + earned and len(self._recent) > 1:
-            name = self._recent[1][0].difference(self._recent[0][0])
-            raise Untraceable(f"{name} keeps changing; a value that changes belongs in a tensor")
-        if self._traces > _MAX_TRACES + earned:
+        too_many = self._traces > _MAX_TRACES + earned
+        if name and (too_many or self._changes >= _MAX_CHANGES + earned):
+            raise Untraceable(
+                f"{name} keeps changing, and a value that changes belongs in a tensor"
+            )
+        if too_many:
             raise Untraceable("the shapes or keys of its inputs keep changing")
+        return name is not None
 
     def _compile(
         self,
@@ -247,15 +260,34 @@ class Graph:
         check(program, expected, state, leaves, journal, 0.02 if rough else 1e-4)
         fingerprint = traced.fingerprint()
         if fingerprint not in self._codes:
-            if self._backend == "inductor":
+            if self._backend == "inductor" and expected:
                 with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
                     program.code = backends.inductor(traced)
                 journal.undo()
                 check(program, expected[:1], state, leaves, journal, 0.2 if rough else 0.01)
             self._codes[fingerprint] = program.code
             self.compilations += 1
-        program.code = self._codes[fingerprint]
+        program.code = code = self._codes[fingerprint]
+        if self._cudagraph and (capturer := capture.capturer_for(traced)):
+            program.code = capture.Replay(
+                code, traced, program.transient, capturer, self._uncaptured
+            )
+            try:
+                check(program, expected, state, leaves, journal, 0.2 if rough else 0.01)
+            except Untraceable as error:
+                program.code = code
+                self._uncaptured(error)
         return program
+
+    def _uncaptured(self, error: Exception) -> None:
+        if self._cudagraph:
+            self._cudagraph = False
+            warnings.warn(
+                f"No CUDA graph of {self._name} can be captured, because {explain(error)}. "
+                "It runs compiled but not captured.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
 
 def _autocast() -> Hashable:
@@ -268,25 +300,3 @@ def _autocast() -> Hashable:
 def _in_journal() -> bool:
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     return any(isinstance(mode, Journal) for mode in modes)
-
-
-def _explain(error: Exception) -> str:
-    """The cause of a failure as a clause, with the line of the user's code where it arose."""
-    kind = type(error).__name__
-    lines = str(error).strip().splitlines()
-    if isinstance(error, Untraceable):
-        cause = str(error)
-    elif kind == "DataDependentOutputException":
-        cause = "it reads the value of a tensor in Python, as `if` and `.item()` do"
-    elif kind == "DynamicOutputShapeException":
-        cause = "the shape of a tensor depends on data, as with a boolean index"
-    elif "InvalidCxxCompiler" in kind + str(error):
-        cause = "no working C++ compiler was found (install g++, or name one in CXX)"
-    else:
-        cause = f"of {kind}: {lines[0].rstrip('.') if lines else 'no message'}"
-    frames = [
-        (frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if _is_users(frame.f_globals.get("__name__"))
-    ]
-    return cause + (" (at {}:{})".format(*frames[-1]) if frames else "")

@@ -103,7 +103,9 @@ class Journal(TorchDispatchMode):
 
 def assign(tensor: Tensor, value: Tensor) -> None:
     """Give `tensor` a value, without a write if it has it: it may be expanded or read-only."""
-    if not bool(((tensor == value) | ((tensor != tensor) & (value != value))).all()):
+    if not tensor.is_meta and not bool(
+        ((tensor == value) | ((tensor != tensor) & (value != value))).all()
+    ):
         with torch.inference_mode(tensor.is_inference()):
             tensor.detach().copy_(value)
 

@@ -41,7 +41,9 @@ def overlap(a: Tensor, b: Tensor) -> bool:
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         return tensor.data_ptr() + (last + 1) * tensor.element_size()
 
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+    if a.is_meta or a.device != b.device or not (a.numel() and b.numel()):
+        return False
+    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 class Layout:
@@ -53,7 +55,8 @@ class Layout:
     def __init__(self, examples: Sequence[Tensor], *, strided: bool = False) -> None:
         self._descriptions = [describe(example) for example in examples]
         self._strides = [example.stride() for example in examples]
-        self.exact = torch._C._dynamo.guards.TensorGuards(
+        guards: Any = torch._C._dynamo.guards
+        self.exact = guards.TensorGuards(
             *examples,
             dynamic_dims_sizes=[list(example.shape) for example in examples],
             dynamic_dims_strides=[

@@ -11,16 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlkit.graphs.failure import Untraceable
+
 Draw = Callable[[], Tensor]
 
 _FACTORIES = {"rand", "randn", "randint", "randperm"}
 _LIKE = {"rand_like", "randn_like", "randint_like"}
 _FILLS = {"normal_", "uniform_", "exponential_", "bernoulli_", "random_", "cauchy_"}
 _FILLS |= {"log_normal_", "geometric_"}
-
-
-class Untraceable(RuntimeError):
-    """The function does something that a graph cannot repeat."""
 
 
 def is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

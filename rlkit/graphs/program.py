@@ -40,9 +40,11 @@ class Program:
         self._idle = _picker(idle)
         self._of_idle = Layout(self._idle(pool))
         self._arguments = _picker(trace.arguments)
-        self._written = [trace.arguments.index(place) for place in trace.written]
+        self._written = trace.written_arguments()
         self._weights = _picker([place for place in trace.written if is_weight(pool[place])])
         self._outputs = _picker(list(trace.outputs.values()))
+        # The places in the pool that hold another tensor on each call.
+        self.transient = {*range(slots, slots + len(leaves)), *(slot for slot, _ in trace.stores)}
         self._autocast = torch._C._is_any_autocast_enabled()
 
     def __call__(self, state: State, leaves: Leaves) -> Leaves | None:

@@ -1,12 +1,10 @@
 """Find the tensors and the Python values that a traced function can reach."""
 
 import argparse
-import dis
 import random
-import sys
 from collections import deque
 from collections.abc import Collection, Iterable
-from functools import cache, partial
+from functools import partial
 from itertools import zip_longest
 from operator import getitem, is_
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -17,10 +15,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from rlkit.graphs.introspection import Attributes, Same, is_sealed, is_users, names_in
 from rlkit.graphs.layout import Layout, describe, is_weight
 
 _ATOMS = {type(None), bool, int, str, bytes, range, CodeType, torch.Size, torch.dtype, torch.device}
-_SEALED = {"torch", "tensordict", "numpy", "numba", *sys.stdlib_module_names}
 _MODULE_INTERNALS = {name for name, value in vars(nn.Module()).items() if name != "training"}
 _NO_PART_IN_FORWARD = {
     name
@@ -32,65 +30,10 @@ _GLOBAL_HOOKS = [
     nn.modules.module._global_forward_hooks,
 ]
 _LARGEST_ARRAY = 1 << 16  # Bytes. Larger NumPy arrays are known by their identity alone.
-_MISSING = object()
 
 
-class _Same:
-    """Stands for an object in a signature by its identity, and keeps that from being reused."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
-
-
-class _Attributes:
-    """Item access to attributes that are in no writable `__dict__`: of cells, classes and so on."""
-
-    def __init__(self, owner: object) -> None:
-        self.owner = owner
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            if isinstance(self.owner, type):
-                return vars(self.owner)[name]
-            return getattr(self.owner, name)
-        except (AttributeError, KeyError, ValueError):
-            return _MISSING
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        assign: Any = setattr if isinstance(self.owner, type) else object.__setattr__
-        if value is _MISSING:
-            delattr(self.owner, name)
-        else:
-            assign(self.owner, name, value)
-
-
-@cache
-def _is_users(module: str | None) -> bool:
-    """Whether a module is one that its user may edit, as opposed to an installed library."""
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    root = (module or "").partition(".")[0]
-    if root == "rlkit" or "site-packages" in file or "dist-packages" in file:
-        return False
-    # A user's `test` or `code` package only shares its name with one of the standard library.
-    return root not in _SEALED or not (file or sys.base_prefix).startswith(sys.base_prefix)
-
-
-@cache
-def _names(code: CodeType) -> tuple[dict[str, None], dict[str, None]]:
-    """The globals that `code` names, and all its names, attributes included."""
-    used = {op.argval: None for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")}
-    every = dict.fromkeys(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            used |= _names(constant)[0]
-            every |= _names(constant)[1]
-    return used, every
+class _Keys(tuple[str, ...]):
+    """The names of an object's attributes."""
 
 
 class State:
@@ -108,7 +51,7 @@ class State:
         self.generators: dict[str, Any] = {}
         self.lazy = False  # whether some layer is yet to be initialised
         self._tokens: list[tuple[str, Any]] = []
-        self._seen: dict[int, tuple[str, object]] = {}
+        self._seen: dict[object, tuple[int, object]] = {}
         self._copies: list[tuple[Any, Any]] = []
         self._entries: list[tuple[Any, Any, Any]] = []
         self._arrays: list[tuple[np.ndarray, bytes]] = []
@@ -195,14 +138,14 @@ class State:
             return kind
         if id(value) in self._seen:
             return "same as", self._seen[id(value)][0]
-        self._seen[id(value)] = name, value
+        self._seen[id(value)] = len(self._seen), value
         if getattr(kind, "_graph_opaque", False):
-            return _Same(value)
+            return Same(value)
         if isinstance(value, dict):
-            self._container(name + "[{!r}]", value, list(value))
-            return kind, tuple(map(_key_token, value))
+            self._container(name + "[", value, list(value))
+            return kind, tuple(Same(key) if isinstance(key, Tensor) else key for key in value)
         if isinstance(value, list | deque):
-            self._container(name + "[{!r}]", value, range(len(value)))
+            self._container(name + "[", value, range(len(value)))
             return kind, len(value)
         if isinstance(value, set):
             self._container(name, value, ())
@@ -217,28 +160,29 @@ class State:
             self._pending.append((name, (value.func, value.args, value.keywords)))
             return kind
         if isinstance(value, staticmethod | classmethod | property):
-            self._pending.append((name, getattr(value, "fget", None) or value.__func__))  # type: ignore[union-attr]
+            self._pending.append(
+                (name, value.fget if isinstance(value, property) else value.__func__)
+            )
             return kind
         if isinstance(value, TensorDict):
-            self._some(name + ".{}", vars(value), ["_tensordict", "_batch_size"])
+            self._some(name + ".", vars(value), ["_tensordict", "_batch_size"])
             return kind
         if isinstance(value, type):
-            for base in filter(lambda base: _is_users(base.__module__), value.__mro__):
+            for base in filter(lambda base: is_users(base.__module__), value.__mro__):
                 names = [key for key in vars(base) if key[:2] != "__" or key == "__call__"]
                 ignored = getattr(value, "_graph_ignore", ())
                 names = [key for key in names if key not in ignored]
-                self._some(base.__name__ + ".{}", _Attributes(base), names)
+                self._some(base.__name__ + ".", Attributes(base), names)
         elif isinstance(
             value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random
         ):
             self.generators[name] = value
         elif (
             isinstance(value, nn.Module | SimpleNamespace | argparse.Namespace)
-            or kind.__module__.partition(".")[0] not in _SEALED
-            or _is_users(kind.__module__)
+            or not is_sealed(kind.__module__)
         ) and not isinstance(value, Tensor | ModuleType):
             return self._object(name, value)
-        return _Same(value)
+        return Same(value)
 
     def _object(self, name: str, value: object) -> Any:
         kind = type(value)
@@ -246,30 +190,30 @@ class State:
         ignored = {key for base in kind.__mro__ for key in vars(base).get("_graph_ignore", ())}
         slots = [key for base in kind.__mro__ for key in vars(base).get("__slots__", ())]
         slots = [key for key in slots if key[:2] != "__" and key not in ignored]
-        self._some(name + ".{}", _Attributes(value), slots)
+        self._some(name + ".", Attributes(value), slots)
         if not hasattr(value, "__dict__"):
-            return kind if slots else _Same(value)
+            return kind if slots else Same(value)
         keys = [key for key in vars(value) if key not in ignored]
-        self._container(name + ".{}", vars(value), keys, isinstance(value, nn.Module), ignored)
+        self._container(name + ".", vars(value), keys, isinstance(value, nn.Module), ignored)
         return _Keys(keys)
 
     def _function(self, name: str, function: FunctionType) -> None:
         code = function.__code__
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._some(variable, _Attributes(cell), ["cell_contents"])
-        if not _is_users(function.__globals__.get("__name__")):
+            self._some(variable, Attributes(cell), ["cell_contents"])
+        if not is_users(function.__globals__.get("__name__")):
             self._tokens.append((name, code))
             self._pending.append((name, function.__defaults__))
             return
         parts = ["__code__", "__defaults__", "__kwdefaults__"]
-        self._some(name + ".{}", _Attributes(function), parts)
-        used, every = _names(code)
+        self._some(name + ".", Attributes(function), parts)
+        used, every = names_in(code)
         known = [key for key in used if key in function.__globals__]
-        self._some("{}", function.__globals__, known)
+        self._some("", function.__globals__, known)
         for module in map(function.__globals__.get, known):
-            if isinstance(module, ModuleType) and _is_users(module.__name__):
+            if isinstance(module, ModuleType) and is_users(module.__name__):
                 attributes = [key for key in every if key in vars(module)]
-                self._some(module.__name__ + ".{}", vars(module), attributes)
+                self._some(module.__name__ + ".", vars(module), attributes)
 
     def _container(
         self, label: str, box: Any, keys: Any, module: bool = False, ignored: Collection[str] = ()
@@ -289,9 +233,9 @@ class State:
             if module and key in _MODULE_INTERNALS:
                 if key in ("_parameters", "_buffers", "_modules"):
                     self._container(label, value, list(value))
-                    self._tokens.append((label[:-3], _Keys(value)))
+                    self._tokens.append((label[:-1], _Keys(value)))
                 elif key not in _NO_PART_IN_FORWARD:
-                    self._pending.append((label[:-2] + key, value))
+                    self._pending.append((label + key, value))
             else:
                 # `==` settles plain values and modules; anything else must be the same object.
                 settled = whole and (type(value) in _ATOMS or isinstance(value, float | nn.Module))
@@ -300,21 +244,23 @@ class State:
     def _some(self, label: str, box: Any, keys: Iterable[str]) -> None:
         """Watch only some entries of a namespace."""
         for key in keys:
-            if (id(getattr(box, "owner", box)), key) not in self._seen:
-                self._seen[id(getattr(box, "owner", box)), key] = label, box  # type: ignore[index]
+            entry = id(box.owner if isinstance(box, Attributes) else box), key
+            if entry not in self._seen:
+                self._seen[entry] = len(self._seen), box
                 self._entries.append((box, key, box[key]))
                 self._entry(label, box, key, guard=True)
 
     def _entry(self, label: str, box: Any, key: Any, guard: bool) -> None:
         value = box[key]
-        start, _, end = label.rpartition("{")
-        name = start + ("{" + end).format("tensor" if isinstance(key, Tensor) else key)
-        name = name if "{" in label else label
+        if label.endswith("["):
+            name = f"{label}{'tensor' if isinstance(key, Tensor) else repr(key)}]"
+        else:
+            name = label if key == "cell_contents" else label + key
         if not isinstance(value, Tensor) or (id(value) in self._seen and is_weight(value)):
             self._pending.append((name, value))
         elif nn.parameter.is_lazy(value) or value.layout != torch.strided:
             self.lazy |= nn.parameter.is_lazy(value)
-            self._tokens.append((name, (type(value), _Same(value))))
+            self._tokens.append((name, (type(value), Same(value))))
         else:
             self.boxes.append(box)
             self.keys.append(key)
@@ -322,15 +268,7 @@ class State:
             self._tokens.append((name, describe(value)))
             guard = is_weight(value)  # A tied weight has one slot, and must stay tied.
             if guard:
-                self._seen[id(value)] = name, value
+                self._seen[id(value)] = len(self._seen), value
         if guard:
             for column, item in zip(self._same, (box, key, value), strict=True):
                 column.append(item)
-
-
-class _Keys(tuple[str, ...]):
-    """The names of an object's attributes."""
-
-
-def _key_token(key: object) -> object:
-    return _Same(key) if isinstance(key, Tensor) else key

@@ -1,8 +1,6 @@
 """`Learner`: loss, backward, clipping, optimiser and targets as one step."""
 
 import copy
-import math
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -15,10 +13,17 @@ from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves, build, flatten, groups_of
 from rlkit.graphs import Graph
 from rlkit.graphs.adam import AdamStep, Gradients, gradient_norm
+from rlkit.training._learner_checks import (
+    ADVICE,
+    NORM,
+    check_outputs,
+    check_parts,
+    raise_unless_finite,
+    terms_of,
+)
 from rlkit.training._optimizer_state import check_like, optimizer_state, to_torch_format
 
-_NORM, _FINITE = ("grad_norm",), ("_finite",)
-_GRADIENT, _TERMS = "_gradient", ("_terms",)
+_FINITE, _TERMS, _GRADIENT = ("_finite",), ("_terms",), "_gradient"
 _CHECK_EVERY = 100  # Updates between looks at the losses, where each look would stall a GPU.
 
 
@@ -62,7 +67,7 @@ class Learner:
         cudagraph: bool = True,
     ) -> None:
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        _check_parts(loss, optimizers, max_grad_norm, target_updater)
+        check_parts(loss, optimizers, max_grad_norm, target_updater)
         self.loss, self.optimizer, self.target_updater = loss, optimizer, target_updater
         self.max_grad_norm = max_grad_norm
         self.updates = 0
@@ -110,11 +115,13 @@ class Learner:
         if list(map(id, groups)) != list(map(id, self._groups)):
             self._groups[:] = groups
 
-        if self._graph.eager:
-            outputs = self._eager_step(td, plain)
-        else:
-            outputs = self._compiled_step(td, plain)
-        if torch.is_autocast_enabled(outputs[_NORM].device.type):
+        try:
+            outputs = (self._eager_step if self._graph.eager else self._compiled_step)(td, plain)
+        except Exception:
+            for adam in self._adams:
+                adam.discard_unused()
+            raise
+        if torch.is_autocast_enabled(outputs[NORM].device.type):
             torch.clear_autocast_cache()  # It holds casts of the old weights.
         self.updates += 1
         if (advance := getattr(self.loss, "advance", None)) is not None:
@@ -128,12 +135,12 @@ class Learner:
         buffers = [getattr(module, name).clone() for module, name in self._buffers]
         outputs, gradients = self._gradients(td)
         try:
-            _raise_unless_finite(outputs)
+            raise_unless_finite(outputs)
         except FloatingPointError:
             for (module, name), value in zip(self._buffers, buffers, strict=True):
                 getattr(module, name).detach().copy_(value)
             raise
-        self._apply(gradients, float(outputs[_NORM]), plain)
+        self._apply(gradients, float(outputs[NORM]), plain)
         return outputs
 
     def _compiled_step(self, td: TensorDictBase, plain: list[bool]) -> Leaves:
@@ -143,15 +150,15 @@ class Learner:
         outputs = self._graph(leaves, shape, all(plain), self.max_grad_norm, phase)
         finite, terms = outputs.pop(_FINITE), outputs.pop(_TERMS)
         if all(plain) and not finite.is_cpu:
-            self._unchecked.append((_terms(outputs), terms))
+            self._unchecked.append((terms_of(outputs), terms))
         elif not finite:
-            _raise_unless_finite(outputs)
+            raise_unless_finite(outputs)
         elif not all(plain):
             found = (
                 (p, outputs.pop((_GRADIENT, str(i)), None)) for i, p in enumerate(self._trained())
             )
             gradients = {p: gradient for p, gradient in found if gradient is not None}
-            self._apply(gradients, float(outputs[_NORM]), plain)
+            self._apply(gradients, float(outputs[NORM]), plain)
         return outputs
 
     def _traceable_step(
@@ -161,7 +168,7 @@ class Learner:
         batch_size, groups, device, names = shape
         td = build(leaves, batch_size, dict(groups), device, names if any(names) else None)
         outputs, gradients = self._gradients(td)
-        terms = torch.stack([outputs[key].isfinite() for key in (*_terms(outputs), _NORM)])
+        terms = torch.stack([outputs[key].isfinite() for key in (*terms_of(outputs), NORM)])
         outputs |= {_TERMS: terms, _FINITE: terms.all()}
         if not whole:
             numbered = enumerate(self._trained())
@@ -169,10 +176,8 @@ class Learner:
                 (_GRADIENT, str(i)): gradients[p] for i, p in numbered if p in gradients
             }
         if limit is not None:
-            scale = (limit / (outputs[_NORM] + 1e-6)).clamp(max=1.0)
+            scale = (limit / (outputs[NORM] + 1e-6)).clamp(max=1.0)
             gradients = {p: gradient * scale for p, gradient in gradients.items()}
-        # An output may be a view of something that is about to change, such as a multiplier.
-        outputs = {key: value.clone() for key, value in outputs.items()}
         for adam in self._adams:
             adam.traceable(gradients)
         self._update_targets()
@@ -185,8 +190,8 @@ class Learner:
         """The first half of an update: the loss's outputs, and the gradients of their sum."""
         parameters = self._trained()
         with torch.enable_grad():
-            outputs = _check_outputs(self.loss(td))
-            first, *rest = (outputs[key] for key in _terms(outputs))
+            outputs = check_outputs(self.loss(td))
+            first, *rest = (outputs[key] for key in terms_of(outputs))
             total = sum(rest, first)
         found: Sequence[Tensor | None] = []
         if total.requires_grad and parameters:
@@ -194,11 +199,12 @@ class Learner:
         gradients = {p: g for p, g in zip(parameters, found, strict=False) if g is not None}
         if not gradients:
             raise ValueError(
-                f"No gradient leads from {show(*_terms(outputs))} to a parameter of the optimiser. "
+                f"No gradient leads from {show(*terms_of(outputs))} to a parameter of the optimiser. "
                 "Build the optimiser from loss.parameters(), and do not detach the terms."
             )
-        outputs = {key: value.detach() for key, value in outputs.items()}
-        return outputs | {_NORM: gradient_norm(list(gradients.values()))}, gradients
+        # An output may be a view of something that is about to change, such as a multiplier.
+        outputs = {key: value.detach().clone() for key, value in outputs.items()}
+        return outputs | {NORM: gradient_norm(list(gradients.values()))}, gradients
 
     def _apply(self, gradients: Gradients, norm: float, plain: list[bool]) -> None:
         """The second half, eagerly."""
@@ -210,9 +216,7 @@ class Learner:
                 adam.fused(gradients)
                 continue
             for parameter in (p for group in adam.optimizer.param_groups for p in group["params"]):
-                found = gradients.get(
-                    parameter
-                )  # The optimiser may write to it, so it gets a copy.
+                found = gradients.get(parameter)  # Copied, as the optimiser may write to it.
                 parameter.grad = None if found is None else torch.empty_like(parameter).copy_(found)
             adam.optimizer.step()
             adam.optimizer.zero_grad()
@@ -232,8 +236,8 @@ class Learner:
         keys, finite = skipped[0]
         self.updates -= len(skipped)
         raise FloatingPointError(
-            f"{show([*keys, _NORM][finite.index(False)])} was not finite, and {len(skipped)} of "
-            f"the last {len(unchecked)} updates were skipped. {_ADVICE}"
+            f"{show([*keys, NORM][finite.index(False)])} was not finite, and {len(skipped)} of "
+            f"the last {len(unchecked)} updates were skipped. {ADVICE}"
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -267,68 +271,3 @@ class Learner:
         if hasattr(self.target_updater, "load_state_dict"):
             self.target_updater.load_state_dict(state["target_updater"])
         self.updates = int(state["updates"])
-
-
-_ADVICE = "Look for NaN or infinity in the batch, or lower the learning rate."
-
-
-def _terms(outputs: Leaves) -> list[Path]:
-    return [key for key in outputs if key[0].startswith("loss") or key[-1].startswith("loss")]
-
-
-def _raise_unless_finite(outputs: Leaves) -> None:
-    for key in (*_terms(outputs), _NORM):
-        if not math.isfinite(value := float(outputs[key])):
-            culprit = show(key)
-            if key == _NORM:
-                culprit = f"The norm of the gradient of {show(*_terms(outputs))}"
-            raise FloatingPointError(f"{culprit} is {value}, so nothing was updated. {_ADVICE}")
-
-
-def _check_outputs(returned: object) -> Leaves:
-    if not isinstance(returned, TensorDictBase | dict):
-        raise TypeError(
-            f"A loss returns a TensorDict, but this one returned a {type(returned).__name__}. "
-            "Return TensorDict(loss=value)."
-        )
-    outputs = {key: value for key, value in flatten(returned).items() if isinstance(value, Tensor)}
-    terms = _terms(outputs)
-    if not terms:
-        raise KeyError(
-            f'The loss returned {show(*outputs)}, but no entry whose name starts with "loss". '
-            "Those are the terms to minimise."
-        )
-    for key in terms:
-        if outputs[key].ndim:
-            raise ValueError(
-                f"{show(key)} has shape {tuple(outputs[key].shape)}, but a term to minimise is a "
-                'scalar. Take its mean, or give it a name that does not start with "loss".'
-            )
-    return outputs
-
-
-def _check_parts(loss: Any, optimizers: list[Any], limit: float | None, updater: Any) -> None:
-    if not isinstance(loss, nn.Module):
-        raise TypeError(f"loss must be an nn.Module, but got a {type(loss).__name__}.")
-    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
-        raise TypeError(
-            f"optimizer must be a torch optimiser or a list of them, but got {optimizers!r}. "
-            "Pass, for example, torch.optim.Adam(loss.parameters())."
-        )
-    if limit is not None and not limit > 0:
-        raise ValueError(f"max_grad_norm must be positive, or None not to clip, but got {limit}.")
-    if updater is not None and not callable(getattr(updater, "step", None)):
-        raise TypeError(f"target_updater needs a step() method, which {updater!r} lacks.")
-    named = dict(loss.named_parameters())
-    if lazy := [name for name, p in named.items() if nn.parameter.is_lazy(p)]:
-        raise ValueError(
-            f"{', '.join(lazy)} belong to lazy layers that have not been initialised. Run the "
-            "networks on one batch before building the loss and the optimiser."
-        )
-    stepped = {p for each in optimizers for group in each.param_groups for p in group["params"]}
-    if missed := [name for name, p in named.items() if p.requires_grad and p not in stepped]:
-        warnings.warn(
-            f"The optimiser does not hold {', '.join(missed)}, which will not be trained. Build "
-            "it from loss.parameters(), or freeze them with requires_grad_(False).",
-            stacklevel=3,
-        )

@@ -1,0 +1,138 @@
+"""The buffers around a captured graph: on a GPU, and on the CPU with a stand-in for capture."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from rlkit.graphs import Graph, capture
+
+X, Y = ("x",), ("y",)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """Makes the CPU capture. Like a CUDA graph, a replay knows only its own memory."""
+    made = []
+
+    def stand_in(code, arguments):
+        memory = [argument.detach() for argument in arguments]
+        results = code(memory)  # A warm-up, which changes state.
+
+        def replay():
+            for result, value in zip(results, code(memory), strict=True):
+                result.copy_(value)
+
+        made.append(memory)
+        return replay, results
+
+    monkeypatch.setitem(capture.CAPTURERS, "cpu", stand_in)
+    return made
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, captures, monkeypatch):
+    if request.param == "cuda":
+        monkeypatch.setenv("RLKIT_BACKEND", "inductor")
+    return request.param
+
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+class Drift(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(3, 3)
+        self.register_buffer("position", torch.zeros(3))
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, leaves):
+        self.steps.add_(1)
+        step = self.net(leaves[X].mul_(2)).detach() + torch.randn_like(self.position)
+        self.position = self.position + step
+        return {Y: self.position * self.steps}
+
+
+def history(function, module, device, between=lambda module: None):
+    torch.manual_seed(1)
+    rows = []
+    for _ in range(6):
+        leaves = {X: torch.randn(3, device=device)}
+        rows.append((function(leaves), leaves, module.position, module.steps.clone()))
+        between(module)
+    return rows
+
+
+def test_a_replay_leaves_earlier_inputs_and_results_alone(device):
+    graph = Graph(lambda leaves: {Y: leaves[X] + 1}, compile="strict")
+    one, minus_one = torch.ones(1, device=device), -torch.ones(1, device=device)
+    first, second = graph({X: one}), graph({X: minus_one})
+    assert (first[Y].item(), second[Y].item(), one.item()) == (2, 0, 1)
+
+
+def test_replays_equal_eager_from_the_capturing_call_on(device, captures):
+    module = Drift().to(device)
+    twin = copy.deepcopy(module)
+    graph = Graph(module, watch=[module], compile="strict")
+    torch.testing.assert_close(history(graph, module, device), history(twin, twin, device))
+    if device == "cpu":
+        (memory,) = captures
+        assert module.net.weight.data_ptr() in [tensor.data_ptr() for tensor in memory]
+
+
+def test_state_that_moves_is_followed_without_endless_captures(device, captures):
+    def move(module):
+        module.steps = module.steps + 10
+        module.net.weight.data = module.net.weight.data * 0.5
+
+    module = Drift().to(device)
+    twin = copy.deepcopy(module)
+    graph = Graph(module, watch=[module], compile="strict")
+    got = history(graph, module, device, move)
+    torch.testing.assert_close(got, history(twin, twin, device, move))
+    assert len(captures) == (3 if device == "cpu" else 0)
+
+
+def test_each_variant_is_captured_once_unless_the_user_opts_out(captures):
+    for cudagraph in (False, True):
+        graph = Graph(lambda leaves, n: {Y: leaves[X] * n}, cudagraph=cudagraph)
+        assert [graph({X: torch.ones(())}, n)[Y] for n in (2, 3, 2, 3)] == [2, 3, 2, 3]
+        assert len(captures) == 2 * cudagraph
+
+
+def refusing(code, arguments):
+    code(arguments)
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+def idle(code, arguments):
+    return (lambda: None), code(arguments)
+
+
+@pytest.mark.parametrize(("capturer", "cause"), [(refusing, "not permitted"), (idle, "differs")])
+def test_a_failed_capture_warns_once_and_runs_compiled(capturer, cause, monkeypatch):
+    monkeypatch.setitem(capture.CAPTURERS, "cpu", capturer)
+    module = Drift()
+    twin = copy.deepcopy(module)
+    graph = Graph(module, watch=[module], compile="strict")
+    with pytest.warns(RuntimeWarning, match=f"No CUDA graph.*{cause}") as caught:
+        got = history(graph, module, "cpu")
+    torch.testing.assert_close(got, history(twin, twin, "cpu"))
+    assert (len(caught), graph.compiled) == (1, True)
+
+
+def test_literals_are_moved_to_the_device_once(monkeypatch):
+    devices = []
+
+    def spy(code, arguments):
+        devices.extend(argument.device.type for argument in arguments)
+        return idle(code, arguments)
+
+    def fn(leaves):
+        return {Y: leaves[X] * torch.tensor([1.0, 2.0]).to("meta") + torch.tensor(0.5)}
+
+    monkeypatch.setitem(capture.CAPTURERS, "meta", spy)
+    Graph(fn, compile="strict")({X: torch.ones(2, device="meta")})
+    assert devices == ["meta", "meta"]
