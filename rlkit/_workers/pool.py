@@ -1,0 +1,290 @@
+"""The parent's side: send commands to workers, and wait for them without missing a death."""
+
+import os
+import selectors
+import signal
+import socket
+import time
+import warnings
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rlkit._workers.channel import Channel, all_classes, dumps
+from rlkit._workers.serve import ERROR, NOWHERE, SHARE, START, Builder, serve
+from rlkit._workers.shared import Layout, SharedArrays
+from rlkit._workers.supervisor import DEFAULT_START_METHOD, GRACE, START_METHODS, Supervisor
+
+_LEAST_TIME_TO_START = 120.0
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class Pool:
+    """A process for each builder, which holds the object that the builder makes.
+
+    An error in a method is raised here, and the pool carries on. A worker that dies, or takes
+    longer than `timeout` seconds over a command, closes the pool. So does an interrupt, unless
+    it comes while waiting: then `call` discards the answers that are still due.
+
+    `labels` say in errors what each worker holds, and `item` is the word for what workers note.
+    A fork server imports the modules in `preload` once for all workers.
+    """
+
+    def __init__(
+        self,
+        builders: Sequence[Builder],
+        *,
+        labels: Sequence[str] | None = None,
+        item: str = "item",
+        timeout: float | None = None,
+        start_method: str | None = None,
+        preload: Sequence[str] = (),
+    ) -> None:
+        start_method = DEFAULT_START_METHOD if start_method is None else start_method
+        _check_options(timeout, start_method)
+        n, forked = len(builders), start_method == "fork"
+        known = all_classes() if forked else {}
+        parcels = [(b"", known) if forked else _pack(builder) for builder in builders]
+        self._names = [f"worker {i}" + (f" ({labels[i]})" if labels else "") for i in range(n)]
+        self._item = item
+        self._due: dict[int, float] = {}  # When each unanswered command was sent.
+        self._answers: dict[int, tuple[str, bytes]] = {}
+        self._torn = False  # Whether a message is in transit, or not yet accounted for.
+        self._why_closed = ""
+
+        def inherited(index: int, connection: socket.socket) -> None:
+            serve(connection, (builders[index], known))
+
+        self._supervisor = supervisor = Supervisor(n, start_method, preload, inherited)
+        self._finalizer = weakref.finalize(self, supervisor.stop)
+        self._channels = [Channel(connection) for connection in supervisor.connections]
+        self._selector = _Selector()
+        self._positions: dict[int, NDArray[Any]] = {}
+        try:
+            for index, connection in [*enumerate(supervisor.connections), (-1, supervisor.control)]:
+                self._selector.register(connection, selectors.EVENT_READ, index)
+            self._set_timeout(timeout and max(timeout, _LEAST_TIME_TO_START))
+            layout = dict.fromkeys(range(n), ((1,), np.int64))
+            with closing(SharedArrays(layout)) as memory:
+                self._positions = memory.arrays
+                for index, (code, classes) in enumerate(parcels):
+                    self._positions[index][0] = NOWHERE
+                    body = self._channels[index].dumps(
+                        (index, layout, torch.get_default_dtype(), code)
+                    )
+                    self._post(index, START, body, memory)
+                    self._channels[index].know(classes)
+            self.receive(range(n))
+            self._set_timeout(timeout)
+        except BaseException:
+            self._stop("they could not start", patient=len(self._due) < n)
+            raise
+
+    def __len__(self) -> int:
+        return len(self._channels)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("Worker processes cannot be copied or pickled. Use state_dict instead.")
+
+    @property
+    def closed(self) -> bool:
+        """Whether the workers have been stopped, or can no longer be talked to."""
+        return self._torn or not self._finalizer.alive
+
+    def call(self, method: str, *args: Any, workers: Sequence[int] | None = None) -> list[Any]:
+        """Call a method in all workers, or in some. Nothing is pickled for no `args` or a None."""
+        workers = range(len(self._channels)) if workers is None else workers
+        self.settle()
+        bodies = [self._encode(index, method, args) if args else b"" for index in workers]
+        for index, body in zip(workers, bodies, strict=True):
+            self._post(index, method, body)
+        return self.receive(workers)
+
+    def scatter(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """Call a method in all workers, each with an argument of its own."""
+        self.settle()
+        bodies = [self._encode(i, method, (own,)) for i, own in enumerate(arguments)]
+        for index, body in enumerate(bodies):
+            self._post(index, method, body)
+        return self.receive(range(len(bodies)))
+
+    def share(self, method: str, layout: Layout) -> dict[Any, NDArray[Any]]:
+        """Make shared arrays, and call a method in all workers with them."""
+        self.settle()
+        with closing(SharedArrays(layout)) as memory:
+            for index, channel in enumerate(self._channels):
+                self._post(index, SHARE, channel.dumps((method, layout)), memory)
+            self.receive(range(len(self)))
+        return memory.arrays
+
+    def send(self, index: int, method: str, *args: Any) -> None:
+        """Start a method in a worker whose last answer has been received."""
+        self._check_open()
+        if index in self._due or index in self._answers:
+            raise RuntimeError(f"Receive the last answer of {self._names[index]} first.")
+        self._post(index, method, self._encode(index, method, args) if args else b"")
+
+    def ready(self) -> list[int]:
+        """Wait until there are answers to `receive`, and list their workers, oldest first."""
+        self._check_open()
+        while self._due and not self._answers:
+            self._wait()
+        return list(self._answers)
+
+    def receive(self, workers: Sequence[int]) -> list[Any]:
+        """Wait for the answers of all these workers. If any is an error, raise the first."""
+        self._check_open()
+        while not self._due.keys().isdisjoint(workers):
+            self._wait()
+        answers = [self._answers.pop(index) for index in workers]
+        results = []
+        for index, (subject, body) in zip(workers, answers, strict=True):
+            if subject == ERROR:
+                raise self._remote_error(index, body)
+            results.append(self._channels[index].loads(body) if body else None)
+        return results
+
+    def settle(self) -> None:
+        """Wait until all workers are idle, and discard the answers that nobody has received."""
+        self._check_open()
+        while self._due:
+            self._wait()
+        self._answers.clear()
+
+    def close(self) -> None:
+        """Let the workers close their objects, and end them. Calling it again does nothing."""
+        idle = [index for index in range(len(self)) if index not in self._due]
+        codes = self._stop("close was called")
+        if failed := [f"{self._names[i]} {_fate(codes[i])}" for i in idle if codes.get(i)]:
+            warnings.warn(
+                f"Not all workers closed cleanly in the {GRACE:g} s that they get: "
+                f"{', '.join(failed)}.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _check_open(self) -> None:
+        if self._torn:
+            self._stop("a message to or from them was interrupted")
+        if not self._finalizer.alive:
+            raise RuntimeError(
+                f"The workers are closed, because {self._why_closed or 'the program is ending'}."
+            )
+        if os.getpid() != self._supervisor.owner:
+            raise RuntimeError("These workers belong to the process that this one was forked from.")
+
+    def _set_timeout(self, timeout: float | None) -> None:
+        self._timeout = timeout if timeout and timeout < 1e6 else None
+        for channel in self._channels:
+            channel.socket.settimeout(self._timeout)
+
+    def _encode(self, index: int, method: str, args: tuple[Any, ...]) -> bytes:
+        try:
+            return self._channels[index].dumps(args)
+        except Exception as error:
+            raise TypeError(
+                f"The arguments of {method} cannot be sent to a worker process: {error}."
+            ) from error
+
+    def _post(
+        self, index: int, subject: str, body: bytes, memory: SharedArrays | None = None
+    ) -> None:
+        channel = self._channels[index]
+        self._torn = True
+        self._due[index] = time.monotonic()
+        try:
+            channel.send(subject, body)
+            if memory is not None:
+                memory.send(channel.socket)
+        except (ConnectionError, TimeoutError) as error:
+            self._fail(index, hung=isinstance(error, TimeoutError))
+        self._torn = False
+
+    def _wait(self) -> None:
+        """Sleep until a worker answers, dies or runs out of time."""
+        oldest, left = next(iter(self._due)), None
+        if self._timeout is not None:
+            left = self._due[oldest] + self._timeout - time.monotonic()
+        events = self._selector.select(left)
+        self._torn = True
+        for key, _ in events:
+            index = key.data
+            if index not in self._due:  # Only a death is announced unasked.
+                self._fail(index)
+            try:
+                self._answers[index] = self._channels[index].receive()
+            except (EOFError, ConnectionError, TimeoutError) as error:
+                self._fail(index, hung=isinstance(error, TimeoutError))
+            del self._due[index]
+        if left is not None and left <= 0 and oldest in self._due:
+            self._fail(oldest, hung=True)
+        self._torn = False
+
+    def _fail(self, index: int, hung: bool = False) -> NoReturn:
+        if hung:
+            what = f"{self._names[index]} gave no answer within the timeout of {self._timeout:g} s"
+        elif notice := self._supervisor.next_exit():
+            index, code = notice
+            what = f"{self._names[index]} {_fate(code)}"
+        else:
+            what, index = "the process that supervises the workers has ended", -1
+        if index >= 0 and (position := self._positions[index][0]) != NOWHERE:
+            what += f" while in {self._item} {position}"
+        self._stop(what, kill=self._due)
+        advice = " Pass a larger timeout, or None, if it needs longer." if hung else ""
+        message = f"{what[0].upper()}{what[1:]}. All workers are now closed.{advice}"
+        raise (TimeoutError if hung else RuntimeError)(message) from None
+
+    def _stop(self, why: str, patient: bool = True, kill: Iterable[int] = ()) -> dict[int, int]:
+        if not self._finalizer.detach():
+            return {}
+        self._why_closed, self._positions = why, {}
+        for index in kill:
+            self._supervisor.kill(index)
+        return self._supervisor.stop(patient)
+
+    def _remote_error(self, index: int, body: bytes) -> BaseException:
+        """The worker's error, of its own type if it can be rebuilt, saying where it came from."""
+        pickled, summary, notes, trace = self._channels[index].loads(body)
+        error: BaseException = RuntimeError(summary)
+        with suppress(Exception):
+            error = self._channels[index].loads(pickled)
+        origin = "\n".join([*notes, f"In {self._names[index]}:", trace])
+        plain = type(error).__str__ is BaseException.__str__
+        if plain and [type(argument) for argument in error.args] in ([], [str]):
+            error.args = (f"{error}\n{origin}",)  # A log of `str(error)` would lack a note.
+        else:
+            error.add_note(origin)
+        return error
+
+
+def _check_options(timeout: float | None, start_method: str) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"timeout is a positive number of seconds, or None, but got {timeout!r}.")
+    if start_method not in START_METHODS:
+        raise ValueError(
+            f"start_method is one of {', '.join(START_METHODS)} on this system, "
+            f"but got {start_method!r}."
+        )
+
+
+def _pack(builder: Builder) -> tuple[bytes, dict[int, type]]:
+    try:
+        return dumps(builder)
+    except Exception as error:
+        raise TypeError(
+            f"The factory cannot be sent to a worker process: {error}. Make such objects inside "
+            "the factory instead of referring to them from it."
+        ) from error
+
+
+def _fate(code: int) -> str:
+    with suppress(ValueError):
+        if code < 0:
+            return f"was killed by {signal.Signals(-code).name} (exit code {code})"
+    return f"ended with exit code {code}"

@@ -1,0 +1,129 @@
+"""A worker's life: make one object, call its methods on request, and close it."""
+
+import faulthandler
+import os
+import random
+import socket
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit._workers import shared
+from rlkit._workers.channel import Channel, Classes, loads
+
+# The subjects of messages that are not the name of a method.
+START, SHARE, RESULT, ERROR = "<start>", "<share>", "<result>", "<error>"
+NOWHERE = -1
+
+Note = Callable[[int], None]
+"""Tells the parent which item a worker is busy with, in case it dies or hangs there."""
+
+Builder = Callable[[Note], Any]
+"""Makes the object that a worker holds, which must have a method `close`."""
+
+
+def serve(connection: socket.socket, inherited: tuple[Builder, Classes] | None = None) -> None:
+    """Answer the parent until it closes the connection."""
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(True)
+    seed_globals(np.random.SeedSequence())
+    faulthandler.enable(2)
+    connection.settimeout(None)
+    worker = _Worker(Channel(connection), inherited)
+    try:
+        with suppress(EOFError, ConnectionError):
+            while True:
+                worker.answer(*worker.channel.receive())
+    finally:
+        if worker.target is not None:
+            worker.target.close()
+
+
+def seed_globals(sequence: np.random.SeedSequence) -> None:
+    """Seed the global generators of torch, NumPy and `random`."""
+    for_torch, for_numpy, for_random = sequence.generate_state(3).tolist()
+    torch.manual_seed(for_torch)
+    np.random.seed(for_numpy)
+    random.seed(for_random)
+
+
+def get_globals() -> dict[str, Any]:
+    """The state of the global generators, as tensors and JSON values."""
+    _, key, *rest = np.random.get_state()
+    version, words, gauss = random.getstate()
+    return {
+        "torch": torch.get_rng_state(),
+        "numpy": [torch.from_numpy(np.asarray(key, np.int64)), *rest],
+        "random": [version, torch.tensor(words), gauss],
+    }
+
+
+def set_globals(state: dict[str, Any]) -> None:
+    """The inverse of `get_globals`."""
+    torch.set_rng_state(state["torch"].cpu().clone())
+    key, position, has_gauss, cached = state["numpy"]
+    np.random.set_state(("MT19937", key.tolist(), position, has_gauss, cached))
+    version, words, gauss = state["random"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+
+
+class _Worker:
+    def __init__(self, channel: Channel, inherited: tuple[Builder, Classes] | None) -> None:
+        self.channel, self.inherited = channel, inherited
+        self.target: Any = None
+        self.position = memoryview(bytearray(8)).cast("q")
+
+    def note(self, item: int) -> None:
+        self.position[0] = item
+
+    def answer(self, subject: str, body: bytes) -> None:
+        try:
+            result = self.run(subject, body)
+            reply = RESULT, b"" if result is None else self.encode(subject, result)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            reply = ERROR, self.encode_error(error)
+        self.note(NOWHERE)
+        self.channel.send(*reply)
+
+    def run(self, subject: str, body: bytes) -> Any:
+        if subject == START:
+            return self.start(*self.channel.loads(body))
+        if subject == SHARE:
+            method, layout = self.channel.loads(body)
+            return getattr(self.target, method)(shared.receive(self.channel.socket, layout))
+        return getattr(self.target, subject)(*(self.channel.loads(body) if body else ()))
+
+    def start(self, index: int, layout: shared.Layout, dtype: torch.dtype, code: bytes) -> None:
+        self.position = shared.receive(self.channel.socket, layout)[index].data
+        torch.set_default_dtype(dtype)
+        build, classes = self.inherited or loads(code)
+        self.channel.know(classes)
+        self.target = build(self.note)
+        # A worker that is woken must not take the core of a parent that has others to wake.
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    def encode(self, subject: str, result: object) -> bytes:
+        try:
+            return self.channel.dumps(result)
+        except Exception as error:
+            raise TypeError(
+                f"The result of {subject} cannot be sent from a worker process: {error}. "
+                "Ask for plain data instead."
+            ) from error
+
+    def encode_error(self, error: BaseException) -> bytes:
+        """The error if it can be pickled, and in any case its summary, notes and traceback."""
+        notes = vars(error).pop("__notes__", [])
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        summary = "".join(traceback.format_exception_only(error)).rstrip()
+        pickled = b""
+        with suppress(Exception):
+            pickled = self.channel.dumps(error)
+        return self.channel.dumps((pickled, summary, notes, trace))

@@ -1,0 +1,295 @@
+"""The process that starts the workers, reports their exit codes and outlives none of them.
+
+It runs no user code, so it can end workers that are stuck, even after its parent was killed.
+It leads a session of its own: the terminal's Ctrl-C reaches only the parent, and the processes
+that workers start end with them.
+"""
+
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+START_METHODS = ("spawn",) if sys.platform == "win32" else ("forkserver", "spawn", "fork")
+DEFAULT_START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
+GRACE = 3.0
+"""The seconds that workers get to close what they hold."""
+
+_NOTICE = struct.Struct("<qq")  # A worker, and its exit code. Sent the other way, it means "kill".
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class Supervisor:
+    """The parent's handle on a supervisor of `n` workers, with a connection to each of them.
+
+    Forked workers run `inherited(index, connection)`, and all others `serve(connection)`.
+    """
+
+    def __init__(
+        self,
+        n: int,
+        start_method: str,
+        preload: Sequence[str],
+        inherited: Callable[[int, socket.socket], None],
+    ) -> None:
+        self.owner = os.getpid()
+        ours, theirs = zip(*(socket.socketpair() for _ in range(n + 1)), strict=True)
+        self.control, *self.connections = ours
+        self.process: subprocess.Popen[bytes] | _Fork
+        try:
+            if start_method == "fork":
+                run = partial(_supervise, self.owner, theirs, inherited)
+                self.process = _Fork(run, unused=ours, new_session=True)
+            else:
+                handles = [end.fileno() for end in theirs]
+                arguments = (self.owner, handles, start_method, list(preload))
+                self.process = _launch("_run_supervisor", arguments, handles, new_session=True)
+        except BaseException:
+            _close(ours)
+            raise
+        finally:
+            _close(theirs)
+
+    def next_exit(self) -> tuple[int, int] | None:
+        """The next worker to end and its exit code, or None if that cannot be learnt."""
+        self.control.settimeout(GRACE + 1)
+        with suppress(OSError, struct.error):
+            return _NOTICE.unpack(self.control.recv(_NOTICE.size))
+        return None
+
+    def kill(self, index: int) -> None:
+        """End a worker at once."""
+        with suppress(OSError):
+            self.control.sendall(_NOTICE.pack(index, 0))
+
+    def stop(self, patient: bool = True) -> dict[int, int]:
+        """End all processes, and return the exit codes that were not yet read."""
+        if os.getpid() != self.owner:  # A forked copy of the parent must leave them alone.
+            return {}
+        try:
+            _close(self.connections, shut_down=True)
+            with suppress(OSError):
+                self.control.shutdown(socket.SHUT_WR)
+            return dict(iter(self.next_exit, None)) if patient else {}
+        finally:
+            self.control.close()
+            if sys.platform != "win32":
+                with suppress(OSError):
+                    os.killpg(self.process.pid, signal.SIGKILL)
+                self.process.kill()
+            self.process.wait()
+
+
+class _Fork:
+    """A forked process that runs `function`, with as much of `Popen`'s interface as is used."""
+
+    def __init__(
+        self,
+        function: Callable[[], None],
+        unused: Sequence[socket.socket],
+        new_session: bool = False,
+    ) -> None:
+        _flush()
+        self.returncode: int | None = None
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                gc.freeze()  # The parent's garbage may hold threads that do not exist here.
+                if new_session:
+                    os.setsid()
+                _close(unused)
+                _run_and_exit(function)
+            finally:
+                os._exit(1)
+
+    def poll(self, block: bool = False) -> int | None:
+        if self.returncode is None:
+            try:
+                pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
+            except ChildProcessError:  # The program ignores SIGCHLD, or reaps children itself.
+                pid, status = self.pid, 0
+            self.returncode = os.waitstatus_to_exitcode(status) if pid else None
+        return self.returncode
+
+    def wait(self) -> int | None:
+        return self.poll(block=True)
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+
+def _launch(
+    function: str, arguments: tuple[Any, ...], handles: list[int], new_session: bool = False
+) -> "subprocess.Popen[bytes]":
+    """Call a function of this module in a new interpreter, which inherits `handles`."""
+    path = [*map(str, sys.path), str(Path(__file__).parents[2])]
+    code = (
+        f"import sys; sys.path[:] = {path!a}; sys.argv[:] = {sys.argv!a}; "
+        f"from {__name__} import {function}; {function}(*{arguments!a})"
+    )
+    options: dict[str, Any] = {"pass_fds": handles, "start_new_session": new_session}
+    if sys.platform == "win32":
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        options = {
+            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
+            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
+        }
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    command = [sys.executable, *(flag for flag in flags if flag != "-i"), "-c", code]
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, env={**_ONE_THREAD, **os.environ}, **options
+    )
+
+
+def _run_supervisor(parent: int, handles: list[int], start_method: str, preload: list[str]) -> None:
+    ends = [_adopt(handle) for handle in handles]
+    if start_method == "spawn":
+        _run_and_exit(partial(_supervise, parent, ends, None))
+    _preload(parent, ["torch", "rlkit._workers.serve", *preload])
+    _run_and_exit(partial(_supervise, parent, ends, lambda _, end: _serve(end)))
+
+
+def _run_worker(handle: int) -> None:
+    _run_and_exit(partial(_serve, _adopt(handle)))
+
+
+def _serve(connection: socket.socket) -> None:
+    from rlkit._workers.serve import serve
+
+    serve(connection)
+
+
+def _preload(parent: int, modules: list[str]) -> None:
+    """Import what all workers need. That takes seconds, in which the parent may die."""
+
+    def watch() -> None:
+        while not loaded.wait(0.1):
+            if os.getppid() != parent:
+                os._exit(1)
+
+    loaded, watcher = threading.Event(), threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    # Otherwise a module that asks whether there is a GPU makes CUDA unusable after the fork.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    gc.disable()  # Collections take a good part of the time of these imports, and find nothing.
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    loaded.set()
+    watcher.join()
+
+
+def _supervise(
+    parent: int, ends: Sequence[socket.socket], work: Callable[[int, socket.socket], None] | None
+) -> None:
+    """Fork a process to `work` on each connection, or spawn one, and watch until told to stop."""
+    control, *connections = ends
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():  # A forked process has the handlers of the program.
+        if callable(signal.getsignal(number)) or number == getattr(signal, "SIGCHLD", None):
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    running: dict[int, subprocess.Popen[bytes] | _Fork] = {}
+
+    def report() -> None:
+        for index, process in list(running.items()):
+            if (code := process.poll()) is not None:
+                del running[index]
+                with suppress(OSError):
+                    control.sendall(_NOTICE.pack(index, code))
+
+    def obey() -> bool:
+        """Carry out the parent's order, if it sends one soon, and say whether to go on."""
+        if _readable(control, 0.1):
+            try:
+                index, _ = _NOTICE.unpack(control.recv(_NOTICE.size))
+            except (OSError, struct.error):
+                return False
+            if index in running:
+                running[index].kill()
+        # The parent's death does not close the connection while a fork of it lives.
+        return sys.platform == "win32" or os.getppid() == parent
+
+    try:
+        for index, end in enumerate(connections):
+            if work is None:
+                running[index] = _launch("_run_worker", (end.fileno(),), [end.fileno()])
+            else:
+                others = [other for other in ends if other is not end]
+                running[index] = _Fork(partial(work, index, end), unused=others)
+            end.close()
+        while obey():
+            report()
+        deadline = time.monotonic() + GRACE
+        while running and time.monotonic() < deadline:
+            time.sleep(0.002)
+            report()
+    finally:
+        for process in running.values():
+            process.kill()
+            process.wait()
+        report()
+    if sys.platform != "win32":
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _readable(connection: socket.socket, seconds: float) -> bool:
+    if sys.platform == "win32":
+        return bool(select.select([connection], [], [], seconds)[0])
+    poller = select.poll()  # Unlike `select`, it takes descriptors above 1023.
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(1000 * seconds))
+
+
+def _run_and_exit(function: Callable[[], None]) -> None:
+    """Exit without the interpreter's clean-up, which after a fork would be the parent's."""
+    code = 1
+    try:
+        function()
+        code = 0
+    except SystemExit as request:
+        if isinstance(request.code, int | None):
+            code = request.code or 0
+        else:
+            print(request.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _flush()
+        os._exit(code)
+
+
+def _adopt(handle: int) -> socket.socket:
+    connection = socket.socket(fileno=handle)
+    connection.set_inheritable(False)
+    return connection
+
+
+def _close(connections: Sequence[socket.socket], shut_down: bool = False) -> None:
+    for connection in connections:
+        if shut_down:  # The other end hears of it even if a fork holds a copy of this one.
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        connection.close()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()

@@ -1,0 +1,304 @@
+"""A batch of envs that are stepped in worker processes."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from copy import copy
+from functools import partial
+from itertools import chain, pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from rlkit._workers.channel import dumps, importable
+from rlkit._workers.pool import Pool
+from rlkit._workers.serve import Note, get_globals, seed_globals, set_globals
+from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, array_layout
+from rlkit.envs.layout import EnvSpecs
+from rlkit.envs.serial import Factory, Members, check_alike, list_factories, warn_about_statistics
+
+if TYPE_CHECKING:
+    from rlkit.envs.transforms.base import Transform
+
+_MASK = ()  # The key of the mask among the shared arrays. No leaf has an empty path.
+
+
+class ParallelEnv(ArrayEnv):
+    """`n` envs in `num_workers` processes, which give the same data as a `SerialEnv` of them.
+
+    `factory` makes one env, or is a list of `n` such functions. `num_workers` defaults to the
+    number of cores, and is at most `n`. A worker that takes more than `timeout` seconds over a
+    step or any other command is killed. `start_method` is `"forkserver"` (the default on Linux),
+    `"spawn"` (elsewhere) or `"fork"`. None of them runs the program's script again.
+
+    >>> from rlkit.envs import GymEnv
+    >>> with ParallelEnv(4, lambda: GymEnv("CartPole-v1"), num_workers=2) as env:
+    ...     env.rollout(5).batch_size, env.call("gravity")
+    (torch.Size([4, 5]), [9.8, 9.8, 9.8, 9.8])
+    """
+
+    _simulator: "Workers"
+
+    def __init__(
+        self,
+        n: int,
+        factory: Factory | Sequence[Factory],
+        num_workers: int | None = None,
+        *,
+        timeout: float | None = 300.0,
+        start_method: str | None = None,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        factories = list_factories(n, factory)
+        workers = Workers(factories, split(n, num_workers), timeout, start_method)
+        try:
+            super().__init__(workers, device)
+            with suppress(TypeError):  # A transform that cannot be pickled still works there.
+                warn_about_statistics(self)
+        except BaseException:
+            workers.close()
+            raise
+
+    @property
+    def num_workers(self) -> int:
+        """The number of worker processes."""
+        return len(self._simulator.rows)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every env, or read an attribute, and return copies of the results."""
+        return list(chain(*self._simulator.pool.call("call", name, args, kwargs)))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        generators = self._simulator.pool.call("get_globals")
+        return {**super().get_extra_state(), "worker_generators": generators}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        # A state from a `SerialEnv`, or from another number of workers, has none that fit.
+        if len(generators := state.get("worker_generators", ())) == self.num_workers:
+            self._simulator.pool.scatter("set_globals", generators)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, num_workers={self.num_workers}"
+
+
+def split(n: int, num_workers: int | None) -> list[slice]:
+    """The envs of each worker: neighbours, in shares that differ by one at most."""
+    if num_workers is None:
+        affinity = getattr(os, "sched_getaffinity", None)
+        num_workers = len(affinity(0)) if affinity else os.cpu_count() or 1
+    if not isinstance(num_workers, int) or num_workers < 1:
+        raise ValueError(f"num_workers is a whole number, at least 1, but got {num_workers!r}.")
+    count = min(n, num_workers)
+    return [slice(*ends) for ends in pairwise(n * i // count for i in range(count + 1))]
+
+
+class Workers(Simulator):
+    """Envs in a pool of processes, each of which holds the `Members` for some `rows`."""
+
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        rows: list[slice],
+        timeout: float | None,
+        start_method: str | None,
+    ) -> None:
+        self.rows = rows
+        self.astray = False  # Whether a command stopped halfway, with only some envs moved on.
+        registry = {} if start_method == "fork" else gym_registry()
+        self.pool = Pool(
+            [partial(WorkerMembers, factories[own], own.start, registry) for own in rows],
+            labels=[_label(own) for own in rows],
+            item="env",
+            timeout=timeout,
+            start_method=start_method,
+            preload=[__name__, "gymnasium"],
+        )
+        try:
+            described = list(chain(*self.pool.call("describe")))
+            _, self.name, self.specs, batch = described[0]
+            for index, _, specs, other in described[1:]:
+                check_alike((self.specs, batch), (specs, other), index)
+            self.batch_size = (len(factories), *batch)
+            layout = array_layout(self.specs, self.batch_size)
+            self.shared = self.pool.share("attach", {**layout, _MASK: (self.batch_size, bool)})
+            self.mask = self.shared.pop(_MASK)
+        except BaseException:
+            self.pool.close()
+            raise
+
+    def allocate(self) -> Arrays:
+        return self.shared
+
+    def reset(self, mask: Mask) -> None:
+        if mask is not None:
+            self._refuse_astray()
+        self._drive("restart", mask, self.specs._observed)
+
+    def step(self, mask: Mask) -> None:
+        self._refuse_astray()
+        if self.arrays is not self.shared:
+            for path in self.specs._actions:
+                self.shared[path][...] = self.arrays[path]
+        self._drive("advance", mask, self.specs._outcome)
+
+    def _refuse_astray(self) -> None:
+        if self.astray and not self.pool.closed:
+            raise RuntimeError(
+                "The last step or reset of this ParallelEnv was interrupted or failed, so only "
+                "some of its envs may have made it. Reset all of them first."
+            )
+
+    def _drive(self, method: str, mask: Mask, written: Iterable[Any]) -> None:
+        self.astray = True
+        if mask is None:
+            self.pool.call(method)
+        else:
+            self.mask[...] = mask
+            needed = [index for index, own in enumerate(self.rows) if 1 in mask[own].tobytes()]
+            self.pool.call(f"{method}_masked", workers=needed)
+        if self.arrays is not self.shared:  # A container around this one has arrays of its own.
+            rows = ... if mask is None else mask
+            for path in written:
+                self.arrays[path][rows] = self.shared[path][rows]
+        self.astray = False
+
+    def seed(self, seed: int) -> None:
+        self.pool.call("seed", seed)
+
+    def train(self, mode: bool) -> None:
+        if not self.pool.closed:  # These run in clean-ups, which must not hide a worker's death.
+            self.pool.call("train", mode)
+
+    def scoring(self, on: bool) -> None:
+        if not self.pool.closed:
+            self.pool.call("scoring", on)
+
+    def transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
+        return self.pool.call("transforms", workers=[0])[0]
+
+    def get_state(self) -> list[Any]:
+        self._refuse_astray()
+        return list(chain(*self.pool.call("get_state")))
+
+    def set_state(self, state: list[Any]) -> bool:
+        if len(state) != self.batch_size[0]:
+            raise ValueError(f"The state is of {len(state)} envs, not of {self.batch_size[0]}.")
+        self.astray = True
+        restored = all(self.pool.scatter("set_state", [state[own] for own in self.rows]))
+        self.astray = False
+        return restored
+
+    def close(self) -> None:
+        # The memory goes with the last array that views it.
+        self.arrays = self.shared = super().allocate()
+        self.mask = self.mask.copy()
+        self.pool.close()
+
+
+class WorkerMembers(Members):
+    """The envs in one worker, which note whose turn it is for the case that it dies or hangs."""
+
+    def __init__(
+        self, factories: Sequence[Factory], first: int, registry: dict[str, Any], note: Note
+    ) -> None:
+        adopt_gym_registry(registry)
+        self.note = note
+        self.described = [0]  # The members that the parent must compare with its first env.
+        super().__init__(factories, first)
+        self.members = _Noted(self.members, first, note)
+        self.rows = slice(first, first + len(factories))
+
+    def _add(self, factory: Factory) -> None:
+        row = len(self.envs)
+        try:
+            super()._add(factory)
+        except ValueError:
+            if len(self.envs) == row:
+                raise
+            self.described.append(row)  # Unlike the first here, which may be the odd one itself.
+
+    def _each(self, function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+        return super()._each(function, _Noted(columns[0], self.first, self.note), *columns[1:])
+
+    def describe(self) -> list[tuple[int, str, EnvSpecs, tuple[int, ...]]]:
+        """The index, name, specs and batch size of the first env and of any that are unlike it."""
+        envs = {self.first + row: self.envs[row] for row in self.described}
+        return [(i, self.name, env.specs, tuple(env.batch_size)) for i, env in envs.items()]
+
+    def attach(self, arrays: Arrays) -> None:
+        """Bind to this worker's rows of the whole batch's arrays."""
+        own = {path: array[self.rows] for path, array in arrays.items()}
+        self.mask = own.pop(_MASK)
+        self.bind(own)
+
+    def restart(self, mask: Mask = None) -> None:
+        """Reset, without gradients as in a rollout."""
+        with torch.no_grad():
+            self.reset(mask)
+
+    def advance(self, mask: Mask = None) -> None:
+        """Step, without gradients as in a rollout."""
+        with torch.no_grad():
+            self.step(mask)
+
+    def restart_masked(self) -> None:
+        """Reset the rows in the shared mask."""
+        self.restart(self.mask.copy())
+
+    def advance_masked(self) -> None:
+        """Step the rows in the shared mask."""
+        self.advance(self.mask.copy())
+
+    def seed(self, seed: int) -> None:
+        seed_globals(np.random.SeedSequence(seed, spawn_key=(2**31 + 1, self.first)))
+        super().seed(seed)
+
+    get_globals = staticmethod(get_globals)
+    set_globals = staticmethod(set_globals)
+
+
+class _Noted(list[Any]):
+    """A list that notes the index of each item as a loop reaches it."""
+
+    def __init__(self, items: Iterable[Any], first: int, note: Note) -> None:
+        super().__init__(items)
+        self.first, self.note = first, note
+
+    def __iter__(self) -> Iterator[Any]:
+        for index, item in enumerate(super().__iter__(), self.first):
+            self.note(index)
+            yield item
+
+
+def _label(rows: slice) -> str:
+    last = rows.stop - 1
+    return f"env {last}" if rows.start == last else f"envs {rows.start} to {last}"
+
+
+def gym_registry() -> dict[str, Any]:
+    """The ids that are registered with Gymnasium here, in a form that a new process can use."""
+    registry = {}
+    for name, spec in getattr(sys.modules.get("gymnasium"), "registry", {}).items():
+        with suppress(Exception):  # An id that cannot be sent may be one that no worker needs.
+            spec = copy(spec)
+            for field in ("entry_point", "vector_entry_point"):
+                module, _, attribute = str(getattr(spec, field)).partition(":")
+                if module in sys.modules and not importable(module):
+                    setattr(spec, field, getattr(sys.modules[module], attribute))
+            dumps(spec)
+            registry[name] = spec
+    return registry
+
+
+def adopt_gym_registry(registry: dict[str, Any]) -> None:
+    """Register in a worker what `gym_registry` found in its parent."""
+    if registry:
+        import gymnasium
+
+        gymnasium.registry.update(registry)
+        # A factory may import the package that registered some of them.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
