@@ -1,12 +1,14 @@
 """What actors and exploration modules read from an action spec."""
 
+import math
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._keys import Key, Path, show, to_path
 from rlkit._tensordicts import read
-from rlkit.specs import Bounded, Composite, Spec, Unbounded
+from rlkit.specs import Bounded, Categorical, Composite, OneHot, Spec, Unbounded
 
 
 def action_leaves(
@@ -46,6 +48,20 @@ def single_action(
     return *leaves.popitem(), group
 
 
+def single_choice(
+    owner: object, spec: Spec | Composite, action_key: Key | None
+) -> tuple[Path, Categorical | OneHot, torch.Size]:
+    """As `single_action`, for a module that needs one choice among `n` per agent."""
+    key, leaf, group = single_action(owner, spec, action_key)
+    rank = len(group) + isinstance(leaf, OneHot)
+    if not isinstance(leaf, Categorical | OneHot) or len(leaf.shape) != rank:
+        raise TypeError(
+            f"{type(owner).__name__} needs a single Categorical or OneHot choice, but {show(key)} "
+            f"is {leaf}. StochasticActor takes any action spec."
+        )
+    return key, leaf, group
+
+
 def common_group(keys: list[Path]) -> Path:
     """The deepest group that holds all of `keys`."""
     group = keys[0][:-1]
@@ -64,31 +80,44 @@ def is_continuous(spec: Spec) -> bool:
     return isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point
 
 
-def read_mask(td: TensorDictBase, key: Path, required: bool, shape: torch.Size) -> Tensor | None:
-    """The action mask, checked, or None if it is optional and absent."""
-    mask = read(td, key) if required else td.get(key, None)
-    if mask is not None and (mask.shape != shape or mask.dtype != torch.bool):
-        raise ValueError(
-            f"{show(key)} must be boolean with one entry per choice, shape {tuple(shape)}, "
-            f"but is {mask.dtype} of shape {tuple(mask.shape)}."
-        )
-    return mask
+class MaskKey:
+    """Where an action's mask is: at `key`, which must be there, or else optionally beside it."""
+
+    def __init__(self, action_key: Path, key: Key | None) -> None:
+        self.key = (*action_key[:-1], "action_mask") if key is None else to_path(key)
+        self.in_keys = [] if key is None else [self.key]
+
+    def read(self, td: TensorDictBase, shape: tuple[int, ...]) -> Tensor | None:
+        """The mask, checked, or None."""
+        mask = read(td, self.key) if self.in_keys else td.get(self.key, None)
+        if mask is not None and (mask.shape != shape or mask.dtype != torch.bool):
+            raise ValueError(
+                f"{show(self.key)} must be boolean with one entry per choice, shape "
+                f"{tuple(shape)}, but is {mask.dtype} of shape {tuple(mask.shape)}."
+            )
+        return mask
 
 
 class Bounds(nn.Module):
-    """The bounds of an action, as buffers that follow their owner's device and dtype."""
+    """The bounds of a continuous action, as buffers that follow their owner's device and dtype.
+
+    `radius` is half the range, or 1 where that is infinite.
+    """
 
     low: Tensor
     high: Tensor
+    radius: Tensor
 
-    def __init__(self, low: Tensor, high: Tensor) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.register_buffer("low", low, persistent=False)
-        self.register_buffer("high", high, persistent=False)
+        if not isinstance(spec, Bounded):
+            spec = Bounded(-math.inf, math.inf, spec.shape, spec.dtype)
+        radius = (spec.high - spec.low) / 2
+        self.finite = bool(radius.isfinite().all())
+        self.register_buffer("low", spec.low, persistent=False)
+        self.register_buffer("high", spec.high, persistent=False)
+        self.register_buffer("radius", radius.where(radius.isfinite(), 1.0), persistent=False)
 
-    @classmethod
-    def of(cls, spec: Spec) -> "Bounds | None":
-        """The bounds of `spec`, or None unless all are finite."""
-        if isinstance(spec, Bounded) and (spec.high - spec.low).isfinite().all():
-            return cls(spec.low, spec.high)
-        return None
+    def shift(self, action: Tensor, noise: Tensor) -> Tensor:
+        """`action` plus `noise` in units of `radius`, clipped."""
+        return (action + self.radius * noise).clamp(self.low, self.high)

@@ -21,11 +21,16 @@ _NAMES: dict[object, str] = {
 
 
 class Head(nn.Module):
-    """Takes `width` numbers, which `layout` puts into words, and `choices` mask entries."""
+    """Takes `width` numbers, which `layout` puts into words, and `choices` mask entries.
+
+    An actor writes its `extras` beside the action, and its `params` on request.
+    """
 
     width: int
     layout: str
     choices: int = 0
+    extras: tuple[str, ...] = ()
+    params: tuple[str, ...] = ("logits",)
 
     @abstractmethod
     def forward(self, params: Tensor, mask: Tensor | None) -> Distribution: ...
@@ -43,6 +48,7 @@ class GaussianHead(Head):
     ) -> None:
         super().__init__()
         self.event, self.bounds, self.log_std_range = event, bounds, log_std_range
+        self.params, self.extras = ("loc", "scale"), () if bounds is None else ("pre_tanh",)
         size = event.numel()
         if log_std_init is None:
             self.log_std, self.width = None, 2 * size
@@ -144,7 +150,8 @@ def make_head(
     """The head that suits `spec`, whose first `group_dims` dimensions count agents."""
     event = spec.shape[group_dims:]
     if is_continuous(spec):
-        bounds = None if name == "normal" else Bounds.of(spec)
+        limits = Bounds(spec)
+        bounds = limits if limits.finite and name != "normal" else None
         if bounds is None and name == "tanh_normal":
             raise TypeError(f"tanh_normal needs finite bounds, but {show(key)} is {spec}.")
         if bounds is not None and (bounds.low == bounds.high).any():

@@ -1,25 +1,34 @@
 """Policies: a net, and the action spec that says what its output means."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, interaction_type
 from torch import Tensor, nn
 
-from rlkit._keys import Key, Path, show, to_path
+from rlkit._keys import Key, Path, show
 from rlkit._tensordicts import read
 from rlkit.modules._actions import (
     Bounds,
+    MaskKey,
     action_leaves,
     common_group,
     is_continuous,
-    read_mask,
     single_action,
     suffixed,
 )
-from rlkit.modules._heads import GaussianHead, distribution_name, make_head
-from rlkit.modules.distributions import Distribution, Joint, TanhNormal, squash, total
+from rlkit.modules._heads import distribution_name, make_head
+from rlkit.modules.distributions import (
+    Distribution,
+    Joint,
+    MaskedCategorical,
+    TanhNormal,
+    squash,
+    total,
+)
 from rlkit.modules.operators import Keys, Operator, key_list
-from rlkit.specs import Bounded, Composite, Spec
+from rlkit.specs import Composite, Spec
 
 
 def is_sampling() -> bool:
@@ -34,6 +43,7 @@ class Actor(Operator):
 
     >>> from tensordict import TensorDict
     >>> from rlkit.modules import MLP
+    >>> from rlkit.specs import Bounded
     >>> actor = Actor(MLP(3, 1), Bounded(-2.0, 2.0, (1,)))
     >>> actor(TensorDict(observation=torch.zeros(8, 3), batch_size=[8]))["action"].shape
     torch.Size([8, 1])
@@ -56,20 +66,15 @@ class Actor(Operator):
         super().__init__(net, in_keys, [key])
         self.spec, self.action_keys, self._group = spec, [key], group
         self._event = leaf.shape[len(group) :]
-        bounds = Bounds.of(leaf)
-        self._squashes = bounds is not None
-        if bounds is None and isinstance(leaf, Bounded):
-            bounds = Bounds(leaf.low, leaf.high)
-        self.bounds = bounds
+        self.bounds = Bounds(leaf)
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         action, bounds = self._run(td), self.bounds
         self._check_output(action, self._group, self._event.numel(), "one number per element")
         if len(self._event) != 1:
             action = action.reshape(action.shape[:-1] + self._event)
-        if bounds is not None:
-            limit = squash if self._squashes else torch.clamp
-            action = limit(action.to(bounds.low.dtype), bounds.low, bounds.high)
+        limit = squash if bounds.finite else torch.clamp
+        action = limit(action.to(bounds.low.dtype), bounds.low, bounds.high)
         return td.set(self.action_keys[0], action)
 
 
@@ -90,6 +95,8 @@ class StochasticActor(Operator):
         log_std_range: The limits of log-stds that come from the net.
         action_mask_key: A boolean entry with one element per logit. By default "action_mask",
             beside the action, is used whenever it is present.
+        return_params: Also write "action_loc" and "action_scale", or "action_logits", from which
+            `KLPENPPOLoss` gets an exact KL divergence.
 
     >>> from tensordict import TensorDict
     >>> from rlkit.modules import MLP
@@ -110,6 +117,7 @@ class StochasticActor(Operator):
         log_std_init: float | None = None,
         log_std_range: tuple[float, float] = (-20.0, 2.0),
         action_mask_key: Key | None = None,
+        return_params: bool = False,
     ) -> None:
         leaves, group = action_leaves(spec, action_key)
         name, keys = distribution_name(distribution), list(leaves)
@@ -125,24 +133,22 @@ class StochasticActor(Operator):
             for key, leaf in leaves.items()
         ]
         stem = keys[0] if len(keys) == 1 else (*common_group(keys), "action")
-        pre_tanh = [
-            suffixed(key, "_pre_tanh")
+        extras = [
+            suffixed(key, f"_{name}")
             for key, head in zip(keys, heads, strict=True)
-            if isinstance(head, GaussianHead) and head.bounds is not None
+            for name in (*head.extras, *(head.params if return_params else ()))
         ]
-        super().__init__(net, in_keys, [*keys, suffixed(stem, "_log_prob"), *pre_tanh])
+        super().__init__(net, in_keys, [*keys, suffixed(stem, "_log_prob"), *extras])
         self.spec, self.action_keys, self._group = spec, keys, group
         self.log_prob_key = suffixed(stem, "_log_prob")
         self.heads = nn.ModuleList(heads)
         self._widths = [head.width for head in heads]
         self._choices = [head.choices for head in heads]
         self._layout = "; ".join(head.layout for head in heads)
-        self._mask_key = to_path(action_mask_key or (*stem[:-1], "action_mask"))
-        self._needs_mask = action_mask_key is not None
-        if self._needs_mask:
-            if not any(self._choices):
-                raise TypeError(f"action_mask_key needs a categorical action, but got {spec}.")
-            self.in_keys = key_list([*self.in_keys, self._mask_key])
+        if action_mask_key is not None and not any(self._choices):
+            raise TypeError(f"action_mask_key needs a categorical action, but got {spec}.")
+        self.mask, self.return_params = MaskKey(stem, action_mask_key), return_params
+        self.in_keys = key_list([*self.in_keys, *self.mask.in_keys])
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         random, log_probs = is_sampling(), []
@@ -153,6 +159,9 @@ class StochasticActor(Operator):
             else:
                 action, log_prob = part.draw(random)
             td.set(key, action)
+            if self.return_params:
+                for name, param in _params(part).items():
+                    td.set(suffixed(key, f"_{name}"), param)
             log_probs.append(log_prob)
         return td.set(self.log_prob_key, total(log_probs))
 
@@ -161,12 +170,12 @@ class StochasticActor(Operator):
         params, mask = self._run(td), None
         self._check_output(params, self._group, sum(self._widths), self._layout)
         if any(self._choices):
-            shape = torch.Size((*params.shape[:-1], sum(self._choices)))
-            mask = read_mask(td, self._mask_key, self._needs_mask, shape)
+            mask = self.mask.read(td, (*params.shape[:-1], sum(self._choices)))
         if len(self._widths) == 1:
             return next(iter(self.heads))(params, mask)
         masks = [None] * len(self._widths) if mask is None else mask.split(self._choices, -1)
-        pieces = zip(self.action_keys, self.heads, params.split(self._widths, -1), masks)  # noqa: B905
+        split = params.split(self._widths, -1)
+        pieces = zip(self.action_keys, self.heads, split, masks, strict=True)
         return Joint({key: head(piece, mask) for key, head, piece, mask in pieces})
 
     def score(self, dist: Distribution, td: TensorDictBase, key: Key | None = None) -> Tensor:
@@ -181,7 +190,23 @@ class StochasticActor(Operator):
                 log_probs.append(part.log_prob(action))
         return total(log_probs)
 
+    def stored_kl(self, dist: Distribution, td: TensorDictBase) -> Tensor:
+        """KL(old ‖ `dist`), where old is the distribution that `return_params` left in `td`."""
+        divergences = []
+        for key, part in self._parts(dist):
+            new: Any = part.normal if isinstance(part, TanhNormal) else part
+            stored = {name: read(td, suffixed(key, f"_{name}")).detach() for name in _params(new)}
+            divergences.append(type(new)(**stored, event_dims=new.event_dims).kl(new))
+        return total(divergences)
+
     def _parts(self, dist: Distribution) -> list[tuple[Path, Distribution]]:
         if isinstance(dist, Joint):
             return list(dist.parts.items())
         return [(self.action_keys[0], dist)]
+
+
+def _params(dist: Any) -> dict[str, Tensor]:
+    if isinstance(dist, MaskedCategorical):
+        return {"logits": dist.logits}
+    normal = dist.normal if isinstance(dist, TanhNormal) else dist
+    return {"loc": normal.loc, "scale": normal.scale.expand_as(normal.loc).contiguous()}

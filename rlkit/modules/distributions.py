@@ -18,7 +18,7 @@ from rlkit._keys import Path
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # Finite, so that a probability of zero times its logarithm is zero, in gradients too.
-_LOG_ZERO = -1e9
+LOG_ZERO = -1e9
 
 
 class Distribution(ABC):
@@ -178,8 +178,8 @@ class MaskedCategorical(Distribution):
         dtype: torch.dtype = torch.int64,
     ) -> None:
         if mask is not None:
-            logits = logits.where(mask, _LOG_ZERO)
-        self.logits = logits.log_softmax(-1).clamp_min(_LOG_ZERO)
+            logits = logits.where(mask, LOG_ZERO)
+        self.logits = logits.log_softmax(-1).clamp_min(LOG_ZERO)
         self.event_dims, self.one_hot, self.dtype = event_dims, one_hot, dtype
 
     @property

@@ -1,0 +1,145 @@
+"""Networks for pixels, dueling action values and large ensembles."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.modules.mlp import MLP, concatenate, layer_sizes
+
+
+class ConvNet(nn.Module):
+    """Convolutions and then an `MLP`, over `[*batch, channels, height, width]` images.
+
+    The defaults are those of Mnih et al. (2015). `uint8` images are divided by 255, so a replay
+    buffer can hold them as bytes. The other options are as in `MLP`.
+
+    >>> ConvNet((4, 84, 84), 6)(torch.zeros(2, 3, 4, 84, 84, dtype=torch.uint8)).shape
+    torch.Size([2, 3, 6])
+    """
+
+    def __init__(
+        self,
+        in_shape: Sequence[int],
+        out_features: int,
+        hidden_sizes: Sequence[int] = (512,),
+        *,
+        channels: Sequence[int] = (32, 64, 64),
+        kernel_sizes: Sequence[int] = (8, 4, 3),
+        strides: Sequence[int] = (4, 2, 1),
+        activation: Callable[[], nn.Module] = nn.ReLU,
+        activate_last: bool = False,
+        orthogonal_gain: float | None = None,
+    ) -> None:
+        super().__init__()
+        if len(in_shape) != 3 or not len(channels) == len(kernel_sizes) == len(strides):
+            raise ValueError(
+                "in_shape must be (channels, height, width), and channels, kernel_sizes and "
+                f"strides equally long, but got {in_shape}, {channels}, {kernel_sizes}, {strides}."
+            )
+        self.in_shape = tuple(in_shape)
+        depth, height, width = in_shape
+        self.convolutions = nn.Sequential()
+        for out_depth, kernel, stride in zip(channels, kernel_sizes, strides, strict=True):
+            if min(height, width) < kernel:
+                raise ValueError(
+                    f"Images of shape {self.in_shape} shrink to {height}×{width}, less than a "
+                    f"kernel of {kernel}. Put channels first, or use smaller kernels and strides."
+                )
+            layer = nn.Conv2d(depth, out_depth, kernel, stride)
+            if orthogonal_gain is not None and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight, math.sqrt(2))
+                nn.init.zeros_(layer.bias)
+            self.convolutions.append(layer).append(activation())
+            depth = out_depth
+            height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        self.head = MLP(
+            depth * height * width,
+            out_features,
+            hidden_sizes,
+            activation=activation,
+            activate_last=activate_last,
+            orthogonal_gain=orthogonal_gain,
+        )
+        self.out_features = out_features
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[-3:] != self.in_shape:
+            raise ValueError(
+                f"The network takes images of shape {self.in_shape}, channels first, "
+                f"but got {tuple(images.shape)}."
+            )
+        x = images.reshape(-1, *self.in_shape).to(next(self.parameters()).dtype)
+        features = self.convolutions(x / 255 if images.dtype == torch.uint8 else x)
+        return self.head(features.reshape(*images.shape[:-3], self.head.in_features))
+
+
+class DuelingHead(nn.Module):
+    """`Q = V + A - mean(A)` (Wang et al., 2016), from an `MLP` for each of V and A.
+
+    With `num_atoms` it gives that many logits or quantiles for each action in turn.
+
+    >>> nn.Sequential(MLP(4, 32, activate_last=True), DuelingHead(32, 2))(torch.zeros(8, 4)).shape
+    torch.Size([8, 2])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_actions: int,
+        hidden_sizes: Sequence[int] = (),
+        *,
+        num_atoms: int = 1,
+        activation: Callable[[], nn.Module] = nn.ReLU,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.num_atoms = in_features, num_atoms
+        self.out_features = num_actions * num_atoms
+        self.value = MLP(in_features, num_atoms, hidden_sizes, activation=activation)
+        self.advantage = MLP(in_features, self.out_features, hidden_sizes, activation=activation)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        advantage = self.advantage(*inputs).unflatten(-1, (-1, self.num_atoms))
+        centred = advantage - advantage.mean(-2, keepdim=True)
+        return (self.value(*inputs).unsqueeze(-2) + centred).flatten(-2)
+
+
+class EnsembleMLP(nn.Module):
+    """Independently initialised MLPs with stacked weights: one batched product per layer.
+
+    All members see the same inputs, and the output is `[*batch, num_members, out_features]`.
+    Losses count a critic that is built on it as `num_members` critics.
+
+    >>> EnsembleMLP(4, 1, [64, 64], num_members=10)(torch.zeros(8, 3), torch.zeros(8, 1)).shape
+    torch.Size([8, 10, 1])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        hidden_sizes: Sequence[int] = (64, 64),
+        *,
+        num_members: int,
+        activation: Callable[[], nn.Module] = nn.ReLU,
+    ) -> None:
+        super().__init__()
+        if num_members < 1:
+            raise ValueError(f"num_members must be at least 1, but got {num_members}.")
+        sizes = layer_sizes(in_features, hidden_sizes, out_features)
+        self.in_features, self.out_features, self.num_members = sizes[0], sizes[-1], num_members
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for fan_in, fan_out in pairwise(sizes):
+            limit = fan_in**-0.5  # as nn.Linear has it
+            self.weights.append(torch.empty(num_members, fan_in, fan_out).uniform_(-limit, limit))
+            self.biases.append(torch.empty(num_members, 1, fan_out).uniform_(-limit, limit))
+        self.activation = activation()
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        joined = concatenate(inputs, self.in_features, self.weights[0].dtype)
+        x = joined.reshape(1, -1, self.in_features).expand(self.num_members, -1, -1)
+        for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = torch.baddbmm(bias, self.activation(x) if depth else x, weight)
+        return x.transpose(0, 1).reshape(*joined.shape[:-1], self.num_members, self.out_features)

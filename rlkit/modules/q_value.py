@@ -1,0 +1,103 @@
+"""The greedy policy of a net that scores every action."""
+
+import math
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from rlkit._keys import Key
+from rlkit.modules._actions import MaskKey, single_choice, suffixed
+from rlkit.modules.distributions import pick, to_one_hot
+from rlkit.modules.operators import Keys, Operator, key_list
+from rlkit.specs import Composite, OneHot, Spec
+
+
+class QValueActor(Operator):
+    """Takes the legal action of highest value.
+
+    Beside the action it writes "action_value", `[*batch, n]`, and "chosen_action_value",
+    `[*batch, 1]`. For a distributional net these are the expected values.
+
+    Args:
+        net: Gives `n` values, or the atoms of each action: `[*batch, n, atoms]`, flattened or not.
+        spec: A `Categorical` or `OneHot` spec, or a `Composite` that holds one.
+        in_keys: The net's inputs, by default `["observation"]`.
+        action_key: Renames the action of a leaf spec, or picks one from a `Composite`.
+        action_mask_key: As in `StochasticActor`.
+        support: For C51, the rising returns for which the net gives logits.
+        num_quantiles: For QR-DQN, how many quantiles the net gives.
+
+    >>> from tensordict import TensorDict
+    >>> from rlkit.specs import Categorical
+    >>> actor = QValueActor(nn.Identity(), Categorical(3))
+    >>> actor(TensorDict(observation=torch.tensor([1.0, 5.0, 2.0])))["action"]
+    tensor(1)
+    """
+
+    support: Tensor | None
+
+    def __init__(
+        self,
+        net: nn.Module,
+        spec: Spec | Composite,
+        *,
+        in_keys: Keys | None = None,
+        action_key: Key | None = None,
+        action_mask_key: Key | None = None,
+        support: Tensor | None = None,
+        num_quantiles: int | None = None,
+    ) -> None:
+        key, leaf, group = single_choice(self, spec, action_key)
+        if num_quantiles is not None and (support is not None or num_quantiles < 1):
+            raise ValueError("Pass either support or a positive num_quantiles, not both.")
+        chosen = (*key[:-1], f"chosen_{key[-1]}_value")
+        super().__init__(net, in_keys, [key, suffixed(key, "_value"), chosen])
+        self.spec, self.action_keys, self._leaf, self._group = spec, [key], leaf, group
+        self.register_buffer("support", None if support is None else checked_support(support))
+        self.num_quantiles = num_quantiles
+        self._atoms = num_quantiles if support is None else len(support)
+        self.mask = MaskKey(key, action_mask_key)
+        self.in_keys = key_list([*self.in_keys, *self.mask.in_keys])
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        values = self.scores(td)
+        if self.support is not None:
+            values = (values.softmax(-1) * self.support).sum(-1)
+        elif self.num_quantiles is not None:
+            values = values.mean(-1)
+        index = greedy(values, self.mask.read(td, values.shape))
+        action = to_one_hot(index, self._leaf.n) if isinstance(self._leaf, OneHot) else index
+        results = action.to(self._leaf.dtype), values, pick(values, index).unsqueeze(-1)
+        for key, result in zip(self.out_keys_source, results, strict=True):
+            td.set(key, result)
+        return td
+
+    def scores(self, td: TensorDictBase) -> Tensor:
+        """The net's output as `[*batch, n]`, or `[*batch, n, atoms]`. `td` is left alone."""
+        out, n, atoms = self._run(td), self._leaf.n, self._atoms
+        if atoms is None:
+            self._check_output(out, self._group, n, "a value per action")
+            return out
+        if n > 1 and out.shape[-2:] == (n, atoms):
+            out = out.flatten(-2)
+        self._check_output(out, self._group, n * atoms, f"{atoms} atoms for each of {n} actions")
+        return out.unflatten(-1, (n, atoms))
+
+
+def greedy(values: Tensor, mask: Tensor | None) -> Tensor:
+    """The index of the highest value among those that `mask` allows."""
+    return (values if mask is None else values.where(mask, -math.inf)).argmax(-1)
+
+
+def checked_support(support: Tensor) -> Tensor:
+    """A copy of `support`, unless it is not an evenly spaced, rising row of returns."""
+    support = torch.as_tensor(support, dtype=torch.get_default_dtype()).detach().clone()
+    gaps = support.flatten().diff()
+    even = len(gaps) and gaps[0] > 0 and torch.allclose(gaps, gaps.mean(), rtol=1e-2, atol=0)
+    if support.ndim != 1 or not even:
+        raise ValueError(
+            "support must hold two or more evenly spaced, rising returns, as in "
+            f"torch.linspace(-10, 10, 51), but got {support}."
+        )
+    return support
