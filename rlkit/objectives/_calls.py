@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlkit._keys import Key, Path, show, to_path
 from rlkit._tensordicts import entries, read, unchecked
 from rlkit.modules import Distribution, StochasticActor
+from rlkit.modules.exploration import Exploration
 
 
 def scratch(td: TensorDictBase, named: bool = True) -> TensorDict:
@@ -31,11 +32,11 @@ def scratch(td: TensorDictBase, named: bool = True) -> TensorDict:
 def next_inputs(module: nn.Module, batch: TensorDictBase) -> TensorDict:
     """A scratch copy of "next" to call `module` on, with its own recurrent state if it has one."""
     read(batch, "next")
-    if any(key[0] == "next" for key in out_keys(module)):
+    stages = list(flat_stages(module))
+    while stages and not any(key[0] == "next" for key in out_keys(stages[-1])):
+        stages.pop()
+    if stages:
         batch = scratch(batch)
-        stages = list(flat_stages(module))
-        while not any(key[0] == "next" for key in out_keys(stages[-1])):
-            stages.pop()
         for stage in stages:
             batch = stage(batch)
     return scratch(batch.get("next"), named=False)
@@ -46,31 +47,39 @@ def out_keys(module: Any) -> list[Path]:
     return [to_path(key) for key in getattr(module, "out_keys", ())]
 
 
-def value_key(critic: nn.Module | None, default: Key) -> Key:
+def value_key(critic: nn.Module | None, default: Key) -> Path:
     """Where a critic writes its value: at `default`, or else at its last output."""
     keys = [key for key in out_keys(critic) if key[0] != "next"]
-    return default if not keys or to_path(default) in keys else keys[-1]
+    return to_path(default) if not keys or to_path(default) in keys else keys[-1]
 
 
-def evaluate(module: nn.Module, inputs: TensorDictBase, key: Path) -> Tensor:
-    """What `module` writes at `key` into the scratch copy `inputs`."""
+def evaluate(module: nn.Module, inputs: TensorDictBase, key: Path, frozen: bool = False) -> Tensor:
+    """What `module` writes at `key` into the scratch copy `inputs`.
+
+    If `frozen`, gradients reach the inputs but not the module's weights.
+    """
     written = out_keys(module)
     if written and key not in written:
         raise KeyError(
             f"{show(key)} is not among the outputs of {type(module).__name__}, which writes "
             f"{show(*written)}. Make its out_keys and set_keys agree."
         )
-    value = read(module(inputs), key)
+    value = read(_call_frozen(module, inputs) if frozen else module(inputs), key)
     return value.float() if value.dtype in (torch.bfloat16, torch.float16) else value
 
 
+def _call_frozen(module: nn.Module, inputs: TensorDictBase) -> TensorDictBase:
+    weights = {name: weight.detach() for name, weight in module.named_parameters()}
+    return torch.func.functional_call(module, weights, (inputs,))
+
+
 def flat_stages(module: Any) -> Iterator[Any]:
-    """The modules of a chain, in order. One that gives a distribution is not taken apart."""
+    """The modules of a chain, but for exploration. One that gives a distribution stays whole."""
     if isinstance(module, TensorDictSequential) and not hasattr(type(module), "get_dist"):
         inner = module.module
         for stage in inner.values() if isinstance(inner, nn.ModuleDict) else inner:
             yield from flat_stages(stage)
-    else:
+    elif not isinstance(module, Exploration):
         yield module
 
 
@@ -143,6 +152,22 @@ class Policy:
             return self.per_row(self.dist.entropy())
         except NotImplementedError:
             return -self.draw()[1]
+
+    def stored_kl(self, batch: TensorDictBase) -> Tensor | None:
+        """KL(old ‖ new) in closed form, or None if the batch lacks the old parameters."""
+        head = self.head
+        if isinstance(head, StochasticActor):
+            return head.stored_kl(self.dist, batch) if head.return_params else None
+        last: Any = head[-1] if isinstance(head, TensorDictSequential) else head
+        if any(batch.get(key, None) is None for key in last.in_keys):
+            return None
+        old = last.get_dist(scratch(batch).select(*last.in_keys).detach())
+        if isinstance(old, Distribution):
+            return self.per_row(old.kl(self.dist))
+        try:
+            return self.per_row(torch.distributions.kl_divergence(old, self.dist))
+        except NotImplementedError:
+            return None
 
     def per_row(self, x: Tensor) -> Tensor:
         """Sum over the action dimensions that a bare `torch.distributions.Normal` leaves."""

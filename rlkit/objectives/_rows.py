@@ -10,7 +10,7 @@ from rlkit._keys import Key, Keyed, Path, show
 from rlkit._tensordicts import align, read
 
 ROW_KEYS: dict[str, Key] = {"active": "active", "mask": "mask"}
-STEP_KEYS: dict[str, Key] = {"reward": "reward", "done": "done", "terminated": "terminated"}
+STEP_KEYS: dict[str, Key] = {name: name for name in ("reward", "done", "terminated", "discount")}
 
 
 class Rows:
@@ -101,6 +101,27 @@ class Rows:
         if flag.dtype != torch.bool:
             raise TypeError(f"{show(key)} must be boolean, but is {flag.dtype}.")
         return self.fit(flag, key)
+
+    def optional(self, name: str, prefix: Path = ()) -> Tensor | None:
+        """The entry `name` if it is there. Once renamed, it must be."""
+        key = self.owner.key(name)
+        if key == (name,):
+            return self.batch.get(prefix + key, None)
+        return read(self.batch, prefix + key)
+
+    def discount(self, gamma: Tensor) -> Tensor:
+        """The stored discount `[*rows]` of an n-step sample, or else `gamma`."""
+        stored = self.optional("discount", ("next",))
+        return gamma if stored is None else self.column("discount", ("next",))
+
+    def per_step(self, x: Tensor) -> Tensor:
+        """`x[*rows]` as `[*batch]`: the mean over the agents that count."""
+        x, rank = self.clean(x), self.batch.ndim
+        if x.ndim == rank:
+            return x
+        if self.valid is None:
+            return x.flatten(rank).mean(-1)
+        return x.flatten(rank).sum(-1) / self.valid.flatten(rank).sum(-1).clamp_min(1)
 
     def clean(self, x: Tensor) -> Tensor:
         """`x[*rows, ...]` with zeros in the rows that are ignored, whatever they held."""

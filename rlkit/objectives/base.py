@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from rlkit._keys import Keyed
 from rlkit._tensordicts import unchecked
+from rlkit.modules import ConvNet
 from rlkit.modules._schedulable import Schedulable
 
 
@@ -35,6 +36,15 @@ class LossModule(Keyed, Schedulable):
         """Count one update, and set the phase of the next."""
         self._count(self.updates + 1)
 
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Each network that has a target, with that target. Target updaters work on these."""
+        return []
+
+    @property
+    def moves_targets(self) -> bool:
+        """Whether target updaters act in the present phase."""
+        return True
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.updates)
 
@@ -60,7 +70,7 @@ def checked(role: str, module: nn.Module) -> nn.Module:
     """`module`, unless it is no module or cannot be trained yet."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"The {role} must be a TensorDict module, but got {type(module).__name__}.")
-    if isinstance(module, nn.Sequential) or "in_features" in vars(module):
+    if isinstance(module, nn.Sequential | ConvNet) or "in_features" in vars(module):
         raise TypeError(
             f"The {role} must take a TensorDict, but this {type(module).__name__} takes tensors. "
             "Wrap it in an actor or a ValueOperator."
@@ -72,6 +82,13 @@ def checked(role: str, module: nn.Module) -> nn.Module:
                 "Call it once on a sample, such as env.fake_tensordict(), before building the loss."
             )
     return module
+
+
+def checked_delay(actor_delay: int) -> int:
+    """`actor_delay`, unless it is not a count of updates."""
+    if actor_delay < 1 or actor_delay != int(actor_delay):
+        raise ValueError(f"actor_delay must be a whole number, at least 1, but got {actor_delay}.")
+    return int(actor_delay)
 
 
 _DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {

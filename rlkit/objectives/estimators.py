@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlkit import returns
 from rlkit._keys import Key, Keyed
-from rlkit._tensordicts import read
+from rlkit._tensordicts import align, read
 from rlkit.modules._schedulable import Schedulable
 from rlkit.objectives._calls import Policy, action_keys, evaluate, next_inputs, scratch, value_key
 from rlkit.objectives._rows import ROW_KEYS, STEP_KEYS, Rows
@@ -65,9 +65,7 @@ class ValueEstimator(Keyed, Schedulable):
             **self._more_columns(rows),
         }
         inputs = {name: column.unsqueeze(-1) for name, column in columns.items()}
-        gamma, key = self.gamma, ("next", "discount")
-        if batch.get(key, None) is not None:
-            gamma = rows.fit(batch.get(key), key).unsqueeze(-1)
+        gamma = align(rows.discount(self.gamma), inputs["reward"])
         advantage, target = self._estimate(gamma=gamma, time_dim=time_dim, **inputs)
         batch.set(self.key("advantage"), rows.clean(advantage))
         batch.set(self.key("value_target"), rows.clean(target))

@@ -1,4 +1,4 @@
-"""What the on-policy losses share: a critic term and an entropy bonus around one objective."""
+"""On-policy losses: a critic term and an entropy bonus around one objective."""
 
 from typing import ClassVar
 
@@ -74,7 +74,8 @@ class PolicyGradientLoss(LossModule):
     def _log_ratio(self, rows: Rows, policy: Policy, log_prob: Tensor) -> Tensor:
         key = self.key("sample_log_prob")
         old = policy.per_row(read(rows.batch, key).detach())
-        return rows.clean(log_prob - rows.exact(old, key))
+        # A ratio beyond e^20 means nothing, and an infinite one would turn a zero gradient to NaN.
+        return rows.clean(log_prob - rows.exact(old, key)).clamp_max(20.0)
 
     def _critic_loss(self, critic: nn.Module, rows: Rows) -> Tensor:
         key = self.key("value")
@@ -91,3 +92,49 @@ class PolicyGradientLoss(LossModule):
     def _value_limit(self) -> Tensor | None:
         """How far a value may move from the stored one and still be rewarded for it."""
         return None
+
+
+class A2CLoss(PolicyGradientLoss):
+    """Advantage actor-critic: `-log π(a) · advantage`, for one update per rollout.
+
+    Gives "loss_objective", "loss_critic" and "loss_entropy", and reports "entropy". After
+    `VTrace` it is IMPALA's loss.
+    """
+
+    def _objective(
+        self, rows: Rows, policy: Policy, log_prob: Tensor, advantage: Tensor
+    ) -> dict[str, Tensor]:
+        return {"loss_objective": -rows.mean(log_prob * advantage)}
+
+
+class ReinforceLoss(PolicyGradientLoss):
+    """REINFORCE (Williams, 1992), on the reward-to-go of a `TD1Estimator`.
+
+    Gives "loss_actor", "loss_entropy" and, if a critic learns the baseline, "loss_value".
+    """
+
+    _critic_term = "loss_value"
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module | None = None,
+        *,
+        normalize_advantage: bool = False,
+        entropy_coeff: float = 0.0,
+        critic_coeff: float = 1.0,
+        loss_critic_type: str = "l2",
+    ) -> None:
+        super().__init__(
+            actor,
+            critic,
+            normalize_advantage=normalize_advantage,
+            entropy_coeff=entropy_coeff,
+            critic_coeff=critic_coeff,
+            loss_critic_type=loss_critic_type,
+        )
+
+    def _objective(
+        self, rows: Rows, policy: Policy, log_prob: Tensor, advantage: Tensor
+    ) -> dict[str, Tensor]:
+        return {"loss_actor": -rows.mean(log_prob * advantage)}

@@ -1,14 +1,12 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit.objectives._calls import Policy
+from rlkit.objectives._calls import Policy, scratch
 from rlkit.objectives._rows import Rows
 from rlkit.objectives.policy_gradient import PolicyGradientLoss
-
-# A ratio beyond e^20 means nothing, and an infinite one would turn a zero gradient into NaN.
-_MAX_LOG_RATIO = 20.0
 
 
 class ClipPPOLoss(PolicyGradientLoss):
@@ -62,7 +60,7 @@ class ClipPPOLoss(PolicyGradientLoss):
     def _objective(
         self, rows: Rows, policy: Policy, log_prob: Tensor, advantage: Tensor
     ) -> dict[str, Tensor]:
-        log_ratio = self._log_ratio(rows, policy, log_prob).clamp_max(_MAX_LOG_RATIO)
+        log_ratio = self._log_ratio(rows, policy, log_prob)
         ratio, epsilon = log_ratio.exp(), self.clip_epsilon
         clipped = ratio.clamp(1 - epsilon, 1 + epsilon)
         gain = torch.minimum(ratio * advantage, clipped * advantage)
@@ -77,6 +75,66 @@ class ClipPPOLoss(PolicyGradientLoss):
         if limit is None or isinstance(limit, bool):
             return self.clip_epsilon if limit else None
         return limit
+
+
+class KLPENPPOLoss(PolicyGradientLoss):
+    """PPO with the penalty `beta` · KL(old ‖ new). Call `update_beta` once after each rollout.
+
+    Gives "loss_objective", "loss_critic" and "loss_entropy", and reports "entropy" and "kl".
+    The divergence is exact if the batch holds the old distribution's parameters, as it does with
+    `StochasticActor(..., return_params=True)`. Otherwise it is estimated from the stored actions.
+    """
+
+    beta: Tensor
+    dtarg: Tensor
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module | None,
+        *,
+        beta: float = 1.0,
+        dtarg: float = 0.01,
+        normalize_advantage: bool = False,
+        entropy_coeff: float = 0.01,
+        critic_coeff: float = 1.0,
+        loss_critic_type: str = "l2",
+    ) -> None:
+        super().__init__(
+            actor,
+            critic,
+            normalize_advantage=normalize_advantage,
+            entropy_coeff=entropy_coeff,
+            critic_coeff=critic_coeff,
+            loss_critic_type=loss_critic_type,
+        )
+        self._schedulable(beta=beta, dtarg=dtarg)
+
+    @torch.no_grad()
+    def update_beta(self, batch: TensorDictBase) -> Tensor:
+        """Adapt `beta` to the divergence on `batch`, and return that divergence.
+
+        `beta` doubles above 1.5 `dtarg` and halves below `dtarg` / 1.5.
+        """
+        rows = Rows(self, batch, ["action"])
+        policy = Policy(self.actor, scratch(batch), len(rows.shape))
+        log_ratio = self._log_ratio(rows, policy, policy.log_prob(batch, self.key("action")))
+        kl = self._kl(rows, policy, log_ratio)
+        factor = torch.where(kl > 1.5 * self.dtarg, 2.0, torch.where(kl < self.dtarg / 1.5, 0.5, 1))
+        # A long run of halvings must not reach 0, from which no doubling returns.
+        self.beta = (self.beta * factor).clamp(self.beta.clamp_max(1e-8), self.beta.clamp_min(1e8))
+        return kl
+
+    def _objective(
+        self, rows: Rows, policy: Policy, log_prob: Tensor, advantage: Tensor
+    ) -> dict[str, Tensor]:
+        log_ratio = self._log_ratio(rows, policy, log_prob)
+        kl = self._kl(rows, policy, log_ratio)
+        return {"loss_objective": self.beta * kl - rows.mean(log_ratio.exp() * advantage), "kl": kl}
+
+    def _kl(self, rows: Rows, policy: Policy, log_ratio: Tensor) -> Tensor:
+        exact = policy.stored_kl(rows.batch)
+        return rows.mean(_sampled_kl(log_ratio) if exact is None else exact)
 
 
 def _sampled_kl(log_ratio: Tensor) -> Tensor:
