@@ -89,6 +89,27 @@ def _compile(trace: Trace, on_cpu: bool, library: Path) -> Code:
     return lambda arguments: outer(*arguments)
 
 
+def unaliased(code: Code) -> Code:
+    """Copy the results that share memory with an argument or with each other.
+
+    Inductor drops copies that it finds needless. Which ones is fixed, so the first call shows it.
+    """
+    shared: list[int] | None = None
+
+    def run(arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        nonlocal shared
+        results = list(code(arguments))
+        if shared is None:
+            memory = [tensor.untyped_storage().data_ptr() for tensor in (*arguments, *results)]
+            first = len(arguments)
+            shared = [i for i in range(len(results)) if memory.index(memory[first + i]) < first + i]
+        for i in shared:
+            results[i] = results[i].clone()
+        return results
+
+    return run
+
+
 def _call_directly(entry: Callable[[Any], Any]) -> Code:
     pack: Any = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
     unpack = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs

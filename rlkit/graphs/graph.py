@@ -262,7 +262,7 @@ class Graph:
         if fingerprint not in self._codes:
             if self._backend == "inductor" and expected:
                 with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-                    program.code = backends.inductor(traced)
+                    program.code = backends.unaliased(backends.inductor(traced))
                 journal.undo()
                 check(program, expected[:1], state, leaves, journal, 0.2 if rough else 0.01)
             self._codes[fingerprint] = program.code

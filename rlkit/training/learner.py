@@ -121,8 +121,7 @@ class Learner:
             for adam in self._adams:
                 adam.discard_unused()
             raise
-        if torch.is_autocast_enabled(outputs[NORM].device.type):
-            torch.clear_autocast_cache()  # It holds casts of the old weights.
+        torch.clear_autocast_cache()  # It may hold casts of the old weights.
         self.updates += 1
         if (advance := getattr(self.loss, "advance", None)) is not None:
             advance()
@@ -199,7 +198,7 @@ class Learner:
         gradients = {p: g for p, g in zip(parameters, found, strict=False) if g is not None}
         if not gradients:
             raise ValueError(
-                f"No gradient leads from {show(*terms_of(outputs))} to a parameter of the optimiser. "
+                f"No gradient leads from {show(*terms_of(outputs))} to any trained parameter. "
                 "Build the optimiser from loss.parameters(), and do not detach the terms."
             )
         # An output may be a view of something that is about to change, such as a multiplier.

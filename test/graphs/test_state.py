@@ -10,7 +10,7 @@ from torch import nn
 from rlkit._moments import RunningMoments
 from rlkit._tensordicts import build, flatten
 from rlkit._tracing import is_tracing
-from rlkit.graphs import Graph
+from rlkit.graphs import Graph, backends
 from rlkit.specs import Bounded
 
 X, Y, Z = ("x",), ("y",), ("z",)
@@ -78,6 +78,12 @@ def test_outputs_never_alias_state(backend):
     for value in strict(fn)({X: torch.ones(2)}).values():
         value.fill_(99.0)
     assert [value.tolist() for value in state.values()] == [[1, 1], [2, 2], [1, 1]]
+
+
+def test_results_that_compiled_code_lets_share_memory_are_copied():
+    code = backends.unaliased(lambda arguments: [arguments[0][1:], y := arguments[0] + 1, y, -y])
+    for x in (torch.zeros(2), torch.ones(2)):
+        assert len({t.untyped_storage().data_ptr() for t in (x, *code([x]))}) == 5
 
 
 def test_an_input_that_passes_through_is_not_copied_unless_it_is_kept():
