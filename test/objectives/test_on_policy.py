@@ -16,7 +16,17 @@ from torch.testing import assert_close
 
 from rlkit import returns
 from rlkit.modules import MLP, StochasticActor, ValueOperator
-from rlkit.objectives import GAE, ClipPPOLoss, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
+from rlkit.objectives import (
+    GAE,
+    A2CLoss,
+    ClipPPOLoss,
+    KLPENPPOLoss,
+    ReinforceLoss,
+    TD0Estimator,
+    TD1Estimator,
+    TDLambdaEstimator,
+    VTrace,
+)
 from rlkit.specs import Bounded, Categorical, Composite, Unbounded
 
 
@@ -226,6 +236,83 @@ def test_ppo_matches_torchrl(clip_value, normalize):
     for name in ("loss_objective", "loss_critic", "loss_entropy", "entropy", "clip_fraction"):
         assert_close(out[name], expected[name])
     assert_close(gradients(out, actor, critic), gradients(expected, actor, critic))
+
+
+@pytest.mark.parametrize("kind", [A2CLoss, ReinforceLoss, KLPENPPOLoss])
+@pytest.mark.parametrize("own", [False, True])
+def test_the_other_policy_gradients_match_torchrl(kind, own):
+    peer = pytest.importorskip("torchrl.objectives")
+    from torchrl.modules import IndependentNormal
+
+    actor, critic = StochasticActor(net(4), Unbounded(2), return_params=True), ValueOperator(net(1))
+    their_actor = own_actor(actor.net, IndependentNormal)
+    batch = ppo_batch(actor, critic)
+    batch["loc"], batch["scale"] = batch["action_loc"], batch["action_scale"]
+    their_critic = TensorDictModule(critic.net, ["observation"], ["state_value"])
+    # Their forward pass would otherwise move beta under the backward pass.
+    still = {"increment": 1, "decrement": 1} if kind is KLPENPPOLoss else {}
+    theirs = getattr(peer, kind.__name__)(their_actor, their_critic, loss_critic_type="l2", **still)
+    expected = theirs(batch.clone())
+    out = kind(their_actor if own else actor, critic)(batch)
+    for name, value in expected.items():
+        if name.startswith("loss") or name == "kl":
+            assert_close(out[name], value.mean())
+    assert_close(gradients(out, actor, critic), gradients(expected, actor, critic))
+
+
+@pytest.mark.parametrize("kind", [A2CLoss, ReinforceLoss])
+def test_log_probs_meet_advantages_row_by_row(kind):
+    log_probs = torch.tensor([[-1.0], [-2.0]])
+    logits = torch.cat([log_probs, (1 - log_probs.exp()).log()], 1)
+    batch = TensorDict(observation=logits, action=[0, 0], advantage=[[1.0], [3.0]], batch_size=[2])
+    out = kind(StochasticActor(nn.Identity(), Categorical(2)), None, entropy_coeff=0)(batch)
+    assert sum(v for k, v in out.items() if k.startswith("loss")).item() == pytest.approx(3.5)
+
+
+@pytest.mark.parametrize(
+    ("spec", "width"),
+    [(Bounded(0.0, 3.0, (1,)), 2), (Composite(gear=Categorical(3), pedal=Unbounded(1)), 5)],
+)
+def test_the_sampled_divergence_agrees_with_the_exact_one(spec, width):
+    exact = StochasticActor(net(width), spec, return_params=True)
+    batch = act(exact, trajectories(20_000)).set("advantage", torch.zeros(20_000, 1))
+    nudge(exact)
+    sampled = KLPENPPOLoss(StochasticActor(exact.net, spec), None)(batch)["kl"]
+    assert sampled > 0.005
+    assert_close(sampled, KLPENPPOLoss(exact, None)(batch)["kl"], atol=0, rtol=0.1)
+
+
+@pytest.mark.parametrize(("share", "beta"), [(0.5, 2.0), (1.0, 1.0), (2.0, 0.5)])
+def test_beta_moves_only_when_asked(share, beta):
+    actor, critic = StochasticActor(net(3), Categorical(3)), ValueOperator(net(1))
+    batch, loss = ppo_batch(actor, critic), KLPENPPOLoss(actor, critic)
+    kl = loss(batch)["kl"]
+    loss.dtarg = share * kl
+    loss(batch)
+    assert loss.beta == 1
+    assert_close(loss.update_beta(batch), kl)
+    assert loss.beta == beta
+
+
+def test_entropy_without_a_closed_form_is_sampled():
+    def squashed(loc, scale):
+        return D.TransformedDistribution(D.Normal(loc, scale), D.AffineTransform(0.0, 2.0))
+
+    mlp = net(4)
+    actor = own_actor(mlp, squashed)
+    batch = act(actor, trajectories(5000)).set("advantage", torch.zeros(5000, 1))
+    expected = D.Normal(0.0, 2 * batch["scale"]).entropy().sum(-1).mean()
+    assert_close(A2CLoss(actor, None)(batch)["entropy"], expected, atol=0.05, rtol=0)
+
+
+def test_a_recurrent_critic_values_each_next_step_with_its_own_state(make_case):
+    case = make_case("ClipPPOLoss", recurrent=True)
+    batch, critic = case.batch(2, 6), case.loss.critic
+    batch["is_init"] = (torch.arange(6) == 0).expand(2, 6).unsqueeze(-1)
+    batch["next", "observation"] = batch["observation"].roll(-1, 1)
+    batch["next", "terminated"].zero_()
+    TD0Estimator(gamma=1, value_network=critic)(batch)
+    assert_close((batch["value_target"] - batch["next", "reward"])[:, :-1], batch["q"][:, 1:])
 
 
 def test_a_users_own_modules_give_the_same_loss():

@@ -1,0 +1,566 @@
+"""The off-policy losses against TorchRL or a written-out formula, and their targets."""
+
+import copy
+import math
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import (
+    NormalParamExtractor,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictSequential,
+    set_interaction_type,
+)
+from torch import distributions as D
+from torch import nn
+from torch.testing import assert_close
+
+from rlkit.modules import (
+    MLP,
+    Actor,
+    AdditiveGaussianModule,
+    EnsembleMLP,
+    QValueActor,
+    StochasticActor,
+    TanhNormal,
+    ValueOperator,
+)
+from rlkit.objectives import (
+    DDPGLoss,
+    DiscreteSACLoss,
+    DistributionalDQNLoss,
+    DQNLoss,
+    HardUpdate,
+    QRDQNLoss,
+    REDQLoss,
+    SACLoss,
+    SoftUpdate,
+    TD3Loss,
+)
+from rlkit.specs import Bounded, Categorical, Composite, OneHot, Unbounded
+
+BOX, CHOICE, BOTH = Bounded(-2.0, 2.0, (2,)), Categorical(3), ["observation", "action"]
+
+
+def net(inputs, outputs):
+    return MLP(inputs, outputs, [8], activation=nn.Tanh)
+
+
+def critics(count=2):
+    return [ValueOperator(net(5, 1), BOTH) for _ in range(count)]
+
+
+def transitions(spec, n=16):
+    ended = torch.rand(n, 1)
+    after = {
+        "observation": torch.randn(n, 3),
+        "reward": torch.randn(n, 1),
+        "done": ended < 0.5,
+        "terminated": ended < 0.25,
+    }
+    return TensorDict(observation=torch.randn(n, 3), action=spec.rand(n), next=after, batch_size=n)
+
+
+def nudge(module):
+    """Move the online weights away from their targets."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.requires_grad and parameter.ndim:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+
+
+def total(out):
+    return sum(value for name, value in out.items() if name.startswith("loss"))
+
+
+def trained(module):
+    return [p for p in module.parameters() if p.requires_grad]
+
+
+def fill(params, nets):
+    """Copy the weights of `nets` into a TensorDict of TorchRL's, which stacks its ensembles."""
+    with torch.no_grad():
+        rows = zip(*(module.parameters() for module in nets), strict=True)
+        for theirs, ours in zip(params.values(True, True), rows, strict=True):
+            theirs.copy_(torch.stack(ours).reshape(theirs.shape))
+
+
+def compare(ours, theirs, batch, **pairs):
+    """Give both the same weights and noise, and compare terms and gradients."""
+    nudge(ours)
+    for their_name, our_name in pairs.items():
+        for prefix in ("", "target_"):
+            if (module := getattr(ours, prefix + our_name, None)) is not None:
+                nets = module if isinstance(module, nn.ModuleList) else [module]
+                fill(getattr(theirs, f"{prefix}{their_name}_params"), nets)
+    results = []
+    for loss in ours, theirs:
+        torch.manual_seed(1)
+        results.append(loss(batch.clone()))
+        total(results[-1]).backward()
+    assert_close(*({k: v for k, v in out.items() if k.startswith("loss")} for out in results))
+    for their_name, our_name in pairs.items():
+        module = getattr(ours, our_name)
+        nets = module if isinstance(module, nn.ModuleList) else [module]
+        rows = zip(*(each.parameters() for each in nets), strict=True)
+        their_params = getattr(theirs, f"{their_name}_params").values(True, True)
+        for their_param, row in zip(their_params, rows, strict=True):
+            stacked = torch.stack([p.grad for p in row]).reshape(their_param.shape)
+            assert_close(stacked, their_param.grad, atol=1e-5, rtol=1e-4)
+
+
+@pytest.fixture
+def peer():
+    return pytest.importorskip("torchrl.objectives")
+
+
+@pytest.fixture
+def fixed_noise(monkeypatch):
+    """The same noise for every Gaussian draw, since the libraries draw in different orders."""
+    noise = torch.randn(16, 2)
+    real = torch.randn
+
+    def randn(*shape, **options):
+        return noise if shape == ((16, 2),) else real(*shape, **options)
+
+    monkeypatch.setattr(torch, "randn", randn)
+    monkeypatch.setattr(D.Normal, "rsample", lambda self, _=(): self.loc + self.scale * noise)
+    return noise
+
+
+def ready(loss, peer):
+    loss.make_value_estimator(gamma=0.99)
+    peer.SoftUpdate(loss, tau=0.1)
+    return loss
+
+
+def their_critic():
+    return TensorDictModule(net(5, 1), BOTH, ["state_action_value"])
+
+
+class Doubled(nn.Tanh):
+    def forward(self, x):
+        return 2 * x.tanh()
+
+
+def own_actor():
+    return TensorDictModule(nn.Sequential(net(3, 2), Doubled()), ["observation"], ["action"])
+
+
+def own_gaussian(mlp, distribution, **options):
+    head = nn.Sequential(mlp, NormalParamExtractor("exp", scale_lb=0))
+    return ProbabilisticTensorDictSequential(
+        TensorDictModule(head, ["observation"], ["loc", "scale"]),
+        ProbabilisticTensorDictModule(
+            ["loc", "scale"],
+            ["action"],
+            distribution_class=distribution,
+            distribution_kwargs=options,
+        ),
+    )
+
+
+@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize("function", ["l2", "l1", "smooth_l1"])
+def test_dqn_matches_torchrl(peer, double, function):
+    from torchrl.modules import QValueActor as TheirActor
+
+    options = {"double_dqn": double, "loss_function": function}
+    theirs = peer.DQNLoss(
+        TheirActor(net(3, 3), in_keys=["observation"], action_space="categorical"),
+        action_space="categorical",
+        **options,
+    )
+    ours = DQNLoss(QValueActor(net(3, 3), CHOICE), **options)
+    compare(ours, ready(theirs, peer), transitions(CHOICE), value_network="value_network")
+
+
+def test_ddpg_matches_torchrl(peer):
+    theirs = ready(peer.DDPGLoss(own_actor(), their_critic(), delay_actor=True), peer)
+    ours = DDPGLoss(Actor(net(3, 2), BOX), *critics(1))
+    compare(ours, theirs, transitions(BOX), actor_network="actor", value_network="critics")
+
+
+def test_td3_matches_torchrl(peer):
+    # Their noise is absolute, and ours is relative to half the range.
+    theirs = peer.TD3Loss(
+        own_actor(),
+        their_critic(),
+        bounds=(-2, 2),
+        policy_noise=1.4,
+        noise_clip=1.8,
+        loss_function="l2",
+    )
+    ours = TD3Loss(Actor(net(3, 2), BOX), critics(), policy_noise=0.7, noise_clip=0.9)
+    compare(
+        ours, ready(theirs, peer), transitions(BOX), actor_network="actor", qvalue_network="critics"
+    )
+
+
+@pytest.mark.usefixtures("fixed_noise")
+def test_sac_matches_torchrl(peer):
+    from torchrl.modules import TanhNormal as TheirTanhNormal
+
+    options = {"alpha_init": 0.3, "target_entropy": -1.5, "loss_function": "l2"}
+    actor = own_gaussian(net(3, 4), TheirTanhNormal, low=-2.0, high=2.0)
+    theirs = ready(peer.SACLoss(actor, their_critic(), **options), peer)
+    ours = SACLoss(StochasticActor(net(3, 4), BOX), critics(), **options)
+    compare(ours, theirs, transitions(BOX), actor_network="actor", qvalue_network="critics")
+    assert_close(ours.log_alpha.grad, theirs.log_alpha.grad)
+
+
+def own_categorical(mlp):
+    return ProbabilisticTensorDictSequential(
+        TensorDictModule(mlp, ["observation"], ["logits"]),
+        ProbabilisticTensorDictModule(["logits"], ["action"], distribution_class=D.Categorical),
+    )
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_discrete_sac_matches_torchrl(peer, own):
+    theirs = peer.DiscreteSACLoss(
+        own_categorical(net(3, 3)),
+        TensorDictModule(net(3, 3), ["observation"], ["action_value"]),
+        action_space="categorical",
+        num_actions=3,
+        alpha_init=0.3,
+        loss_function="l2",
+    )
+    actor = own_categorical(net(3, 3)) if own else StochasticActor(net(3, 3), CHOICE)
+    tables = [QValueActor(net(3, 3), CHOICE), ValueOperator(net(3, 3))]
+    ours, batch = DiscreteSACLoss(actor, tables, alpha_init=0.3), transitions(CHOICE)
+    compare(ours, ready(theirs, peer), batch, actor_network="actor", qvalue_network="critics")
+
+
+def test_redq_equals_its_formula(fixed_noise):
+    actor, batch = StochasticActor(net(3, 4), BOX), transitions(BOX)
+    loss = REDQLoss(actor, critics(4), alpha_init=0.3)
+    nudge(loss)
+
+    def act(observation):
+        loc, log_std = actor.net(observation).chunk(2, -1)
+        u = loc + log_std.exp() * fixed_noise
+        log_prob = D.Normal(loc, log_std.exp()).log_prob(u) - (2 / u.cosh() ** 2).log()
+        return 2 * u.tanh(), log_prob.sum(-1)
+
+    def q(nets, observation, action):
+        return torch.cat([critic.net(observation, action) for critic in nets], -1)
+
+    after = batch["next"]
+    action, log_prob = act(after["observation"])
+    soft = (q(loss.target_critics, after["observation"], action) - 0.3 * log_prob[:, None]).detach()
+    values, candidates = q(loss.critics, batch["observation"], batch["action"]), []
+    for pair in torch.combinations(torch.arange(4)):
+        target = after["reward"] + 0.99 * ~after["terminated"] * soft[:, pair].amin(1, True)
+        candidates.append((values - target).square().mean(0).sum())
+    action, log_prob = act(batch["observation"])
+    frozen = copy.deepcopy(loss.critics)
+    loss_actor = (0.3 * log_prob - q(frozen, batch["observation"], action).mean(1)).mean()
+    loss_alpha = -loss.log_alpha * (log_prob.detach().mean() - 2 + 2 * math.log(2))
+
+    drawn = set()
+    for _ in range(40):
+        out = loss(batch)
+        drawn.add(pair := int((torch.stack(candidates) - out["loss_qvalue"]).abs().argmin()))
+        assert_close(out["loss_qvalue"], candidates[pair])
+    assert len(drawn) == 6
+    expected = candidates[pair] + loss_actor + loss_alpha
+    assert_close(total(out), expected)
+    assert_close(*(torch.autograd.grad(x, trained(loss)) for x in (total(out), expected)))
+
+
+@pytest.mark.parametrize("double", [False, True])
+def test_c51_equals_its_formula(double):
+    support, batch = torch.linspace(-2, 2, 5), transitions(CHOICE)
+    batch["next", "reward"][:6, 0] = torch.tensor([0.0, 1.0, 2.0, -2.0, 9.0, -9.0])  # on the grid
+    actor = QValueActor(net(3, 15), CHOICE, support=support)
+    loss = DistributionalDQNLoss(actor, gamma=0.5, double_dqn=double)
+    nudge(loss)
+    entropies, divergences = [], []
+    for row in batch:
+        after = row["next"]
+        probs = loss.target_value_network.net(after["observation"]).view(3, 5).softmax(-1)
+        judge = actor.net(after["observation"]).view(3, 5).softmax(-1) if double else probs
+        atoms = (after["reward"] + 0.5 * ~after["terminated"] * support).clamp(-2, 2)
+        # Equation 7 of the paper
+        target = (1 - (atoms - support[:, None]).abs()).clamp(0, 1) @ probs[
+            (judge @ support).argmax()
+        ]
+        assert target.sum().item() == pytest.approx(1)
+        log_probs = actor.net(row["observation"]).view(3, 5).log_softmax(-1)[row["action"]]
+        entropies.append(-target @ log_probs)
+        divergences.append(nn.functional.kl_div(log_probs, target, reduction="sum"))
+    out, expected = loss(batch), torch.stack(entropies).mean()
+    assert_close((out["loss"], out["td_error"]), (expected, torch.stack(divergences)))
+    assert_close(*(torch.autograd.grad(x, trained(loss)) for x in (out["loss"], expected)))
+
+
+def test_qr_dqn_equals_its_formula():
+    actor, batch = QValueActor(net(3, 12), CHOICE, num_quantiles=4), transitions(CHOICE)
+    loss, expected = QRDQNLoss(actor, gamma=0.9), 0
+    nudge(loss)
+    for row in batch:
+        after = row["next"]
+        table = loss.target_value_network.net(after["observation"]).view(3, 4)
+        targets = after["reward"] + 0.9 * ~after["terminated"] * table[table.mean(1).argmax()]
+        for i, quantile in enumerate(actor.net(row["observation"]).view(3, 4)[row["action"]]):
+            for u in targets - quantile:
+                huber = u**2 / 2 if abs(u) < 1 else abs(u) - 0.5
+                expected = expected + abs((2 * i + 1) / 8 - float(u < 0)) * huber / (4 * 16)
+    out = loss(batch)["loss"]
+    assert_close(out, expected)
+    assert_close(*(torch.autograd.grad(x, trained(loss)) for x in (out, expected)))
+
+
+def table(rewards, next_values):
+    """Two actions whose values are the observation: 0 now, and `next_values` next."""
+    n = len(rewards)
+    after = {
+        "observation": torch.tensor(next_values).expand(n, 2),
+        "reward": torch.tensor(rewards)[:, None],
+        "terminated": torch.zeros(n, 1, dtype=torch.bool),
+    }
+    return TensorDict(observation=torch.zeros(n, 2), action=[0] * n, next=after, batch_size=n)
+
+
+def test_weighted_squared_error():
+    batch = table([1.0, 2.0], [0.0, 0.0]).set("priority_weight", torch.tensor([1.0, 0.5]))
+    out = DQNLoss(QValueActor(nn.Identity(), Categorical(2))).set_keys(priority="p")(batch)
+    assert (out["loss"].item(), out["p"].tolist()) == (1.5, [1, 2])
+
+
+def test_n_step_targets():
+    batch = table([3.0, 2.0, 2.0], [16.0, 0.0])
+    batch["next", "discount"] = torch.tensor([[0.125], [0.25], [0.25]])
+    batch["next", "terminated"][2] = True
+    loss = DQNLoss(QValueActor(nn.Identity(), Categorical(2)), gamma=0.5)
+    assert loss(batch)["td_error"].tolist() == [5, 6, 2]
+
+
+@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize("key", [None, "legal"])
+def test_an_illegal_next_action_is_never_the_best(double, key):
+    batch = table([0.0], [100.0, 4.0]).set(("next", key or "action_mask"), [[False, True]])
+    actor = QValueActor(nn.Identity(), Categorical(2), action_mask_key=key)
+    assert DQNLoss(actor, gamma=0.5, double_dqn=double)(batch)["td_error"].item() == 2
+
+
+def test_discrete_sac_sums_over_legal_actions_only():
+    batch = table([0.0], [100.0, 4.0]).set(("next", "action_mask"), [[False, True]])
+    batch["action_mask"] = [[True, False]]
+    actor = StochasticActor(nn.Identity(), Categorical(2))
+    out = DiscreteSACLoss(actor, ValueOperator(nn.Identity()), gamma=0.5, alpha_init=2)(batch)
+    assert [out[key].item() for key in ("td_error", "entropy", "loss_alpha")] == [2, 0, 0]
+
+
+def test_one_hot_actions_and_own_q_networks_give_the_same_loss():
+    mlp, batch = net(3, 3), transitions(CHOICE)
+    expected = dict(DQNLoss(QValueActor(mlp, CHOICE))(batch))
+    assert_close(dict(DQNLoss(TensorDictModule(mlp, ["observation"], ["q"]))(batch)), expected)
+    hot = batch.clone().set("action", nn.functional.one_hot(batch["action"], 3).bool())
+    assert_close(dict(DQNLoss(QValueActor(mlp, OneHot(3)))(hot)), expected)
+    atoms, support = nn.Sequential(net(3, 15), nn.Unflatten(-1, (3, 5))), torch.linspace(-1, 1, 5)
+    own = DistributionalDQNLoss(TensorDictModule(atoms, ["observation"], ["q"]), support=support)
+    ours = DistributionalDQNLoss(QValueActor(atoms, CHOICE, support=support))
+    assert_close(dict(own(batch)), dict(ours(batch)))
+
+
+def seeded(loss, batch):
+    torch.manual_seed(1)
+    return dict(loss(batch))
+
+
+def test_own_and_exploring_actors_give_the_same_loss():
+    batch, pair, own = transitions(BOX), critics(), own_actor()
+    actor = Actor(own.module[0], BOX)
+    expected = seeded(TD3Loss(actor, pair), batch)
+    assert_close(seeded(TD3Loss(own, pair, action_spec=BOX), batch), expected)
+    noisy = TensorDictSequential(actor, AdditiveGaussianModule(BOX))
+    with set_interaction_type("random"):
+        assert_close(seeded(TD3Loss(noisy, pair), batch), expected)
+    actor = StochasticActor(net(3, 4), Bounded(-1.0, 1.0, (2,)))
+    expected = seeded(SACLoss(actor, pair, alpha_init=2), batch)
+    own = own_gaussian(actor.net, TanhNormal)
+    assert_close(seeded(SACLoss(own, pair, alpha_init=2), batch), expected)
+
+
+def test_sac_with_two_action_keys_equals_sac_with_one():
+    pair, mlp, batch = critics(), net(3, 2), transitions(BOX)
+    half = Bounded(-2.0, 2.0, (1,))
+    whole = SACLoss(StochasticActor(mlp, BOX, log_std_init=-15), pair, alpha_init=1e-6)
+    actor = StochasticActor(mlp, Composite(left=half, right=half), log_std_init=-15)
+    split = [ValueOperator(critic.net, ["observation", "left", "right"]) for critic in pair]
+    parts = SACLoss(actor, split, alpha_init=1e-6)
+    expected = whole(batch)
+    batch["left"], batch["right"] = batch.pop("action").split(1, -1)
+    assert_close(parts.target_entropy, whole.target_entropy)
+    for term in ("loss_actor", "loss_qvalue"):
+        assert_close(parts(batch)[term], expected[term])
+
+
+def test_a_stacked_ensemble_equals_a_list_of_its_members():
+    stacked, listed = EnsembleMLP(5, 1, [8], num_members=3, activation=nn.Tanh), critics(3)
+    for i, critic in enumerate(listed):
+        for layer, w, b in zip(
+            critic.net.layers[::2], stacked.weights, stacked.biases, strict=True
+        ):
+            layer.weight.data, layer.bias.data = w[i].T.detach(), b[i, 0].detach()
+    actor, batch = Actor(net(3, 2), BOX), transitions(BOX)
+    expected = seeded(TD3Loss(actor, listed), batch)
+    assert_close(seeded(TD3Loss(actor, ValueOperator(stacked, BOTH)), batch), expected)
+
+
+def test_a_shared_encoder_learns_from_the_actor_only_through_the_action():
+    encoder = TensorDictModule(net(3, 3), ["observation"], ["code"])
+    actor = TensorDictSequential(encoder, Actor(net(3, 2), BOX, in_keys=["code"]))
+    heads = [ValueOperator(net(5, 1), ["code", "action"]) for _ in range(2)]
+    loss = TD3Loss(actor, [TensorDictSequential(encoder, head) for head in heads])
+    batch = transitions(BOX)
+    code = encoder.module(batch["observation"])
+    expected = -heads[0].net(code.detach(), 2 * actor[1].net(code).tanh()).mean()
+    results = loss(batch)["loss_actor"], expected
+    assert_close(*(torch.autograd.grad(x, trained(encoder)) for x in results))
+    before = [p.clone() for p in trained(encoder)]
+    nudge(encoder)
+    SoftUpdate(loss, tau=0.5).step()
+    halfway = [(old + new) / 2 for old, new in zip(before, trained(encoder), strict=True)]
+    for target in loss.target_actor, *loss.target_critics:
+        assert_close(list(target[0].parameters()), halfway)
+
+
+def set_all(tensors, value):
+    for tensor in tensors:
+        tensor.detach().fill_(value)
+
+
+def values_of(module):
+    return torch.cat([p.flatten() for p in module.parameters()]).unique().tolist()
+
+
+def test_targets_are_independent_and_move_by_tau():
+    pair = nn.ModuleList(critics())
+    set_all(pair.parameters(), 0)
+    loss = SACLoss(StochasticActor(net(3, 4), BOX), pair)
+    updater = SoftUpdate(loss, tau=0.9)
+    set_all(pair.parameters(), 1)
+    assert values_of(loss.target_critics) == [0]
+    updater.tau = 0.25
+    updater.step()
+    assert (values_of(loss.target_critics), values_of(pair)) == ([0.25], [1])
+
+
+@pytest.mark.parametrize("updater", [SoftUpdate, lambda loss: HardUpdate(loss, period=1)])
+def test_targets_are_frozen_in_eval_mode_and_get_the_buffers(updater):
+    normed = nn.Sequential(nn.BatchNorm1d(3), net(3, 2))
+    loss = DDPGLoss(Actor(normed, Unbounded(2)), *critics(1))
+    updater = updater(loss)
+    loss.double().train()(
+        transitions(BOX).apply(lambda x: x.double() if x.is_floating_point() else x)
+    )
+    target = loss.target_actor.net[0]
+    assert not target.training
+    assert not trained(target)
+    assert not target.running_mean.any()
+    updater.step()
+    assert normed[0].running_mean.any()
+    assert_close(list(loss.target_actor.buffers()), list(loss.actor.buffers()))
+
+
+def test_hard_updates_keep_their_period_across_a_reload():
+    loss = DQNLoss(QValueActor(net(3, 3), CHOICE))
+    set_all(loss.parameters(), 0)
+    updater, seen = HardUpdate(loss, period=3), []
+    for update in range(1, 8):
+        set_all(trained(loss), update)
+        state, updater = updater.state_dict(), HardUpdate(loss, period=3)
+        updater.load_state_dict(state)
+        updater.step()
+        seen += values_of(loss.target_value_network)
+    assert seen == [0, 0, 3, 3, 3, 6, 6]
+    assert list(state) == ["steps"]
+
+
+@pytest.mark.parametrize(("kind", "moved"), [(TD3Loss, [1, 1, 1, 4]), (REDQLoss, [1, 2, 3, 4])])
+def test_a_delayed_actor_has_no_term_between_its_updates(kind, moved):
+    actor = Actor(net(3, 2), BOX) if kind is TD3Loss else StochasticActor(net(3, 4), BOX)
+    loss, seen = kind(actor, critics(), actor_delay=3), []
+    for update in range(4):
+        terms = [key for key in loss(transitions(BOX)).keys() if key.startswith("loss")]  # noqa: SIM118
+        assert (terms == ["loss_qvalue"]) == (update % 3 != 0)
+        set_all(loss.critics.parameters(), update + 1)
+        SoftUpdate(loss, tau=1).step()
+        loss.advance()
+        seen += values_of(loss.target_critics)
+    assert seen == moved
+
+
+def test_a_fixed_alpha_is_no_parameter_and_can_be_scheduled():
+    loss = SACLoss(StochasticActor(net(3, 4), BOX), critics(), fixed_alpha=True, alpha_init=0.2)
+    assert "log_alpha" not in dict(loss.named_parameters())
+    for alpha in (0.1, 0.0):
+        loss.alpha = alpha
+        out = loss(transitions(BOX))
+        assert out["alpha"].item() == pytest.approx(alpha)
+        assert "loss_alpha" not in out
+        assert total(out).isfinite()
+
+
+def gaussian():
+    return StochasticActor(net(3, 4), BOX)
+
+
+def chooser(width=3, **options):
+    return QValueActor(net(3, width), CHOICE, **options)
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: SACLoss(gaussian(), critics(1) * 2), ValueError, "listed twice"),
+        (
+            lambda: SACLoss(gaussian(), [ValueOperator(n, BOTH) for n in [net(5, 1)] * 2]),
+            ValueError,
+            "twice",
+        ),
+        (lambda: SACLoss(gaussian(), []), ValueError, "empty"),
+        (lambda: SACLoss(gaussian(), [None]), TypeError, "NoneType"),
+        (lambda: SACLoss(gaussian(), ValueOperator(nn.LazyLinear(1))), ValueError, "lazy"),
+        (lambda: SACLoss(gaussian(), ValueOperator(net(5, 2), BOTH)), ValueError, r"\(16, 2\)"),
+        (lambda: SACLoss(gaussian(), critics(), alpha_init=0), ValueError, "positive"),
+        (lambda: SACLoss(gaussian(), critics(), target_entropy="low"), ValueError, "auto"),
+        (lambda: SACLoss(StochasticActor(net(3, 3), CHOICE), critics()), TypeError, "DiscreteSAC"),
+        (lambda: SACLoss(own_categorical(net(3, 3)), critics()), TypeError, "DiscreteSAC"),
+        (lambda: SACLoss(Actor(net(3, 2), BOX), critics()), TypeError, "stochastic"),
+        (lambda: DiscreteSACLoss(gaussian(), critics()), TypeError, "use SACLoss"),
+        (
+            lambda: DiscreteSACLoss(own_gaussian(net(3, 4), D.Normal), chooser()),
+            TypeError,
+            "SACLoss",
+        ),
+        (lambda: REDQLoss(gaussian(), critics(1)), ValueError, "sub_sample_len"),
+        (lambda: TD3Loss(gaussian(), critics()), TypeError, "deterministic"),
+        (lambda: TD3Loss(own_actor(), critics()), TypeError, "action_spec"),
+        (
+            lambda: TD3Loss(Actor(net(3, 2), BOX), critics(), actor_delay=0),
+            ValueError,
+            "actor_delay",
+        ),
+        (lambda: DDPGLoss(chooser(), *critics(1)), TypeError, "continuous"),
+        (lambda: DDPGLoss(own_actor(), critics()), ValueError, "one critic"),
+        (lambda: DQNLoss(gaussian()), TypeError, "QValueActor"),
+        (lambda: DQNLoss(chooser()), TypeError, "discrete actions"),
+        (lambda: DQNLoss(chooser(6, num_quantiles=2)), TypeError, "needs QRDQNLoss"),
+        (lambda: QRDQNLoss(chooser()), TypeError, "needs DQNLoss"),
+        (lambda: QRDQNLoss(ValueOperator(net(3, 3))), ValueError, "actions and atoms"),
+        (lambda: DistributionalDQNLoss(ValueOperator(net(3, 3))), ValueError, "support"),
+        (lambda: SoftUpdate(nn.Linear(1, 1)), TypeError, "target networks"),
+        (lambda: SoftUpdate(DQNLoss(chooser()), tau=2), ValueError, "tau"),
+        (lambda: HardUpdate(DQNLoss(chooser()), period=0), ValueError, "period"),
+    ],
+)
+def test_bad_input_is_named(build, error, message):
+    with pytest.raises(error, match=message):
+        build()(transitions(BOX))
