@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,11 +77,12 @@ def collate(rows: Sequence[Columns], paths: Iterable[Path], shape: tuple[int, ..
     columns: Columns = {}
     for path in paths:
         values = [row.get(path, ABSENT) for row in rows]
-        kinds = {(v.shape, v.dtype, v.device) if isinstance(v, Tensor) else None for v in values}
-        if len(kinds) == 1 and None not in kinds:
-            columns[path] = torch.stack(values).view((*shape, *values[0].shape))
-        else:
-            columns[path] = objects(map(own, values), shape)
+        # Torch refuses other types, shapes and devices, but would promote another dtype.
+        with suppress(AttributeError, TypeError, RuntimeError):
+            if isinstance(values[0], Tensor) and len({value.dtype for value in values}) == 1:
+                columns[path] = torch.stack(values).view((*shape, *values[0].shape))
+                continue
+        columns[path] = objects(map(own, values), shape)
     return columns
 
 

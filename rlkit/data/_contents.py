@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from tensordict import TensorDict
 
 from rlkit._keys import Path, show
 from rlkit.data._checks import as_array
@@ -62,6 +63,20 @@ class Contents:
     def _check_room(self, columns: Columns, rank: int, frames: list[Frames]) -> None:
         sizes = {show(each.path): each.capacity * each.frame_bytes for each in frames}
         self.storage._check_room({**self.storage._sizes(columns, rank), **sizes})
+
+    def write_step(self, data: TensorDict) -> np.ndarray | None:
+        """Write one step of each env by a shortcut and return the slots, or else do nothing."""
+        ring, shape = self.ring, data.batch_size
+        if ring.linked or self.once or not ring.size or (shape and shape[-1] != 1):
+            return None
+        start, lanes = ring.written % ring.capacity, shape.numel()
+        if not lanes or (lanes > 1 and "time" in data.names[:-1]):
+            return None
+        if not self.storage._put_step(data, start):
+            return None
+        ring.advance(ring.written, lanes, lanes, None)
+        slots = np.arange(start, start + lanes)
+        return slots if len(shape) == 1 else slots.reshape(shape)
 
     def write(self, batch: Batch, slots: np.ndarray, key: Callable[[str], Path]) -> int:
         """Write a batch to the slots that the ring has for it, and count the rows kept."""

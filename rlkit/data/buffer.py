@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit._keys import Key, Keyed, show, to_paths
@@ -41,7 +42,6 @@ class ReplayBuffer(Keyed):
         device: Where samples are delivered; by default they stay on the storage's device.
         prefetch: Samples to read and transform ahead on a thread.
 
-    >>> from tensordict import TensorDict
     >>> from rlkit.data import LazyTensorStorage
     >>> buffer = ReplayBuffer(LazyTensorStorage(4), batch_size=8)
     >>> buffer.extend(TensorDict(step=torch.arange(6), batch_size=[6])).tolist()
@@ -109,7 +109,8 @@ class ReplayBuffer(Keyed):
 
     def add(self, item: Any) -> int:
         """Write one step, or one item of a `ListStorage`, and return its slot."""
-        return int(self._write(_columns.one(item)))
+        slot = self._write_step(item) if type(item) is TensorDict and not item.ndim else None
+        return int(self._write(_columns.one(item)) if slot is None else slot)
 
     def extend(self, data: Any) -> Tensor:
         """Write a batch and return the slots of its rows, in the batch's shape.
@@ -117,7 +118,15 @@ class ReplayBuffer(Keyed):
         A flat batch or a list is one env's steps in order, and `[*envs, time]` those of several.
         Each env continues its episode of the last call, unless the number of envs has changed.
         """
-        return torch.from_numpy(self._write(_columns.many(data)))
+        slots = self._write_step(data) if type(data) is TensorDict and data.batch_size else None
+        return torch.from_numpy(self._write(_columns.many(data)) if slots is None else slots)
+
+    def _write_step(self, data: TensorDict) -> np.ndarray | None:
+        with self._lock:
+            self._settle()
+            if (slots := self._contents.write_step(data)) is not None:
+                self.sampler._written(slots.size)
+        return slots
 
     def _write(self, batch: _columns.Batch) -> np.ndarray:
         if 0 in batch.shape:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit._keys import Path, show
@@ -20,6 +21,7 @@ from rlkit.data import _memory
 from rlkit.data._checks import positive
 from rlkit.data._columns import ABSENT, Batch, Columns, Row, collate, label, objects, own
 from rlkit.data._memory import Block
+from rlkit.data._step_writer import StepWriter
 
 Layout = dict[Path, tuple[torch.Size, torch.dtype]]
 """The shape of one row, and the dtype, of each column."""
@@ -79,6 +81,10 @@ class Storage(ABC):
         """The bytes that the first write or load of such columns allocates."""
         return {}
 
+    def _put_step(self, data: TensorDict, start: int) -> bool:
+        """Try a shortcut for one step of each env. If it does not apply, change nothing."""
+        return False
+
     def _check(self, batch: Batch) -> None:  # noqa: B027
         """Raise if the storage cannot hold these rows."""
 
@@ -118,6 +124,7 @@ class LazyTensorStorage(Storage):
         self._blocks: dict[Path, Block] = {}
         self._layout: Layout | None = None
         self._groups: Groups = {}
+        self._step: StepWriter | None = None
 
     def _check_room(self, sizes: Mapping[str, int]) -> None:
         if self.device.type == "cpu":
@@ -168,6 +175,11 @@ class LazyTensorStorage(Storage):
                     "Call extend(data) for steps in time, or extend(data.unsqueeze(-1)) for one "
                     "step of several envs."
                 )
+
+    def _put_step(self, data: TensorDict, start: int) -> bool:
+        if self._step is None or self._step.shape != data.batch_size:
+            self._step = StepWriter(self._blocks, data.batch_size)
+        return self._step.put(data, start)
 
     def _put(self, slots: slice | np.ndarray, staged: Any) -> None:
         for block, rows in staged:

@@ -186,6 +186,37 @@ def test_a_refused_write_changes_nothing(tensor_storage, sampler, steps, same, o
     same(buffer.state_dict(), before)
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (3, 1), (2, 2, 1)])
+def test_single_steps_are_checked_like_any_batch(steps, same, shape):
+    buffer = ReplayBuffer(LazyTensorStorage(50))
+    good, other = (steps(torch.randint(99, shape)) for _ in "ab")
+    buffer.extend(good)
+    same(buffer[buffer.extend(other)], other)
+    before = buffer.state_dict()
+    for bad in [
+        good.exclude(("next", "done")),
+        good.clone().rename_key_("id", "name"),
+        good.clone().set(("next", "new"), good["id"]),
+        good.clone().set(("next", "reward"), good["next", "reward"].double()),
+        good.clone().set(("next", "reward"), good["next", "reward"][..., 0]),
+        good.clone().set("next", good["id"]),
+        good.clone().set("id", good["next"]),
+        good.clone().set("id", good["id"].to("meta")),
+        good.clone().set("id", good["id"].to_sparse()),
+    ]:
+        with pytest.raises((KeyError, ValueError, TypeError, NotImplementedError)):
+            buffer.extend(bad)
+        same(buffer.state_dict(), before)
+    for reward in [
+        torch.rand(*shape, 1, requires_grad=True),
+        torch.rand(*shape, 3)[..., 1:2],
+        torch.ones(()).expand(*shape, 1),
+        torch.rand(*shape, 1, dtype=torch.complex64).conj().imag,
+    ]:
+        slots = buffer.extend(good.set(("next", "reward"), reward))
+        assert torch.equal(buffer[slots]["next", "reward"], reward)
+
+
 def test_a_refused_first_write_fixes_no_keys(tensor_storage, steps):
     buffer = ReplayBuffer(tensor_storage(4))
     with pytest.raises(NotImplementedError):
