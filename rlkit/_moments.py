@@ -1,9 +1,11 @@
 """Running mean and variance."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlkit._tensordicts import align
+from rlkit._tracing import is_tracing
 
 
 class RunningMoments(nn.Module):
@@ -28,7 +30,10 @@ class RunningMoments(nn.Module):
 
     def update(self, samples: Tensor, mask: Tensor | None = None) -> None:
         """Add `[*batch, *shape]` samples, but none that is non-finite or off in `mask[*batch]`."""
-        samples = samples.detach().reshape(-1, *self.mean.shape).double()
+        samples = samples.detach()
+        if samples.is_cpu and mask is None and not is_tracing() and self._update_plainly(samples):
+            return
+        samples = samples.reshape(-1, *self.mean.shape).double()
         keep = samples.isfinite().reshape(len(samples), -1).all(1)
         if mask is not None:
             keep = keep & mask.reshape(-1)
@@ -44,3 +49,20 @@ class RunningMoments(nn.Module):
         delta = mean - self.mean
         self.var.lerp_(var + (1 - share) * delta.square(), share)
         self.mean.addcmul_(delta, share)
+
+    def _update_plainly(self, samples: Tensor) -> bool:
+        """The same update for finite samples. Where values can be read, it takes far fewer calls."""
+        total, mean, var = self.count, self.mean, self.var
+        delta = samples.double() - mean
+        if 0 in np.isfinite(delta.numpy()).tobytes() or not delta.numel():
+            return False
+        count = delta.numel() // mean.numel()
+        total.fill_(new_total := total.item() + count)
+        share = count / new_total
+        if delta.ndim == mean.ndim:
+            var.lerp_(delta.square().mul_(1 - share), share)
+        else:
+            spread, delta = torch.var_mean(delta.reshape(-1, *mean.shape), 0, correction=0)
+            var.lerp_(spread.addcmul_(delta, delta, value=1 - share), share)
+        mean.add_(delta, alpha=share)
+        return True

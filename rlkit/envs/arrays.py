@@ -17,7 +17,7 @@ from rlkit._keys import Path
 from rlkit._tensordicts import Leaves
 from rlkit.envs.base import EnvBase
 from rlkit.envs.contract import not_finite, out_of_range, take_action
-from rlkit.envs.layout import DONE, TERMINATED, TRUNCATED, EnvSpecs
+from rlkit.envs.layout import DONE, IS_INIT, TERMINATED, TRUNCATED, EnvSpecs
 from rlkit.specs import Bounded, Categorical, Spec
 from rlkit.specs.spaces import numpy_dtype
 
@@ -139,6 +139,47 @@ class ArrayEnv(EnvBase):
             self._now[path] = outcome[path]
         return outcome
 
+    def _play(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
+        simulator, specs = self._simulator, self.specs
+        if specs.action_masks or not actions:
+            return None
+        arrays, steps = simulator.arrays, len(next(iter(actions.values())))
+        terminated, truncated, done = arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE]
+        done[...] = self._now[IS_INIT].numpy(force=True)  # The last step's `done` is `is_init`.
+        tapes = {path: value.numpy(force=True) for path, value in actions.items()}
+        inputs = [(arrays[path], tape) for path, tape in tapes.items()]
+
+        def record(sources: dict[Path, Path]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+            for key, path in sources.items():
+                tapes[key] = np.empty((steps, *arrays[path].shape), arrays[path].dtype)
+            return [(tapes[key], arrays[path]) for key, path in sources.items()]
+
+        before = record({path: path for path in specs._observed} | {IS_INIT: DONE})
+        after = record({("next", *path): path for path in specs._outcome})
+        for step in range(steps):
+            for tape, array in before:
+                tape[step] = array
+            for array, tape in inputs:
+                array[...] = tape[step]
+            simulator.step(None)
+            np.logical_or(terminated, truncated, done)
+            for tape, array in after:
+                tape[step] = array
+            if 1 in (ended := done.tobytes()):
+                if stop_at_end:
+                    steps, done = step + 1, np.zeros_like(done)
+                    break
+                simulator.reset(done[..., 0].copy() if 0 in ended else None)
+        rank = len(self.batch_size)
+        leaves = {p: torch.from_numpy(tape[:steps]).movedim(0, rank) for p, tape in tapes.items()}
+        for path in specs._outcome.keys() & self._sound.keys():
+            for value in (leaves["next", *path], leaves.get(path)):
+                if value is not None and 0 in np.isfinite(value.numpy()).tobytes():
+                    raise not_finite(simulator.name, path, value, rank)
+        self._now.update(self._read(specs._observed))
+        self._now[IS_INIT] = torch.tensor(done, device=self.device)
+        return {path: value.contiguous().to(self.device) for path, value in leaves.items()}
+
     def _read(self, paths: dict[Path, Spec]) -> Leaves:
         arrays, floats = self._simulator.arrays, self._sound
         leaves = {}
@@ -212,6 +253,8 @@ class _Between:
         self.low, self.high = low, high
 
     def __call__(self, values: NDArray[Any]) -> bool:
+        if not values.ndim:
+            return self.low.item() <= values.item() <= self.high.item()
         return 0 not in (values >= self.low).tobytes() and 0 not in (values <= self.high).tobytes()
 
 

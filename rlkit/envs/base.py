@@ -11,7 +11,8 @@ from rlkit._keys import Key, to_key
 from rlkit._tensordicts import build, flatten, groups_of
 from rlkit.envs.dynamics import Dynamics
 from rlkit.envs.layout import IS_INIT, DoneGroup, EnvSpecs
-from rlkit.envs.runner import Policy, Runner, follow, random_actions
+from rlkit.envs.random_actions import allowed, draw_actions
+from rlkit.envs.runner import Policy, Runner, follow
 from rlkit.envs.seeds import check_seed, stream_seed
 from rlkit.envs.state import Stateful, restore_generator, seeded_by_entropy
 from rlkit.specs import Composite, Spec, Unbounded
@@ -160,7 +161,8 @@ class EnvBase(Dynamics):
     def rand_action(self, td: TensorDictBase | None = None) -> TensorDictBase:
         """Write random actions into `td`, or into a new TensorDict. They honour action masks."""
         root = {**self._now, **({} if td is None else flatten(td))}
-        actions = self._build(next(random_actions(self, 1))(root))
+        drawn = {path: values[0] for path, values in draw_actions(self, 1).items()}
+        actions = self._build(allowed(self, drawn, root))
         return actions if td is None else td.update(actions)
 
     def fake_tensordict(self) -> TensorDict:

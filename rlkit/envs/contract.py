@@ -32,21 +32,23 @@ def conform(
     leaves = {}
     for path, spec in specs.items():
         value = given.get(path)
-        if value is None:
+        if type(value) is Tensor:
+            pass
+        elif value is None:
             if path in optional:
                 continue
             raise KeyError(
                 f"{who} gave no {show(path)}, which its specs list: only {show(*given)}."
             )
-        if isinstance(value, bool | int | float):
+        elif isinstance(value, bool | int | float):
             value = torch.full(batch + spec.shape, value, dtype=spec.dtype, device=device)
         elif not isinstance(value, Tensor):
             value = torch.tensor(np.array(value), device=device)
             if torch.can_cast(value.dtype, spec.dtype):
                 value = value.to(spec.dtype)
-        if value.shape != (*batch, *spec.shape):
+        if value.shape != batch + spec.shape:
             raise wrong_shape(who, path, value.shape, batch + spec.shape)
-        if value.dtype != spec.dtype:
+        if value.dtype is not spec.dtype:
             raise ValueError(
                 f"{show(path)} from {who} has dtype {value.dtype} but its spec asks for "
                 f"{spec.dtype}. Convert it, or give the spec that dtype."

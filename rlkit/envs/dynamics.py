@@ -86,6 +86,13 @@ class Dynamics(Stateful):
         self._check_finite(outcome)
         return {path: outcome[path].clone() for path in specs._outcome}
 
+    def _play(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
+        """The `[*batch, time]` transitions of `[time, *batch]` valid actions, or None.
+
+        It is for envs that can do better than `_advance` when no policy has to see each step.
+        """
+        return None
+
     def _source(self) -> "Dynamics":
         """The env under all transforms.
 

@@ -15,6 +15,15 @@ def settle_flags(
 ) -> None:
     """Complete the flags of a step in place. `before` holds the members' flags until now."""
 
+    if (
+        not specs.done_groups
+        and DONE not in outcome
+        and TERMINATED in outcome
+        and TRUNCATED in outcome
+    ):
+        outcome[DONE] = outcome[TERMINATED] | outcome[TRUNCATED]
+        return
+
     def reported(keys: tuple[Path, Path, Path]) -> tuple[Tensor, Tensor]:
         done, terminated, truncated = map(outcome.get, keys)
         if truncated is None:

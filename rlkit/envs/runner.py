@@ -1,7 +1,6 @@
 """The one loop of policy, step and reset, behind `rollout`, `Collector` and `evaluate`."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves, align, build, flatten, groups_of
 from rlkit.envs.layout import DONE, IS_INIT
-from rlkit.specs import OneHot
+from rlkit.envs.random_actions import allowed, draw_actions, random_log_prob
 
 if TYPE_CHECKING:
     from rlkit.envs.base import EnvBase
@@ -24,7 +23,7 @@ Stage = Callable[[Leaves], Leaves]
 
 _SENT, _OUTCOME, _ROOT = "<sent>", "<outcome>", "<root>"  # Prefixes within a stage's results.
 _RUNNER_IDS = count()
-_DRAWN_AT_ONCE = 128
+_CHUNK = 128  # Steps stacked at once. More small tensors alive would slow the garbage collector.
 
 
 class Runner:
@@ -56,35 +55,62 @@ class Runner:
         self, steps: int, random_steps: int = 0, break_when_any_done: bool = False
     ) -> TensorDict:
         """Gather `[*batch, steps]` transitions, the first `random_steps` with random actions."""
-        env = self.env
+        env, batch = self.env, self.env.batch_size
         if not self.in_control():
             env.reset()
             self.carried = {path: torch.zeros_like(value) for path, value in self.carried.items()}
         env._claim()  # If the loop fails, the next run starts afresh.
+        chunks = []
+        for start in range(0, steps, _CHUNK):
+            length = min(_CHUNK, steps - start)
+            randoms = length if self.policy is None else min(length, max(0, random_steps - start))
+            drawn = draw_actions(env, randoms) if randoms else {}
+            chunk = env._play(drawn, break_when_any_done) if self.policy is None else None
+            chunks.append(chunk or self._chunk(length, randoms, drawn, break_when_any_done))
+            if break_when_any_done and chunks[-1]["next", *DONE].any():
+                break
+        env._raise_faults()
+        env._claim(self.id)
+        leaves = chunks[0] if len(chunks) == 1 else _join(torch.cat, chunks, len(batch))
+        shape, names = leaves[IS_INIT].shape[:-1], [*[None] * len(batch), "time"]
+        return build(leaves, shape, self.groups, env.device, names)
+
+    def _chunk(self, steps: int, randoms: int, drawn: Leaves, stop_at_end: bool) -> Leaves:
+        env = self.env
         root = {**env._observe(), **self.carried}
-        draws = random_actions(env, steps if self.policy is None else min(random_steps, steps))
+        actions = {path: values.unbind() for path, values in drawn.items()}
         rows, outcomes = [], []
-        step: Callable[[Leaves], tuple[Leaves, Leaves, Leaves | None]] | None = None
-        for _ in range(steps):
-            draw = next(draws, None)
+        for step in range(steps):
+            after = None
+            if step < randoms:
+                chosen = allowed(env, {path: each[step] for path, each in actions.items()}, root)
+                row = self._explore(root, chosen)
+                outcome = env._advance(row)
             # The first step is eager: it shows what the policy carries and if the env is native.
-            if draw is not None or not self._known or not self.stages:
-                row = self._decide(root) if draw is None else self._explore(root, draw(root))
-                outcome, after = env._advance(row), None
+            elif not (self._known and self.stages):
+                row = self._decide(root)
+                outcome = env._advance(row)
+            elif env._is_native():
+                row = self.stages["whole_step"](root)
+                outcome, after = _pop(row, _OUTCOME), _pop(row, _ROOT)
             else:
-                step = step or (self._step_whole if env._is_native() else self._step_around)
-                row, outcome, after = step(root)
+                row, source = self.stages["act"](root), env._source()
+                sent = _pop(row, _SENT)
+                outcome = source._advance({**row, **sent})
+                outcome = outcome if source is env else self.stages["observe"](outcome)
             rows.append(row)
             outcomes.append(outcome)
-            if break_when_any_done and outcome[DONE].any():
+            if stop_at_end and outcome[DONE].any():
                 root = {IS_INIT: torch.zeros_like(outcome[DONE])}
                 break
             root = after or follow(env, outcome, self._carry(row))
         env._now[IS_INIT] = root.pop(IS_INIT)
         self.carried = {p: value for p, value in root.items() if p not in env.specs._observed}
-        env._raise_faults()
-        env._claim(self.id)
-        return self._stack(rows, outcomes)
+        for path, value in self._carry(rows[0]).items():
+            rows[0].setdefault(path, torch.zeros_like(value))
+        stacked = _join(torch.stack, outcomes, len(env.batch_size))
+        leaves = _join(torch.stack, rows, len(env.batch_size))
+        return leaves | {("next", *path): value for path, value in stacked.items()}
 
     def act(self, root: Leaves) -> Leaves:
         """The policy, then the transforms' actions."""
@@ -107,16 +133,6 @@ class Runner:
             **row,
             **{(part, *p): value for part, leaves in parts for p, value in leaves.items()},
         }
-
-    def _step_whole(self, root: Leaves) -> tuple[Leaves, Leaves, Leaves]:
-        row = self.stages["whole_step"](root)
-        return row, _pop(row, _OUTCOME), _pop(row, _ROOT)
-
-    def _step_around(self, root: Leaves) -> tuple[Leaves, Leaves, None]:
-        row = self.stages["act"](root)
-        sent, source = _pop(row, _SENT), self.env._source()
-        outcome = source._advance({**row, **sent})
-        return row, outcome if source is self.env else self.stages["observe"](outcome), None
 
     def _decide(self, root: Leaves) -> Leaves:
         assert self.policy is not None
@@ -154,29 +170,20 @@ class Runner:
         # The policy's log-probability is that of an action which was not taken.
         for path in row:
             if path[-1].endswith("_log_prob"):
-                row[path] = _random_log_prob(self.env, row, path)
+                row[path] = random_log_prob(self.env, row, path)
         return row
 
     def _carry(self, row: Leaves) -> Leaves:
         return {path[1:]: row[path] for path in row if path[0] == "next"} if self._known else {}
 
-    def _stack(self, rows: list[Leaves], outcomes: list[Leaves]) -> TensorDict:
-        for path, value in self._carry(rows[0]).items():
-            rows[0].setdefault(path, torch.zeros_like(value))
-        batch = self.env.batch_size
-        for row in rows:
-            if row.keys() != rows[0].keys():
-                odd = show(*(row.keys() ^ rows[0].keys()))
-                raise KeyError(
-                    f"The policy wrote {odd} on some steps only. Write it on every step."
-                )
-        leaves = {
-            prefix + path: torch.stack([step[path] for step in steps], len(batch))
-            for prefix, steps in (((), rows), (("next",), outcomes))
-            for path in steps[0]
-        }
-        names = [*[None] * len(batch), "time"]
-        return build(leaves, torch.Size((*batch, len(rows))), self.groups, self.env.device, names)
+
+def _join(join: Callable[[list[Tensor], int], Tensor], parts: list[Leaves], dim: int) -> Leaves:
+    keys = parts[0].keys()
+    for part in parts:
+        if len(part) != len(keys) or part.keys() != keys:
+            odd = show(*(part.keys() ^ keys))
+            raise KeyError(f"The policy wrote {odd} on some steps only. Write it on every step.")
+    return {path: join([part[path] for part in parts], dim) for path in keys}
 
 
 def _pop(leaves: Leaves, prefix: str) -> Leaves:
@@ -197,39 +204,3 @@ def follow(env: "EnvBase", outcome: Leaves, carried: Leaves) -> Leaves:
     root[IS_INIT] = done
     root.update(carried)
     return root
-
-
-def random_actions(env: "EnvBase", steps: int) -> Iterator[Callable[[Leaves], Leaves]]:
-    """For each of `steps` steps, a function from the root to random actions that it allows."""
-    specs, rng = env.specs, env._action_rng
-
-    def choose(actions: Leaves, root: Leaves) -> Leaves:
-        for path, mask in specs.action_masks.items():
-            spec = specs._actions[path]
-            scores = torch.rand(root[mask].shape, generator=rng).to(env.device) + 2 * root[mask]
-            chosen = spec.project(scores if isinstance(spec, OneHot) else scores.argmax(-1))
-            actions[path] = chosen
-        return actions
-
-    for start in range(0, steps, _DRAWN_AT_ONCE):
-        shape = (min(_DRAWN_AT_ONCE, steps - start), *env.batch_size)
-        drawn = {
-            path: spec.rand(shape, generator=rng).to(env.device).unbind()
-            for path, spec in specs._actions.items()
-        }
-        for step in range(shape[0]):
-            yield partial(choose, {path: values[step] for path, values in drawn.items()})
-
-
-def _random_log_prob(env: "EnvBase", row: Leaves, key: Path) -> Tensor:
-    """The log-density of the random actions that the log-probability at `key` stands for."""
-    beside = [path for path in env.specs._actions if path[: len(key) - 1] == key[:-1]]
-    named = [path for path in beside if f"{path[-1]}_log_prob" == key[-1]]
-    total = torch.zeros_like(row[key])
-    for path in named or beside:
-        if path in env.specs.action_masks:
-            terms = -row[env.specs.action_masks[path]].sum(-1).clamp_min(1).log()
-        else:
-            terms = env.specs._actions[path]._rand_log_prob(row[path])
-        total = total + terms.reshape(*total.shape, -1).sum(-1)
-    return total if beside else row[key]

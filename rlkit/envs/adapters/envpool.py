@@ -94,7 +94,9 @@ class PoolSimulator(Simulator):
         envpool = require("envpool", "EnvPoolEnv", "envpool")
         options = {**self.options, "num_envs": num_envs, "batch_size": num_envs, "seed": seeds}
         with warnings.catch_warnings(action="ignore"):
-            return envpool.make_gymnasium(self.name, **options)
+            pool = envpool.make_gymnasium(self.name, **options)
+            pool.observation_space  # noqa: B018  # Built on first use, with the same warning.
+        return pool
 
     def bind(self, arrays: Arrays) -> None:
         super().bind(arrays)
