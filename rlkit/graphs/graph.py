@@ -187,6 +187,8 @@ class Graph:
             # An error from the first eager call is the caller's, and is no reason to fall back.
             first = None if blind else self._rehearse(leaves, static, journal)
             try:
+                if state.scripted:
+                    raise Untraceable(f"{state.scripted} is TorchScript, which hides its state")
                 changed, before = self._count_trace(state), self.compilations
                 expected = []
                 if first:

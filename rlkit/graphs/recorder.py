@@ -93,7 +93,11 @@ class Recorder(TorchDispatchMode):
                 options = {"dtype": result.dtype, "device": result.device}
                 self.record(aten.full.default, ([], number), options, result)
             return result
-        if op is aten._to_copy.default and id(args[0]) in self.literals and not args[0]._version:
+        if (
+            op is aten._to_copy.default
+            and id(args[0]) in self.literals
+            and args[0].untyped_storage()._cdata not in self.written
+        ):
             with _unfaked():  # Move it to its device once: a CUDA graph cannot copy from the host.
                 op, args, kwargs = (
                     aten.clone.default,

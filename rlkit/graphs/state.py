@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from functools import partial
 from itertools import zip_longest
-from operator import getitem, is_
+from operator import attrgetter, getitem, is_
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -29,6 +29,7 @@ _GLOBAL_HOOKS = [
     nn.modules.module._global_forward_pre_hooks,
     nn.modules.module._global_forward_hooks,
 ]
+_hooks_of = attrgetter("_backward_hooks")
 _LARGEST_ARRAY = 1 << 16  # Bytes. Larger NumPy arrays are known by their identity alone.
 
 
@@ -49,6 +50,7 @@ class State:
         self.keys: list[Any] = []
         self.names: list[str] = []
         self.generators: dict[str, Any] = {}
+        self.scripted: str | None = None  # a TorchScript module, whose state is out of sight
         self.lazy = False  # whether some layer is yet to be initialised
         self._tokens: list[tuple[str, Any]] = []
         self._seen: dict[object, tuple[int, object]] = {}
@@ -57,6 +59,7 @@ class State:
         self._arrays: list[tuple[np.ndarray, bytes]] = []
         # The guards: containers compared whole or by length, and entries compared by identity.
         self._empty: list[Any] = []
+        self._unhooked: list[Tensor] = []
         self._whole: tuple[list[Any], list[Any]] = [], []
         self._sized: tuple[list[Any], list[int]] = [], []
         self._same: tuple[list[Any], list[Any], list[Any]] = [], [], []
@@ -83,6 +86,7 @@ class State:
         try:
             return (
                 not any(self._empty)
+                and not any(map(_hooks_of, self._unhooked))
                 and all(map(is_, map(getitem, boxes, keys), values))
                 and self._whole[0] == self._whole[1]
                 and list(map(len, self._sized[0])) == self._sized[1]
@@ -108,13 +112,13 @@ class State:
     def restore(self) -> None:
         """Put back every Python value and what each slot held, but not the tensors' values."""
         for box, copy in self._copies:
-            if isinstance(box, dict):
-                if list(map(id, box)) != list(map(id, copy)):
-                    box.clear()
-                box.update(copy)
-            else:
+            if list(map(id, box)) != list(map(id, copy)):
                 box.clear()
-                (box.update if isinstance(box, set) else box.extend)(copy)
+                if not isinstance(box, dict):
+                    (box.update if isinstance(box, set) else box.extend)(copy)
+            for key, value in copy.items() if isinstance(box, dict) else ():
+                if key not in box or box[key] is not value:
+                    box[key] = value
         for box, key, value in self._entries:
             if box[key] is not value:
                 box[key] = value
@@ -140,6 +144,9 @@ class State:
             return "same as", self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value
         if getattr(kind, "_graph_opaque", False):
+            return Same(value)
+        if isinstance(value, torch.jit.ScriptModule):
+            self.scripted = name
             return Same(value)
         if isinstance(value, dict):
             self._container(name + "[", value, list(value))
@@ -269,6 +276,10 @@ class State:
             guard = is_weight(value)  # A tied weight has one slot, and must stay tied.
             if guard:
                 self._seen[id(value)] = len(self._seen), value
+                if _hooks_of(value):
+                    self._pending.append((f"the hooks of {name}", _hooks_of(value)))
+                else:
+                    self._unhooked.append(value)
         if guard:
             for column, item in zip(self._same, (box, key, value), strict=True):
                 column.append(item)

@@ -3,6 +3,7 @@
 import itertools
 import random
 import warnings
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -150,6 +151,32 @@ def test_it_gives_up_on_shapes_that_keep_changing():
     with pytest.warns(RuntimeWarning, match="shapes or keys of its inputs keep changing"):
         sums = [graph({X: torch.ones(n)})[Y] for n in range(50)]
     assert sums == list(range(50))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_runs_eagerly():
+    net, x = torch.jit.script(nn.Linear(3, 2)), torch.ones(3)
+    with pytest.warns(RuntimeWarning, match="is TorchScript"):
+        assert torch.equal(Graph(lambda t: {Y: net(t[X])}, watch=[net])({X: x})[Y], net(x))
+
+
+def test_every_kind_of_python_state_sees_each_call_once():
+    calls, counter, recent, array = 0, Counter(a=1), deque([0], maxlen=9), np.zeros(1)
+    names = {0}
+
+    def fn(leaves):
+        nonlocal calls
+        calls += 1
+        counter.update("ab")
+        recent.append(calls)
+        names.add(len(names))
+        array[0] += 1
+        return leaves
+
+    with pytest.warns(RuntimeWarning, match="on every call"):
+        Graph(fn, watch=[fn])({})
+    assert (calls, counter, list(recent)) == (1, {"a": 2, "b": 1}, [0, 1])
+    assert (names, array[0]) == ({0, 1}, 1)
 
 
 def test_leaves_must_be_tensors():

@@ -138,7 +138,7 @@ def test_a_global_hook_takes_effect():
         assert graph({X: x})[Y].tolist() == [3, 3]
 
 
-def test_freezing_a_weight_takes_effect():
+def test_hooking_or_freezing_a_weight_takes_effect():
     net = nn.Linear(2, 1)
 
     def fn(leaves):
@@ -146,6 +146,9 @@ def test_freezing_a_weight_takes_effect():
         return {Y: sum(g.sum() for g in torch.autograd.grad(net(leaves[X]).sum(), trained))}
 
     graph = Graph(fn, watch=[net], compile="strict")
+    assert graph({X: torch.ones(2)})[Y] == 3
+    with net.bias.register_hook(lambda gradient: gradient * 5):
+        assert graph({X: torch.ones(2)})[Y] == 7
     assert graph({X: torch.ones(2)})[Y] == 3
     net.weight.requires_grad_(False)
     assert graph({X: torch.ones(2)})[Y] == 1

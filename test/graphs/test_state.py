@@ -226,6 +226,20 @@ def test_a_lazy_layer_is_initialised_once_as_it_is_eagerly():
     assert graph.compiled
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_literal_starts_afresh_on_each_call(mode):
+    def fn(leaves):
+        literal = torch.tensor([1.0, 2.0])
+        literal[1:].add_(leaves[X])
+        return {Y: literal.double(), Z: torch.tensor([3, 4]).double()}
+
+    graph = strict(fn)
+    with mode():
+        for x in (10.0, 20.0):
+            out = graph({X: torch.tensor(x)})
+            assert (out[Y].tolist(), out[Z].tolist()) == ([1, 2 + x], [3, 4])
+
+
 def test_only_the_trace_is_told_that_it_is_one():
     seen = set()
 
