@@ -15,7 +15,7 @@ from torch import nn
 from rlkit import objectives
 from rlkit.modules import MLP, Actor, EnsembleMLP, QValueActor, StochasticActor, ValueOperator
 from rlkit.specs import Bounded, Categorical
-from rlkit.training.learner import Learner
+from rlkit.training import Learner
 
 OBSERVATIONS, ACTIONS, ATOMS = 17, 6, 51
 BOX, CHOICE = Bounded(-1.0, 1.0, (ACTIONS,)), Categorical(ACTIONS)

@@ -58,16 +58,14 @@ class GaussianHead(Head):
             self.layout = f"{size} means; without log_std_init=, log-stds too"
 
     def forward(self, params: Tensor, mask: Tensor | None) -> Distribution:
-        loc, log_std, dims = params, self.log_std, len(self.event)
+        log_std: Tensor | None = self.log_std
         if log_std is None:
-            loc, raw = params.chunk(2, -1)
-            scale = self._shaped(raw).clamp(*self.log_std_range).exp()
-        else:
-            scale = log_std.exp()
-        bounds = self.bounds
+            params, raw = params.chunk(2, -1)
+            log_std = self._shaped(raw).clamp(*self.log_std_range)
+        loc, scale, dims, bounds = self._shaped(params), log_std.exp(), len(self.event), self.bounds
         if bounds is None:
-            return Normal(self._shaped(loc), scale, event_dims=dims)
-        return TanhNormal(self._shaped(loc), scale, bounds.low, bounds.high, event_dims=dims)
+            return Normal(loc, scale, event_dims=dims, log_scale=log_std)
+        return TanhNormal(loc, scale, bounds.low, bounds.high, event_dims=dims, log_scale=log_std)
 
     def _shaped(self, flat: Tensor) -> Tensor:
         return flat if len(self.event) == 1 else flat.reshape(flat.shape[:-1] + self.event)

@@ -65,36 +65,43 @@ def _sum(x: Tensor, event_dims: int) -> Tensor:
 
 
 class Normal(Distribution):
-    """Independent Gaussians.
+    """Independent Gaussians. A caller that has `log_scale` at hand can spare its computation.
 
     >>> Normal(torch.zeros(2), torch.ones(2)).log_prob(torch.zeros(2))
     tensor(-1.8379)
     """
 
-    def __init__(self, loc: Tensor, scale: Tensor, *, event_dims: int = 1) -> None:
+    def __init__(
+        self, loc: Tensor, scale: Tensor, *, event_dims: int = 1, log_scale: Tensor | None = None
+    ) -> None:
         self.loc, self.scale, self.event_dims = loc, scale, event_dims
+        self.log_scale = scale.log() if log_scale is None else log_scale
 
     def draw(self, random: bool = True) -> tuple[Tensor, Tensor]:
-        loc = self.loc
-        make = torch.randn if random else torch.zeros
-        noise = make(loc.shape, dtype=loc.dtype, device=loc.device)
-        return torch.addcmul(loc, self.scale, noise), self._score(noise)
+        action, each = self._draw(random)
+        return action, _sum(each, self.event_dims)
 
     def log_prob(self, value: Tensor) -> Tensor:
         _check_action(value, self.loc.shape)
-        return self._score((value - self.loc) / self.scale)
+        return _sum(self._score((value - self.loc) / self.scale), self.event_dims)
 
     def entropy(self) -> Tensor:
-        each = self.scale.log() + (0.5 + _HALF_LOG_2PI)
+        each = self.log_scale + (0.5 + _HALF_LOG_2PI)
         return _sum(each.expand_as(self.loc), self.event_dims)
 
     def kl(self, other: "Normal") -> Tensor:
         ratio, shift = self.scale / other.scale, (self.loc - other.loc) / other.scale
         return _sum(0.5 * (ratio.square() + shift.square() - 1) - ratio.log(), self.event_dims)
 
+    def _draw(self, random: bool) -> tuple[Tensor, Tensor]:
+        loc = self.loc
+        make = torch.randn if random else torch.zeros
+        noise = make(loc.shape, dtype=loc.dtype, device=loc.device)
+        return torch.addcmul(loc, self.scale, noise), self._score(noise)
+
     def _score(self, noise: Tensor) -> Tensor:
-        each = torch.addcmul(-_HALF_LOG_2PI - self.scale.log(), noise, noise, value=-0.5)
-        return _sum(each, self.event_dims)
+        """The log-density of each element, from its standardised value."""
+        return torch.addcmul(-_HALF_LOG_2PI - self.log_scale, noise, noise, value=-0.5)
 
 
 class TanhNormal(Distribution):
@@ -115,8 +122,9 @@ class TanhNormal(Distribution):
         high: float | Tensor = 1.0,
         *,
         event_dims: int = 1,
+        log_scale: Tensor | None = None,
     ) -> None:
-        self.normal = Normal(loc, scale, event_dims=event_dims)
+        self.normal = Normal(loc, scale, event_dims=event_dims, log_scale=log_scale)
         self.low, self.high = (
             bound.to(loc.dtype) if isinstance(bound, Tensor) else loc.new_full((), bound)
             for bound in (low, high)
@@ -127,9 +135,8 @@ class TanhNormal(Distribution):
 
     def draw_with_pre_tanh(self, random: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         """As `draw`, followed by the value before the tanh."""
-        pre_tanh, log_prob = self.normal.draw(random)
-        action = squash(pre_tanh, self.low, self.high)
-        return action, log_prob - self._log_slope(pre_tanh), pre_tanh
+        pre_tanh, each = self.normal._draw(random)
+        return squash(pre_tanh, self.low, self.high), self._correct(each, pre_tanh), pre_tanh
 
     def log_prob(self, value: Tensor, pre_tanh: Tensor | None = None) -> Tensor:
         """The log-probability of an action, which is finite at the bounds too.
@@ -142,20 +149,22 @@ class TanhNormal(Distribution):
         if pre_tanh is not None:
             error = (squash(pre_tanh.to(span.dtype), self.low, self.high) - value).abs()
             inverted = pre_tanh.where(error <= 1e-5 * span + 1e-6 * value.abs(), inverted)
-        return self.normal.log_prob(inverted) - self._log_slope(inverted)
+        normal = self.normal
+        return self._correct(normal._score((inverted - normal.loc) / normal.scale), inverted)
 
     def kl(self, other: "TanhNormal") -> Tensor:
         return self.normal.kl(other.normal)
 
-    def _log_slope(self, pre_tanh: Tensor) -> Tensor:
-        twice = 2 * pre_tanh
-        each = torch.sub(twice + (2 * (self.high - self.low)).log(), F.softplus(twice), alpha=2)
+    def _correct(self, each: Tensor, u: Tensor) -> Tensor:
+        """Subtract the logarithm of the slope: `log(2 span) + 2 u - 2 softplus(2 u)`."""
+        span = self.high - self.low
+        each = (each - (span + span).log()).add(u, alpha=-2).add(F.softplus(u, beta=2), alpha=4)
         return _sum(each, self.normal.event_dims)
 
 
 def squash(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """`tanh(x)` rescaled to the bounds, in a form that rounding cannot push beyond them."""
-    return torch.lerp(low, high, (2 * x).sigmoid())
+    return torch.lerp(low, high, (x + x).sigmoid())
 
 
 class MaskedCategorical(Distribution):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key, Path, show, to_path
 from rlkit._tensordicts import entries, read, unchecked
+from rlkit._tracing import is_tracing
 from rlkit.modules import Distribution, StochasticActor
 from rlkit.modules.exploration import Exploration
 
@@ -17,12 +18,12 @@ from rlkit.modules.exploration import Exploration
 def scratch(td: TensorDictBase, named: bool = True) -> TensorDict:
     """A copy of `td` that shares its tensors, for a module to write into.
 
-    Without its dimension names, a recurrent module takes one step from each row.
+    Only the root keeps its dimension names. Without them, a recurrent module takes one step.
     """
-    content = {
-        name: scratch(value, named) if isinstance(value, TensorDictBase) else value
-        for name, value in entries(td).items()
-    }
+    content = dict(entries(td))
+    for name, value in entries(td).items():
+        if type(value) is not Tensor and isinstance(value, TensorDictBase):
+            content[name] = scratch(value, named=False)
     names = td.names if named and "time" in td.names else None
     if names and torch.compiler.is_dynamo_compiling():
         return TensorDict(content, td.batch_size, device=td.device, names=names)
@@ -31,7 +32,6 @@ def scratch(td: TensorDictBase, named: bool = True) -> TensorDict:
 
 def next_inputs(module: nn.Module, batch: TensorDictBase) -> TensorDict:
     """A scratch copy of "next" to call `module` on, with its own recurrent state if it has one."""
-    read(batch, "next")
     stages = list(flat_stages(module))
     while stages and not any(key[0] == "next" for key in out_keys(stages[-1])):
         stages.pop()
@@ -39,7 +39,8 @@ def next_inputs(module: nn.Module, batch: TensorDictBase) -> TensorDict:
         batch = scratch(batch)
         for stage in stages:
             batch = stage(batch)
-    return scratch(batch.get("next"), named=False)
+    after: Any = read(batch, "next")
+    return scratch(after, named=False)
 
 
 def out_keys(module: Any) -> list[Path]:
@@ -69,8 +70,18 @@ def evaluate(module: nn.Module, inputs: TensorDictBase, key: Path, frozen: bool 
 
 
 def _call_frozen(module: nn.Module, inputs: TensorDictBase) -> TensorDictBase:
-    weights = {name: weight.detach() for name, weight in module.named_parameters()}
-    return torch.func.functional_call(module, weights, (inputs,))
+    weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
+    if is_tracing() or not all(weight.is_leaf for weight in weights.values()):
+        detached = {name: weight.detach() for name, weight in weights.items()}
+        return torch.func.functional_call(module, detached, (inputs,))
+    # Eagerly, swapping the weights out would cost as much as a small network's whole call.
+    try:
+        for weight in weights.values():
+            weight.requires_grad = False
+        return module(inputs)
+    finally:
+        for weight in weights.values():
+            weight.requires_grad = True
 
 
 def flat_stages(module: Any) -> Iterator[Any]:

@@ -67,10 +67,12 @@ class Critics(nn.ModuleList):
                 inputs.set(key, value)
             key = value_key(critic, rows.owner.key("state_action_value"))
             value = evaluate(critic, inputs, key, frozen)
-            columns += [rows.fit(q, key) for q in (value.unbind(-2) if members else [value])]
+            if members and value.shape[-1] == 1:
+                value = value.squeeze(-1)
+            columns.append(rows.spread(value, key, members or 1))
             if first:
-                return columns[0].unsqueeze(-1)
-        return torch.stack(columns, -1)
+                return columns[0][..., :1] if members else columns[0]
+        return torch.cat(columns, -1) if len(columns) > 1 else columns[0]
 
     def tabulate(self, rows: Rows, n: int, *, at_next: bool = False) -> Tensor:
         """The values of all `n` discrete actions, as `[*rows, critics, n]`."""

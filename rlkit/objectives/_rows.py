@@ -63,16 +63,20 @@ class Rows:
 
     def fit(self, column: Tensor, key: Key) -> Tensor:
         """A `[*rows, 1]` or `[*batch, 1]` tensor that came from `key`, as `[*rows]`."""
+        return self.spread(column, key, 1).squeeze(-1)
+
+    def spread(self, column: Tensor, key: Key, width: int) -> Tensor:
+        """A `[*rows, width]` or `[*batch, width]` tensor that came from `key`, as the former."""
         lead = column.shape[:-1]
-        if column.shape[-1:] == (1,):
+        if column.shape[-1:] == (width,):
             if lead == self.shape:
-                return column.squeeze(-1)
+                return column
             if len(lead) >= self.batch.ndim and lead == self.shape[: len(lead)]:
                 ones = (1,) * (len(self.shape) - len(lead))
-                return column.reshape((*lead, *ones)).expand(self.shape)
+                return column.reshape((*lead, *ones, width)).expand((*self.shape, width))
         raise ValueError(
             f"{show(key)} has shape {tuple(column.shape)}, but the batch needs "
-            f"{(*self.shape, 1)}. Rewards, flags, values and advantages end in a singleton "
+            f"{(*self.shape, width)}. Rewards, flags, values and advantages end in a singleton "
             "dimension, and agents live in a group with its own batch size, named by set_keys."
         )
 

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key, show
+from rlkit._keys import Key, show, to_key
 from rlkit._tensordicts import align, read
 from rlkit.objectives._rows import ROW_KEYS, STEP_KEYS, Rows
 from rlkit.objectives.base import LossModule, distance, distance_name, outputs
@@ -59,9 +59,10 @@ class OffPolicyLoss(LossModule):
     def _td_target(self, rows: Rows, next_value: Tensor) -> Tensor:
         """`r + γ next_value` unless terminated, for `next_value[*rows, ...]`."""
         reward, ended = rows.column("reward", ("next",)), rows.flag("terminated")
-        next_value = next_value.masked_fill(align(ended, next_value), 0.0)
-        discount = align(rows.discount(self.gamma), next_value)
-        return rows.clean(torch.addcmul(align(reward, next_value), discount, next_value))
+        discount = rows.discount(self.gamma)
+        if next_value.ndim > reward.ndim:
+            reward, ended, discount = (align(x, next_value) for x in (reward, ended, discount))
+        return rows.clean(torch.where(ended, reward, torch.addcmul(reward, discount, next_value)))
 
     def _regress(self, rows: Rows, values: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of `values[*rows, critics]`, summed over critics, and each row's mean error."""
@@ -82,7 +83,9 @@ class OffPolicyLoss(LossModule):
         return rows.mean(losses * align(weight, losses).to(losses.dtype))
 
     def _outputs(self, rows: Rows, td_error: Tensor, **entries: Any) -> TensorDict:
-        return outputs(**entries).set(self.key("priority"), rows.per_step(td_error.detach()))
+        return outputs(**entries).set(
+            to_key(self.key("priority")), rows.per_step(td_error.detach())
+        )
 
     def _action_index(self, rows: Rows, n: int) -> Tensor:
         """The stored choice among `n` actions, as an index whether or not it is one-hot."""

@@ -69,7 +69,7 @@ class SoftUpdate(TargetUpdater):
     def _move(self) -> None:
         tau = self.tau
         for online, target in zip(self._online, self._target, strict=True):
-            target.lerp_(online, tau.to(target.dtype))
+            target.lerp_(online, tau)
         for source, copy in self._buffer_pairs():
             copy.copy_(source)
 

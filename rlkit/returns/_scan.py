@@ -38,11 +38,11 @@ def reverse_scan(
 
     def array(x: Number) -> np.ndarray:
         if isinstance(x, Tensor) and x.ndim:
-            return np.ascontiguousarray(x.numpy(force=True)).reshape(shape)
-        return np.array(float(x), ndmin=3)
+            return x.numpy(force=True).ravel()
+        return np.array([float(x)])
 
-    out = torch.empty(gain.shape, dtype=torch.promote_types(gain.dtype, bootstrap.dtype))
-    scan(*map(array, (out, gain, bootstrap, done, terminated, gamma, trace)), float(keep))
+    out = gain.new_empty(gain.shape, dtype=torch.promote_types(gain.dtype, bootstrap.dtype))
+    scan(*map(array, (out, gain, bootstrap, done, terminated, gamma, trace)), float(keep), shape)
     return out
 
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from rlkit import objectives
 from rlkit.objectives import HardUpdate, LossModule, SoftUpdate
-from rlkit.training.learner import Learner
+from rlkit.training import Learner
 
 
 def leaves(td):
@@ -102,8 +102,15 @@ def test_bfloat16_autocast_stays_close(name, make_case, recurrent):
     case = make_case(name, recurrent=recurrent)
     batch = case.batch(16, 4)
     with torch.autocast("cpu", torch.bfloat16):
-        out, _ = case.run(batch)
-    expected, _ = case.run(batch)
+        out, gradients = case.run(batch)
+    expected, exact = case.run(batch)
+    assert all(gradient.any() for gradient in gradients)
+    assert (
+        torch.cosine_similarity(
+            *(torch.cat([g.flatten() for g in x]) for x in (gradients, exact)), 0
+        )
+        > 0.98
+    )
     for key in (key for key in expected if key.startswith("loss")):
         assert_close(out[key], expected[key], atol=0.03, rtol=0.03)
 

@@ -16,7 +16,7 @@ from rlkit import objectives
 from rlkit.modules import Actor, QValueActor, StochasticActor, ValueOperator
 from rlkit.objectives import SoftUpdate
 from rlkit.specs import Bounded, Categorical
-from rlkit.training.learner import Learner
+from rlkit.training import Learner
 
 BOX, CHOICE = Bounded(-1.0, 1.0, (1,)), Categorical(2)
 ends = pytest.mark.parametrize(("terminates", "values"), [(True, [1.5, 1.0]), (False, [2.0, 2.0])])
