@@ -5,14 +5,15 @@ import pickle
 import socket
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-_HEADER = struct.Struct("<Q32s")  # The length of the body, and the subject.
+_HEADER = struct.Struct("<Q56p")  # The length of the body, and the subject.
 
 Classes = dict[int, type]
 """Classes that both ends have, by their id in the parent."""
@@ -22,7 +23,9 @@ class Channel:
     """One end of a connection. A message is a short subject and a body, which may be empty."""
 
     def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(None)
         self.socket = connection
+        self.timeout: float | None = None  # For bodies, whose transfer needs the other end awake.
         self.know({})
 
     def know(self, classes: Classes) -> None:
@@ -38,12 +41,27 @@ class Channel:
         """Send one message."""
         self.socket.sendall(_HEADER.pack(len(body), subject.encode()))
         if body:
-            self.socket.sendall(body)
+            with self._limited():
+                self.socket.sendall(body)
 
     def receive(self) -> tuple[str, bytes]:
         """Wait for one message. Raises `EOFError` or `OSError` if the other end has gone."""
-        size, subject = _HEADER.unpack(self._read(_HEADER.size))
-        return subject.rstrip(b"\0").decode(), self._read(size) if size else b""
+        header = self.socket.recv(_HEADER.size)
+        if len(header) < _HEADER.size:
+            header += self._read(_HEADER.size - len(header))
+        size, subject = _HEADER.unpack(header)
+        body = b""
+        if size:
+            with self._limited():
+                body = self._read(size)
+        return subject.decode(), body
+
+    @contextmanager
+    def _limited(self) -> Iterator[None]:
+        """Apply the timeout. Left on, it would double the system calls of an empty message."""
+        self.socket.settimeout(self.timeout)
+        yield
+        self.socket.settimeout(None)
 
     def _read(self, size: int) -> bytes:
         parts = []

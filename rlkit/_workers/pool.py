@@ -1,5 +1,6 @@
 """The parent's side: send commands to workers, and wait for them without missing a death."""
 
+import math
 import os
 import selectors
 import signal
@@ -179,9 +180,9 @@ class Pool:
             raise RuntimeError("These workers belong to the process that this one was forked from.")
 
     def _set_timeout(self, timeout: float | None) -> None:
-        self._timeout = timeout if timeout and timeout < 1e6 else None
+        self._timeout = timeout or math.inf
         for channel in self._channels:
-            channel.socket.settimeout(self._timeout)
+            channel.timeout = self._timeout if self._timeout < 1e6 else None
 
     def _encode(self, index: int, method: str, args: tuple[Any, ...]) -> bytes:
         try:
@@ -206,11 +207,10 @@ class Pool:
         self._torn = False
 
     def _wait(self) -> None:
-        """Sleep until a worker answers, dies or runs out of time."""
-        oldest, left = next(iter(self._due)), None
-        if self._timeout is not None:
-            left = self._due[oldest] + self._timeout - time.monotonic()
-        events = self._selector.select(left)
+        """Sleep until a worker answers, dies or runs out of time, or for half a second."""
+        oldest = next(iter(self._due))
+        left = self._due[oldest] + self._timeout - time.monotonic()
+        events = self._selector.select(min(left, 0.5))  # Ctrl-C does not end a wait on Windows.
         self._torn = True
         for key, _ in events:
             index = key.data
@@ -221,7 +221,7 @@ class Pool:
             except (EOFError, ConnectionError, TimeoutError) as error:
                 self._fail(index, hung=isinstance(error, TimeoutError))
             del self._due[index]
-        if left is not None and left <= 0 and oldest in self._due:
+        if left <= 0 and oldest in self._due:
             self._fail(oldest, hung=True)
         self._torn = False
 

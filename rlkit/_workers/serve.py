@@ -1,7 +1,6 @@
 """A worker's life: make one object, call its methods on request, and close it."""
 
 import faulthandler
-import os
 import random
 import socket
 import traceback
@@ -32,7 +31,6 @@ def serve(connection: socket.socket, inherited: tuple[Builder, Classes] | None =
     torch.set_grad_enabled(True)
     seed_globals(np.random.SeedSequence())
     faulthandler.enable(2)
-    connection.settimeout(None)
     worker = _Worker(Channel(connection), inherited)
     try:
         with suppress(EOFError, ConnectionError):
@@ -105,9 +103,6 @@ class _Worker:
         build, classes = self.inherited or loads(code)
         self.channel.know(classes)
         self.target = build(self.note)
-        # A worker that is woken must not take the core of a parent that has others to wake.
-        with suppress(AttributeError, OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     def encode(self, subject: str, result: object) -> bytes:
         try:

@@ -108,6 +108,7 @@ class Workers(Simulator):
     ) -> None:
         self.rows = rows
         self.astray = False  # Whether a command stopped halfway, with only some envs moved on.
+        self.bare = False  # Whether the envs are known to have no transforms, which outlasts them.
         registry = {} if start_method == "fork" else gym_registry()
         self.pool = Pool(
             [partial(WorkerMembers, factories[own], own.start, registry) for own in rows],
@@ -178,7 +179,9 @@ class Workers(Simulator):
             self.pool.call("scoring", on)
 
     def transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
-        return self.pool.call("transforms", workers=[0])[0]
+        found = [] if self.bare else self.pool.call("transforms", workers=[0])[0]
+        self.bare = not found
+        return found
 
     def get_state(self) -> list[Any]:
         self._refuse_astray()

@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 import torch
 
+from rlkit.collectors import Collector
 from rlkit.envs import (
     EnvBase,
     GymEnv,
+    ParallelEnv,
     RewardSum,
     SerialEnv,
     StepCounter,
@@ -23,9 +25,10 @@ from rlkit.envs import (
     VecNorm,
     check_env_specs,
 )
-from rlkit.envs.parallel import ParallelEnv
 from rlkit.envs.state import scoring
+from rlkit.modules import MLP, StochasticActor
 from rlkit.specs import Bounded, Composite, Unbounded
+from rlkit.training import load, save
 
 forked = partial(ParallelEnv, num_workers=2, start_method="fork")
 cartpole = partial(GymEnv, "CartPole-v1")
@@ -197,6 +200,25 @@ def test_modes_and_transforms_reach_across_the_workers():
             assert env.call("training") == [False, False]
         assert env.call("training") == [True, True]
         assert env.eval().call("training") == [False, False]
+
+
+def test_a_collector_runs_it_and_gives_its_policy_after_the_close(tmp_path):
+    actor = StochasticActor(MLP(4, 2, [8]), cartpole().action_spec)
+
+    def collect(batch):
+        torch.manual_seed(0)
+        with TransformedEnv(batch, VecNorm(["observation"])) as env:
+            env.set_seed(0)
+            collector = Collector(env, actor, frames_per_batch=90, total_frames=180)
+            data = torch.cat(list(collector), -1)
+            save(tmp_path / type(batch).__name__, env=env)
+            load(tmp_path / type(batch).__name__, env=env)
+        return data, collector.inference_policy()(cartpole().reset(seed=0))
+
+    for ours, theirs in zip(
+        collect(forked(3, cartpole)), collect(SerialEnv(3, cartpole)), strict=True
+    ):
+        assert_equal(ours, theirs)
 
 
 def test_a_transform_that_cannot_be_pickled_still_runs():

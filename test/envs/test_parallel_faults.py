@@ -17,8 +17,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit.envs import GymEnv, StepCounter, TransformedEnv
-from rlkit.envs.parallel import ParallelEnv
+from rlkit.envs import GymEnv, ParallelEnv, StepCounter, TransformedEnv
 from rlkit.envs.state import scoring
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -207,6 +206,35 @@ def test_ctrl_c_in_mid_step_spares_the_workers_and_asks_for_a_reset():
         signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.parametrize("trials", [10, slow(300)])
+def test_an_interrupt_at_any_moment_leaves_the_env_in_step_or_closed(trials):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    env, previous = batch(), signal.signal(signal.SIGALRM, interrupt)
+    try:
+        for delay in np.random.default_rng(0).uniform(1e-5, 3e-3, trials):
+            td = env.rand_action(env.reset())
+            with suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                for _ in range(200):  # Python drops an interrupt that comes in a destructor.
+                    env.step(td.copy())
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            try:
+                seen = env.step(td.copy())["next", "observation"]
+                assert seen.flatten().tolist() == [env.call("count")[0].item()] * 6
+            except RuntimeError as error:
+                if "Reset all" in str(error):
+                    assert env.rollout(2)["next", "observation"].flatten().tolist() == [1, 2] * 6
+                elif "closed, because a message" in str(error):
+                    env = batch()
+                else:
+                    raise
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+        env.close()
+
+
 def test_close_closes_each_env_once_and_frees_the_memory(tmp_path):
     def record():
         with (tmp_path / "closed").open("a") as file:
@@ -247,8 +275,7 @@ def test_a_fork_of_the_program_can_neither_use_nor_close_the_workers():
 
 SCRIPT = """
 import ctypes, multiprocessing, os, sys, torch
-from rlkit.envs import EnvBase
-from rlkit.envs.parallel import ParallelEnv
+from rlkit.envs import EnvBase, ParallelEnv
 from rlkit.specs import Bounded, Unbounded
 
 START = 7.0
