@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Key, Keyed, Path, show
-from rlkit._tensordicts import align, read
+from rlkit._tensordicts import align, groups_of, read
 
 ROW_KEYS: dict[str, Key] = {"active": "active", "mask": "mask"}
 STEP_KEYS: dict[str, Key] = {name: name for name in ("reward", "done", "terminated", "discount")}
@@ -40,6 +40,11 @@ class Rows:
         for column in like:
             if column.ndim - 1 > len(self.shape) and column.shape[-1] == 1:
                 self.shape = column.shape[:-1]
+                # Per-agent values under a root key still obey their group's flags.
+                tail, groups = self.shape[batch.ndim :], groups_of(batch).items()
+                fitting = [p for p, dims in groups if dims == tail and p[0] != "next"]
+                tops = [p for p in fitting if p[:-1] not in fitting]
+                self.group = tops[0] if len(tops) == 1 else self.group
         self.valid = self._valid()
 
     def _valid(self) -> Tensor | None:

@@ -180,6 +180,13 @@ def test_each_agent_gets_the_gae_of_its_own_trajectory(
         assert_close(own["advantage"], returns.gae(**inputs, gamma=0.9, lmbda=0.8)[0])
 
 
+def test_per_agent_values_under_root_keys_obey_the_groups_flags():
+    batch, critic = team(), ValueOperator(net(1), [("agents", "observation")])
+    batch["agents", "active"] = torch.rand(3, 3, 3, 1) < 0.7
+    named = GAE(value_network=critic).set_keys(advantage=("agents", "advantage"))(batch.clone())
+    assert_close(GAE(value_network=critic)(batch)["advantage"], named["agents", "advantage"])
+
+
 @pytest.mark.parametrize("central", [False, True])
 def test_mappo_equals_ppo_on_the_active_agents_rows(central):
     spec = Composite(agents=Composite(action=Categorical(4, (3,)), shape=(3,)))
