@@ -6,6 +6,7 @@ import os
 import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -148,7 +149,7 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
     header = json.dumps(layout).encode()
     header += b" " * (-len(header) % 8)
     header = len(header).to_bytes(8, "little") + header
-    checksum = zlib.crc32(header)
+    checksum, handed = zlib.crc32(header), 0
     # Going through a private chunk keeps checksum and file in step if a thread edits a tensor.
     chunk = torch.empty(_CHUNK, dtype=torch.uint8, device="cpu")
     with file.open("xb") as stream:
@@ -160,6 +161,11 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
                 data = raw.numpy().data
                 checksum = zlib.crc32(data, checksum)
                 stream.write(data)
+                if stream.tell() - handed > 8 * _CHUNK and hasattr(os, "posix_fadvise"):
+                    # Starts the disk on these bytes now, so that fsync has little to wait for.
+                    with suppress(OSError):
+                        os.posix_fadvise(stream.fileno(), handed, 0, os.POSIX_FADV_DONTNEED)
+                    handed = stream.tell()
         stream.flush()
         os.fsync(stream.fileno())
     return {"bytes": len(header) + end, "crc32": checksum}

@@ -58,6 +58,12 @@ def test_time_is_the_named_dimension_or_else_the_last(storage, steps):
         assert buffer.sample()["id"].unique(dim=0).tolist() == ids.view(4, 3).tolist()
 
 
+def test_one_env_with_time_first_is_not_mistaken_for_one_step(steps):
+    buffer = ReplayBuffer(LazyTensorStorage(9))
+    buffer.add(steps(0))
+    assert buffer.extend(steps([[1], [2]]).refine_names("time", None)).tolist() == [[1, 2]]
+
+
 def test_seeds(sampler, steps):
     def draw(seed):
         buffer = ReplayBuffer(LazyTensorStorage(50), sampler(), 20, seed=seed)
