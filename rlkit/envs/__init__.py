@@ -1,5 +1,6 @@
 """Envs, batches of them, and transforms."""
 
+from rlkit.envs.adapters.as_gymnasium import as_gymnasium
 from rlkit.envs.adapters.envpool import EnvPoolEnv
 from rlkit.envs.adapters.gym import GymEnv
 from rlkit.envs.adapters.pettingzoo import PettingZooEnv
@@ -8,34 +9,60 @@ from rlkit.envs.checks import check_env_specs
 from rlkit.envs.layout import DoneGroup, EnvSpecs
 from rlkit.envs.make import make_env
 from rlkit.envs.mdp import step_mdp
+from rlkit.envs.parallel import ParallelEnv
 from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.serial import SerialEnv
 from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
 from rlkit.envs.tasks.navigation import NavigationEnv
-from rlkit.envs.transforms.actions import ClipAction
+from rlkit.envs.transforms.actions import ActionMask, ClipAction, FrameSkip, RescaleAction
 from rlkit.envs.transforms.base import Compose, Transform
 from rlkit.envs.transforms.env import TransformedEnv
 from rlkit.envs.transforms.episode import RewardSum, StepCounter
+from rlkit.envs.transforms.images import GrayScale, Resize, ToTensorImage
+from rlkit.envs.transforms.keys import Exclude, Select
+from rlkit.envs.transforms.maps import MapTransform
+from rlkit.envs.transforms.rename import Rename
+from rlkit.envs.transforms.shapes import CatFrames, CatTensors, FlattenObservation
+from rlkit.envs.transforms.values import DTypeCast, ObservationNorm, RewardClipping, RewardScaling
 from rlkit.envs.transforms.vecnorm import VecNorm
 
 __all__ = [
+    "ActionMask",
     "CartPoleEnv",
+    "CatFrames",
+    "CatTensors",
     "ClipAction",
     "Compose",
+    "DTypeCast",
     "DoneGroup",
     "EnvBase",
     "EnvPoolEnv",
     "EnvSpecs",
+    "Exclude",
+    "FlattenObservation",
+    "FrameSkip",
+    "GrayScale",
     "GymEnv",
+    "MapTransform",
     "NavigationEnv",
+    "ObservationNorm",
+    "ParallelEnv",
     "PendulumEnv",
     "PettingZooEnv",
+    "Rename",
+    "RescaleAction",
+    "Resize",
+    "RewardClipping",
+    "RewardScaling",
     "RewardSum",
+    "Select",
     "SerialEnv",
     "StepCounter",
+    "ToTensorImage",
     "Transform",
     "TransformedEnv",
     "VecNorm",
+    "as_gymnasium",
     "check_env_specs",
     "make_env",
     "spawn_seeds",

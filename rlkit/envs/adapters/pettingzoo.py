@@ -33,7 +33,13 @@ class PettingZooEnv(EnvBase):
     the state costs one reset.
     """
 
-    _graph_ignore = ("_owner", "pettingzoo_env", "_playing", "_state_arrays", "_pending_seed")
+    _graph_ignore: Any = (
+        *EnvBase._graph_ignore,
+        "pettingzoo_env",
+        "_playing",
+        "_state_arrays",
+        "_pending_seed",
+    )
 
     def __init__(
         self,

@@ -1,13 +1,24 @@
 """Transforms of actions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
-from rlkit._keys import Key, show, to_paths
+from rlkit._keys import Key, Path, show, to_path, to_paths
+from rlkit._tensordicts import read
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.base import Transform
-from rlkit.specs import Bounded
+from rlkit.envs.transforms.maps import MapTransform, require_keys
+from rlkit.specs import Binary, Bounded, Categorical, Composite, OneHot, Spec
+
+
+def _choose(in_keys: list[Path] | None, fit: Mapping[Path, Any], kind: str) -> dict[Path, Any]:
+    if unfit := [path for path in in_keys or () if path not in fit]:
+        raise ValueError(f"{show(*unfit)} is not among the {kind} actions: {show(*fit)}.")
+    return {path: fit[path] for path in in_keys or fit}
 
 
 class ClipAction(Transform):
@@ -19,18 +30,137 @@ class ClipAction(Transform):
     def __init__(self, in_keys: Iterable[Key] | None = None) -> None:
         super().__init__()
         self.in_keys = None if in_keys is None else to_paths(in_keys)
+        self._specs: dict[Path, Bounded] = {}
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         bounded = {p: spec for p, spec in specs._actions.items() if isinstance(spec, Bounded)}
-        for path in self.in_keys or ():
-            if path not in bounded:
-                raise ValueError(
-                    f"{show(path)} is not among the bounded actions: {show(*bounded)}."
-                )
-        self._specs = {path: bounded[path] for path in self.in_keys or bounded}
+        self._specs = _choose(self.in_keys, bounded, "bounded")
         return specs
 
     def on_action(self, td: TensorDictBase) -> TensorDictBase:
         for path, spec in self._specs.items():
             td.set(path, spec.project(td.get(path)))
         return td
+
+
+class RescaleAction(Transform):
+    """Lets the policy act from `low` to `high`, by default in every finitely bounded float action.
+
+    On stored transitions it turns the env's actions into the policy's. If it is in no env, it
+    needs that env's `action_spec` to do so.
+
+    >>> from rlkit.envs import GymEnv, TransformedEnv
+    >>> TransformedEnv(GymEnv("Pendulum-v1"), RescaleAction()).action_spec
+    Bounded(low=-1.0, high=1.0, shape=(1,), dtype=torch.float32)
+    """
+
+    def __init__(
+        self,
+        low: float = -1.0,
+        high: float = 1.0,
+        in_keys: Iterable[Key] | None = None,
+        *,
+        action_spec: Spec | Composite | None = None,
+    ) -> None:
+        super().__init__()
+        self.low, self.high = float(low), float(high)
+        if not 0 < self.high - self.low < torch.inf:
+            raise ValueError(f"low must be below high, both finite, but got {low} and {high}.")
+        self.in_keys = None if in_keys is None else to_paths(in_keys)
+        self._specs: dict[Path, Bounded] = {}
+        if isinstance(action_spec, Composite):
+            self._adopt(action_spec.leaves())
+        elif action_spec is not None:
+            self._adopt(dict.fromkeys(self.in_keys or [("action",)], action_spec))
+
+    def _adopt(self, actions: Mapping[Path, Spec]) -> None:
+        finite = {
+            path: spec
+            for path, spec in actions.items()
+            if isinstance(spec, Bounded)
+            and spec.dtype.is_floating_point
+            and (spec.high - spec.low).isfinite().all()
+        }
+        self._specs = _choose(self.in_keys or (None if finite else [*actions]), finite, "finite")
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        self._adopt(specs._actions)
+        scaled = {p: Bounded(self.low, self.high, s.shape, s.dtype) for p, s in self._specs.items()}
+        return specs.replace(action=specs._nest({**specs._actions, **scaled}))
+
+    def on_action(self, td: TensorDictBase) -> TensorDictBase:
+        for path, spec in self._specs.items():
+            share = (td.get(path).to(spec.dtype) - self.low) / (self.high - self.low)
+            td.set(path, torch.lerp(spec._low.to(share), spec._high.to(share), share))
+        return td
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        if not self._specs:
+            raise ValueError("Outside an env, RescaleAction needs action_spec=env.action_spec.")
+        data = data.copy()
+        for path, spec in self._specs.items():
+            action = read(data, path)
+            low, width = spec.low.to(action), (spec.high - spec.low).to(action)
+            share = ((action - low) / width).where(width > 0, 0.5)
+            data.set(path, self.low + share * (self.high - self.low))
+        return data
+
+
+class ActionMask(MapTransform):
+    """Declares that the observation `mask_key` says which choices of `action_key` are allowed.
+
+    The mask becomes boolean, and random actions honour it. A policy must read it itself.
+    """
+
+    def __init__(self, action_key: Key = "action", mask_key: Key = "action_mask") -> None:
+        super().__init__([mask_key])
+        self.action_key, self.mask_key = to_path(action_key), to_path(mask_key)
+
+    def map(self, value: Tensor) -> Tensor:
+        return value.bool()
+
+    def map_spec(self, spec: Spec) -> Spec:
+        return Binary(spec.shape)
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        require_keys(self, [self.action_key], specs._actions)
+        require_keys(self, [self.mask_key], specs.observation.leaves())
+        action, mask = specs._actions[self.action_key], specs.observation[self.mask_key]
+        if not isinstance(action, Categorical | OneHot):
+            raise ValueError(f"Only a Categorical or OneHot action can be masked, not {action}.")
+        shape = tuple(action.shape) if isinstance(action, OneHot) else (*action.shape, action.n)
+        if mask.shape != shape:
+            raise ValueError(
+                f"{show(self.mask_key)} has shape {tuple(mask.shape)}, but a mask of "
+                f"{show(self.action_key)} has an entry for each choice: {shape}."
+            )
+        masks = {**specs.action_masks, self.action_key: self.mask_key}
+        return super().transform_specs(specs).replace(action_masks=masks)
+
+
+class FrameSkip(Transform):
+    """Repeats each action for `frame_skip` steps, or until the episode ends, and sums the rewards.
+
+    Transforms before it see every step, and those after it see one in `frame_skip`.
+
+    >>> from rlkit.envs import GymEnv, StepCounter, TransformedEnv
+    >>> env = TransformedEnv(GymEnv("CartPole-v1"), StepCounter(5), FrameSkip(2))
+    >>> env.rollout(9)["next", "reward"].flatten().tolist()
+    [2.0, 2.0, 1.0]
+    """
+
+    def __init__(self, frame_skip: int) -> None:
+        super().__init__()
+        if not isinstance(frame_skip, int) or frame_skip < 1:
+            raise ValueError(
+                f"frame_skip must be a whole number, at least 1, but got {frame_skip!r}."
+            )
+        self._repeats = frame_skip
+
+    @property
+    def frame_skip(self) -> int:
+        """How many steps each action lasts."""
+        return self._repeats
+
+    def extra_repr(self) -> str:
+        return str(self._repeats)

@@ -1,7 +1,7 @@
 """What a transform is, and a chain of them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,26 @@ from torch import Tensor
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.state import Stateful
+
+
+def is_builtin(method: Callable[..., Any]) -> bool:
+    """Whether a hook is this package's own: it keeps to its specs and changes no tensor."""
+    return method.__module__.startswith("rlkit.envs.transforms.")
+
+
+def call_hook(transform: "Transform", name: str, td: TensorDictBase, *args: Any) -> Any:
+    """Call a hook. One that a user wrote gets a copy of `td`, which it may change in place."""
+    hook = getattr(transform, name)
+    if is_builtin(hook):
+        return hook(td, *args)
+    td = td.clone()
+    result = hook(td, *args)
+    if not isinstance(result, TensorDictBase | None):
+        raise TypeError(
+            f"{type(transform).__name__}.{name} must return a TensorDict, "
+            f"not a {type(result).__name__}."
+        )
+    return td if result is None else result
 
 
 class Transform(Stateful):
@@ -28,18 +48,20 @@ class Transform(Stateful):
     """
 
     _has_statistics = False  # Whether it learns from all the envs that it sees.
+    _fits_any_env = False  # Whether `transform_specs` leaves it as it was.
     _repeats = 1  # How many steps of the env inside make one step outside.
 
     def __init__(self) -> None:
         super().__init__(torch.Size(), torch.device("cpu"))
-        self._taken: int | None = None
+        self._taken: int | None = None  # Its own id while it is in an env, so a copy is free.
+        self._inside: EnvSpecs | None = None  # The specs that it last received from an env.
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         """The specs outside, given those inside. Called once, when the transform joins an env."""
         return specs
 
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
-        """Change the observations, rewards and flags of a step."""
+        """Change the observations, rewards and flags of a step. `done` follows the other flags."""
         return next_td
 
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
@@ -62,31 +84,39 @@ class Transform(Stateful):
             )
         data = data.copy()
         after: Any = data.pop("next", None)
-        data = self._hook(self.on_reset, data, torch.ones(data.batch_size, dtype=torch.bool))
-        return data if after is None else data.set("next", self._hook(self.on_step, after))
+        everywhere = torch.ones(data.batch_size, dtype=torch.bool, device=data.device)
+        data = call_hook(self, "on_reset", data, everywhere)
+        return data if after is None else data.set("next", call_hook(self, "on_step", after))
 
-    def _hook(self, hook: Any, td: TensorDictBase, *args: Any) -> TensorDictBase:
-        result = hook(td, *args)
-        return td if result is None else result
+    def _reset_rows(self, td: TensorDictBase, mask: Tensor) -> Any:
+        """`on_reset`, with the state of the other rows kept."""
+        return self._masked(mask, call_hook, self, "on_reset", td, mask)
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(Transform, name)
 
     def _members(self) -> "list[Transform]":
         return [self]
 
     def _join(self, specs: EnvSpecs, batch_size: torch.Size, device: torch.device) -> EnvSpecs:
         """Size the state for an env, and return the specs outside."""
-        # A copy has another id, so it is free to join.
-        if self._state_specs and self._taken == id(self):
+        name = type(self).__name__
+        if self._taken == id(self) and not self._can_share(specs, device):
             raise ValueError(
-                f"This {type(self).__name__} already holds the state of another env. Make a new "
+                f"This {name} already holds the state or the specs of another env. Make a new "
                 "one, or use copy.deepcopy."
             )
         self._resize(batch_size, device)
         outside = self.transform_specs(specs)
         if not isinstance(outside, EnvSpecs):
-            raise TypeError(f"{type(self).__name__}.transform_specs must return the EnvSpecs.")
+            raise TypeError(f"{name}.transform_specs must return the EnvSpecs.")
         self.to(device)
-        self._taken = id(self)
+        self._taken, self._inside = id(self), specs
         return outside
+
+    def _can_share(self, specs: EnvSpecs, device: torch.device) -> bool:
+        fits = self._fits_any_env or self._has_statistics or not self._overrides("transform_specs")
+        return not self._state_specs and device == self.device and (fits or specs == self._inside)
 
     def _resize(self, batch_size: torch.Size, device: torch.device) -> None:
         """Give every row of a new batch the state of the first row."""
@@ -129,17 +159,17 @@ class Compose(Transform):
 
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
         for member in self._list:
-            next_td = self._hook(member.on_step, next_td)
+            next_td = call_hook(member, "on_step", next_td)
         return next_td
 
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
         for member in self._list:
-            td = member._masked(mask, self._hook, member.on_reset, td, mask)
+            td = member._reset_rows(td, mask)
         return td
 
     def on_action(self, td: TensorDictBase) -> TensorDictBase:
         for member in reversed(self._list):
-            td = self._hook(member.on_action, td)
+            td = call_hook(member, "on_action", td)
         return td
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:

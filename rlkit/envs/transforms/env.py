@@ -2,17 +2,20 @@
 
 from typing import Any
 
+import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._tensordicts import Leaves, align, flatten
+from rlkit._tensordicts import Leaves, build, flatten
 from rlkit.envs.base import EnvBase
 from rlkit.envs.contract import conform, take_action
 from rlkit.envs.dynamics import Dynamics
 from rlkit.envs.flags import settle_flags, starting_flags
-from rlkit.envs.layout import DONE, EnvSpecs
+from rlkit.envs.layout import DONE, TERMINATED, TRUNCATED, EnvSpecs
 from rlkit.envs.seeds import stream_seed
 from rlkit.envs.state import merge
-from rlkit.envs.transforms.base import Compose, Transform
+from rlkit.envs.transforms.base import Compose, Transform, call_hook, is_builtin
+from rlkit.envs.transforms.repeated import Repeated
 
 
 class TransformedEnv(EnvBase):
@@ -26,6 +29,7 @@ class TransformedEnv(EnvBase):
 
     base_env: EnvBase
     transform: Compose
+    _inner: EnvBase
 
     def __init__(self, env: EnvBase, *transforms: Transform) -> None:
         if not isinstance(env, EnvBase):
@@ -33,31 +37,35 @@ class TransformedEnv(EnvBase):
                 f"Expected an rlkit env, not a {type(env).__name__}. Wrap it in GymEnv."
             )
         transform = Compose(*transforms)
-        inner, members = env, list(transform)
-        # A transform that repeats steps repeats those before it too, so they go inside.
-        last = max((i for i, member in enumerate(members) if member._repeats > 1), default=None)
-        if last is not None:
-            inside = TransformedEnv(env, *members[:last]) if last else env
-            inner, members = _Repeated(inside, members[last]._repeats), members[last:]
-        specs, inputs = inner.specs, []
-        for member in members:
-            inputs.append(specs)
-            specs = member._join(specs, env.batch_size, env.device)
-        self._setup(specs, env.batch_size, env.device)
+        taken = [member._taken for member in transform]
+        try:
+            inner, members = _split_at_repeats(env, list(transform))
+            specs = [inner.specs]
+            for member in members:
+                specs.append(member._join(specs[-1], env.batch_size, env.device))
+        except Exception:
+            for member, was in zip(transform, taken, strict=True):
+                member._taken = was
+            raise
+        self._setup(specs[-1], env.batch_size, env.device)
         self.base_env, self.transform, self.backend = env, transform, env.backend
-        self._inputs = inputs
-        self._acts = any(type(m).on_action is not Transform.on_action for m in members)
-        # These hold only what is registered above, so they stay out of the module tree.
-        vars(self).update(_inner=inner, _chain=Compose(*members))
+        vars(self)["_inner"] = inner  # Its parts are registered above, so it is no submodule.
+        self._links = list(zip(members, specs, specs[1:], strict=False))
+        self._actors = [member for member in reversed(members) if member._overrides("on_action")]
+        self._all_builtin = all(is_builtin(member.on_step) for member in members)
         self.register_load_state_dict_post_hook(_follow_base_env)
-
-    _inner: EnvBase
-    _chain: Compose
 
     def _restart(self, mask: Tensor | None) -> Leaves:
         td = self._inner._build(self._inner._restart(mask))
-        td = self._chain.on_reset(td, self._all_rows() if mask is None else mask)
-        fresh = self._conform("on_reset", flatten(td), self.specs._observed)
+        rows = self._all_rows() if mask is None else mask
+        for member, inside, outside in self._links:
+            if is_builtin(member.on_reset):
+                td = member._reset_rows(td, rows)
+                continue
+            result = member._reset_rows(self._grouped(flatten(td), inside), rows)
+            who = f"{type(member).__name__}.on_reset"
+            td = self._grouped(self._conform(who, flatten(result), outside), outside)
+        fresh = self._conform("the transforms' on_reset", flatten(td), self.specs)
         fresh.update(starting_flags(self.specs, self.batch_size, self.device))
         self._now.update(fresh if mask is None else merge(mask, fresh, self._now))
         return {path: self._now[path] for path in self.specs._observed}
@@ -69,31 +77,69 @@ class TransformedEnv(EnvBase):
         return self._inner._source()
 
     def _to_source(self, row: Leaves) -> Leaves:
-        if self._acts:
-            actions = {
-                path: take_action(row, path, spec, self.batch_size).clone()
-                for path, spec in self.specs._actions.items()
-            }
-            observed = {path: self._now[path] for path in self.specs._observed}
-            row = flatten(self._chain.on_action(self._build({**observed, **actions})))
+        if self._actors:
+            given = {path: self._now[path] for path in self.specs._observed}
+            for path, spec in self.specs._actions.items():
+                given[path] = take_action(row, path, spec, self.batch_size)
+            td = self._build(given)
+            for member in self._actors:
+                td = call_hook(member, "on_action", td)
+            row = flatten(td)
         return self._inner._to_source(row)
 
     def _from_source(self, outcome: Leaves) -> Leaves:
-        specs, inner = self.specs, self._inner
-        before = inner._from_source(outcome)
-        outcome = flatten(self._chain.on_step(inner._build(before)))
-        outcome = self._conform("on_step", outcome, specs._outcome)
-        # A `done` that no transform replaced follows from the other two flags again.
-        for path in (DONE, *(group.flags[0] for group in specs.done_groups)):
-            if outcome.get(path) is before.get(path):
-                outcome.pop(path, None)
-        settle_flags(outcome, self._now, specs, self.batch_size, self.device)
+        specs = self.specs
+        before = self._inner._from_source(outcome)
+        td = self._inner._build(before)
+        for link in self._links:
+            on_step = link[0].on_step
+            td = on_step(td) if is_builtin(on_step) else self._checked_step(td, *link)
+        outcome = self._conform("the transforms' on_step", flatten(td), specs, step=True)
+        if specs.done_groups:
+            settle_flags(outcome, self._now, specs, self.batch_size, self.device)
+            if not self._all_builtin:
+                self._end_with_members(outcome, before)
+        elif any(outcome[path] is not before[path] for path in (TERMINATED, TRUNCATED)):
+            outcome[DONE] = outcome[TERMINATED] | outcome[TRUNCATED]
         self._remember(outcome)
         return outcome
 
-    def _conform(self, hook: str, leaves: Leaves, specs: Any) -> Leaves:
-        who = f"the transforms' {hook}"
-        return conform(who, leaves, specs, self._derived, self.batch_size, self.device)
+    def _checked_step(
+        self, td: TensorDictBase, member: Transform, inside: EnvSpecs, outside: EnvSpecs
+    ) -> TensorDictBase:
+        """A user's `on_step`, held to its specs, with the flags made to agree again."""
+        given = flatten(td)
+        settle_flags(given, {}, inside, self.batch_size, self.device)
+        result = flatten(call_hook(member, "on_step", self._grouped(given, inside)))
+        result = {path: given[path] for path in outside._flags if path in given} | result
+        result = self._conform(f"{type(member).__name__}.on_step", result, outside, step=True)
+        # `done` counts only where the hook set it. Elsewhere it follows from the other two flags.
+        for path in (DONE, *(group.flags[0] for group in outside.done_groups)):
+            if path in given:
+                result[path] = result[path] & ~given[path]
+        settle_flags(result, {}, outside, self.batch_size, self.device)
+        return self._grouped(result, outside)
+
+    def _end_with_members(self, outcome: Leaves, before: Leaves) -> None:
+        """End the episodes in which it was a transform that left no member running."""
+
+        def everyone(leaves: Leaves, specs: EnvSpecs, flag: str) -> Tensor:
+            flags = [leaves[g.path(flag)].flatten(len(self.batch_size)) for g in specs.done_groups]
+            return torch.cat(flags or [leaves[flag,]], -1).all(-1, keepdim=True)
+
+        ended = everyone(outcome, self.specs, "done") & ~everyone(before, self._inner.specs, "done")
+        ended, terminated = ended & ~outcome[DONE], everyone(outcome, self.specs, "terminated")
+        outcome[TERMINATED] = outcome[TERMINATED] | (ended & terminated)
+        outcome[TRUNCATED] = outcome[TRUNCATED] | (ended & ~terminated)
+        outcome[DONE] = outcome[DONE] | ended
+
+    def _grouped(self, leaves: Leaves, specs: EnvSpecs) -> TensorDictBase:
+        return build(leaves, self.batch_size, specs._groups, self.device)
+
+    def _conform(self, who: str, leaves: Leaves, specs: EnvSpecs, step: bool = False) -> Leaves:
+        wanted = specs._outcome if step else specs._observed
+        derived = [*specs._flags, *(group.path("active") for group in specs.done_groups)]
+        return conform(who, leaves, wanted, derived, self.batch_size, self.device)
 
     def _is_native(self) -> bool:
         return self._inner._is_native()
@@ -109,14 +155,14 @@ class TransformedEnv(EnvBase):
         return super()._owned_by(owner) and self.base_env._owned_by(owner)
 
     def _transforms(self) -> list[tuple[Transform, EnvSpecs]]:
-        return [*self._inner._transforms(), *zip(self._chain, self._inputs, strict=True)]
+        return [*self._inner._transforms(), *((member, specs) for member, specs, _ in self._links)]
 
     def _lookup(self, name: str) -> Any:
         return getattr(self, name) if hasattr(self, name) else self.base_env._lookup(name)
 
     def _move(self, device: Any) -> None:
         super()._move(device)
-        if isinstance(self._inner, _Repeated):
+        if isinstance(self._inner, Repeated):
             self._inner._move(device)
 
     def set_seed(self, seed: int) -> None:
@@ -130,58 +176,33 @@ class TransformedEnv(EnvBase):
         for transform in self.transform:
             transform._taken = None
 
+    def get_extra_state(self) -> dict[str, Any]:
+        return {
+            **super().get_extra_state(),
+            "hidden": [e.get_extra_state() for e in self._hidden()],
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        for env, own in zip(self._hidden(), state["hidden"], strict=True):
+            env.set_extra_state(own)
+
+    def _hidden(self) -> list[EnvBase]:
+        """The env that holds the transforms before a `FrameSkip`, if there is one."""
+        inner = self._inner
+        return [inner.env] if isinstance(inner, Repeated) and inner.env is not self.base_env else []
+
 
 def _follow_base_env(env: TransformedEnv, _: object) -> None:
     """After a load, episodes go on only if the env inside could restore them."""
     if not env.base_env._started():
         env._now.clear()
-    elif isinstance(env._inner, _Repeated):
-        env._inner.resume()
 
 
-class _Repeated(EnvBase):
-    """Repeats each action and sums the rewards. A row whose episode ends stops there."""
-
-    def __init__(self, env: EnvBase, repeats: int) -> None:
-        self._setup(env.specs, env.batch_size, env.device)
-        self.env, self.repeats = env, repeats
-
-    def _restart(self, mask: Tensor | None) -> Leaves:
-        return self.env._restart(mask)
-
-    def _advance(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
-        outcome = self.env._advance(row, mask)
-        for _ in range(self.repeats - 1):
-            running = ~outcome[DONE].squeeze(-1)
-            running = running if mask is None else running & mask
-            if not self._is_native() and not running.any():
-                break
-            later = dict(self.env._advance(row, running))
-            for path in self.specs.reward.leaves():
-                later[path] = later[path] + outcome[path]
-            for group in self.specs.done_groups:  # A member that has ended earns no more.
-                for path in self.specs.reward.leaves():
-                    if path[:-1] == group.key:
-                        active = outcome[group.path("active")].squeeze(-1)
-                        later[path] = later[path].where(align(active, later[path]), outcome[path])
-            outcome = merge(running, later, outcome)
-        return outcome
-
-    def resume(self) -> None:
-        """Refill what the transforms inside remember, which is not saved and is never output."""
-        env = self.env
-        if isinstance(env, TransformedEnv) and not env._now:
-            fake = flatten(env.fake_tensordict())
-            env._now.update({path: fake[path] for path in env.specs._observed})
-            env._now.update(starting_flags(env.specs, env.batch_size, env.device))
-            _follow_base_env(env, None)
-
-    def _is_native(self) -> bool:
-        return self.env._is_native()
-
-    def _transforms(self) -> list[tuple[Transform, EnvSpecs]]:
-        return self.env._transforms()
-
-    def _move(self, device: Any) -> None:
-        super()._move(device)
-        self.env._move(device)
+def _split_at_repeats(env: EnvBase, members: list[Transform]) -> tuple[EnvBase, list[Transform]]:
+    """A transform that repeats steps repeats those before it too, so they go inside."""
+    last = max((i for i, member in enumerate(members) if member._repeats > 1), default=None)
+    if last is None:
+        return env, members
+    inside = TransformedEnv(env, *members[:last]) if last else env
+    return Repeated(inside, members[last]._repeats), members[last:]

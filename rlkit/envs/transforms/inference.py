@@ -1,21 +1,23 @@
 """A policy together with the transforms that it was trained behind."""
 
 import copy
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 
-from rlkit._keys import Path, show
-from rlkit._tensordicts import Leaves, build, flatten, groups_of
+from rlkit._keys import Path, show, to_path
+from rlkit._tensordicts import Leaves, align, build, flatten, groups_of, read
 from rlkit.envs.base import EnvBase
-from rlkit.envs.layout import IS_INIT
+from rlkit.envs.layout import IS_INIT, EnvSpecs
 from rlkit.envs.runner import Policy
 from rlkit.envs.state import merge
-from rlkit.envs.transforms.base import Compose
+from rlkit.envs.transforms.base import Compose, Transform
 from rlkit.envs.transforms.env import TransformedEnv
+
+STATE = "transform_state"
 
 
 class InferencePolicy(nn.Module):
@@ -23,24 +25,33 @@ class InferencePolicy(nn.Module):
 
     It takes any batch. Transforms that remember earlier steps keep their state the way that a
     recurrent policy does: it is written under `"next"`, read back from the root on the following
-    step, and started afresh where `is_init` is true or the entry is absent.
+    step, and started afresh where `is_init` is true or the entry is absent. A `FrameSkip` is
+    such a transform: the policy repeats its action.
     """
 
-    def __init__(self, policy: Policy, env: EnvBase) -> None:
+    def __init__(self, policy: Policy, env: EnvBase, *, _start: int = 0) -> None:
         super().__init__()
-        chain = env._transforms()
         _refuse_unshared_statistics(env)
-        for transform, _ in chain:
-            if transform._repeats > 1:
-                warnings.warn(
-                    f"A policy cannot skip frames: run it in an env with {transform}.", stacklevel=3
-                )
-        frozen = (transform.for_inference() for transform, _ in chain)
-        self.transform = Compose(*(transform for transform in frozen if transform is not None))
-        for transform in self.transform:  # Saved weights must not depend on the number of envs.
-            transform._resize(torch.Size(), transform.device)
-        self.policy = copy.deepcopy(policy) if isinstance(policy, nn.Module) else policy
-        self._raw, self._seen = chain[0][1] if chain else env.specs, env.specs
+        chain = env._transforms()
+        # This module takes the transforms up to a frame skip, and another takes those after it.
+        skips = (i for i, (member, _) in enumerate(chain) if i >= _start and member._repeats > 1)
+        stop = next(skips, len(chain))
+        specs: list[EnvSpecs] = [*(inside for _, inside in chain), env.specs]
+        frozen = (member.for_inference() for member, _ in chain[_start:stop])
+        self.transform = Compose(*(member for member in frozen if member is not None))
+        for member in self.transform:  # Saved weights must not depend on the number of envs.
+            member._resize(torch.Size(), member.device)
+        if stop < len(chain):
+            rest = InferencePolicy(policy, env, _start=stop + 1)
+            policy = _Hold(rest, chain[stop][0]._repeats, f"skip_{stop}")
+        elif isinstance(policy, nn.Module):
+            policy = copy.deepcopy(policy)
+        self.policy, self._raw, self._seen = policy, specs[_start], specs[stop]
+        self._slots: dict[Path, tuple[Transform, str]] = {
+            (STATE, f"{index}_{name}"): (member, name)
+            for index, member in enumerate(self.transform, _start)
+            for name in member._state_specs
+        }
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> "InferencePolicy":
@@ -49,65 +60,127 @@ class InferencePolicy(nn.Module):
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         given = flatten(td)
-        raw = {path: given[path].clone() for path in self._raw._observed if path in given}
-        if missing := [path for path in self._raw.observation.leaves() if path not in raw]:
-            raise KeyError(f"The observation {show(*missing)} is missing from {show(*given)}.")
-        batch, device = td.batch_size, td.device or torch.device("cpu")
-        for path, value in raw.items():  # A TensorDict made by hand often has no batch size.
-            batch = value.shape[: value.ndim - len(self._raw._observed[path].shape)]
-            device = value.device
+        raw = {path: given[path] for path in self._raw._observed if path in given}
+        batch, device = self._locate(td, raw)
         groups = {**self._raw._groups, **self._seen._groups, **groups_of(td)}
+        with self._resized(batch, device):
+            seen = self._observe(raw, given, batch, device)
+            inputs = {path: value for path, value in given.items() if path not in raw}
+            # The policy may work in place, which must not reach `td` or the transforms' state.
+            inputs.update({path: value.clone() for path, value in seen.items()})
+            offered = build(inputs, batch, groups | self._seen._groups)
+            decided = self.policy(offered)
+            decided = offered if decided is None else decided
+            actions = {path: read(decided, path) for path in self._seen._actions}
+            written = {
+                path: value
+                for path, value in flatten(decided).items()
+                if value is not inputs.get(path) and path not in actions
+            }
+            sent = flatten(
+                self.transform.on_action(build(seen | actions, batch, self._seen._groups))
+            )
+            written.update({path: sent[path] for path in self._raw._actions})
+            written.update({("next", *path): getattr(*slot) for path, slot in self._slots.items()})
+        written = {path: value for path, value in written.items() if path not in raw}
+        return td.update(build(written, batch, groups_of(decided) | groups))
 
-        def wrap(leaves: Leaves) -> TensorDict:
-            return build(leaves, batch, groups)
+    def _locate(self, td: TensorDictBase, raw: Leaves) -> tuple[torch.Size, torch.device]:
+        """The batch and the device. A TensorDict made by hand often has neither."""
+        batch, device = td.batch_size, td.device or torch.device("cpu")
+        for path, spec in self._raw.observation.leaves().items():
+            if path not in raw:
+                raise KeyError(
+                    f"The observation {show(path)} is missing from {show(*flatten(td))}."
+                )
+            if not spec._ends(raw[path]):
+                raise ValueError(
+                    f"{show(path)} has shape {tuple(raw[path].shape)}, but the env's raw "
+                    f"observation has {tuple(spec.shape)}. This policy holds the transforms, so "
+                    "run it in an env without them."
+                )
+            batch, device = raw[path].shape[: raw[path].ndim - len(spec.shape)], raw[path].device
+        return batch, device
 
-        slots: dict[Path, tuple[nn.Module, str]] = {
-            ("transform_state", f"{index}_{name}"): (transform, name)
-            for index, transform in enumerate(self.transform)
-            for name in transform._state_specs
-        }
-        initial = {path: getattr(*slot) for path, slot in slots.items()}
+    @contextmanager
+    def _resized(self, batch: torch.Size, device: torch.device) -> Iterator[None]:
+        """Give the transforms this batch for one call."""
+        initial = [(slot, getattr(*slot)) for slot in self._slots.values()]
         try:
-            for transform in self.transform:
-                transform._resize(batch, device)
-            seen = self._observe(raw, given, slots, wrap, batch, device)
-            rest = {path: value for path, value in given.items() if path not in raw}
-            inputs = {**rest, **seen}
-            decided = self.policy(wrap(inputs))
-            written = {p: v for p, v in flatten(decided).items() if v is not inputs.get(p)}
-            groups.update(groups_of(decided))
-            actions = {p: written.pop(p) for p in self._seen._actions if p in written}
-            sent = flatten(self.transform.on_action(wrap({**seen, **actions})))
-            written.update({path: sent[path] for path in self._raw._actions if path in sent})
-            written.update({("next", *path): getattr(*slot) for path, slot in slots.items()})
+            for member in self.transform:
+                member._resize(batch, device)
+            yield
         finally:
-            for transform in self.transform:
-                transform.batch_size = torch.Size()
-            for path, slot in slots.items():
-                setattr(*slot, initial[path])
-        return td.update(wrap({p: v for p, v in written.items() if p not in raw}))
+            for member in self.transform:
+                member.batch_size = torch.Size()
+            for slot, value in initial:
+                setattr(*slot, value)
 
     def _observe(
-        self,
-        raw: Leaves,
-        given: Leaves,
-        slots: dict[Path, tuple[nn.Module, str]],
-        wrap: Callable[[Leaves], TensorDict],
-        batch: torch.Size,
-        device: torch.device,
+        self, raw: Leaves, given: Leaves, batch: torch.Size, device: torch.device
     ) -> Leaves:
         """The observations as the policy sees them."""
+
+        def wrap(leaves: Leaves) -> TensorDict:
+            return build(leaves, batch, self._raw._groups)
+
         mask = torch.ones(batch, dtype=torch.bool, device=device)
-        if not slots or not all(path in given for path in slots):
+        if not self._slots or not all(path in given for path in self._slots):
             return flatten(self.transform.on_reset(wrap(raw), mask))
-        for path, (transform, name) in slots.items():
-            setattr(transform, name, given[path].clone())
+        for path, slot in self._slots.items():
+            setattr(*slot, given[path].clone())
         mask = given[IS_INIT].reshape(batch) if IS_INIT in given else ~mask
         blank = {p: spec.zero(batch, device=device) for p, spec in self._raw._outcome.items()}
-        stepped = flatten(
-            self.transform.on_step(wrap(blank | {p: v.clone() for p, v in raw.items()}))
-        )
+        stepped = flatten(self.transform.on_step(wrap(blank | raw)))
         return merge(mask, flatten(self.transform.on_reset(wrap(raw), mask)), stepped)
+
+
+class _Hold(nn.Module):
+    """Lets `policy` decide on one step in `repeats`. On the others its outputs are kept."""
+
+    def __init__(self, policy: InferencePolicy, repeats: int, name: str) -> None:
+        super().__init__()
+        self.policy, self.repeats, self.name = policy, repeats, name
+
+    def _key(self, kind: str, path: Path = ()) -> Path:
+        """Where to remember `path`. `step_mdp` would drop a key that ends in "action"."""
+        return STATE, self.name, "_".join((kind, *path))
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        given, batch = flatten(td), td.batch_size
+        age = given.get(self._key("age"))
+        starts = given[IS_INIT].reshape(batch) if IS_INIT in given else None
+        members = self._members(given, age, starts)
+        inputs = given | members
+        decided = self.policy(build(inputs, batch, groups_of(td)))
+        written = {p: v for p, v in flatten(decided).items() if v is not inputs.get(p)}
+        memory = {p: p[1:] if p[0] == "next" else self._key("held", p) for p in written}
+        if age is None:
+            age = torch.zeros(batch, dtype=torch.int64, device=next(iter(written.values())).device)
+        else:
+            age = age if starts is None else age.masked_fill(starts, 0)
+            written = merge(age == 0, written, {p: given[key] for p, key in memory.items()})
+        kept = {key: written[path] for path, key in memory.items()}
+        kept.update({self._key("seen", path): value for path, value in members.items()})
+        kept[self._key("age")] = (age + 1) % self.repeats
+        written.update({("next", *key): value for key, value in kept.items()})
+        return td.update(build(written, batch, groups_of(decided)))
+
+    def _members(self, given: Leaves, age: Tensor | None, starts: Tensor | None) -> Leaves:
+        """What groups observe. As in the env, a member that ends within a skip stops there."""
+        specs, members = self.policy._raw, {}
+        for group in specs.done_groups:
+            key, active = to_path(group.key), group.path("active")
+            if active not in given:
+                continue
+            own = {p: given[p] for p in specs._observed if p[: len(key)] == key and p in given}
+            if age is not None:
+                before = {path: given[self._key("seen", path)] for path in own}
+                running = before[active].squeeze(-1)
+                anew = age == 1 if starts is None else (age == 1) | starts
+                own = merge(running | align(anew, running), own, before)
+            members.update(own)
+        return members
 
 
 def _refuse_unshared_statistics(env: EnvBase) -> None:

@@ -1,0 +1,120 @@
+"""The Gymnasium envs that `as_gymnasium` returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+from tensordict import TensorDictBase
+
+from rlkit._keys import Path
+from rlkit._tensordicts import Leaves, flatten
+from rlkit.envs.adapters.codec import Codec
+from rlkit.envs.base import EnvBase
+from rlkit.envs.layout import DONE, TERMINATED, TRUNCATED
+from rlkit.specs import Composite, OneHot, to_gymnasium
+from rlkit.specs.spaces import numpy_dtype
+
+
+class _Translator:
+    """Converts between an env's TensorDicts and values of its Gymnasium spaces."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self.env, self.observed = env, env.specs.observation.leaves()
+        self.observation = _codec("observation", env.specs.observation)
+        self.action = _codec("action", env.specs.action)
+
+    def observe(self, leaves: Mapping[Path, torch.Tensor]) -> Any:
+        """The observation among `leaves`, which may be of a batch."""
+        arrays = {
+            path: leaves[path].byte().argmax(-1) if isinstance(spec, OneHot) else leaves[path]
+            for path, spec in self.observed.items()
+        }
+        return self.observation.reader({p: v.numpy(force=True) for p, v in arrays.items()})()
+
+    def actions(self, action: Any) -> TensorDictBase:
+        """An action of the space, or a batch of them, as the env takes it."""
+        env = self.env
+        arrays = {
+            path: np.zeros(env.batch_size + spec.shape, numpy_dtype(spec.dtype))
+            for path, spec in self.action.spec.leaves().items()
+        }
+        self.action.write(arrays, action)
+        leaves = {path: torch.from_numpy(array).to(env.device) for path, array in arrays.items()}
+        for path, spec in env.specs._actions.items():
+            if isinstance(spec, OneHot):
+                leaves[path] = spec._encode(leaves[path].unsqueeze(-1))
+        return env._build(leaves)
+
+    def results(self, outcome: Leaves) -> list[Any]:
+        """The reward, terminated and truncated, each of shape `[*batch]`."""
+        paths = (*self.env.specs.reward.leaves(), TERMINATED, TRUNCATED)
+        return [outcome[path].reshape(self.env.batch_size).numpy(force=True) for path in paths]
+
+
+def _codec(name: str, specs: Composite) -> Codec:
+    root = (name,) if list(specs) == [name] else ()
+    return Codec(to_gymnasium(specs[root]), root, torch.float64, "the caller")
+
+
+class GymView(gymnasium.Env[Any, Any]):
+    """One env. `rlkit_env` is the env inside."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self.rlkit_env, self._translator = env, _Translator(env)
+        self.observation_space = self._translator.observation.space
+        self.action_space = self._translator.action.space
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._translator.observe(flatten(self.rlkit_env.reset(seed=seed))), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        translator = self._translator
+        outcome = flatten(self.rlkit_env.step(translator.actions(action))["next"])
+        reward, terminated, truncated = translator.results(outcome)
+        return translator.observe(outcome), float(reward), bool(terminated), bool(truncated), {}
+
+    def close(self) -> None:
+        self.rlkit_env.close()
+
+
+class VectorView(VectorEnv[Any, Any, Any]):
+    """A batch of envs. The last observation of an episode is in `info["final_obs"]`."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self.rlkit_env, self._translator = env, _Translator(env)
+        self.num_envs = env.batch_size[0]
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = self._translator.observation.space
+        self.single_action_space = self._translator.action.space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        td = self.rlkit_env.reset((options or {}).get("reset_mask"), seed)
+        super().reset(seed=seed)
+        return self._translator.observe(flatten(td)), {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        translator = self._translator
+        td, root = self.rlkit_env.step_and_maybe_reset(translator.actions(actions))
+        outcome, info = flatten(td["next"]), dict[str, Any]()
+        done = outcome[DONE].squeeze(-1).numpy(force=True)
+        if done.any():
+            final = np.full(self.num_envs, None, object)
+            for row in np.flatnonzero(done):
+                final[row] = translator.observe({p: value[row] for p, value in outcome.items()})
+            info = {"final_obs": final, "_final_obs": done, "final_info": {}, "_final_info": done}
+        reward, terminated, truncated = translator.results(outcome)
+        return translator.observe(flatten(root)), reward, terminated, truncated, info
+
+    def close_extras(self, **options: Any) -> None:
+        self.rlkit_env.close()

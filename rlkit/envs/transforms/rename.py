@@ -1,0 +1,188 @@
+"""Moving entries, groups and flags to other keys."""
+
+from collections.abc import Collection, Iterable, Mapping
+from itertools import takewhile
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlkit._keys import Key, Path, show, to_paths
+from rlkit._tensordicts import Groups, Leaves, align, flatten, groups_of
+from rlkit.envs.flags import ROOT_FLAGS
+from rlkit.envs.layout import DONE, DoneGroup, EnvSpecs
+from rlkit.envs.transforms.base import Transform
+from rlkit.envs.transforms.keys import FLAG_NAMES, in_next, rebuild, with_groups
+from rlkit.envs.transforms.maps import require_keys, sample_entries
+from rlkit.specs import Composite, Spec
+
+
+class Rename(Transform):
+    """Moves observations, actions, rewards, flags or whole groups from `in_keys` to `out_keys`.
+
+    The policy sees, and writes, the new keys. A new group takes the shape that the groups of its
+    entries share. A group's flags move together, and `active` goes with them. The root always
+    keeps its flags, so those are copied.
+
+    >>> from rlkit.envs import GymEnv, TransformedEnv
+    >>> move = Rename(["observation", "action"], [("pilot", "view"), ("pilot", "push")])
+    >>> TransformedEnv(GymEnv("CartPole-v1"), move).rollout(2)["pilot"].sorted_keys
+    ['push', 'view']
+    """
+
+    def __init__(self, in_keys: Iterable[Key], out_keys: Iterable[Key]) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = to_paths(in_keys), to_paths(out_keys)
+        if len({len(self.in_keys), len(self.out_keys), len(set(self.in_keys))}) != 1:
+            raise ValueError(
+                f"Rename needs one out key for each of the distinct keys {show(*self.in_keys)}, "
+                f"but got {show(*self.out_keys)}."
+            )
+        self._plan: _Plan | None = None
+        self._back: dict[Path, Path] = {}
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        plan = _Plan(self, [*specs._outcome, *specs._actions], specs._groups, specs.done_groups)
+        move = plan.target
+        outside = EnvSpecs(
+            plan.nest(specs.observation.leaves()),
+            plan.nest(specs.action.leaves()),
+            plan.nest(specs.reward.leaves()),
+            done_groups=plan.done_groups,
+            action_masks={move(action): move(mask) for action, mask in specs.action_masks.items()},
+        )
+        self._plan = plan
+        self._back = {move(path): path for path in (*specs._observed, *specs._actions)}
+        return outside
+
+    def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
+        assert self._plan is not None
+        return rebuild(next_td, self._plan.move(flatten(next_td), next_td), self._plan.groups)
+
+    def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        return self.on_step(td)
+
+    def on_action(self, td: TensorDictBase) -> TensorDictBase:
+        assert self._inside is not None
+        leaves = {self._back[p]: value for p, value in flatten(td).items() if p in self._back}
+        return rebuild(td, leaves, self._inside._groups)
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        entries, known = sample_entries(data), self._inside
+        groups = {p[1:] if p[0] == "next" else p: shape for p, shape in groups_of(data).items()}
+        if known is None:
+            teams = [p[:-1] for p in entries if p[1:] and p[-1] == "done"]
+            plan = _Plan(self, entries, groups, [DoneGroup(key) for key in teams])
+        else:
+            paths = {*entries, *known._outcome, *known._actions}
+            plan = _Plan(self, paths, groups | known._groups, known.done_groups)
+        leaves = flatten(data)
+        moved = plan.move({p: v for p, v in leaves.items() if p[0] != "next"}, data)
+        if after := {p[1:]: v for p, v in leaves.items() if p[0] == "next"}:
+            moved.update({("next", *p): v for p, v in plan.move(after, data).items()})
+        groups = in_next(plan.groups)
+        for path, value in moved.items():
+            shape = (*data.batch_size, *groups.get(path[:-1], ()))
+            if value.shape[: len(shape)] != shape:
+                raise ValueError(
+                    f"{show(path)} would have shape {tuple(value.shape)}, which does not start "
+                    f"with the shape of its group, {shape}."
+                )
+        return rebuild(data, moved, groups)
+
+    def extra_repr(self) -> str:
+        return f"{show(*self.in_keys)} -> {show(*self.out_keys)}"
+
+
+class _Plan:
+    """Where a `Rename` puts each of `paths`, and the groups and flags that result."""
+
+    _graph_opaque = True
+
+    def __init__(
+        self, rename: Rename, paths: Collection[Path], groups: Groups, teams: Iterable[DoneGroup]
+    ) -> None:
+        require_keys(rename, rename.in_keys, with_groups(paths))
+        self.moves = dict(zip(rename.in_keys, rename.out_keys, strict=True))
+        copied = {flag: self.moves.pop(flag) for flag in ROOT_FLAGS if flag in self.moves}
+        flags = [self._move_flags({n: team.path(n) for n in FLAG_NAMES}) for team in teams]
+
+        sources: dict[Path, Path] = {}
+        for path in paths:
+            target = self.target(path)
+            if sources.setdefault(target, path) != path:
+                raise ValueError(f"Rename puts {show(sources[target], path)} at {show(target)}.")
+        self.groups = _group_shapes(sources, groups)
+        if clashes := [path for path in self.groups if path in sources]:
+            raise ValueError(f"Rename makes {show(*clashes)} both a tensor and a group.")
+
+        self.copy = None
+        if copied:
+            self.copy = self._team({flag[0]: target for flag, target in copied.items()})
+            if taken := [p for p in map(self.copy.path, FLAG_NAMES) if p in sources]:
+                raise ValueError(f"Rename would copy the root's flags over {show(*taken)}.")
+        self.done_groups = (*map(self._team, flags), *([self.copy] if self.copy else []))
+
+    def _move_flags(self, flags: dict[str, Path]) -> dict[str, Path]:
+        """The new keys of a group's flags. Those that were not named follow the others."""
+        named = [self.moves[path] for path in flags.values() if path in self.moves]
+        for path in flags.values() if named else ():
+            self.moves.setdefault(path, (*named[0][:-1], path[-1]))
+        return {name: self.target(path) for name, path in flags.items()}
+
+    def _team(self, flags: dict[str, Path]) -> DoneGroup:
+        key, *others = {path[:-1] for path in flags.values()}
+        if others or not key:
+            raise ValueError(
+                f"Rename gives flags the keys {show(*flags.values())}, but flags that move must "
+                "stay together in one nested group."
+            )
+        names = {name: path[-1] for name, path in flags.items()}
+        return DoneGroup(key, shape=self.groups.get(key, self.groups.get(key[:-1], ())), **names)
+
+    def target(self, path: Path) -> Path:
+        """The new key of `path`. A move of the entry itself wins over one of its group."""
+        for depth in range(len(path), 0, -1):
+            if path[:depth] in self.moves:
+                return self.moves[path[:depth]] + path[depth:]
+        return path
+
+    def nest(self, leaves: Mapping[Path, Spec]) -> Composite:
+        """The composite of these specs, at their new keys."""
+        moved = {self.target(path): spec for path, spec in leaves.items()}
+        nested = Composite()
+        for path in with_groups(moved):
+            spec = moved[path] if path in moved else Composite(shape=self.groups[path])
+            nested = nested.set(path, spec)
+        return nested
+
+    def move(self, leaves: Leaves, like: TensorDictBase) -> Leaves:
+        """A root or a step, at the new keys."""
+        moved = {self.target(path): value for path, value in leaves.items()}
+        if self.copy is not None:
+            shape = (*like.batch_size, *(self.copy.shape or ()), 1)
+            device = next((v.device for v in leaves.values() if isinstance(v, Tensor)), like.device)
+            never = torch.zeros(shape, dtype=torch.bool, device=device)
+            for flag, path in zip(ROOT_FLAGS, self.copy.flags, strict=True):
+                if flag in leaves:
+                    moved[path] = align(leaves[flag], never) | never
+            moved[self.copy.path("active")] = ~(
+                moved[self.copy.flags[0]] if DONE in leaves else never
+            )
+        return moved
+
+
+def _group_shapes(sources: Mapping[Path, Path], before: Groups) -> dict[Path, tuple[int, ...]]:
+    """The shape of each group, given where every entry came from."""
+    origins: dict[Path, set[Path]] = {}
+    for target, source in sources.items():
+        for depth in range(1, len(target)):
+            stays = source[:depth] == target[:depth] and depth < len(source)
+            origin = source[:depth] if stays else source[: depth - len(target)]
+            origins.setdefault(target[:depth], set()).add(origin)
+    groups: dict[Path, tuple[int, ...]] = {}
+    for key, found in origins.items():
+        shapes = [before.get(origin, ()) for origin in ([key] if key in found else found)]
+        shared = takewhile(lambda sizes: len(set(sizes)) == 1, zip(*shapes, strict=False))
+        groups[key] = max(tuple(sizes[0] for sizes in shared), groups.get(key[:-1], ()), key=len)
+    return groups

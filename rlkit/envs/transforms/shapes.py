@@ -1,0 +1,214 @@
+"""Transforms that flatten observations, or join them across keys or across time."""
+
+from collections.abc import Collection, Iterable, Mapping
+from functools import reduce
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlkit._keys import Key, Path, show, to_path, to_paths
+from rlkit._tensordicts import Groups, Leaves, flatten, groups_of
+from rlkit.envs.layout import EnvSpecs
+from rlkit.envs.transforms.base import Transform
+from rlkit.envs.transforms.keys import rebuild
+from rlkit.envs.transforms.maps import (
+    KeyedTransform,
+    Keys,
+    MonotonicMap,
+    between,
+    bounds,
+    require_keys,
+)
+from rlkit.specs import Spec, Unbounded
+
+
+def _from_the_end(name: str, dim: int) -> int:
+    if not isinstance(dim, int) or dim >= 0:
+        raise ValueError(f"{name} must be negative, so that it fits any batch, but got {dim!r}.")
+    return dim
+
+
+def _pixels_or_observation(entries: Collection[Path]) -> list[Path]:
+    return [("pixels",) if ("pixels",) in entries else ("observation",)]
+
+
+class FlattenObservation(MonotonicMap):
+    """Flattens the dimensions from `first_dim` to `last_dim`, which count from the end.
+
+    `in_keys` defaults to `"pixels"` if there are any, and otherwise to `"observation"`.
+    """
+
+    def __init__(
+        self, first_dim: int, last_dim: int = -1, in_keys: Keys = None, out_keys: Keys = None
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        self.first_dim = _from_the_end("first_dim", first_dim)
+        self.last_dim = _from_the_end("last_dim", last_dim)
+
+    def map(self, value: Tensor) -> Tensor:
+        return value.flatten(self.first_dim, self.last_dim)
+
+    def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
+        return _pixels_or_observation(entries)
+
+
+class CatFrames(KeyedTransform):
+    """Joins an episode's last `N` observations along `dim`, the oldest first.
+
+    Before an episode's start it repeats the first observation, or with `padding="constant"` it
+    has `padding_value`. `in_keys` defaults to `"pixels"` if there are any, and otherwise to
+    `"observation"`.
+
+    >>> from rlkit.envs import GymEnv, StepCounter, TransformedEnv
+    >>> env = TransformedEnv(GymEnv("Pendulum-v1"), StepCounter(), CatFrames(3, -1, "step_count"))
+    >>> env.rollout(3)["next", "step_count"].tolist()
+    [[0, 0, 1], [0, 1, 2], [1, 2, 3]]
+    """
+
+    def __init__(
+        self,
+        N: int,
+        dim: int = -1,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        *,
+        padding: Literal["same", "constant"] = "same",
+        padding_value: float = 0,
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        if not isinstance(N, int) or N < 1:
+            raise ValueError(f"N must be a whole number of frames, at least 1, but got {N!r}.")
+        if padding not in ("same", "constant"):
+            raise ValueError(f'padding is "same" or "constant", but got {padding!r}.')
+        self.N, self.dim = N, _from_the_end("dim", dim)
+        self.padding, self.padding_value = padding, padding_value
+
+    def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
+        return _pixels_or_observation(entries)
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        require_keys(self, self.in_keys or (), specs.observation.leaves())
+        return super().transform_specs(specs)
+
+    def _new_spec(self, index: int, spec: Spec) -> Spec:
+        if -self.dim > len(spec.shape):
+            raise ValueError(f"it has no dimension {self.dim}.")
+        low, high = (
+            extreme(self._padded(bound), torch.cat([bound] * self.N, self.dim))
+            for extreme, bound in zip((torch.minimum, torch.maximum), bounds(spec), strict=True)
+        )
+        self.register_state(f"frames_{index}", Unbounded(low.shape, spec.dtype))
+        return between(low, high, spec.dtype)
+
+    def _padded(self, first: Tensor) -> Tensor:
+        filler = first if self.padding == "same" else torch.full_like(first, self.padding_value)
+        return torch.cat([*[filler] * (self.N - 1), first], self.dim)
+
+    def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        for index, (source, target) in enumerate(self._pairs):
+            frames = self._padded(td.get(source))
+            setattr(self, f"frames_{index}", frames)
+            td.set(target, frames)
+        return td
+
+    def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
+        for index, (source, target) in enumerate(self._pairs):
+            newest = next_td.get(source)
+            size = newest.shape[self.dim]
+            older = getattr(self, f"frames_{index}").narrow(self.dim, size, size * (self.N - 1))
+            frames = torch.cat([older, newest], self.dim)
+            setattr(self, f"frames_{index}", frames)
+            next_td.set(target, frames)
+        return next_td
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        raise ValueError("CatFrames depends on earlier steps, so it only works in an env.")
+
+
+class CatTensors(Transform):
+    """Joins observations along `dim` into `out_key`, and removes them unless `del_keys` is false.
+
+    They are joined in the order of `in_keys`, and scalars count as vectors of one element. The
+    default is every observation in the group of `out_key`, sorted by key, except action masks.
+
+    >>> from tensordict import TensorDict
+    >>> CatTensors(["speed", "place"])(TensorDict(place=[1.0, 2.0], speed=3.0)).to_dict()
+    {'observation_vector': tensor([3., 1., 2.])}
+    """
+
+    def __init__(
+        self,
+        in_keys: Iterable[Key] | None = None,
+        out_key: Key = "observation_vector",
+        dim: int = -1,
+        *,
+        del_keys: bool = True,
+    ) -> None:
+        super().__init__()
+        self.in_keys = None if in_keys is None else to_paths(in_keys)
+        self.out_key, self.dim, self.del_keys = (
+            to_path(out_key),
+            _from_the_end("dim", dim),
+            del_keys,
+        )
+        self._keys = self.in_keys or []
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        observations, group = specs.observation.leaves(), self.out_key[:-1]
+        keys = self.in_keys or sorted(
+            path
+            for path in observations
+            if path[: len(group)] == group
+            and specs._groups.get(path[:-1], ()) == specs._groups.get(group, ())
+            and path not in specs.action_masks.values()
+        )
+        require_keys(self, keys or [(*group, "observation")], observations)
+        if self.out_key in specs._outcome and self.out_key not in keys:
+            raise ValueError(f"CatTensors would overwrite {show(self.out_key)}. Give another key.")
+        parts = {path: bounds(observations[path]) for path in keys}
+        low, high = (
+            self._cat(keys, {path: pair[side] for path, pair in parts.items()}, 0, specs._groups)
+            for side in (0, 1)
+        )
+        dtype = reduce(torch.promote_types, (observations[path].dtype for path in keys))
+        kept = {p: spec for p, spec in observations.items() if not (self.del_keys and p in keys)}
+        self._keys = keys
+        joined = between(low, high, dtype)
+        return specs.replace(observation=specs._nest({**kept, self.out_key: joined}))
+
+    def _cat(self, keys: list[Path], leaves: Leaves, rank: int, groups: Groups) -> Tensor:
+        parts = [
+            leaves[path].unsqueeze(-1)
+            if leaves[path].ndim == rank + len(groups.get(path[:-1], ()))
+            else leaves[path]
+            for path in keys
+        ]
+        try:
+            return torch.cat(parts, self.dim)
+        except (IndexError, RuntimeError):
+            shapes = ", ".join(f"{show(p)} of shape {tuple(leaves[p].shape)}" for p in keys)
+            raise ValueError(
+                f"CatTensors cannot join {shapes} along dimension {self.dim}. "
+                "FlattenObservation makes vectors of them."
+            ) from None
+
+    def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
+        leaves = flatten(next_td)
+        require_keys(self, self._keys, leaves)
+        groups = groups_of(next_td) if self._inside is None else self._inside._groups
+        joined = self._cat(self._keys, leaves, next_td.ndim, groups)
+        kept = {p: value for p, value in leaves.items() if not (self.del_keys and p in self._keys)}
+        return rebuild(next_td, {**kept, self.out_key: joined}, groups)
+
+    def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        return self.on_step(td)
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        if not self._keys:
+            raise ValueError("Outside an env, CatTensors needs in_keys.")
+        return super().forward(data)
+
+    def extra_repr(self) -> str:
+        return f"{show(*self._keys)} -> {show(self.out_key)}"
