@@ -64,6 +64,9 @@ class Config(RunConfig):
 
 
 _RAW: dict[str, Any] = {"normalize_observations": False, "normalize_rewards": False}
+_LOCOMOTION: dict[str, Any] = {
+    "minibatch_size": 128, "lr": 6e-4, "log_std_init": -1.0, "recompute_advantage": True,
+}  # fmt: skip
 _TUNED: dict[str, dict[str, Any]] = {
     "CartPole": {
         **_RAW, "frames": 100_000, "steps": 32, "epochs": 20, "minibatch_size": 256, "lr": 1e-3,
@@ -71,6 +74,9 @@ _TUNED: dict[str, dict[str, Any]] = {
     },
     "Acrobot": {"frames": 500_000, "num_envs": 16, "epochs": 4, "lmbda": 0.94},
     "Pendulum": {"frames": 200_000, "gamma": 0.9, "lr": 1e-3, "log_std_init": 0.0},
+    **dict.fromkeys(["Ant", "Hopper", "Humanoid", "Walker2d"], _LOCOMOTION),
+    # Nothing falls over here, so a short horizon is enough, and it lowers the variance.
+    "HalfCheetah": {**_LOCOMOTION, "gamma": 0.98, "lmbda": 0.9},
 }  # fmt: skip
 
 
