@@ -60,7 +60,9 @@ def check(
                 for place in trace.written
                 if place < len(pool) and (value := eager.pool[place]) is not None
             }
-            moves = [_size(value.double() - pool[i].detach()) for i, value in written.items()]
+            moves = [
+                _size(value.double() - pool[i].detach().double()) for i, value in written.items()
+            ]
             outputs = program(state, leaves)
             if outputs is None:  # The first call changed which slots hold the same tensor.
                 return
