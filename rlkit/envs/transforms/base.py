@@ -13,9 +13,9 @@ from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.state import Stateful
 
 
-def is_builtin(method: Callable[..., Any]) -> bool:
-    """Whether a hook is this package's own: it keeps to its specs and changes no tensor."""
-    return method.__module__.startswith("rlkit.envs.transforms.")
+def is_builtin(code: Callable[..., Any]) -> bool:
+    """Whether a hook or class is this package's: it keeps to its specs and changes no tensor."""
+    return code.__module__.startswith("rlkit.envs.transforms.")
 
 
 def call_hook(transform: "Transform", name: str, td: TensorDictBase, *args: Any) -> Any:

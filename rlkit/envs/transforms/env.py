@@ -52,7 +52,7 @@ class TransformedEnv(EnvBase):
         vars(self)["_inner"] = inner  # Its parts are registered above, so it is no submodule.
         self._links = list(zip(members, specs, specs[1:], strict=False))
         self._actors = [member for member in reversed(members) if member._overrides("on_action")]
-        self._all_builtin = all(is_builtin(member.on_step) for member in members)
+        self._all_builtin = all(is_builtin(type(member)) for member in members)
         self.register_load_state_dict_post_hook(_follow_base_env)
 
     def _restart(self, mask: Tensor | None) -> Leaves:
@@ -93,13 +93,19 @@ class TransformedEnv(EnvBase):
         td = self._inner._build(before)
         for link in self._links:
             on_step = link[0].on_step
-            td = on_step(td) if is_builtin(on_step) else self._checked_step(td, *link)
-        outcome = self._conform("the transforms' on_step", flatten(td), specs, step=True)
+            trusted = self._all_builtin or is_builtin(on_step)
+            td = on_step(td) if trusted else self._checked_step(td, *link)
+        outcome = flatten(td)
+        if not self._all_builtin:
+            outcome = self._conform("the transforms' on_step", outcome, specs, step=True)
         if specs.done_groups:
             settle_flags(outcome, self._now, specs, self.batch_size, self.device)
             if not self._all_builtin:
                 self._end_with_members(outcome, before)
-        elif any(outcome[path] is not before[path] for path in (TERMINATED, TRUNCATED)):
+        elif (
+            outcome[TERMINATED] is not before[TERMINATED]
+            or outcome[TRUNCATED] is not before[TRUNCATED]
+        ):
             outcome[DONE] = outcome[TERMINATED] | outcome[TRUNCATED]
         self._remember(outcome)
         return outcome

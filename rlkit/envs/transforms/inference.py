@@ -47,6 +47,8 @@ class InferencePolicy(nn.Module):
         elif isinstance(policy, nn.Module):
             policy = copy.deepcopy(policy)
         self.policy, self._raw, self._seen = policy, specs[_start], specs[stop]
+        # After a skip, the inputs lack whatever the transforms that were left out would add.
+        self._required = {} if _start else self._raw.observation.leaves()
         self._slots: dict[Path, tuple[Transform, str]] = {
             (STATE, f"{index}_{name}"): (member, name)
             for index, member in enumerate(self.transform, _start)
@@ -87,8 +89,9 @@ class InferencePolicy(nn.Module):
 
     def _locate(self, td: TensorDictBase, raw: Leaves) -> tuple[torch.Size, torch.device]:
         """The batch and the device. A TensorDict made by hand often has neither."""
-        batch, device = td.batch_size, td.device or torch.device("cpu")
-        for path, spec in self._raw.observation.leaves().items():
+        batch = td.batch_size
+        device = next((value.device for value in raw.values()), td.device or torch.device("cpu"))
+        for path, spec in self._required.items():
             if path not in raw:
                 raise KeyError(
                     f"The observation {show(path)} is missing from {show(*flatten(td))}."
@@ -99,7 +102,7 @@ class InferencePolicy(nn.Module):
                     f"observation has {tuple(spec.shape)}. This policy holds the transforms, so "
                     "run it in an env without them."
                 )
-            batch, device = raw[path].shape[: raw[path].ndim - len(spec.shape)], raw[path].device
+            batch = raw[path].shape[: raw[path].ndim - len(spec.shape)]
         return batch, device
 
     @contextmanager

@@ -56,7 +56,8 @@ class Rename(Transform):
         return outside
 
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
-        assert self._plan is not None
+        if self._plan is None:
+            return self.forward(next_td)
         return rebuild(next_td, self._plan.move(flatten(next_td), next_td), self._plan.groups)
 
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:

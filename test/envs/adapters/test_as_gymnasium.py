@@ -126,3 +126,10 @@ def test_what_gymnasium_cannot_express_is_refused():
         as_gymnasium(CartPoleEnv(batch_size=(2, 2)))
     with pytest.raises(TypeError, match="rlkit env"):
         as_gymnasium(gymnasium.make("CartPole-v1"))
+
+
+@pytest.mark.slow
+def test_stable_baselines_learns_on_it():
+    sb3 = pytest.importorskip("stable_baselines3")
+    model = sb3.PPO("MlpPolicy", as_gymnasium(CartPoleEnv()), n_steps=512, seed=4).learn(8192)
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer][-10:]) > 80  # Random: 22.

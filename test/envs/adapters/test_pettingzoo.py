@@ -7,7 +7,15 @@ import torch
 from gymnasium import spaces
 
 from rlkit.collectors import Collector
-from rlkit.envs import PettingZooEnv, SerialEnv, check_env_specs, spawn_seeds
+from rlkit.envs import (
+    CatFrames,
+    PettingZooEnv,
+    SerialEnv,
+    TransformedEnv,
+    check_env_specs,
+    spawn_seeds,
+)
+from rlkit.modules import MLP, StochasticActor
 from rlkit.specs import Binary, Categorical
 
 pettingzoo = pytest.importorskip("pettingzoo")
@@ -191,3 +199,14 @@ def test_the_simulator_is_closed_once():
     with PettingZooEnv(Leavers()) as env:
         env.close()
     assert env.pettingzoo_env.closes == 1
+
+
+def test_a_masked_actor_traces_around_it(monkeypatch):
+    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+    key = ("p", "observation")
+    env = TransformedEnv(PettingZooEnv(Leavers()), CatFrames(2, in_keys=[key]))
+    actor = StochasticActor(MLP(2, 3, [4]), env.action_spec, in_keys=[key])
+    collector = Collector(env, actor, frames_per_batch=6, total_frames=18, compile="strict")
+    for batch in collector:  # The env itself asserts that each action is the allowed one.
+        assert batch["p", "action_log_prob"][batch["p", "active"].squeeze(-1)].eq(0).all()
+    assert collector._graphs["act"].compilations == 1

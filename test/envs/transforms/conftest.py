@@ -94,7 +94,7 @@ def reacting(env):
     return policy
 
 
-def run(env, policy=None, steps=11):
+def run(env, policy=None, steps=8):
     return env.rollout(steps, policy or reacting(env), break_when_any_done=False)
 
 

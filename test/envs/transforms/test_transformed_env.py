@@ -285,7 +285,8 @@ def test_the_inference_policy_runs_by_hand_and_skips_frames():
         action = (td["observation"].sum(-1, keepdim=True) + calls) / 10
         return td.update({"action": action, ("next", "calls"): calls + 1})
 
-    env = TransformedEnv(PendulumEnv(batch_size=5), FrameSkip(2), CatFrames(2), RescaleAction())
+    chain = [RewardSum(), FrameSkip(2), CatFrames(2), RescaleAction()]
+    env = TransformedEnv(PendulumEnv(batch_size=5), *chain)
     policy, td, actions = inference(env, counting), TensorDict(), []
     for value in (1.0, 9.0, 2.0, 9.0):
         td = policy(td.set("observation", torch.tensor([value, 0, 0])))
