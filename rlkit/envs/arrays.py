@@ -60,7 +60,11 @@ class Simulator(ABC):
 
     @abstractmethod
     def reset(self, mask: Mask) -> None:
-        """Start episodes in the masked rows, or in all, and write only those rows."""
+        """Start episodes in the masked rows, and write only those rows.
+
+        Without a mask, everything starts afresh. That is more than a mask that is all true asks
+        for, which may continue a game after a lost life.
+        """
 
     @abstractmethod
     def step(self, mask: Mask) -> None:
@@ -132,7 +136,7 @@ class ArrayEnv(EnvBase):
             if not self._in_range[path](values):
                 raise out_of_range(path, spec, action)
             arrays[path][...] = values
-        simulator.step(None if mask is None else _rows(mask))
+        simulator.step(_rows(mask))
         np.logical_or(arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE])
         outcome = self._read(specs._outcome)
         for path in specs._observed:
@@ -165,11 +169,11 @@ class ArrayEnv(EnvBase):
             np.logical_or(terminated, truncated, done)
             for tape, array in after:
                 tape[step] = array
-            if 1 in (ended := done.tobytes()):
+            if 1 in done.tobytes():
                 if stop_at_end:
                     steps, done = step + 1, np.zeros_like(done)
                     break
-                simulator.reset(done[..., 0].copy() if 0 in ended else None)
+                simulator.reset(done[..., 0].copy())
         rank = len(self.batch_size)
         leaves = {p: torch.from_numpy(tape[:steps]).movedim(0, rank) for p, tape in tapes.items()}
         for path in specs._outcome.keys() & self._sound.keys():
@@ -235,8 +239,7 @@ class ArrayEnv(EnvBase):
 
 
 def _rows(mask: Tensor | None) -> Mask:
-    rows = None if mask is None else mask.numpy(force=True)
-    return rows if rows is not None and 0 in rows.tobytes() else None
+    return None if mask is None else mask.numpy(force=True)
 
 
 def _range_test(spec: Spec) -> Callable[[NDArray[Any]], bool]:

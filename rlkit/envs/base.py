@@ -106,7 +106,7 @@ class EnvBase(Dynamics):
         self._claim(started=False)
         if mask is not None:
             mask = self._as_mask(mask)
-            if mask.all():
+            if mask.all() and (seed is not None or not self._started()):
                 mask = None
             elif seed is not None:
                 raise ValueError("A seed applies to every env, so it cannot go with a mask.")

@@ -69,7 +69,7 @@ class ParallelEnv(ArrayEnv):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, or read an attribute, and return copies of the results."""
-        return list(chain(*self._simulator.pool.call("call", name, args, kwargs)))
+        return self._simulator.lookup(name)(*args, **kwargs)
 
     def get_extra_state(self) -> dict[str, Any]:
         generators = self._simulator.pool.call("get_globals")
@@ -169,6 +169,9 @@ class Workers(Simulator):
 
     def seed(self, seed: int) -> None:
         self.pool.call("seed", seed)
+
+    def lookup(self, name: str) -> Any:
+        return lambda *args, **kwargs: list(chain(*self.pool.call("call", name, args, kwargs)))
 
     def train(self, mode: bool) -> None:
         if not self.pool.closed:  # These run in clean-ups, which must not hide a worker's death.

@@ -42,7 +42,7 @@ class SerialEnv(ArrayEnv):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, or read an attribute, under transforms and wrappers too."""
-        return self._simulator.call(name, args, kwargs)
+        return self._simulator.lookup(name)(*args, **kwargs)
 
 
 def list_factories(n: int, factory: Factory | Sequence[Factory]) -> list[Factory]:
@@ -155,8 +155,8 @@ class Members(Simulator):
             for row, member in enumerate(self.members):
                 if mask is None:
                     getattr(member, method)(None)
-                elif 1 in (rows := mask[row].tobytes()):
-                    getattr(member, method)(mask[row] if 0 in rows else None)
+                elif 1 in (rows := mask[row, ...]).tobytes():
+                    getattr(member, method)(rows)
         except Exception as error:
             error.add_note(f"It was raised by env {self.first + row} of the batch.")
             raise
@@ -174,6 +174,9 @@ class Members(Simulator):
             return found(*args, **kwargs) if is_method else found
 
         return self._each(reach, self.envs)
+
+    def lookup(self, name: str) -> Any:
+        return lambda *args, **kwargs: self.call(name, args, kwargs)
 
     def train(self, mode: bool) -> None:
         self._each(lambda env: env.train(mode), self.envs)
@@ -195,8 +198,9 @@ class Members(Simulator):
         return all(self._each(lambda member, own: member.set_state(own), self.members, state))
 
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        with ExitStack() as stack:  # One that fails must not keep the others open.
+            for env in reversed(self.envs):
+                stack.callback(env.close)
 
 
 class TensorSimulator(Simulator):

@@ -53,7 +53,9 @@ class GymEnv(ArrayEnv):
             raise TypeError(f"{list(options)} would go to gymnasium.make, but the env is made.")
         if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
             raise TypeError(f"GymEnv takes an id or a Gymnasium env, not a {type(env).__name__}.")
-        kind = GymSimulator if isinstance(env, gymnasium.Env) else VectorSimulator
+        if any(kind.__module__.startswith("envpool") for kind in type(env).__mro__):
+            raise TypeError("This is an EnvPool pool: use EnvPoolEnv(id, num_envs), not GymEnv.")
+        kind = VectorSimulator if isinstance(env, gymnasium.vector.VectorEnv) else GymSimulator
         super().__init__(kind(env, info_keys, from_pixels, float_dtype), device)
 
     @property

@@ -102,8 +102,6 @@ class VectorSimulator(GymSimulator):
 
 def _with_partial_resets(env: Any) -> Any:
     """`env`, or its equal as a `SyncVectorEnv` if it is one of Gymnasium's own that reset all."""
-    if type(env).__module__.startswith("envpool"):
-        raise TypeError("This is an EnvPool pool: use EnvPoolEnv(id, num_envs) instead of GymEnv.")
     if env.spec is None or not type(env).__module__.startswith("gymnasium.envs."):
         return env
     options = {
