@@ -34,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             importlib.import_module(f"rlkit.cli.{command}").run(rest)
+    except SystemExit as stop:  # The parser has printed its help or its own error.
+        return int(stop.code or 0)
     except KeyboardInterrupt:
         print("rlkit: interrupted.", file=sys.stderr)
         return 130

@@ -14,7 +14,7 @@ from rlkit._keys import suggest
 from rlkit.training import RunConfig, load
 from rlkit.training.run import read_settings
 
-ALGORITHMS = ("ppo",)
+ALGORITHMS = ("a2c", "ddpg", "dqn", "mappo", "ppo", "redq", "reinforce", "sac", "td3")
 
 
 def find_recipe(algorithm: str) -> ModuleType:

@@ -1,0 +1,186 @@
+"""Multi-agent PPO: `rlkit train mappo ENV`, with `Navigation-v0` or, say, `mpe2/simple_tag_v4`.
+
+The agents of a group share an actor. Their critic also sees the state of the whole env, or with
+`--no-central-critic` only what the agent does.
+"""
+
+import importlib
+import pkgutil
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictSequential
+from torch import Tensor, nn
+
+from rlkit.collectors import Collector
+from rlkit.data import minibatches
+from rlkit.envs import (
+    ClipAction,
+    EnvBase,
+    PettingZooEnv,
+    RewardSum,
+    SerialEnv,
+    TransformedEnv,
+    VecNorm,
+)
+from rlkit.modules import MLP, StochasticActor, ValueOperator
+from rlkit.objectives import GAE, ClipPPOLoss
+from rlkit.specs import Categorical
+from rlkit.training import Learner, Run, RunConfig
+
+
+@dataclass(kw_only=True)
+class Config(RunConfig):
+    """MAPPO. The defaults depend on the env."""
+
+    algorithm = "mappo"
+    may_be_zero = ("seed", "gamma", "lmbda", "entropy_coeff")
+
+    frames: int = 300_000
+    num_envs: int = 32
+    steps: int = 50
+    """Steps that each env takes between updates."""
+    epochs: int = 8
+    """Passes over each batch."""
+    minibatch_size: int = 200
+    """Frames in each update. A frame holds every agent."""
+    lr: float = 2e-3
+    """Adam's learning rate, which decays linearly to zero."""
+    gamma: float = 0.9
+    """The discount."""
+    lmbda: float = 0.9
+    """GAE's λ."""
+    clip_epsilon: float = 0.2
+    """How far the probability ratio may move."""
+    entropy_coeff: float = 0.003
+    """The weight of the entropy bonus."""
+    max_grad_norm: float = 1.0
+    """The limit of the gradient's norm."""
+    central_critic: bool = True
+    """Let critics see the env's state. Without it, each agent is judged on its own observation."""
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    """The hidden layers of actors and critics."""
+
+    def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
+        if not self.env.startswith("mpe2/"):
+            return super().make_env(num_envs, training=training, **options)
+        try:
+            task = importlib.import_module(self.env.replace("/", "."))
+        except ModuleNotFoundError as error:
+            if error.name == "mpe2":
+                raise ImportError(f"{self.env} needs mpe2. Run `pip install mpe2`.") from error
+            package = importlib.import_module("mpe2")
+            names = [
+                f"mpe2/{m.name}" for m in pkgutil.iter_modules(package.__path__) if "_v" in m.name
+            ]
+            raise ValueError(
+                f"There is no env {self.env}. There are {', '.join(names)}."
+            ) from error
+        return SerialEnv(
+            num_envs, lambda: PettingZooEnv(task.parallel_env(**options)), device=self.device
+        )
+
+
+def defaults(env: str, **changes: Any) -> Config:
+    """The settings that are tuned for `env`, with `changes`."""
+    return Config(env=env, **changes)
+
+
+class CentralNet(MLP):
+    """A value for each agent, from its own observation and the state that all share."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        observation, state = inputs
+        return super().forward(observation, state.unsqueeze(-2).expand(*observation.shape[:-1], -1))
+
+
+class GroupLosses(nn.ModuleDict):
+    """The losses of all groups as one, so that one update trains them all."""
+
+    def forward(self, batch: TensorDictBase) -> TensorDict:
+        return TensorDict({group: loss(batch) for group, loss in self.items()})
+
+
+def _groups(env: EnvBase) -> list[str]:
+    groups = [name for name in env.specs.action if (name, "action") in env.specs.action]
+    if not groups or not all((group, "observation") in env.observation_spec for group in groups):
+        raise ValueError(
+            'mappo needs groups of agents that each have an "observation" and an "action", but '
+            f"the env's actions are {env.action_keys}. Use ppo for a single agent."
+        )
+    return groups
+
+
+def make_collector(config: Config) -> Collector:
+    """The env, its transforms and an untrained actor for each group."""
+    env = config.make_env(config.num_envs, training=True)
+    groups = _groups(env)
+    observed = [(group, "observation") for group in groups]
+    state = ["state"] if "state" in env.observation_spec else []
+    norm = VecNorm([*observed, *state, *env.reward_keys], gamma=config.gamma)
+    env = TransformedEnv(env, ClipAction(), RewardSum(), norm)
+    env.set_seed(config.seed)
+    actors = []
+    for group, key in zip(groups, observed, strict=True):
+        spec = env.specs.action[group, "action"]
+        discrete = isinstance(spec, Categorical)
+        sizes = env.observation_spec[key].shape[-1], spec.n if discrete else spec.shape[-1]
+        net = MLP(*sizes, config.hidden_sizes, activation=nn.Tanh, orthogonal_gain=0.01)
+        gaussian: dict[str, Any] = (
+            {} if discrete else {"distribution": "normal", "log_std_init": -0.5}
+        )
+        actors.append(
+            StochasticActor(
+                net, env.specs.action, in_keys=[key], action_key=(group, "action"), **gaussian
+            )
+        )
+    return Collector(
+        env,
+        TensorDictSequential(*actors).to(config.device),
+        frames_per_batch=config.num_envs * config.steps,
+        total_frames=config.frames,
+        compile=config.compile,
+    )
+
+
+def _critic(config: Config, env: EnvBase, group: str) -> ValueOperator:
+    keys: list[Any] = [(group, "observation")]
+    if config.central_critic:
+        if "state" not in env.observation_spec:
+            raise ValueError(f'{config.env} has no "state" to share. Pass --no-central-critic.')
+        keys.append("state")
+    width = sum(env.observation_spec[key].shape[-1] for key in keys)
+    kind = CentralNet if config.central_critic else MLP
+    net = kind(width, 1, config.hidden_sizes, activation=nn.Tanh, orthogonal_gain=1.0)
+    return ValueOperator(net, in_keys=keys, out_keys=[(group, "state_value")])
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, fill the run folder and return its summary."""
+    with Run(config) as run:
+        collector = make_collector(config)
+        actors: Any = collector.policy
+        losses, estimators = GroupLosses(), nn.Sequential()
+        for group, actor in zip(_groups(collector.env), actors, strict=True):
+            critic = _critic(config, collector.env, group)
+            keys = {name: (group, name) for name in ("reward", "advantage", "value_target")}
+            gae = GAE(gamma=config.gamma, lmbda=config.lmbda, value_network=critic)
+            estimators.append(gae.set_keys(**keys))
+            losses[group] = ClipPPOLoss(
+                actor,
+                critic,
+                clip_epsilon=config.clip_epsilon,
+                normalize_advantage=True,
+                entropy_coeff=config.entropy_coeff,
+            ).set_keys(**keys)
+        losses.to(config.device), estimators.to(config.device)
+        adam = torch.optim.Adam(losses.parameters(), config.lr, eps=1e-5)
+        learner = Learner(losses, adam, max_grad_norm=config.max_grad_norm, compile=config.compile)
+
+        for batch in run.batches(collector, learner):
+            adam.param_groups[0]["lr"] = config.lr * run.remaining
+            for minibatch in minibatches(estimators(batch), config.minibatch_size, config.epochs):
+                run.log(learner.step(minibatch))
+        return run.finish()

@@ -1,0 +1,181 @@
+"""Checks that an env or a transform behaves the same wherever it is put."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlkit._keys import show
+from rlkit._tensordicts import align, flatten, groups_of
+from rlkit.collectors import Collector
+from rlkit.envs import (
+    EnvBase,
+    ParallelEnv,
+    SerialEnv,
+    Transform,
+    TransformedEnv,
+    check_env_specs,
+    spawn_seeds,
+)
+from rlkit.envs.layout import DONE, IS_INIT, TERMINATED, TRUNCATED
+from rlkit.testing.counting import CountingEnv
+
+Factory = Callable[[], EnvBase]
+
+
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise AssertionError(message)
+
+
+def assert_same(
+    actual: TensorDictBase, expected: TensorDictBase, *, tolerance: float = 0.0, what: str = "data"
+) -> None:
+    """Assert equal keys, batch sizes of the root and of groups, dtypes and values."""
+    got, want = flatten(actual), flatten(expected)
+    _require(
+        got.keys() == want.keys(), f"{what}: only one side has {show(*got.keys() ^ want.keys())}."
+    )
+    shapes = [(tuple(td.batch_size), groups_of(td)) for td in (actual, expected)]
+    _require(shapes[0] == shapes[1], f"{what}: batch sizes are {shapes[0]}, not {shapes[1]}.")
+    for path, value in want.items():
+        message = partial("{}: {} differs. {}".format, what, show(path))
+        torch.testing.assert_close(got[path], value, rtol=tolerance, atol=tolerance, msg=message)
+
+
+def check_rollout(env: EnvBase, data: TensorDictBase) -> None:
+    """Assert that `data`, a rollout of `env` with random actions, keeps the rules of transitions.
+
+    It has exactly the keys, shapes and dtypes of the specs, and no empty group. Within an episode,
+    each step starts where the last ended. Flags agree with each other, and members stay ended.
+    """
+    time, leaves = len(env.batch_size), flatten(data)
+    _require(data.names[-1] == "time", 'The last batch dimension is not named "time".')
+    for step in (0, -1):
+        blank = data[..., step].apply(torch.zeros_like, filter_empty=False)
+        assert_same(blank, env.fake_tensordict(), what="The rollout beside the specs")
+    empty = [k for k, v in data.items(True) if isinstance(v, TensorDictBase) and v.is_empty()]
+    _require(not empty, f"{empty} are empty groups.")
+
+    def earlier(value: Tensor) -> Tensor:
+        return value.narrow(time, 0, value.shape[time] - 1)
+
+    def later(value: Tensor) -> Tensor:
+        return value.narrow(time, 1, value.shape[time] - 1)
+
+    done = leaves["next", *DONE]
+    going = ~earlier(done).squeeze(-1)
+    _require(later(leaves[IS_INIT]).equal(earlier(done)), '"is_init" does not follow "done".')
+    for path in env.specs._observed:
+        same = later(leaves[path])[going].equal(earlier(leaves["next", *path])[going])
+        _require(same, f'{show(path)} is not what the step before left under "next".')
+    for keys in ((DONE, TERMINATED, TRUNCATED), *(g.flags for g in env.specs.done_groups)):
+        ended, terminated, truncated = (leaves["next", *key] for key in keys)
+        _require(
+            ended.equal(terminated | truncated), f"{show(keys[0])} is not the other two flags."
+        )
+        _require((ended | ~align(done, ended)).all(), f"{show(keys[0])} is off at the root's end.")
+        for key, flag in zip(keys[1:], (terminated, truncated), strict=True):
+            kept = ~earlier(ended)[going] | (later(flag) == earlier(flag))[going]
+            _require(kept.all(), f"{show(key)} changed after its member had ended.")
+    for group in env.specs.done_groups:
+        active, key = leaves[group.path("active")], show(group.path("active"))
+        follows = leaves["next", *group.path("active")].equal(~leaves["next", *group.flags[0]])
+        _require(follows and active[leaves[IS_INIT].squeeze(-1)].all(), f"{key} is wrong.")
+
+
+class _Replay:
+    """A policy that takes the actions of a rollout again."""
+
+    def __init__(self, env: EnvBase, data: TensorDictBase) -> None:
+        self.steps = iter(data.select(*env.action_keys).unbind(-1))
+
+    def __call__(self, td: TensorDictBase) -> TensorDictBase:
+        return td.update(next(self.steps))
+
+
+def _rollout(env: EnvBase, steps: int, seed: int, replay: Any = None) -> TensorDictBase:
+    with env:
+        env.set_seed(seed)
+        policy = None if replay is None else _Replay(env, replay)
+        data = env.rollout(steps, policy, break_when_any_done=False)
+        check_rollout(env, data)
+    return data
+
+
+def check_containers(
+    factory: Factory | Sequence[Factory],
+    *,
+    n: int = 3,
+    steps: int = 20,
+    seed: int = 0,
+    parallel: bool | str = True,
+) -> TensorDictBase:
+    """Assert that equal seeds give equal data alone, in `SerialEnv` and in `ParallelEnv`.
+
+    `parallel` may name a start method, or be false to leave `ParallelEnv` out. Returns the rollout
+    of the `n` envs.
+
+    >>> check_containers(lambda: CountingEnv((2, 5)), parallel=False).batch_size
+    torch.Size([3, 20])
+    """
+    factories = [factory] * n if callable(factory) else list(factory)
+    n = len(factories)
+    batch = _rollout(SerialEnv(n, factories), steps, seed)
+    for row, (make, own) in enumerate(zip(factories, spawn_seeds(seed, n), strict=True)):
+        alone = _rollout(make(), steps, own, batch[row])
+        assert_same(alone, batch[row], what=f"Env {row} alone and in SerialEnv")  # type: ignore[arg-type]
+    if parallel:
+        options: Any = {} if parallel is True else {"start_method": parallel}
+        workers = _rollout(ParallelEnv(n, factories, min(n, 2), **options), steps, seed)
+        assert_same(workers, batch, what="ParallelEnv and SerialEnv")
+    return batch
+
+
+def check_transform(
+    make_transform: Callable[[], Transform],
+    factory: Factory | None = None,
+    *,
+    steps: int = 20,
+    seed: int = 0,
+    parallel: bool | str = False,
+    compile: bool = False,
+) -> None:
+    """Assert that a transform keeps its specs, and gives equal data inside and around a batch.
+
+    `factory` makes the env, by default one whose episodes end at different times. `compile` also
+    compares a compiled collector with an eager one. It suits transforms that treat each env on its
+    own and draw no noise.
+
+    >>> from rlkit.envs import RewardSum
+    >>> check_transform(RewardSum)
+    """
+    make = factory or partial(CountingEnv, (2, 5), echo=True)
+
+    def inside() -> EnvBase:
+        return TransformedEnv(make(), make_transform())
+
+    def around() -> EnvBase:
+        return TransformedEnv(SerialEnv(3, make), make_transform())
+
+    with inside() as env:
+        check_env_specs(env, steps=steps, seed=seed)
+    expected = check_containers(inside, steps=steps, seed=seed, parallel=parallel)
+    actual = _rollout(around(), steps, seed, expected)
+    assert_same(actual, expected, tolerance=1e-6, what="The transform around and inside a batch")
+    if compile:
+        for build in (inside, around):
+            compiled, eager = (_collect(build(), steps, seed, mode) for mode in ("strict", False))
+            assert_same(compiled, eager, tolerance=1e-4, what="Compiled and eager")
+
+
+def _collect(env: EnvBase, steps: int, seed: int, compile: Any) -> TensorDictBase:
+    env.set_seed(seed)
+    actions, frames = env.rand_action(env.reset()).select(*env.action_keys), env.batch_size.numel()
+    with Collector(
+        env, lambda td: td.update(actions), frames_per_batch=frames * steps, compile=compile
+    ) as collector:
+        return next(iter(collector))

@@ -1,0 +1,236 @@
+import math
+import warnings
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import InteractionType, TensorDictModule, set_interaction_type
+from torch import nn
+
+from rlkit.collectors import Collector
+from rlkit.envs import (
+    ClipAction,
+    GymEnv,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    VecNorm,
+    make_env,
+)
+from rlkit.modules import MLP, StochasticActor
+from rlkit.specs import Bounded
+from rlkit.testing import CountingEnv, CountingGymEnv, assert_same
+from rlkit.training import load, save
+
+MODES = [False, "strict"]
+
+
+@pytest.fixture(autouse=True)
+def _cheap_backend(monkeypatch, request):
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("RLKIT_BACKEND", "trace")
+
+
+def counting(native, length=3):
+    if native:
+        return CountingEnv(length, start=7, batch_size=(2,))
+    return SerialEnv(2, lambda: GymEnv(CountingGymEnv(length, start=7)))
+
+
+def pendulum(backend, num_envs=3, **options):
+    torch.manual_seed(0)
+    transforms = StepCounter(7), RewardSum(), ClipAction(), VecNorm(["observation", "reward"])
+    env = TransformedEnv(make_env("Pendulum-v1", num_envs, backend), *transforms)
+    env.set_seed(0)
+    actor = StochasticActor(MLP(3, 1, [8]), env.action_spec, "normal", log_std_init=1.0)
+    return Collector(env, actor, frames_per_batch=5 * num_envs, **options)
+
+
+def take(collector, batches):
+    return torch.cat([batch for _, batch in zip(range(batches), collector, strict=False)], -1)
+
+
+def test_batches_continue_each_other_and_round_up():
+    env = counting(False, (2, 5))
+    env.set_seed(0)
+    zero = lambda td: td.set("action", torch.zeros(2, dtype=torch.int64))  # noqa: E731
+    collector = Collector(env, zero, frames_per_batch=8, total_frames=20)
+    batches = list(collector)
+    assert (len(batches), len(collector), collector.frames) == (3, 3, 24)
+    assert batches[0].names == [None, "time"]
+    env.set_seed(0)
+    assert_same(torch.cat(batches, 1).exclude("collector"), env.rollout(12, zero, False))
+
+
+def test_every_episode_has_an_id_of_its_own():
+    env = SerialEnv(2, [lambda: CountingEnv(2), lambda: CountingEnv(5)])
+    ids = take(Collector(env, frames_per_batch=6), 3)["collector", "traj_ids"]
+    assert ids.tolist() == [[0, 0, 2, 2, 3, 3, 5, 5, 6], [1] * 5 + [4] * 4]
+
+
+@pytest.mark.parametrize("compile", MODES)
+@pytest.mark.parametrize("native", [False, True])
+def test_recurrent_state_is_carried_across_batches_and_zeroed(native, compile):
+    def policy(td):
+        total = td.get("total", torch.zeros(2, 1)) + td["observation"]
+        return td.update({"action": torch.zeros(2, dtype=torch.int64), ("next", "total"): total})
+
+    collector = Collector(counting(native), policy, frames_per_batch=4, compile=compile)
+    data = take(collector, 3)[1]
+    assert data["total"].flatten().tolist() == [0, 7, 15] * 2
+    assert data["next", "total"].flatten().tolist() == [7, 15, 24] * 2
+    assert collector.compiled == bool(compile)
+
+
+@pytest.mark.parametrize("compile", MODES)
+def test_warm_up_batches_have_the_policys_keys_and_honest_log_probabilities(compile):
+    def policy(td):
+        td["extra", "x"], td["action_log_prob"] = torch.full((2,), 7), torch.zeros(2)
+        return td.set("action", torch.ones(2, dtype=torch.int64))
+
+    env = counting(False)
+    env.set_seed(0)
+    collector = Collector(env, policy, frames_per_batch=8, init_random_frames=20, compile=compile)
+    data = take(collector, 4)
+    assert (data["extra", "x"] == 7).all()
+    assert data["action"][:, 10:].all()
+    assert not data["action"][:, :10].all()
+    assert data["action_log_prob"][0].tolist() == pytest.approx([math.log(0.5)] * 10 + [0] * 6)
+
+
+@pytest.mark.parametrize("compile", MODES)
+def test_each_batch_uses_the_latest_weights_from_its_first_step(compile):
+    net = nn.Linear(1, 1).requires_grad_(False)
+    net.weight.zero_()
+    env = CountingEnv(action_spec=Bounded(0.0, 1.0, 1))
+    policy = TensorDictModule(net, ["observation"], ["action"])
+    batches = iter(Collector(env, policy, frames_per_batch=4, compile=compile))
+    for value in (1, 0, 1):
+        net.bias.fill_(value)
+        assert next(batches)["action"].flatten().tolist() == [value] * 4
+
+
+@pytest.mark.parametrize("compile", MODES)
+def test_it_samples_unless_told_otherwise_and_eval_freezes_the_statistics(compile):
+    collector = pendulum("gymnasium", compile=compile)
+    batch = take(collector, 1)
+    assert not batch["action"].allclose(collector.policy(batch.clone())["action"], atol=0.1)
+    collector.env.eval()
+    count = collector.env.transform[-1].statistics().count.item()
+    with set_interaction_type(InteractionType.DETERMINISTIC):
+        batch = take(collector, 1)
+    torch.testing.assert_close(batch["action"], collector.policy(batch.clone())["action"])
+    assert collector.env.transform[-1].statistics().count == count
+
+
+@pytest.mark.parametrize("backend", ["gymnasium", "envpool", "native"])
+@pytest.mark.parametrize(
+    "_", [pytest.param("trace"), pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_compiled_equals_eager_from_the_first_step(backend, _):
+    eager = take(pendulum(backend), 4)
+    collector = pendulum(backend, compile="strict")
+    assert_same(take(collector, 4), eager, tolerance=2e-4)
+    compilations = sum(graph.compilations for graph in collector._graphs.values())
+    assert (collector.compiled, compilations) == (True, 1 if backend == "native" else 2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["gymnasium", "native"])
+def test_captured_equals_eager(backend, monkeypatch):
+    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
+
+    def collect(**options):
+        collector = pendulum(backend, **options)
+        collector.env.to("cuda").set_seed(0)
+        collector.policy.to("cuda")
+        return take(collector, 4)
+
+    eager = collect()
+    for cudagraph in (False, True):
+        assert_same(collect(compile="strict", cudagraph=cudagraph), eager, tolerance=1e-3)
+
+
+def test_an_untraceable_policy_warns_once_and_runs_eagerly():
+    def policy(td):
+        return td.set("action", torch.tensor(int(td["observation"].item() > 0)))
+
+    collector = Collector(CountingEnv(), policy, frames_per_batch=3, compile=True)
+    with pytest.warns(RuntimeWarning, match="reads the value") as caught:
+        assert take(collector, 2)["action"].tolist() == [0, 1, 1] * 2
+    assert (len(caught), collector.compiled) == (1, False)
+
+
+@pytest.mark.parametrize("compile", MODES)
+def test_a_non_finite_observation_is_reported_and_poisons_nothing(compile):
+    class Diverging(CountingEnv):
+        def _step(self, td):
+            outcome = super()._step(td)
+            return outcome | {("observation",): outcome["observation",] / (self.count != 6)}
+
+    norm = VecNorm()
+    zero = lambda td: td.set("action", torch.tensor(0))  # noqa: E731
+    collector = Collector(
+        TransformedEnv(Diverging(9), norm), zero, frames_per_batch=8, compile=compile
+    )
+    with pytest.raises(ValueError, match='"observation" from Diverging is not finite'):
+        take(collector, 1)
+    assert norm.statistics().var.isfinite().all()
+
+
+@pytest.mark.parametrize("compile", MODES)
+def test_an_action_out_of_range_is_reported_inside_a_graph_too(compile):
+    policy = lambda td: td.set("action", td["observation"][0].long() // 3)  # noqa: E731
+    with pytest.raises(ValueError, match='The action "action" is outside Categorical'):
+        take(Collector(CountingEnv(9), policy, frames_per_batch=8, compile=compile), 1)
+
+
+@pytest.mark.parametrize("compile", MODES)
+def test_a_native_collector_resumes_in_mid_episode(compile, tmp_path):
+    collector = pendulum("native", compile=compile)
+    take(collector, 2)
+    save(tmp_path / "saved", collector=collector)
+    expected = take(collector, 2)
+    other = pendulum("native", compile=compile)
+    load(tmp_path / "saved", collector=other)
+    with warnings.catch_warnings(action="error"):
+        assert_same(take(other, 2), expected)
+    assert other.frames == 60
+
+
+def test_statistics_are_saved_with_the_collector_and_episodes_restart_if_they_must(tmp_path):
+    collector, other = pendulum("envpool"), pendulum("envpool")
+    take(collector, 2)
+    save(tmp_path / "saved", collector=collector)
+    load(tmp_path / "saved", collector=other)
+    raw = TensorDict(observation=torch.randn(4, 3), batch_size=[4])
+    assert_same(other.inference_policy()(raw.clone()), collector.inference_policy()(raw.clone()))
+    with pytest.warns(UserWarning, match="new episodes start"):
+        assert take(other, 1)["is_init"][:, 0].all()
+    with pytest.raises(ValueError, match="batch size"):
+        load(tmp_path / "saved", collector=pendulum("envpool", 2))
+
+
+def test_using_the_env_in_between_is_noticed():
+    collector = Collector(TransformedEnv(CountingEnv(9), StepCounter()), frames_per_batch=2)
+    take(collector, 1)
+    collector.env.base_env.rollout(3)
+    with pytest.warns(UserWarning, match="not where the collector left it"):
+        batch = take(collector, 1)
+    assert (batch["observation"][0], batch["collector", "traj_ids"][0]) == (0, 1)
+
+
+def test_bad_arguments_are_explained():
+    with pytest.raises(ValueError, match="multiple of the number of envs, 2"):
+        Collector(counting(True), frames_per_batch=5)
+    with pytest.raises(ValueError, match=r'env.to\("meta"\)'):
+        take(Collector(counting(True), nn.Linear(1, 1, device="meta"), frames_per_batch=2), 1)
+
+    def moody(td):
+        return td.update(
+            {"action": torch.tensor(0), **({"x": td["is_init"]} if td["is_init"] else {})}
+        )
+
+    with pytest.raises(KeyError, match='"x" on some steps only'):
+        take(Collector(CountingEnv(), moody, frames_per_batch=3), 1)

@@ -1,0 +1,61 @@
+import subprocess
+import sys
+
+import pytest
+
+from rlkit.recipes import load_policy, ppo
+from rlkit.training.run import score
+
+TINY = {"frames": 32, "num_envs": 2, "steps": 8, "epochs": 2, "minibatch_size": 8}
+
+
+@pytest.mark.parametrize(
+    ("env", "backend"),
+    [
+        ("CartPole-v1", "native"),
+        ("Hopper-v5", "gymnasium"),
+        ("CheetahRun-v1", "envpool"),
+        ("FrozenLake-v1", "gymnasium"),
+        ("Blackjack-v1", "gymnasium"),
+    ],
+)
+def test_any_kind_of_observation_trains_and_reloads(env, backend, tmp_path):
+    config = ppo.defaults(
+        env, **TINY, backend=backend, compile=False, out=str(tmp_path), eval_episodes=2
+    )
+    summary = ppo.train(config)
+    assert (summary["frames"], summary["updates"]) == (32, 8)
+    policy, saved = load_policy(tmp_path)
+    assert saved == config
+    assert score(saved, policy, 2, saved.eval_seed).mean() == summary["eval_return"]
+
+
+def test_compiled_and_eager_runs_learn_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+    weights = []
+    for compile in (False, True):
+        out = str(tmp_path / str(compile))
+        config = ppo.defaults("Pendulum-v1", **TINY, compile=compile, out=out, eval_episodes=1)
+        assert ppo.train(config)["compiled"] == compile
+        weights.append([p.flatten().tolist() for p in load_policy(out)[0].parameters()])
+    for eager, compiled in zip(*weights, strict=True):
+        assert compiled == pytest.approx(eager, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("compile", [True, False])
+def test_cartpole_is_solved(seed, compile, tmp_path):
+    summary = ppo.train(ppo.defaults("CartPole-v1", seed=seed, compile=compile, out=str(tmp_path)))
+    assert summary["compiled"] == compile
+    assert summary["eval_return"] >= 475
+
+
+@pytest.mark.slow
+def test_halfcheetah_runs_fast_and_scores_the_same_in_a_new_process(tmp_path):
+    summary = ppo.train(ppo.defaults("HalfCheetah-v5", out=str(tmp_path)))
+    assert summary["backend"] == "envpool"
+    assert summary["eval_return"] >= 4000
+    command = [sys.executable, "-m", "rlkit", "eval", tmp_path, "--seed", "7"]
+    last = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]
+    assert float(last) == pytest.approx(summary["eval_return"], rel=0.05)
