@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: demo test test-slow lint bench
+
+demo: .venv/.core  ## Train PPO on CartPole
+	$(BIN)/rlkit train ppo CartPole-v1 --backend gymnasium --out $(DEMO_OUT)
+
+test: .venv/.dev  ## The quick tests, with coverage
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --cov
+
+test-slow: .venv/.dev  ## Learning runs and other long tests
+	$(BIN)/pytest -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev  ## Speed beside the peers. Run nothing else meanwhile
+	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev,envpool,marl,mujoco,peers,video]'
+	touch $@ .venv/.core

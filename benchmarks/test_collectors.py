@@ -1,0 +1,56 @@
+"""Collecting with a 2×64 policy."""
+
+import pytest
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torch import nn
+
+from rlkit.collectors import Collector
+from rlkit.envs import make_env
+from rlkit.modules import MLP, StochasticActor
+
+STEPS = 128
+
+
+def time_batches(benchmark, collector, frames):
+    batches = iter(collector)
+    assert benchmark.pedantic(next, (batches,), rounds=15, warmup_rounds=2).numel() == frames
+
+
+def time_ours(benchmark, env, net, frames, compile):
+    actor = StochasticActor(net, env.action_spec)
+    with Collector(env, actor, frames_per_batch=frames, compile=compile) as collector:
+        time_batches(benchmark, collector, frames)
+    benchmark.extra_info["compile_seconds"] = collector.compile_seconds
+
+
+@pytest.mark.benchmark(group="Collector, 8 serial Pendulums")
+@pytest.mark.parametrize("compile", ["strict", False], ids=["compiled", "eager"])
+def test_rlkit(benchmark, compile):
+    time_ours(benchmark, make_env("Pendulum-v1", 8, "gymnasium"), MLP(3, 2), 8 * STEPS, compile)
+
+
+@pytest.mark.benchmark(group="Collector, 8 serial Pendulums")
+def test_torchrl(benchmark):
+    pytest.importorskip("torchrl")
+    from torchrl import collectors, envs, modules
+
+    env = envs.SerialEnv(8, lambda: envs.GymEnv("Pendulum-v1"))
+    net = nn.Sequential(MLP(3, 2), NormalParamExtractor())
+    actor = modules.ProbabilisticActor(
+        TensorDictModule(net, ["observation"], ["loc", "scale"]),
+        in_keys=["loc", "scale"],
+        distribution_class=modules.TanhNormal,
+        distribution_kwargs={"low": -2.0, "high": 2.0},
+        return_log_prob=True,
+    )
+    collector = collectors.Collector(env, actor, frames_per_batch=8 * STEPS, total_frames=-1)
+    time_batches(benchmark, collector, 8 * STEPS)
+    collector.shutdown()
+
+
+@pytest.mark.benchmark(group="Compiled collector, 32,768 frames of CartPole")
+@pytest.mark.parametrize(("backend", "num_envs"), [("native", 1024), ("envpool", 16)])
+def test_cartpole(benchmark, backend, num_envs):
+    if backend == "envpool":
+        pytest.importorskip("envpool")
+    time_ours(benchmark, make_env("CartPole-v1", num_envs, backend), MLP(4, 2), 32_768, "strict")
