@@ -5,6 +5,19 @@ and `train(config)`.
 """
 
 from rlkit.recipes.networks import make_network, policy_width
+from rlkit.recipes.off_policy import OffPolicyConfig, learn_from_replay
+from rlkit.recipes.on_policy import OnPolicyConfig
+from rlkit.recipes.online import OnlineConfig, observed
 from rlkit.recipes.registry import ALGORITHMS, load_policy
 
-__all__ = ["ALGORITHMS", "load_policy", "make_network", "policy_width"]
+__all__ = [
+    "ALGORITHMS",
+    "OffPolicyConfig",
+    "OnPolicyConfig",
+    "OnlineConfig",
+    "learn_from_replay",
+    "load_policy",
+    "make_network",
+    "observed",
+    "policy_width",
+]

@@ -1,31 +1,58 @@
 """Networks that fit whatever specs an env has."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlkit.modules import MLP
+from rlkit.modules import MLP, ConvNet, EnsembleMLP
 from rlkit.specs import Binary, Categorical, Composite, MultiCategorical, OneHot, Spec
+
+_KERNEL_SIZES, _STRIDES = (8, 4, 3), (4, 2, 1)
+_SMALLEST_IMAGE = 36  # What those convolutions reduce to one pixel.
+_IMAGE_FEATURES = 256
 
 
 def make_network(
-    inputs: Sequence[Spec], out_features: int, hidden_sizes: Sequence[int], **options: Any
+    inputs: Sequence[Spec],
+    out_features: int,
+    hidden_sizes: Sequence[int],
+    *,
+    channels: Sequence[int] = (32, 64, 64),
+    num_members: int | None = None,
+    **options: Any,
 ) -> nn.Module:
     """An `MLP` that takes one tensor for each spec in `inputs`. `options` go to the `MLP`.
 
-    Tensors are flattened, and categorical ones are one-hot encoded.
+    Tensors are flattened, and categorical ones are one-hot encoded. Images, which are `uint8` and
+    at least 36×36 with their channels first or last, pass through a convolution for each of
+    `channels`. With `num_members`, it ends in an `EnsembleMLP`.
 
     >>> net = make_network([Categorical(16)], 4, [32])
     >>> net(torch.tensor([0, 15])).shape
     torch.Size([2, 4])
     """
-    encoders = [_Flatten(spec) for spec in inputs]
-    mlp = MLP(sum(e.out_features for e in encoders), out_features, hidden_sizes, **options)
+    if len(inputs) == 1 and is_image(inputs[0]) and num_members is None:
+        return _Image(inputs[0], out_features, hidden_sizes, channels, **options)
+    encoders = [
+        _Image(spec, _IMAGE_FEATURES, (), channels, activate_last=True)
+        if is_image(spec)
+        else _Flatten(spec)
+        for spec in inputs
+    ]
+    build: Any = MLP if num_members is None else partial(EnsembleMLP, num_members=num_members)
+    mlp = build(sum(e.out_features for e in encoders), out_features, hidden_sizes, **options)
     if all(len(spec.shape) == 1 and spec.dtype == torch.float32 for spec in inputs):
         return mlp
     return _Encoded(encoders, mlp)
+
+
+def is_image(spec: Spec) -> bool:
+    """Whether `make_network` convolves what the spec describes."""
+    sizes = sorted(spec.shape)
+    return spec.dtype == torch.uint8 and len(sizes) == 3 and sizes[1] >= _SMALLEST_IMAGE
 
 
 def policy_width(spec: Spec | Composite, *, log_std: bool = True) -> int:
@@ -54,8 +81,24 @@ class _Flatten(nn.Module):
         return value.reshape(*batch, self.out_features).float()
 
 
+class _Image(ConvNet):
+    def __init__(
+        self, spec: Spec, width: int, hidden: Sequence[int], channels: Sequence[int], **options: Any
+    ) -> None:
+        if not 1 <= (depth := len(channels)) <= len(_STRIDES):
+            raise ValueError(f"channels lists one to three convolutions, but got {channels}.")
+        last = spec.shape[-1] < spec.shape[0]
+        shape = (spec.shape[-1], *spec.shape[:-1]) if last else spec.shape
+        options |= {"kernel_sizes": _KERNEL_SIZES[:depth], "strides": _STRIDES[:depth]}
+        super().__init__(shape, width, hidden, channels=channels, **options)
+        self.channels_last = last
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(images.movedim(-1, -3) if self.channels_last else images)
+
+
 class _Encoded(nn.Module):
-    def __init__(self, encoders: Sequence[nn.Module], mlp: MLP) -> None:
+    def __init__(self, encoders: Sequence[nn.Module], mlp: nn.Module) -> None:
         super().__init__()
         self.encoders, self.mlp = nn.ModuleList(encoders), mlp
 

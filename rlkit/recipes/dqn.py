@@ -1,0 +1,125 @@
+"""Deep Q-learning, with C51 and QR-DQN: `rlkit train dqn ENV`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from tensordict.nn import TensorDictModule, TensorDictSequential
+
+from rlkit.collectors import Collector
+from rlkit.modules import DuelingHead, EGreedyModule, QValueActor
+from rlkit.objectives import DistributionalDQNLoss, DQNLoss, HardUpdate, QRDQNLoss
+from rlkit.recipes import OffPolicyConfig, learn_from_replay, observed
+from rlkit.training import Run
+
+
+@dataclass(kw_only=True)
+class Config(OffPolicyConfig):
+    """DQN. The defaults depend on the env."""
+
+    algorithm = "dqn"
+    action_kinds = ("discrete",)
+    may_be_zero = (*OffPolicyConfig.may_be_zero, "eps_end")
+    signed = ("v_min", "v_max")
+
+    frames: int = 100_000
+    num_envs: int = 8
+    steps: int = 8
+    lr: float = 2e-3
+    anneal_lr: bool = True
+    max_grad_norm: float | None = 10.0
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    random_frames: int = 1000
+    updates_per_frame: float = 0.125
+    batch_size: int = 128
+    n_step: int = 5
+    double: bool = True
+    """Let the online network choose the next action, which the target network scores."""
+    dueling: bool = False
+    """Split Q into a value and advantages."""
+    target_period: int | None = 50
+    """Updates between copies to the target network. With None, it follows by tau."""
+    eps_end: float = 0.05
+    """The last probability of a random action. The first is 1."""
+    eps_fraction: float = 0.2
+    """The share of the run over which it falls."""
+    loss_function: Literal["l2", "smooth_l1"] = "l2"
+    """The error of plain DQN: squared, or Huber's."""
+    distribution: Literal[None, "c51", "qr"] = None
+    """Learn the distribution of returns, as probabilities on a grid or as quantiles."""
+    num_atoms: int = 51
+    """The points of C51's grid."""
+    v_min: float = -10.0
+    """Its lowest discounted return."""
+    v_max: float = 10.0
+    """Its highest."""
+    num_quantiles: int = 10
+    """The quantiles of QR-DQN."""
+
+
+_TUNED: dict[str, dict[str, Any]] = {
+    "CartPole": {"v_min": 0.0, "v_max": 100.0},
+    "Acrobot": {"v_min": -100.0, "v_max": 0.0},
+    "Atari": {
+        "steps": 4, "lr": 1e-4, "anneal_lr": False, "adam_eps": 1.5e-4, "random_frames": 80_000,
+        "updates_per_frame": 0.25, "batch_size": 32, "n_step": 3, "target_period": 2000,
+        "eps_end": 0.01, "eps_fraction": 0.1, "loss_function": "smooth_l1", "num_quantiles": 200,
+    },
+    # A small network and a short schedule, for a CPU.
+    "Pong": {
+        "frames": 400_000, "channels": (16, 32, 32), "hidden_sizes": (256,), "lr": 4e-4,
+        "adam_eps": 1e-5, "random_frames": 10_000, "buffer_size": 100_000, "target_period": 250,
+        "eps_fraction": 0.15,
+    },
+}  # fmt: skip
+
+
+def defaults(env: str, **changes: Any) -> Config:
+    """The settings that are tuned for `env`, with `changes`."""
+    return Config.tuned(env, _TUNED, **changes)
+
+
+def make_collector(config: Config) -> Collector:
+    """The env, and an untrained Q-network followed by ε-greedy exploration."""
+    env = config.make_training_env()
+    spec: Any = env.action_spec
+    inputs, atoms = observed(env), 1
+    options: dict[str, Any] = {}
+    if config.distribution == "c51":
+        atoms = config.num_atoms
+        options["support"] = torch.linspace(config.v_min, config.v_max, atoms)
+    elif config.distribution == "qr":
+        atoms = options["num_quantiles"] = config.num_quantiles
+
+    stages: list[Any]
+    if config.dueling:
+        *hidden, width = config.hidden_sizes
+        trunk = config.make_network(inputs, width, hidden_sizes=hidden, activate_last=True)
+        head = DuelingHead(width, spec.n, num_atoms=atoms)
+        stages = [
+            TensorDictModule(trunk, list(inputs), ["features"]),
+            QValueActor(head, spec, in_keys=["features"], **options),
+        ]
+    else:
+        net = config.make_network(inputs, spec.n * atoms)
+        stages = [QValueActor(net, spec, in_keys=list(inputs), **options)]
+    frames = max(1, round(config.eps_fraction * config.frames))
+    explore = EGreedyModule(spec, eps_end=config.eps_end, annealing_num_steps=frames)
+    return config.make_collector(env, TensorDictSequential(*stages, explore))
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, fill the run folder and return its summary."""
+    with Run(config) as run:
+        collector = make_collector(config)
+        policy: Any = collector.policy
+        options: dict[str, Any] = {"gamma": config.gamma, "double_dqn": config.double}
+        loss: Any
+        if config.distribution == "c51":
+            loss = DistributionalDQNLoss(policy, **options)
+        elif config.distribution == "qr":
+            loss = QRDQNLoss(policy, **options)
+        else:
+            loss = DQNLoss(policy, loss_function=config.loss_function, **options)
+        hard = HardUpdate(loss, period=config.target_period) if config.target_period else None
+        return learn_from_replay(run, collector, loss, target_updater=hard, exploration=policy[-1])

@@ -1,0 +1,135 @@
+"""What DQN, DDPG, TD3, SAC and REDQ share: settings, and the loop around a replay buffer."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+
+from rlkit.collectors import Collector
+from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+from rlkit.envs import EnvBase
+from rlkit.modules import ValueOperator
+from rlkit.objectives import SoftUpdate
+from rlkit.recipes.networks import is_image
+from rlkit.recipes.online import OnlineConfig, observed
+from rlkit.specs import Bounded, Categorical
+from rlkit.training import Run
+
+
+@dataclass(kw_only=True)
+class OffPolicyConfig(OnlineConfig):
+    """The settings of a recipe that learns from a replay buffer of raw observations."""
+
+    may_be_zero: ClassVar[tuple[str, ...]] = (*OnlineConfig.may_be_zero, "random_frames")
+    action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
+    """The actions that the algorithm can take."""
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "Pendulum": {
+            "frames": 20_000, "random_frames": 1000, "num_envs": 4, "steps": 4, "gamma": 0.98,
+            "hidden_sizes": (64, 64), "batch_size": 128, "lr": 3e-3, "anneal_lr": True, "n_step": 3,
+            "updates_per_frame": 0.5, "tau": 0.02,
+        },
+    }  # fmt: skip
+
+    random_frames: int = 10_000
+    """Frames of random actions, gathered before the first update."""
+    updates_per_frame: float = 1.0
+    """Updates for each frame after those."""
+    batch_size: int = 256
+    """Transitions in each update."""
+    buffer_size: int = 1_000_000
+    """How many transitions are kept."""
+    n_step: int = 1
+    """Rewards in a target before it bootstraps."""
+    prioritized: bool = False
+    """Replay transitions by their TD error, with β rising from 0.4 to 1."""
+    tau: float = 0.005
+    """The share of the way that target networks move after an update."""
+    save_buffer: bool = False
+    """Put the replay buffer into the checkpoint."""
+
+    def make_training_env(self) -> EnvBase:
+        env = super().make_training_env()
+        spec, kind = env.action_spec, None
+        if isinstance(spec, Categorical) and not spec.shape:
+            kind = "discrete"
+        elif isinstance(spec, Bounded) and spec.dtype.is_floating_point:
+            kind = "continuous"
+        if kind not in self.action_kinds:
+            env.close()
+            others = {"discrete": "dqn, sac or ppo", "continuous": "sac, td3 or ppo"}
+            raise ValueError(
+                f"{self.algorithm} needs one {' or '.join(self.action_kinds)} action, but the "
+                f"action of {self.env} is {spec}. Use {others.get(kind or '', 'ppo or mappo')}."
+            )
+        return env
+
+    def make_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Collector:
+        return super().make_collector(env, policy, init_random_frames=self.random_frames, **options)
+
+    def make_critic(self, env: EnvBase, **options: Any) -> ValueOperator:
+        """Q of a continuous action, or of every discrete one. `options` go to `make_network`."""
+        inputs, spec = observed(env), env.action_spec
+        if isinstance(spec, Categorical):
+            net = self.make_network(inputs, spec.n, **options)
+            return ValueOperator(net, in_keys=list(inputs), out_keys=["action_value"])
+        inputs |= env.specs.action.leaves()
+        return ValueOperator(self.make_network(inputs, 1, **options), in_keys=list(inputs))
+
+    def make_buffer(self, env: EnvBase) -> ReplayBuffer:
+        """A buffer that gives n-step samples, and keeps each frame of an image once."""
+        return ReplayBuffer(
+            LazyTensorStorage(min(self.buffer_size, self.frames + self.num_envs * self.steps)),
+            PrioritizedSampler() if self.prioritized else None,
+            self.batch_size,
+            n_step=self.n_step,
+            gamma=self.gamma if self.n_step > 1 else None,
+            store_once=[key for key, spec in observed(env).items() if is_image(spec)],
+            device=self.device,
+        )
+
+
+def learn_from_replay(
+    run: Run,
+    collector: Collector,
+    loss: Any,
+    *,
+    target_updater: Any = None,
+    exploration: Any = None,
+) -> dict[str, Any]:
+    """Collect, store and update until the frames are spent, and return the run's summary.
+
+    The run's settings are an `OffPolicyConfig`. Targets follow by its `tau`, unless there is a
+    `target_updater`. `exploration` is a module to anneal.
+    """
+    config, env = run.config, collector.env
+    if not isinstance(config, OffPolicyConfig):
+        raise TypeError(f"The run needs an OffPolicyConfig, but has a {type(config).__name__}.")
+    if config.random_frames >= config.frames:
+        collector.close()
+        raise ValueError(
+            f"Nothing would be learned: updates start after random_frames={config.random_frames}, "
+            f"but frames={config.frames}. Raise frames or lower random_frames."
+        )
+    updater = target_updater or SoftUpdate(loss.to(config.device), tau=config.tau)
+    learner = config.make_learner(loss, target_updater=updater)
+    outcome = [*observed(env), ("reward",), ("done",), ("terminated",)]
+    stored = [*observed(env), "action", "is_init", *[("next", *key) for key in outcome]]
+
+    with config.make_buffer(env) as buffer:
+        saved = {"buffer": buffer} if config.save_buffer else {}
+        for batch in run.batches(collector, learner, **saved):
+            buffer.extend(batch.select(*stored))
+            if exploration is not None:
+                exploration.step(batch.numel())
+            if isinstance(buffer.sampler, PrioritizedSampler):
+                buffer.sampler.beta = 1 - 0.6 * run.remaining
+            config.schedule_lr(learner, run.remaining)
+            due = int((collector.frames - config.random_frames) * config.updates_per_frame)
+            for _ in range(due - learner.updates):
+                sample = buffer.sample()
+                outputs = learner.step(sample)
+                if config.prioritized:
+                    buffer.update_priority(sample["index"], outputs["td_error"])
+                run.log(outputs)
+        return run.finish()

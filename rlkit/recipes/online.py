@@ -1,0 +1,156 @@
+"""The settings that the single-agent online recipes share, and the parts that they describe."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
+
+import torch
+from torch import Tensor, nn
+
+from rlkit._extras import installed, require
+from rlkit.collectors import Collector
+from rlkit.envs import EnvBase, MapTransform, RewardClipping, RewardSum, Transform, TransformedEnv
+from rlkit.recipes.networks import make_network
+from rlkit.specs import Spec
+from rlkit.training import Learner, RunConfig
+
+_ATARI: dict[str, Any] = {
+    "frames": 10_000_000, "num_envs": 8, "hidden_sizes": (512,), "activation": "relu",
+    "clip_rewards": True, "episodic_life": True,
+}  # fmt: skip
+
+
+@dataclass(kw_only=True)
+class OnlineConfig(RunConfig):
+    """The settings of a recipe that learns by acting, with methods that build its parts."""
+
+    may_be_zero: ClassVar[tuple[str, ...]] = ("seed", "gamma", "observe")
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    """Settings by the env's name that suit a whole family of algorithms."""
+
+    frames: int = 1_000_000
+    """Env steps to train for, rounded up to whole batches."""
+    steps: int = 1
+    """Steps that each env takes between rounds of updates."""
+    gamma: float = 0.99
+    """The discount."""
+    lr: float = 3e-4
+    """Adam's learning rate."""
+    anneal_lr: bool = False
+    """Let the learning rate decay linearly to zero."""
+    adam_eps: float = 1e-8
+    """Adam's ε."""
+    max_grad_norm: float | None = None
+    """The limit of the gradient's norm."""
+    hidden_sizes: tuple[int, ...] = (256, 256)
+    """The hidden layers of each network."""
+    activation: Literal["tanh", "relu"] = "relu"
+    """Their activation."""
+    channels: tuple[int, ...] = (32, 64, 64)
+    """The convolutions, one to three, that images pass through first."""
+    observe: tuple[int, ...] = ()
+    """Show the policy only these elements of the observation. By default it sees all."""
+    clip_rewards: bool = False
+    """Learn from rewards clipped to [-1, 1]. Reported returns are not clipped."""
+    episodic_life: bool = False
+    """In Atari games, end a training episode with each life. Evaluation plays whole games."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, hint in get_type_hints(type(self)).items():
+            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
+                raise ValueError(
+                    f"{name} must be one of {get_args(hint)}, but got {getattr(self, name)!r}."
+                )
+        if not self.hidden_sizes:
+            raise ValueError("hidden_sizes is empty. List the width of at least one layer.")
+
+    @classmethod
+    def tuned(cls, env: str, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
+        """The settings that `table` has under the env's name, or under "Atari", with `changes`."""
+        atari = {**_ATARI, **table.get("Atari", {})} if _is_atari(env) else {}
+        name = env.rpartition("-v")[0]
+        settings = {**atari, **cls.presets.get(name, {}), **table.get(name, {}), **changes}
+        return cls(env=env, **settings)
+
+    def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
+        if training and self.episodic_life:
+            if not _is_atari(self.env):
+                raise ValueError(
+                    f"episodic_life needs one of EnvPool's Atari games, such as Pong-v5, but the "
+                    f"env is {self.env}. Turn it off."
+                )
+            options["episodic_life"] = True
+        return super().make_env(num_envs, training=training, **options)
+
+    def make_training_env(self) -> EnvBase:
+        """The seeded env, with its transforms."""
+        raw = self.make_env(self.num_envs, training=True)
+        env = TransformedEnv(raw, *self.make_transforms(raw))
+        env.set_seed(self.seed)
+        return env
+
+    def make_transforms(self, env: EnvBase) -> list[Transform]:
+        """The transforms for a raw env. `RewardSum` comes first, to report true returns."""
+        transforms: list[Transform] = [RewardSum()]
+        if self.observe:
+            transforms.append(_Observe(self.observe))
+        if self.clip_rewards:
+            transforms.append(RewardClipping(-1, 1))
+        return transforms
+
+    def make_network(self, inputs: Mapping[Any, Spec], width: int, **options: Any) -> nn.Module:
+        """A network from the entries in `inputs` to `width` numbers."""
+        activation = nn.Tanh if self.activation == "tanh" else nn.ReLU
+        options = {"hidden_sizes": self.hidden_sizes, "activation": activation, **options}
+        return make_network(list(inputs.values()), width, channels=self.channels, **options)
+
+    def make_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Collector:
+        """A collector that gathers `steps` steps of every env at a time."""
+        return Collector(
+            env,
+            policy.to(self.device),
+            frames_per_batch=self.num_envs * self.steps,
+            total_frames=self.frames,
+            compile=self.compile,
+            **options,
+        )
+
+    def make_learner(self, loss: nn.Module, **options: Any) -> Learner:
+        """A learner that minimises `loss` with Adam."""
+        adam = torch.optim.Adam(loss.to(self.device).parameters(), self.lr, eps=self.adam_eps)
+        options = {"max_grad_norm": self.max_grad_norm, "compile": self.compile, **options}
+        return Learner(loss, adam, **options)
+
+    def schedule_lr(self, learner: Learner, remaining: float) -> None:
+        """Set the learning rate for the moment when that share of the run remains."""
+        if self.anneal_lr:
+            adam: Any = learner.optimizer
+            adam.param_groups[0]["lr"] = self.lr * remaining
+
+
+def observed(env: EnvBase) -> dict[Any, Spec]:
+    """The keys and specs that a policy may read: the observations, less what `RewardSum` adds."""
+    leaves = env.observation_spec.leaves()
+    return {key: spec for key, spec in leaves.items() if key[-1] != "episode_reward"}
+
+
+def _is_atari(env: str) -> bool:
+    if not env.endswith("-v5") or not installed("envpool"):
+        return False
+    envpool: Any = require("envpool", "Atari", "envpool")
+    return env in envpool.list_all_envs() and "Atari" in type(envpool.make_spec(env)).__name__
+
+
+class _Observe(MapTransform):
+    def __init__(self, indices: Sequence[int]) -> None:
+        super().__init__()
+        self.indices = tuple(indices)
+
+    def map_spec(self, spec: Spec) -> Spec:
+        if len(spec.shape) != 1 or max(self.indices) >= spec.shape[0]:
+            raise ValueError(f"observe={self.indices} must list elements of a vector, from 0.")
+        return super().map_spec(spec)
+
+    def map(self, value: Tensor) -> Tensor:
+        return torch.stack([value[..., index] for index in self.indices], -1)

@@ -1,0 +1,73 @@
+"""Soft actor-critic, for continuous or discrete actions: `rlkit train sac ENV`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlkit.collectors import Collector
+from rlkit.modules import StochasticActor
+from rlkit.objectives import DiscreteSACLoss, SACLoss
+from rlkit.recipes import OffPolicyConfig, learn_from_replay, observed, policy_width
+from rlkit.specs import Categorical
+from rlkit.training import Run
+
+
+@dataclass(kw_only=True)
+class Config(OffPolicyConfig):
+    """SAC. The defaults depend on the env."""
+
+    algorithm = "sac"
+    signed = ("target_entropy",)
+
+    alpha_init: float = 1.0
+    """The first temperature."""
+    fixed_alpha: bool = False
+    """Keep the temperature as it is, and ignore the entropy target."""
+    target_entropy: float | None = None
+    """By default -1 for each continuous dimension, or half the largest discrete entropy."""
+
+    @property
+    def loss_options(self) -> dict[str, Any]:
+        """The keywords that every soft loss takes."""
+        return {
+            "gamma": self.gamma,
+            "alpha_init": self.alpha_init,
+            "fixed_alpha": self.fixed_alpha,
+            "target_entropy": "auto" if self.target_entropy is None else self.target_entropy,
+        }
+
+
+_TUNED: dict[str, dict[str, Any]] = {
+    "CartPole": {
+        "frames": 100_000, "random_frames": 1000, "num_envs": 8, "steps": 8, "n_step": 5,
+        "hidden_sizes": (64, 64), "batch_size": 128, "lr": 2e-3, "anneal_lr": True,
+        "updates_per_frame": 0.125, "tau": 0.02, "alpha_init": 0.2,
+    },
+    "Atari": {"random_frames": 20_000, "batch_size": 64, "updates_per_frame": 0.25},
+}  # fmt: skip
+
+
+def defaults(env: str, **changes: Any) -> Config:
+    """The settings that are tuned for `env`, with `changes`."""
+    return Config.tuned(env, _TUNED, **changes)
+
+
+def make_collector(config: Config) -> Collector:
+    """The env and an untrained stochastic actor."""
+    env = config.make_training_env()
+    inputs, spec = observed(env), env.action_spec
+    net = config.make_network(inputs, policy_width(spec))
+    return config.make_collector(env, StochasticActor(net, spec, in_keys=list(inputs)))
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, fill the run folder and return its summary."""
+    with Run(config) as run:
+        collector = make_collector(config)
+        actor: Any = collector.policy
+        critics = [config.make_critic(collector.env) for _ in range(2)]
+        loss: SACLoss | DiscreteSACLoss
+        if isinstance(collector.env.action_spec, Categorical):
+            loss = DiscreteSACLoss(actor, critics, target_entropy_weight=0.5, **config.loss_options)
+        else:
+            loss = SACLoss(actor, critics, **config.loss_options)
+        return learn_from_replay(run, collector, loss)
