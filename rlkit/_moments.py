@@ -1,4 +1,10 @@
-"""Running mean and variance."""
+"""Running mean and variance.
+
+A step's observations are a few numbers, on which a NumPy call costs a fraction of a torch call. So
+the formulas use operators alone, and run on NumPy views wherever values can be read.
+"""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,10 +36,10 @@ class RunningMoments(nn.Module):
 
     def update(self, samples: Tensor, mask: Tensor | None = None) -> None:
         """Add `[*batch, *shape]` samples, but none that is non-finite or off in `mask[*batch]`."""
-        samples = samples.detach()
-        if samples.is_cpu and mask is None and not is_tracing() and self._update_plainly(samples):
+        if _readable(samples):
+            _update(self.count, self.mean.numpy(), self.var.numpy(), samples.numpy(), mask)
             return
-        samples = samples.reshape(-1, *self.mean.shape).double()
+        samples = samples.detach().reshape(-1, *self.mean.shape).double()
         keep = samples.isfinite().reshape(len(samples), -1).all(1)
         if mask is not None:
             keep = keep & mask.reshape(-1)
@@ -44,25 +50,66 @@ class RunningMoments(nn.Module):
         self.merge(count, mean, var)
 
     def merge(self, count: Tensor, mean: Tensor, var: Tensor) -> None:
-        """Add the moments of another set of samples, by the pairwise update of Chan et al."""
-        share = count / self.count.add_(count).clamp_min(1)
-        delta = mean - self.mean
-        self.var.lerp_(var + (1 - share) * delta.square(), share)
-        self.mean.addcmul_(delta, share)
+        """Add the moments of another set of samples."""
+        _merge(self.mean, self.var, mean, var, count / self.count.add_(count).clamp_min(1))
 
-    def _update_plainly(self, samples: Tensor) -> bool:
-        """The same update for finite samples. Where values can be read, it takes far fewer calls."""
-        total, mean, var = self.count, self.mean, self.var
-        delta = samples.double() - mean
-        if 0 in np.isfinite(delta.numpy()).tobytes() or not delta.numel():
-            return False
-        count = delta.numel() // mean.numel()
-        total.fill_(new_total := total.item() + count)
-        share = count / new_total
-        if delta.ndim == mean.ndim:
-            var.lerp_(delta.square().mul_(1 - share), share)
-        else:
-            spread, delta = torch.var_mean(delta.reshape(-1, *mean.shape), 0, correction=0)
-            var.lerp_(spread.addcmul_(delta, delta, value=1 - share), share)
-        mean.add_(delta, alpha=share)
-        return True
+    def standardise(
+        self,
+        value: Tensor,
+        eps: float,
+        limit: float,
+        *,
+        centre: bool = True,
+        learn: bool = False,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """`(value - mean) / sqrt(var + eps)` within `±limit`, after an `update` if `learn`."""
+        if _readable(value):
+            array, mean, var = value.numpy(), self.mean.numpy(), self.var.numpy()
+            if learn:
+                _update(self.count, mean, var, array, mask)
+            scaled = (array - mean if centre else array) / np.sqrt(var + eps)
+            dtype = array.dtype if array.dtype.kind == "f" else np.float32
+            return torch.from_numpy(
+                np.asarray(np.minimum(np.maximum(scaled, -limit), limit), dtype)
+            )
+        if learn:
+            self.update(value, mask)
+        result = (value.double() - self.mean if centre else value.double()) / (
+            self.var + eps
+        ).sqrt()
+        kind = value.dtype if value.is_floating_point() else torch.float32
+        return result.clamp(-limit, limit).to(kind)
+
+
+def _readable(value: Tensor) -> bool:
+    plain = value.is_cpu and not value.requires_grad and value.dtype is not torch.bfloat16
+    return plain and not is_tracing()
+
+
+def _update(count: Tensor, mean: Any, var: Any, samples: Any, mask: Tensor | None) -> None:
+    if mask is not None or 0 in np.isfinite(samples).tobytes():
+        samples = samples.reshape(-1, *mean.shape)
+        keep = np.isfinite(samples).reshape(len(samples), -1).all(1)
+        samples = samples[keep if mask is None else keep & mask.numpy().reshape(-1)]
+    if not samples.size:
+        return
+    added, total = samples.size // mean.size, count.numpy()
+    total[()] = new_total = total.item() + added
+    if samples.ndim == mean.ndim:
+        _merge(mean, var, samples, 0.0, added / new_total)
+    else:
+        samples = samples.reshape(-1, *mean.shape).astype(np.float64)
+        centre = samples.sum(0) / added
+        _merge(mean, var, centre, np.square(samples - centre).sum(0) / added, added / new_total)
+
+
+def _merge(mean: Any, var: Any, other_mean: Any, other_var: Any, share: Any) -> None:
+    """The pairwise update of Chan et al., in place. `share` is the others' part of all samples."""
+    delta = other_mean - mean
+    step = delta * share
+    mean += step
+    var += delta * step
+    var *= 1 - share
+    if type(other_var) is not float:
+        var += other_var * share

@@ -36,16 +36,17 @@ def unchecked(
     """A TensorDict of entries whose shapes and devices the caller vouches for."""
     if torch.compiler.is_dynamo_compiling():
         return TensorDict(content, batch_size, device=device)
-    return _new_unsafe(content, batch_size, device, names and list(names), nested=False)
+    return _new_unsafe(content, batch_size, device, names and list(names), False, False, False)
 
 
 def flatten(source: TensorDictBase | Mapping[Any, Any], prefix: Path = ()) -> Leaves:
     """The leaves of a TensorDict, or of a mapping that is nested or has nested keys."""
     leaves: Leaves = {}
-    content = entries(source) if isinstance(source, TensorDictBase) else source
+    is_td = type(source) is TensorDict or isinstance(source, TensorDictBase)
+    content = entries(source) if is_td else source  # type: ignore[arg-type]
     for key, value in content.items():
         path = (*prefix, key) if type(key) is str else prefix + to_path(key)
-        if isinstance(value, Tensor) or not isinstance(value, TensorDictBase | dict):
+        if type(value) is Tensor or not isinstance(value, TensorDictBase | dict):
             leaves[path] = value
         else:
             leaves.update(flatten(value, path))
@@ -100,10 +101,20 @@ def build(
 
 def read(td: TensorDictBase, key: Key) -> Tensor:
     """`td[key]`, with an error that lists the keys that are present."""
+    if type(td) is TensorDict and type(key) is tuple and len(key) == 1 and key[0] in td._tensordict:
+        return td._tensordict[key[0]]
     value = td.get(key, None)
     if value is None:
         raise KeyError(f"{show(key)} is missing. The data holds {show(*flatten(td))}.")
     return value
+
+
+def write(td: TensorDictBase, path: Path, value: Tensor) -> None:
+    """`td[path] = value`, for a value whose shape and device the caller vouches for."""
+    if type(td) is TensorDict and len(path) == 1 and not td._is_locked:
+        td._tensordict[path[0]] = value
+    else:
+        td.set(path, value)
 
 
 def align(rows: Tensor, like: Tensor) -> Tensor:

@@ -119,8 +119,11 @@ class Dynamics(Stateful):
         return {path: self._now[path].clone() for path in (*self.specs._observed, IS_INIT)}
 
     def _remember(self, outcome: Leaves) -> None:
-        members = (path for group in self.specs.done_groups for path in group.flags)
-        self._now.update({path: outcome[path] for path in (*self.specs._observed, *members)})
+        now = self._now
+        for path in self.specs._observed:
+            now[path] = outcome[path]
+        for group in self.specs.done_groups:
+            now.update({path: outcome[path] for path in group.flags})
 
     def _run(self, method: Callable[[Any], Outputs], argument: Any, specs: Any) -> Leaves:
         name = method.__name__

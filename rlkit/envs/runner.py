@@ -136,7 +136,8 @@ class Runner:
 
     def _decide(self, root: Leaves) -> Leaves:
         assert self.policy is not None
-        td = build(root, self.env.batch_size, self.groups, self.env.device)
+        given = {path: value.clone() for path, value in root.items()}  # It may work in place.
+        td = build(given, self.env.batch_size, self.groups, self.env.device)
         result = self.policy(td)
         result = td if result is None else result
         if not isinstance(result, TensorDictBase):
@@ -146,7 +147,7 @@ class Runner:
             )
         row = dict(root)
         for path, value in flatten(result).items():
-            if value is not root.get(path):
+            if value is not given.get(path):
                 if path not in self._known:
                     self._learn(path, value, result)
                 row[path] = value.clone()  # The policy may reuse its tensor.
@@ -193,7 +194,7 @@ def _pop(leaves: Leaves, prefix: str) -> Leaves:
 def follow(env: "EnvBase", outcome: Leaves, carried: Leaves) -> Leaves:
     """The root that follows a step, after resetting the envs that ended."""
     done = outcome[DONE]
-    if env._is_native() or 1 in done.numpy(force=True).tobytes():
+    if env._is_native() or (done if done.numel() == 1 else 1 in done.numpy(force=True).tobytes()):
         mask = done.squeeze(-1)
         root = env._restart(mask)
         carried = {

@@ -223,7 +223,8 @@ class TensorSimulator(Simulator):
     def step(self, mask: Mask) -> None:
         env = self.env
         # Alone, a native env draws reset noise between any two steps, so it must here as well.
-        if env._is_native() and not self.just_reset:
+        # A step with a mask repeats the one before, with no reset in between.
+        if mask is None and env._is_native() and not self.just_reset:
             env._restart(~env._all_rows())
         self._write(env._advance({**env._now, **self.actions}, self._mask(mask)))
         self.just_reset = False

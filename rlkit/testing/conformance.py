@@ -55,7 +55,7 @@ def check_rollout(env: EnvBase, data: TensorDictBase) -> None:
     time, leaves = len(env.batch_size), flatten(data)
     _require(data.names[-1] == "time", 'The last batch dimension is not named "time".')
     for step in (0, -1):
-        blank = data[..., step].apply(torch.zeros_like, filter_empty=False)
+        blank: Any = data[..., step].apply(torch.zeros_like, filter_empty=False)
         assert_same(blank, env.fake_tensordict(), what="The rollout beside the specs")
     empty = [k for k, v in data.items(True) if isinstance(v, TensorDictBase) and v.is_empty()]
     _require(not empty, f"{empty} are empty groups.")
@@ -82,9 +82,9 @@ def check_rollout(env: EnvBase, data: TensorDictBase) -> None:
             kept = ~earlier(ended)[going] | (later(flag) == earlier(flag))[going]
             _require(kept.all(), f"{show(key)} changed after its member had ended.")
     for group in env.specs.done_groups:
-        active, key = leaves[group.path("active")], show(group.path("active"))
+        active, name = leaves[group.path("active")], show(group.path("active"))
         follows = leaves["next", *group.path("active")].equal(~leaves["next", *group.flags[0]])
-        _require(follows and active[leaves[IS_INIT].squeeze(-1)].all(), f"{key} is wrong.")
+        _require(follows and active[leaves[IS_INIT].squeeze(-1)].all(), f"{name} is wrong.")
 
 
 class _Replay:
@@ -127,7 +127,7 @@ def check_containers(
     batch = _rollout(SerialEnv(n, factories), steps, seed)
     for row, (make, own) in enumerate(zip(factories, spawn_seeds(seed, n), strict=True)):
         alone = _rollout(make(), steps, own, batch[row])
-        assert_same(alone, batch[row], what=f"Env {row} alone and in SerialEnv")  # type: ignore[arg-type]
+        assert_same(alone, batch[row], what=f"Env {row} alone and in SerialEnv")
     if parallel:
         options: Any = {} if parallel is True else {"start_method": parallel}
         workers = _rollout(ParallelEnv(n, factories, min(n, 2), **options), steps, seed)

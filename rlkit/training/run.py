@@ -100,7 +100,7 @@ class Run:
         parts = {"policy": policy, "collector": collector, "learner": learner, **self._others}
         save(self.folder / "checkpoint", **parts)
         returns = score(config, policy, config.eval_episodes, config.eval_seed)
-        summary = {
+        summary: dict[str, Any] = {
             "eval_return": returns.mean().item(),
             "eval_return_std": returns.std(correction=0).item(),
             "eval_episodes": len(returns),

@@ -95,6 +95,18 @@ def test_a_policy_may_reuse_its_tensors():
     assert CountingEnv(3).rollout(3, policy)["calls"].tolist() == [1, 2, 3]
 
 
+def test_a_policy_that_works_in_place_changes_no_transition():
+    def policy(td):
+        td["observation"].mul_(100)
+        return td.set("action", torch.tensor(0))
+
+    data = CountingEnv(3).rollout(3, policy)
+    assert (column(data, "observation"), column(data, "next", "observation")) == (
+        [0, 1, 2],
+        [1, 2, 3],
+    )
+
+
 def test_what_a_policy_writes_under_next_is_carried_and_zeroed():
     def policy(td):
         return td.update(

@@ -13,6 +13,7 @@ from rlkit.envs import (
     Compose,
     DoneGroup,
     EnvPoolEnv,
+    FrameSkip,
     GymEnv,
     ParallelEnv,
     PettingZooEnv,
@@ -104,6 +105,10 @@ def vector():
 def test_every_adapter_is_the_same_in_every_container(make):
     check_containers(make, steps=40, parallel=QUICK)
     check_transform(lambda: Compose(StepCounter(14), RewardSum()), make, steps=40, parallel=QUICK)
+
+
+def test_skipping_frames_leaves_the_reset_noise_where_it_was():
+    check_transform(lambda: FrameSkip(2), parallel=QUICK)
 
 
 def test_batched_members_keep_their_batch_and_their_groups():

@@ -7,7 +7,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Key, Path, show, to_path, to_paths
-from rlkit.envs.layout import EnvSpecs
+from rlkit._tensordicts import read, write
+from rlkit.envs.layout import DONE, TRUNCATED, EnvSpecs
 from rlkit.envs.transforms.base import Transform
 from rlkit.specs import Spec, Unbounded
 
@@ -39,15 +40,16 @@ class StepCounter(Transform):
 
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
         self.count = torch.zeros_like(self.count)
-        return td.set(self.out_key, self.count.clone())
+        return td.set(self.out_key, self.count)
 
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
         self.count = self.count + 1
         if self.max_steps is not None:
             late = self.count >= self.max_steps
-            next_td.set("truncated", next_td.get("truncated") | late)
-            next_td.set("done", next_td.get("done") | late)
-        return next_td.set(self.out_key, self.count.clone())
+            for flag in (TRUNCATED, DONE):
+                write(next_td, flag, read(next_td, flag) | late)
+        write(next_td, self.out_key, self.count)
+        return next_td
 
 
 class RewardSum(Transform):
@@ -78,13 +80,13 @@ class RewardSum(Transform):
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
         for name, out_key in zip(self._sums, self.out_keys, strict=True):
             setattr(self, name, torch.zeros_like(getattr(self, name)))
-            td.set(out_key, getattr(self, name).clone())
+            td.set(out_key, getattr(self, name))
         return td
 
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
         for name, in_key, out_key in zip(self._sums, self.in_keys, self.out_keys, strict=True):
-            setattr(self, name, getattr(self, name) + next_td.get(in_key))
-            next_td.set(out_key, getattr(self, name).clone())
+            setattr(self, name, total := getattr(self, name) + read(next_td, in_key))
+            write(next_td, out_key, total)
         return next_td
 
     def for_inference(self) -> None:

@@ -1,7 +1,8 @@
 """Normalisation by running statistics."""
 
+import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key, Path, show, to_path, to_paths
 from rlkit._moments import RunningMoments
-from rlkit._tensordicts import read
+from rlkit._tensordicts import read, write
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.base import Transform
 from rlkit.specs import Unbounded
@@ -44,8 +45,8 @@ class VecNorm(Transform):
         self.in_keys = list(dict.fromkeys(to_paths(in_keys)))
         self.gamma, self.clip, self.eps = gamma, clip, eps
         self.moments = nn.ModuleDict()  # By position in `in_keys`, once the shapes are known.
-        self._observations: dict[Path, str] = {}
-        self._rewards: dict[Path, str] = {}
+        self._observations: dict[Path, RunningMoments] = {}
+        self._rewards: dict[Path, tuple[str, RunningMoments]] = {}
         self._scale_rewards = True
         self.register_load_state_dict_pre_hook(_adopt_shapes)
 
@@ -55,10 +56,7 @@ class VecNorm(Transform):
             raise KeyError(
                 f"VecNorm has no statistics of {show(key)}: it needs that key and an env."
             )
-        return self._moments(str(self.in_keys.index(to_path(key))))
-
-    def _moments(self, name: str) -> Any:
-        return self.moments[name]
+        return cast(RunningMoments, self.moments[str(self.in_keys.index(to_path(key)))])
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         observations, rewards = specs.observation.leaves(), specs.reward.leaves()
@@ -68,56 +66,58 @@ class VecNorm(Transform):
                 raise KeyError(
                     f"VecNorm finds no {show(path)} among {show(*observations, *rewards)}."
                 )
-            dtype = spec.dtype if spec.dtype.is_floating_point else torch.float32
-            if path in rewards:
-                self._rewards[path] = name
-                self.register_state(f"return_{name}", Unbounded(spec.shape, torch.float64))
-                specs = specs.replace(reward=specs.reward.set(path, Unbounded(spec.shape, dtype)))
-            else:
-                self._observations[path] = name
-                observation = specs.observation.set(path, Unbounded(spec.shape, dtype))
-                specs = specs.replace(observation=observation)
-            shape = () if path in rewards else spec.shape
+            shape = () if path in rewards else tuple(spec.shape)
             if name not in self.moments:
                 self.moments[name] = RunningMoments(shape)
-            elif self._moments(name).mean.shape != shape:
+            moments = self.statistics(path)
+            if moments.mean.shape != shape:
                 raise ValueError(
-                    f"VecNorm has statistics of shape {tuple(self._moments(name).mean.shape)} for "
-                    f"{show(path)}, which has shape {tuple(shape)} in this env."
+                    f"VecNorm has statistics of shape {tuple(moments.mean.shape)} for "
+                    f"{show(path)}, which has shape {shape} in this env."
                 )
+            scaled = Unbounded(
+                spec.shape, spec.dtype if spec.dtype.is_floating_point else torch.float32
+            )
+            if path in rewards:
+                self._rewards[path] = f"return_{name}", moments
+                self.register_state(f"return_{name}", Unbounded(spec.shape, torch.float64))
+                specs = specs.replace(reward=specs.reward.set(path, scaled))
+            else:
+                self._observations[path] = moments
+                specs = specs.replace(observation=specs.observation.set(path, scaled))
         return specs
 
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
-        for name in self._rewards.values():
-            setattr(self, f"return_{name}", torch.zeros_like(getattr(self, f"return_{name}")))
+        for name, _ in self._rewards.values():
+            setattr(self, name, torch.zeros_like(getattr(self, name)))
         return self._standardise(td, mask)
 
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
-        for path, name in self._rewards.items():
-            reward, moments = next_td.get(path), self._moments(name)
-            returns = torch.add(reward, getattr(self, f"return_{name}"), alpha=self.gamma)
-            setattr(self, f"return_{name}", returns)
+        for path, (name, moments) in self._rewards.items():
+            reward = read(next_td, path)
+            setattr(self, name, torch.add(reward, getattr(self, name), alpha=self.gamma))
             if self.training:
-                moments.update(returns)
+                moments.update(getattr(self, name))
             if self._scale_rewards:
-                next_td.set(path, self._scale(reward, moments, reward))
+                write(
+                    next_td, path, moments.standardise(reward, self.eps, self._limit, centre=False)
+                )
         return self._standardise(next_td, None)
 
     def _standardise(self, td: TensorDictBase, mask: Tensor | None) -> TensorDictBase:
-        if not self.moments:
+        if self.in_keys and self._inside is None:
             raise RuntimeError("VecNorm has no statistics yet: put it in a TransformedEnv.")
-        for path, name in self._observations.items():
-            value, moments = read(td, path), self._moments(name)
-            if self.training:
-                moments.update(value, mask)
-            td.set(path, self._scale(value - moments.mean, moments, value))
+        for path, moments in self._observations.items():
+            value = read(td, path)
+            value = moments.standardise(
+                value, self.eps, self._limit, learn=self.training, mask=mask
+            )
+            write(td, path, value)
         return td
 
-    def _scale(self, value: Tensor, moments: RunningMoments, like: Tensor) -> Tensor:
-        value = value * (moments.var + self.eps).rsqrt_()
-        if self.clip is not None:
-            value = value.clamp_(-self.clip, self.clip)
-        return value.to(like.dtype if like.is_floating_point() else torch.float32)
+    @property
+    def _limit(self) -> float:
+        return math.inf if self.clip is None else self.clip
 
     def _scoring(self, on: bool) -> None:
         self._scale_rewards = not on  # A scale that drifts would make scores incomparable.
