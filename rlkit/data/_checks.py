@@ -36,7 +36,10 @@ def check_slots(index: Any, size: int, *, from_end: bool) -> np.ndarray:
     slots = as_array(index)
     if slots.size:
         if slots.dtype.kind not in "iu":
-            raise TypeError(f"An index into a buffer is an integer, but got dtype {slots.dtype}.")
+            raise TypeError(
+                f"An index into a buffer is an integer, but got dtype {slots.dtype}. For a mask, "
+                "pass mask.nonzero()[:, 0]."
+            )
         low, high = int(slots.min()), int(slots.max())
         if high >= size or low < -size * from_end:
             raise IndexError(

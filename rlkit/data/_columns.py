@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Path, show
-from rlkit._tensordicts import Groups, build, flatten, groups_of
+from rlkit._tensordicts import Groups, build, entries, flatten, groups_of
 
 Columns = dict[Path, Any]
 """Each column is a tensor or, where its rows do not stack, a numpy array of objects."""
@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     columns: Columns
     shape: tuple[int, ...]
     groups: Any  # The same `Groups` for every row, or an array with those of each.
+    time: int = -1  # Where the caller's data had its time dimension.
 
     def in_order(self, column: Any) -> Any:
         """A column as `[rows, ...]`, in the order of the ring: step by step, env by env."""
@@ -91,6 +92,41 @@ def own(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
+def _uneven(data: TensorDictBase) -> Path | None:
+    """The key of a lazy stack of unlike parts, of which `flatten` would silently drop some."""
+    if type(data) is TensorDict or not isinstance(data, LazyStackedTensorDict):
+        for name, value in entries(data).items():
+            nested = type(value) is not Tensor and isinstance(value, TensorDictBase)
+            if nested and (path := _uneven(value)) is not None:
+                return (name, *path)
+        return None
+    if isinstance(data, NonTensorStack) or any(_uneven(p) is not None for p in data.tensordicts):
+        return ()
+    first, *rest = (
+        {path: (v.shape, v.dtype) if isinstance(v, Tensor) else None for path, v in part.items()}
+        for part in map(flatten, data.tensordicts)
+    )
+    return None if all(first.values()) and all(part == first for part in rest) else ()
+
+
+def whole(data: TensorDictBase) -> Columns:
+    """All the leaves of a TensorDict that is taken in one piece."""
+    if (path := _uneven(data)) is not None:
+        raise TypeError(
+            f"{show(path) if path else 'The data'} is a lazy stack of objects, or of parts whose "
+            "keys, shapes or dtypes differ. Pad the parts, or put each kind under a key of its own."
+        )
+    return flatten(data)
+
+
+def time_last(data: TensorDictBase) -> tuple[TensorDictBase, int]:
+    """`data` with the dimension named "time" last, and where that dimension was."""
+    if data.ndim < 2 or "time" not in data.names[:-1]:
+        return data, -1
+    time = data.names.index("time")
+    return data.permute(*(dim for dim in range(data.ndim) if dim != time), time), time
+
+
 def _items(data: TensorDictBase, rank: int) -> list[TensorDictBase]:
     return [item for part in data.unbind(0) for item in _items(part, rank - 1)] if rank else [data]
 
@@ -99,9 +135,9 @@ def _from_items(items: Sequence[Any], shape: tuple[int, ...]) -> Batch:
     rows, groups = [], []
     for item in items:
         if isinstance(item, TensorDictBase):
-            rows.append(flatten(item))
-            whole = groups_of(item).items()
-            groups.append({path: (*item.batch_size, *dims) for path, dims in whole})
+            rows.append(whole(item))
+            nested = groups_of(item).items()
+            groups.append({path: (*item.batch_size, *dims) for path, dims in nested})
             if item.batch_size:
                 groups[-1][()] = tuple(item.batch_size)
         else:
@@ -113,8 +149,7 @@ def _from_items(items: Sequence[Any], shape: tuple[int, ...]) -> Batch:
 
 def _from_tensordict(data: TensorDictBase) -> Batch:
     shape = tuple(data.batch_size)
-    # The keys of a lazy stack are only those that all its rows have.
-    if type(data) is TensorDict or not isinstance(data, LazyStackedTensorDict):
+    if _uneven(data) is None:
         columns = flatten(data)
         if all(isinstance(column, Tensor) for column in columns.values()):
             return Batch(columns, shape, groups_of(data))
@@ -131,18 +166,16 @@ def one(item: Any) -> Batch:
 def many(data: Any) -> Batch:
     """The batch that `extend` writes."""
     if type(data) is TensorDict or isinstance(data, TensorDictBase | Tensor):
-        rank = data.ndim
-        if not rank:
+        if not data.ndim:
             raise ValueError(
                 "extend() takes a batch, but the data has no batch dimension. Give it a "
                 "batch_size such as [envs, time], or call add() for one step."
             )
         if isinstance(data, Tensor):
             return Batch({ITEM: data}, (len(data),), {})
-        if rank > 1 and "time" in data.names[:-1]:
-            time = data.names.index("time")
-            data = data.permute(*(dim for dim in range(rank) if dim != time), time)
-        return _from_tensordict(data)
+        data, time = time_last(data)
+        batch = _from_tensordict(data)
+        return batch if time == -1 else batch._replace(time=time)
     if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
         raise TypeError(
             f"extend() takes a TensorDict, a tensor or a list of items, but got a "

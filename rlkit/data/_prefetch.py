@@ -77,8 +77,15 @@ def _pack(data: Any) -> Any:
         return {"entries": content, "shape": list(data.shape), "names": list(data.names)}
     if isinstance(data, list):
         return [_pack(item) for item in data]
+    if type(data) is tuple:
+        return {"tuple": _pack(list(data))}
+    if type(data) is dict:
+        return {"dict": {name: _pack(value) for name, value in data.items()}}
     if not isinstance(data, Tensor):
-        raise TypeError(f"Saving needs TensorDicts, but a sample holds a {type(data).__name__}.")
+        raise TypeError(
+            f"Saving needs TensorDicts or tensors, but a prefetched sample holds a "
+            f"{type(data).__name__}. Convert samples outside the buffer's transform."
+        )
     return data
 
 
@@ -87,6 +94,10 @@ def _unpack(packed: Any, device: torch.device | None) -> Any:
         return packed.to(device or packed.device, copy=True)
     if isinstance(packed, list):
         return [_unpack(item, device) for item in packed]
+    if "tuple" in packed:
+        return tuple(_unpack(packed["tuple"], device))
+    if "dict" in packed:
+        return {name: _unpack(value, device) for name, value in packed["dict"].items()}
     if "stack" in packed:
         return LazyStackedTensorDict(*_unpack(packed["stack"], device), stack_dim=packed["dim"])
     content = {name: _unpack(value, device) for name, value in packed["entries"].items()}

@@ -8,6 +8,7 @@ an env's next step lies `lanes` slots further on, where `lanes` is the number of
 import functools
 import importlib
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -85,7 +86,15 @@ class Ring:
             running[lanes:] = ~functools.reduce(np.logical_or, ends).all(1)
         joined = running[:count] & (lanes < self.capacity)
         if key("is_init") in batch.columns:
-            joined &= ~read(key("is_init")).all(1)
+            first = read(key("is_init")).all(1)
+            if len(batch.shape) == 1 and count > 1 and first.all() and running[1:count].all():
+                warnings.warn(
+                    f"All {count} rows of this flat batch start an episode, so it looks like one "
+                    "step of several envs, but a flat batch is read as one env's steps in order. "
+                    "Slices and n-step targets would mix the envs: write step.unsqueeze(-1).",
+                    stacklevel=5,
+                )
+            joined &= ~first
         if ids is not None:
             last = self.ids
             if not follows or last is None or last.shape[1:] != ids.shape[1:]:

@@ -7,8 +7,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import show
-from rlkit._tensordicts import build, flatten, groups_of
+from rlkit._tensordicts import build, groups_of
 from rlkit.data._checks import positive
+from rlkit.data._columns import time_last, whole
 
 
 def minibatches(
@@ -24,9 +25,9 @@ def minibatches(
     """Yield minibatches of `size` frames that cover each row of `batch` once per epoch.
 
     The root's batch dimensions are flattened, and nested groups keep their own. With `seq_len`,
-    the last batch dimension is cut into runs of that many steps, and a minibatch is
-    `[size // seq_len, seq_len]`. The last one of an epoch may be smaller, unless `drop_last`.
-    Minibatches are contiguous and share no memory with `batch`.
+    time (the dimension named "time", or else the last) is cut into runs of that many steps, and a
+    minibatch is `[size // seq_len, seq_len]`. The last one of an epoch may be smaller, unless
+    `drop_last`. Minibatches are contiguous and share no memory with `batch`.
 
     >>> batch = TensorDict(reward=torch.zeros(2, 6, 1), batch_size=[2, 6])
     >>> [len(minibatch) for minibatch in minibatches(batch, size=5)]
@@ -47,7 +48,9 @@ def minibatches(
         raise ValueError(
             f"With drop_last, a batch of {frames} frames has no minibatch of {size}. Lower size."
         )
-    steps = 1 if seq_len is None else positive("seq_len", seq_len)
+    steps = 1
+    if seq_len is not None:
+        steps, batch = positive("seq_len", seq_len), time_last(batch)[0]
     if size % steps or batch.shape[-1] % steps:
         raise ValueError(
             f"seq_len={steps} must divide both size={size}, which counts frames, and the "
@@ -56,7 +59,7 @@ def minibatches(
     count, per_minibatch = frames // steps, size // steps
     tail, names = ((), None) if seq_len is None else ((steps,), (None, "time"))
     leaves = {}
-    for path, leaf in flatten(batch).items():
+    for path, leaf in whole(batch).items():
         if not isinstance(leaf, Tensor):
             raise TypeError(
                 f"{show(path)} is a {type(leaf).__name__}, but minibatches holds tensors only. "

@@ -10,9 +10,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit._keys import Key, Keyed, show, to_paths
+from rlkit._keys import Key, Keyed, show, to_path, to_paths
 from rlkit.data import _columns
-from rlkit.data._checks import check_priorities, check_slots, positive
+from rlkit.data._checks import as_array, check_priorities, check_slots, positive
 from rlkit.data._contents import Contents
 from rlkit.data._n_step import NStep
 from rlkit.data._prefetch import Prefetcher, Sample
@@ -27,7 +27,7 @@ class ReplayBuffer(Keyed):
     """Keeps the newest `storage.max_size` rows and draws batches of them.
 
     A sample carries `index`, the slots of its rows. All methods may be called from any thread,
-    and one that raises leaves the buffer as it was.
+    and one that refuses its input leaves the buffer as it was.
 
     Args:
         storage: Where the rows live.
@@ -75,6 +75,10 @@ class ReplayBuffer(Keyed):
             raise ValueError(f"n_step={n_step} needs gamma: pass the discount that the loss uses.")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, but got {type(transform).__name__}.")
+        if prefetch and batch_size is None:
+            raise ValueError("prefetch needs to know what to read ahead: give batch_size too.")
+        if seed is not None and not isinstance(seed, int | np.integer):
+            raise TypeError(f"seed must be an int, but got {type(seed).__name__}.")
         once = sorted({path for path in to_paths(store_once) if path})
         if any(path[0] == "next" for path in once):
             raise ValueError(f'store_once takes keys without "next", but got {show(*once)}.')
@@ -83,7 +87,9 @@ class ReplayBuffer(Keyed):
         self.device = storage.device if device is None else torch.empty(0, device=device).device
         self._n_step = None if gamma is None else NStep(n_step, gamma)
         self._prefetcher = Prefetcher(positive("prefetch", prefetch)) if prefetch else None
-        self._rng = np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
+        self._rng = np.random.default_rng(
+            int(torch.randint(2**62, ())) if seed is None else int(seed) % 2**64
+        )
         linked = gamma is not None or isinstance(sampler, SliceSampler)
         self._ring = Ring(storage.max_size, linked=linked)
         self._contents = Contents(storage, self._ring, once)
@@ -102,6 +108,13 @@ class ReplayBuffer(Keyed):
         for name in _UNDER_NEXT:
             if self._paths[name][0] != "next":
                 self._paths[name] = ("next", *self._paths[name])
+        # A default key may be absent, but a mistyped one would silently join episodes.
+        reads = ("done", "terminated", "truncated", "is_init", "traj_ids", "reward")
+        self._required = [
+            name
+            for name in (reads if self._n_step else reads[:-1])
+            if self._paths[name][name in _UNDER_NEXT :] != to_path(self.default_keys[name])
+        ]
         return self
 
     def __len__(self) -> int:
@@ -130,7 +143,7 @@ class ReplayBuffer(Keyed):
 
     def _write(self, batch: _columns.Batch) -> np.ndarray:
         if 0 in batch.shape:
-            return np.zeros(batch.shape, np.int64)
+            return np.moveaxis(np.zeros(batch.shape, np.int64), -1, batch.time)
         if not batch.columns:
             raise ValueError("The data holds no tensor, so there is nothing to store.")
         if self._ring.linked:
@@ -139,11 +152,13 @@ class ReplayBuffer(Keyed):
             self._settle()
             slots = self._ring.slots_for(batch.shape)
             self.sampler._written(self._contents.write(batch, slots, self._paths.__getitem__))
-        return slots
+        return slots if batch.time == -1 else np.moveaxis(slots, -1, batch.time)
 
     def _check_steps(self, batch: _columns.Batch) -> None:
         if self._traj_key:
             batch.tensor(self._paths["traj_ids"], "SliceSampler's traj_key")
+        for name in self._required:
+            batch.tensor(self._paths[name], f"set_keys({name}=...)")
         if self._n_step:
             self._n_step.check(batch, self._paths.__getitem__)
         if isinstance(batch.groups, np.ndarray) and any(() in g for g in batch.groups.flat):
@@ -217,15 +232,23 @@ class ReplayBuffer(Keyed):
 
     def __getitem__(self, index: Any) -> Any:
         """Copies of the rows in these slots as they were written: no n-step sum or transform."""
+        if isinstance(index, str | tuple):
+            raise TypeError(
+                f"A buffer is indexed by slots, in one dimension, but got {index!r}. Pass an int, "
+                "a list or a tensor of slots, and read keys from the result: buffer[:][key]."
+            )
         with self._lock:
             self._settle()
             if isinstance(index, slice):
                 index = np.arange(*index.indices(len(self)))
             slots = check_slots(index, len(self), from_end=True)
-            each = np.atleast_1d(slots)
+            # Reading no rows still gives their keys, which one row supplies.
+            each = np.atleast_1d(slots) if slots.size or not len(self) else np.zeros(1, np.int64)
             columns = self._contents.take(each)
             groups = self.storage._groups_at(each, columns)
         rows = _columns.assemble(columns, {}, each.shape, groups, self.storage.device)
+        if each.size > slots.size:
+            return [] if isinstance(rows, list) else rows[torch.tensor(slots)]
         return rows if slots.ndim else rows[0]
 
     def update_priority(self, index: Any, priority: Any) -> None:
@@ -235,6 +258,8 @@ class ReplayBuffer(Keyed):
         ignore the call, so one loop serves them all.
         """
         with self._lock:
+            if self._closed:
+                self._settle()
             slots = check_slots(index, len(self), from_end=False)
             priorities = check_priorities(priority, slots)
             if slots.size:
@@ -283,6 +308,7 @@ class ReplayBuffer(Keyed):
                 "sampler": self.sampler._state(),
                 "generator": self._rng.bit_generator.state,
                 "prefetched": self._prefetcher.state() if self._prefetcher else [],
+                "batch_size": self.batch_size,
             }
 
     def state_dict(self) -> dict[str, Any]:
@@ -301,7 +327,7 @@ class ReplayBuffer(Keyed):
     def _check_state(self, state: dict[str, Any]) -> None:
         with self._lock:
             self._settle()
-            parts = {"settings", "contents", "sampler", "generator", "prefetched"}
+            parts = {"settings", "contents", "sampler", "generator", "prefetched", "batch_size"}
             if not isinstance(state, Mapping) or state.keys() != parts:
                 raise ValueError("This is not the state of a ReplayBuffer.")
             for name, value in self._settings().items():
@@ -319,8 +345,14 @@ class ReplayBuffer(Keyed):
             self._contents.load(state["contents"])
             self.sampler._load(state["sampler"])
             self._rng.bit_generator.state = state["generator"]
+            queued = state["prefetched"]
+            if queued and not (self._prefetcher and self.batch_size == state["batch_size"]):
+                # This buffer cannot deliver them, so their rows are still due in the epoch.
+                _, extras, _ = queued[0]
+                self.sampler._rewind(as_array(extras["index"]))
+                queued = []
             if self._prefetcher:
-                self._prefetcher.load(state["prefetched"], self.device)
+                self._prefetcher.load(queued, self.device)
 
 
 _CPU = torch.device("cpu")

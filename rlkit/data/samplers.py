@@ -36,6 +36,9 @@ class Sampler(ABC):
     def _draw(self, batch_size: int, rng: np.random.Generator) -> Draw:
         """Choose rows of a ring that has some, or raise without changing anything."""
 
+    def _rewind(self, slots: np.ndarray) -> None:  # noqa: B027
+        """Return to the epoch the draw of these slots, which was never delivered, and all since."""
+
     def _written(self, count: int) -> None:  # noqa: B027
         """Take note of the `count` newest rows."""
 
@@ -95,6 +98,9 @@ class SamplerWithoutReplacement(Sampler):
         last = self._size - stop < least
         self._drawn = 0 if last else stop
         return Draw(self._order[start:stop].copy(), {}, last)
+
+    def _rewind(self, slots: np.ndarray) -> None:
+        self._drawn = int((self._order[: self._size] == slots[0]).argmax())
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "shuffle": self.shuffle}

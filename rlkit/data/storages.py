@@ -78,8 +78,12 @@ class Storage(ABC):
         return tensor.to("cpu", copy=True)
 
     def _sizes(self, columns: Columns, rank: int) -> dict[str, int]:
-        """The bytes that the first write or load of such columns allocates."""
-        return {}
+        """The bytes that `max_size` rows like these take, as far as they are tensors."""
+        return {
+            label(path): self.max_size * math.prod(column.shape[rank:]) * column.itemsize
+            for path, column in columns.items()
+            if isinstance(column, Tensor) and (self.device or column.is_cpu)
+        }
 
     def _put_step(self, data: TensorDict, start: int) -> bool:
         """Try a shortcut for one step of each env. If it does not apply, change nothing."""
@@ -140,12 +144,6 @@ class LazyTensorStorage(Storage):
             return super()._bytes(size)
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
-    def _sizes(self, columns: Columns, rank: int) -> dict[str, int]:
-        return {
-            label(path): self.max_size * math.prod(shape) * dtype.itemsize
-            for path, (shape, dtype) in layout_of(columns, rank).items()
-        }
-
     def _stage(self, batch: Batch) -> Any:
         if self._layout is None:
             self._layout = layout_of(batch.columns, len(batch.shape))
@@ -166,7 +164,8 @@ class LazyTensorStorage(Storage):
             if not isinstance(column, Tensor):
                 raise TypeError(
                     f"{type(self).__name__} holds tensors of one shape and dtype in every row, "
-                    f"and {label(path)} is not one. Use a ListStorage for ragged data or objects."
+                    f"and {label(path)} is not one. Wrap dicts and arrays in a TensorDict, or use "
+                    "a ListStorage for ragged data or objects."
                 )
         for groups in batch.groups.flat:
             if () in groups:

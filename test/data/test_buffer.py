@@ -54,14 +54,14 @@ def test_time_is_the_named_dimension_or_else_the_last(storage, steps):
     ids = torch.arange(12).view(2, 2, 3)
     for data in (steps(ids), steps(ids.permute(2, 0, 1)).refine_names("time", None, None)):
         buffer = ReplayBuffer(storage(12), SliceSampler(slice_len=3), 300)
-        assert torch.equal(buffer[buffer.extend(data)]["id"], ids)
+        assert torch.equal(buffer[buffer.extend(data)]["id"], data["id"])
         assert buffer.sample()["id"].unique(dim=0).tolist() == ids.view(4, 3).tolist()
 
 
 def test_one_env_with_time_first_is_not_mistaken_for_one_step(steps):
     buffer = ReplayBuffer(LazyTensorStorage(9))
     buffer.add(steps(0))
-    assert buffer.extend(steps([[1], [2]]).refine_names("time", None)).tolist() == [[1, 2]]
+    assert buffer.extend(steps([[1], [2]]).refine_names("time", None)).tolist() == [[1], [2]]
 
 
 def test_seeds(sampler, steps):
@@ -251,6 +251,8 @@ def test_an_empty_buffer_cannot_be_sampled(storage, sampler):
         (lambda: ReplayBuffer(ListStorage(4)).sample(0), ValueError, "batch_size"),
         (lambda: ReplayBuffer(ListStorage(4), SliceSampler(slice_len=3), 4), ValueError, "multip"),
         (lambda: ReplayBuffer(ListStorage(4), n_step=3), ValueError, "gamma"),
+        (lambda: ReplayBuffer(ListStorage(4), prefetch=1), ValueError, "batch_size"),
+        (lambda: ReplayBuffer(ListStorage(4), seed=torch.Generator()), TypeError, "seed must"),
         (lambda: ReplayBuffer(ListStorage(4), gamma=1.5), ValueError, "gamma"),
         (lambda: ReplayBuffer(ListStorage(4), transform=[]), TypeError, "transform"),
         (lambda: ReplayBuffer(ListStorage(4), store_once=("next", "x")), ValueError, "next"),

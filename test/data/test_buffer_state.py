@@ -124,3 +124,35 @@ def test_a_buffer_is_untouched_when_another_object_refuses(steps, tmp_path):
     assert buffer[:]["id"].tolist() == [5]
     load(tmp_path, buffer=buffer)
     assert len(buffer) == 0
+
+
+@pytest.mark.parametrize("saved_prefetch", [1, 9])
+@pytest.mark.parametrize(("size", "prefetch"), [(2, 0), (4, 1)])
+def test_prefetched_rows_return_to_the_epoch(steps, tmp_path, saved_prefetch, size, prefetch):
+    first, second = (
+        ReplayBuffer(LazyTensorStorage(10), SamplerWithoutReplacement(), n, prefetch=ahead)
+        for n, ahead in ((2, saved_prefetch), (size, prefetch))
+    )
+    first.extend(steps(range(10)))
+    seen = first.sample()["id"]
+    save(tmp_path, buffer=first)
+    load(tmp_path, buffer=second)
+    rest = [sample["id"] for sample in second]
+    assert {len(part) for part in rest} == {size}
+    assert sorted(torch.cat([seen, *rest]).tolist()) == list(range(10))
+
+
+def test_prefetched_tuples_and_dicts_are_saved(steps, same, tmp_path):
+    def split(sample):
+        return sample["id"], {"after": sample["next"]}
+
+    first, second = (
+        ReplayBuffer(ListStorage(9), None, 3, prefetch=2, transform=split) for _ in "ab"
+    )
+    first.extend(steps(range(9)))
+    first.sample()
+    save(tmp_path, buffer=first)
+    load(tmp_path, buffer=second)
+    found = second.sample()
+    assert type(found) is tuple
+    same(list(found), list(first.sample()))
