@@ -31,5 +31,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,envpool,marl,mujoco,peers,video]'
+	$(INSTALL) --editable '.[dev,envpool,marl,mujoco,offline,onnx,peers,tensorboard,video,wandb]'
 	touch $@ .venv/.core

@@ -105,7 +105,12 @@ def read(td: TensorDictBase, key: Key) -> Tensor:
         return td._tensordict[key[0]]
     value = td.get(key, None)
     if value is None:
-        raise KeyError(f"{show(key)} is missing. The data holds {show(*flatten(td))}.")
+        present, path = list(flatten(td)), to_path(key)
+        moved = [
+            p for p in present if p[-1] == path[-1] and (p[0] == "next") == (path[0] == "next")
+        ]
+        hint = f": name {show(*moved)} with set_keys or in_keys" if moved else ""
+        raise KeyError(f"{show(key)} is missing{hint}. The data holds {show(*present)}.")
     return value
 
 

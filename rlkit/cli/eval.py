@@ -18,7 +18,7 @@ def run(arguments: list[str]) -> None:
 def _evaluate(
     folder: Path,
     /,
-    episodes: int = 100,
+    episodes: int | None = None,
     seed: int | None = None,
     backend: Backend | None = None,
     device: str = "cpu",
@@ -28,7 +28,7 @@ def _evaluate(
 
     Args:
         folder: A folder that `rlkit train` filled.
-        episodes: How many episodes to play.
+        episodes: By default, as many as the run's own evaluation played.
         seed: By default, that of the run's own evaluation.
         backend: By default, the simulator that the run trained on.
         device: Where the policy runs.
@@ -36,6 +36,7 @@ def _evaluate(
     """
     policy, config = load_policy(folder, device=device, **({"backend": backend} if backend else {}))
     seed = config.eval_seed if seed is None else seed
+    episodes = config.eval_episodes if episodes is None else episodes
     torch.set_num_threads(config.threads)
     if video:
         from rlkit.training.video import record

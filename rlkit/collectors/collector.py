@@ -12,10 +12,14 @@ from tensordict.nn import InteractionType, set_interaction_type
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
+from rlkit._numbers import whole
 from rlkit.envs import EnvBase
+from rlkit.envs.base import check_is_env
 from rlkit.envs.runner import Policy, Runner
 from rlkit.envs.transforms.inference import InferencePolicy
 from rlkit.graphs import Graph
+from rlkit.graphs.introspection import is_stock
+from rlkit.graphs.state import State
 
 
 class Collector:
@@ -44,12 +48,12 @@ class Collector:
         compile: bool | Literal["strict"] = False,
         cudagraph: bool = True,
     ) -> None:
-        if not isinstance(env, EnvBase):
-            raise TypeError(f"Expected an rlkit env, not a {type(env).__name__}.")
+        check_is_env(env)
         num_envs = env.batch_size.numel()
-        if frames_per_batch < 1 or frames_per_batch % num_envs:
+        frames_per_batch = whole("frames_per_batch", frames_per_batch)
+        if frames_per_batch % num_envs:
             raise ValueError(
-                f"frames_per_batch must be a positive multiple of the number of envs, {num_envs}, "
+                f"frames_per_batch must be a multiple of the number of envs, {num_envs}, "
                 f"but got {frames_per_batch}."
             )
         if total_frames is not None and total_frames < 0:
@@ -62,15 +66,17 @@ class Collector:
         self._runner = runner = Runner(env, policy)
         self._traj_ids = torch.zeros(env.batch_size, dtype=torch.int64)
         self._trajs = 0
+        around = env._around_source()
+        stages: list[tuple[Any, str, list[object]]] = [
+            (runner.act, "the collector's policy", [policy, *around]),
+            (runner.observe, "the collector's transforms", around),
+            (runner.whole_step, "the collector's step", [policy, env]),
+        ]
         self._graphs = {
             stage.__name__: Graph(
-                stage, watch=[env, policy], name=name, compile=compile, cudagraph=cudagraph
+                stage, watch=watch, name=name, compile=compile, cudagraph=cudagraph
             )
-            for stage, name in [
-                (runner.act, "the collector's policy"),
-                (runner.observe, "the collector's transforms"),
-                (runner.whole_step, "the collector's step"),
-            ]
+            for stage, name, watch in stages
             if compile and policy is not None
         }
         runner.stages.update(self._graphs)
@@ -110,11 +116,33 @@ class Collector:
         random_steps = max(0, math.ceil((self.init_random_frames - self.frames) / num_envs))
         with ExitStack() as stack:
             stack.enter_context(set_interaction_type(interaction_type() or InteractionType.RANDOM))
-            for graph in self._graphs.values():
+            for graph in self._graphs.values() if self._graphs and self._is_steady() else ():
                 stack.enter_context(graph.pinned())
             batch = self._runner.run(self.frames_per_batch // num_envs, random_steps)
         self.frames += self.frames_per_batch
         return batch.set(("collector", "traj_ids"), self._number(batch["is_init"].squeeze(-1)))
+
+    def _is_steady(self) -> bool:
+        """Whether no Python value that a graph reads can change within a batch.
+
+        Simulators and resets run between graphs. Only a user's code could read what they change.
+        """
+        roots = [
+            self.policy,
+            *(part for part in self.env._around_source() if type(part) is not dict),
+        ]
+        return self.env._is_native() or all(
+            isinstance(root, nn.Module) and all(map(is_stock, root.modules())) for root in roots
+        )
+
+    def _warn_about_hidden_weights(self, loss: str) -> None:
+        hidden = not isinstance(self.policy, nn.Module | None)
+        if hidden and any(isinstance(t, nn.Parameter) for t in State([self.policy]).tensors):
+            warnings.warn(
+                f"The policy is a plain function, so the weights that it uses are not {loss}. "
+                "Make it an nn.Module, such as a TensorDictModule.",
+                stacklevel=3,
+            )
 
     def _number(self, starts: Tensor) -> Tensor:
         """Give each episode the next free id, in the order in which they start."""
@@ -138,10 +166,12 @@ class Collector:
         """A frozen copy of the policy and transforms: raw observations in, env actions out."""
         if self.policy is None:
             raise ValueError("This collector has no policy.")
+        self._warn_about_hidden_weights("frozen or saved with it")
         return InferencePolicy(self.policy, self.env)
 
     def state_dict(self) -> dict[str, Any]:
         """The counters, the policy, and the env with its transforms and their statistics."""
+        self._warn_about_hidden_weights("saved with the collector")
         return {
             "frames": self.frames,
             "trajs": self._trajs,

@@ -3,12 +3,15 @@
 import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlkit._keys import Path
-from rlkit.envs import EnvBase
+from rlkit._numbers import whole
+from rlkit.envs import EnvBase, VecNorm
+from rlkit.envs.base import check_is_env
 from rlkit.envs.runner import Policy, Runner
 from rlkit.envs.state import scoring
+from rlkit.envs.transforms.inference import InferencePolicy
 
 _STEPS_AT_ONCE = 25
 
@@ -28,14 +31,19 @@ def evaluate(
     ones. The policy takes its mode unless `deterministic` is false, and acts at random if it is
     None. Running statistics are frozen, `VecNorm` leaves rewards unscaled, and the global
     generator is left as it was. `"return"` adds up all rewards, averaged over a group's members;
-    `("returns", key)` has each on its own. An episode longer than `max_steps` is an error.
+    `("returns", key)` has each on its own. `max_steps` guards against endless episodes.
 
     >>> from rlkit.envs import GymEnv
     >>> evaluate(GymEnv("Pendulum-v1"), episodes=2)["length"].tolist()
     [200, 200]
     """
-    if episodes < 1:
-        raise ValueError(f"episodes must be at least 1, but got {episodes}.")
+    check_is_env(env)
+    episodes = whole("episodes", episodes)
+    if isinstance(policy, InferencePolicy) and _normalises(policy) and _normalises(env):
+        raise ValueError(
+            "Both the env and the inference policy hold running statistics, so observations would "
+            "be normalised twice. Give it an env without transforms."
+        )
     if seed is not None:
         env.set_seed(seed)
     num_envs = env.batch_size.numel()
@@ -81,6 +89,10 @@ def evaluate(
     result["return"] = sum(means, torch.zeros(episodes))
     result["length"] = per_episode(torch.ones_like(done, dtype=torch.int64))
     return result
+
+
+def _normalises(module: nn.Module) -> bool:
+    return any(isinstance(part, VecNorm) and part._observations for part in module.modules())
 
 
 def _rewards_and_ends(env: EnvBase, data: TensorDict) -> dict[Path, Tensor]:

@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rlkit._keys import Path
+from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves
 from rlkit.envs.base import EnvBase
-from rlkit.envs.contract import not_finite, out_of_range, take_action
+from rlkit.envs.contract import out_of_range, take_action
 from rlkit.envs.layout import DONE, IS_INIT, TERMINATED, TRUNCATED, EnvSpecs
 from rlkit.specs import Bounded, Categorical, Spec
 from rlkit.specs.spaces import numpy_dtype
@@ -33,6 +33,8 @@ def array_layout(
 ) -> dict[Path, tuple[tuple[int, ...], Any]]:
     """The shape and dtype of each array that a simulator reads or writes."""
     leaves = {**specs._actions, **specs._outcome}
+    if odd := [path for path, spec in leaves.items() if spec.dtype == torch.bfloat16]:
+        raise TypeError(f"NumPy has no bfloat16 for {show(*odd)}. Cast around the batch instead.")
     return {path: ((*batch, *spec.shape), numpy_dtype(spec.dtype)) for path, spec in leaves.items()}
 
 
@@ -117,7 +119,14 @@ class ArrayEnv(EnvBase):
         self._setup(simulator.specs, torch.Size(simulator.batch_size), torch.device(device))
         self._simulator = simulator
         simulator.bind(simulator.allocate())
-        self._in_range = {path: _range_test(spec) for path, spec in self._accepted.items()}
+        checked = {path: self.specs._outcome.get(path) for path in self._sound} | self._accepted
+        self._passes = {
+            path: _range_test(spec)
+            if path in self._accepted or not spec.dtype.is_floating_point
+            else _finite
+            for path, spec in checked.items()
+            if spec is not None
+        }
 
     def _restart(self, mask: Tensor | None) -> Leaves:
         self._simulator.reset(_rows(mask))
@@ -133,7 +142,7 @@ class ArrayEnv(EnvBase):
             values = (action.float() if action.dtype is torch.bfloat16 else action).numpy(
                 force=True
             )
-            if not self._in_range[path](values):
+            if not self._passes[path](values):
                 raise out_of_range(path, spec, action)
             arrays[path][...] = values
         simulator.step(_rows(mask))
@@ -178,24 +187,26 @@ class ArrayEnv(EnvBase):
         leaves = {p: torch.from_numpy(tape[:steps]).movedim(0, rank) for p, tape in tapes.items()}
         for path in specs._outcome.keys() & self._sound.keys():
             for value in (leaves["next", *path], leaves.get(path)):
-                if value is not None and 0 in np.isfinite(value.numpy()).tobytes():
-                    raise not_finite(simulator.name, path, value, rank)
+                if value is not None and not self._passes[path](value.numpy()):
+                    raise self._unusable(path, value)
         self._now.update(self._read(specs._observed))
         self._now[IS_INIT] = torch.tensor(done, device=self.device)
         return {path: value.contiguous().to(self.device) for path, value in leaves.items()}
 
     def _read(self, paths: dict[Path, Spec]) -> Leaves:
-        arrays, floats = self._simulator.arrays, self._sound
+        arrays, passes = self._simulator.arrays, self._passes
         leaves = {}
         for path in paths:
             array = arrays[path]
             leaves[path] = value = torch.from_numpy(array.copy())
-            # Searching the bytes is several times faster than `all` on a small array.
-            if path in floats and 0 in np.isfinite(array).tobytes():
-                raise not_finite(self._simulator.name, path, value, len(self.batch_size))
+            if path in passes and not passes[path](array):
+                raise self._unusable(path, value)
         if self.device.type != "cpu":
             return {path: value.to(self.device) for path, value in leaves.items()}
         return leaves
+
+    def _display_name(self) -> str:
+        return self._simulator.name
 
     def _raise_faults(self) -> None:
         """Arrays are checked as they pass, so nothing is ever noted."""
@@ -240,6 +251,10 @@ class ArrayEnv(EnvBase):
 
 def _rows(mask: Tensor | None) -> Mask:
     return None if mask is None else mask.numpy(force=True)
+
+
+def _finite(values: NDArray[Any]) -> bool:
+    return 0 not in np.isfinite(values).tobytes()  # On a small array, far quicker than `all`.
 
 
 def _range_test(spec: Spec) -> Callable[[NDArray[Any]], bool]:

@@ -8,6 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Key, to_key
+from rlkit._numbers import whole
 from rlkit._tensordicts import build, flatten, groups_of
 from rlkit.envs.dynamics import Dynamics
 from rlkit.envs.layout import IS_INIT, DoneGroup, EnvSpecs
@@ -154,9 +155,8 @@ class EnvBase(Dynamics):
         self, max_steps: int, policy: Policy | None = None, break_when_any_done: bool = True
     ) -> TensorDict:
         """Reset, then gather `[*batch, time]` transitions, with random actions if no policy."""
-        if max_steps < 1:
-            raise ValueError(f"max_steps must be at least 1, but got {max_steps}.")
-        return Runner(self, policy).run(max_steps, break_when_any_done=break_when_any_done)
+        steps = whole("max_steps", max_steps)
+        return Runner(self, policy).run(steps, break_when_any_done=break_when_any_done)
 
     def rand_action(self, td: TensorDictBase | None = None) -> TensorDictBase:
         """Write random actions into `td`, or into a new TensorDict. They honour action masks."""
@@ -213,6 +213,10 @@ class EnvBase(Dynamics):
         """Each transform between the simulator and the policy, with the specs that it receives."""
         return []
 
+    def _transform_settings(self) -> list[str]:
+        """A description of each transform, by which the members of a batch can be compared."""
+        return [transform._describe() for transform, _ in self._transforms()]
+
     def _lookup(self, name: str) -> Callable[..., Any] | Any:
         """The attribute `name` of this env, or of whatever it wraps."""
         return getattr(self, name)
@@ -239,6 +243,14 @@ class EnvBase(Dynamics):
                 f"but got {mask.dtype} of shape {tuple(mask.shape)}."
             )
         return mask.reshape(self.batch_size)
+
+
+def check_is_env(env: object) -> None:
+    """Refuse anything but an rlkit env."""
+    if not isinstance(env, EnvBase):
+        raise TypeError(
+            f"Expected an rlkit env, not a {type(env).__name__}. Wrap a Gymnasium env in GymEnv."
+        )
 
 
 def _keyed(name: str, spec: Spec | Composite) -> Composite:

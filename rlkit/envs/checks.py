@@ -6,8 +6,8 @@ import torch
 
 from rlkit._keys import show
 from rlkit._tensordicts import flatten
-from rlkit.envs.base import EnvBase
-from rlkit.envs.state import scoring
+from rlkit.envs.base import EnvBase, check_is_env
+from rlkit.envs.state import Stateful, scoring
 
 
 def check_env_specs(env: EnvBase, *, steps: int = 50, seed: int = 0) -> None:
@@ -19,8 +19,7 @@ def check_env_specs(env: EnvBase, *, steps: int = 50, seed: int = 0) -> None:
     >>> from rlkit.envs import GymEnv
     >>> check_env_specs(GymEnv("CartPole-v1"))
     """
-    if not isinstance(env, EnvBase):
-        raise TypeError(f"Expected an rlkit env, not a {type(env).__name__}. Wrap it in GymEnv.")
+    check_is_env(env)
     env.set_seed(seed)
     source = env._source()
     data, plain = source._watched(lambda: flatten(env.rollout(steps, break_when_any_done=False)))
@@ -30,14 +29,21 @@ def check_env_specs(env: EnvBase, *, steps: int = 50, seed: int = 0) -> None:
         if outside.any():
             value = data[path][outside.expand_as(data[path])][0].item()
             raise ValueError(f"{show(path)} holds {value:g}, which is outside its spec, {spec}.")
-    if plain := plain.union(*source._plain_state.values()):
-        warnings.warn(
-            f"{type(source).__name__} keeps {', '.join(sorted(plain))} in plain attributes, "
-            "which will not "
-            "be saved, and make it step outside compiled graphs. Use register_state for tensors.",
-            stacklevel=2,
-        )
-    if plain and env.batch_size.numel() > 1:
+    parts = {
+        part: set().union(*part._plain_state.values())
+        for part in env.modules()
+        if isinstance(part, Stateful)
+    }
+    parts[source] = parts.get(source, set()) | plain
+    for part, names in parts.items():
+        if names:
+            warnings.warn(
+                f"{type(part).__name__} keeps {', '.join(sorted(names))} in plain attributes, "
+                "which will not be saved, and make it step outside compiled graphs. "
+                "Use register_state for tensors.",
+                stacklevel=2,
+            )
+    if any(parts.values()) and env.batch_size.numel() > 1:
         _check_partial_reset(env, seed)
 
 
@@ -59,6 +65,6 @@ def _check_partial_reset(env: EnvBase, seed: int) -> None:
     for path, value in first.items():
         if torch.equal(value, again[path]) and not torch.equal(value, after_reset[path]):
             raise ValueError(
-                f"Resetting the first env changed {show(path)} in the last. _reset must change "
+                f"Resetting the first env changed {show(path)} in the last. A reset must change "
                 "only the rows in its mask, unless all state is declared with register_state."
             )

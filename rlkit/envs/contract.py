@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves
-from rlkit.specs import Bounded, Spec
+from rlkit.specs import Bounded, Categorical, MultiCategorical, Spec
 
 
 def wrong_shape(who: str, path: Path, got: tuple[int, ...], want: tuple[int, ...]) -> ValueError:
@@ -105,15 +105,24 @@ def out_of_range(path: Path, spec: Spec, action: Tensor | None = None) -> ValueE
     return ValueError(f"{message}.{hint if isinstance(spec, Bounded) else ''}")
 
 
-def not_finite(who: str, path: Path, value: Tensor | None = None, rank: int = 0) -> ValueError:
-    """The error for an observation or reward that holds NaN or infinity."""
-    found = "NaN or infinity"
+def is_checked(spec: Spec) -> bool:
+    """Whether an env's output of this spec is checked on every step: a float, or an index."""
+    return spec.dtype.is_floating_point or isinstance(spec, Categorical | MultiCategorical)
+
+
+def usable(spec: Spec, value: Tensor) -> Tensor:
+    """Which elements pass that check. Simulators overstep the bounds of floats harmlessly."""
+    return value.isfinite() if spec.dtype.is_floating_point else spec.in_range(value)
+
+
+def unusable(who: str, path: Path, spec: Spec, value: Tensor | None, rank: int) -> ValueError:
+    """The error for an observation or reward that fails it."""
+    floating = spec.dtype.is_floating_point
+    message = f"{show(path)} from {who} is {'not finite' if floating else f'outside {spec}'}"
     if value is not None:
-        index = (~value.isfinite()).nonzero()[0].tolist()
-        found = str(value[tuple(index)].item())
+        index = (~usable(spec, value)).nonzero()[0].tolist()
+        message += f": it holds {value[tuple(index)].item()}"
         if rank:
-            found += f" in env {index[0] if rank == 1 else tuple(index[:rank])}"
-    return ValueError(
-        f"{show(path)} from {who} is not finite: it holds {found}. The simulation has probably "
-        "diverged. The value reached no running statistics."
-    )
+            message += f" in env {index[0] if rank == 1 else tuple(index[:rank])}"
+    advice = " The simulation has probably diverged. The value reached no running statistics."
+    return ValueError(f"{message}.{advice if floating else ''}")

@@ -14,7 +14,15 @@ from torch import Tensor
 from rlkit._keys import Path
 from rlkit._tensordicts import Leaves, build, flatten
 from rlkit._tracing import is_tracing
-from rlkit.envs.contract import conform, not_finite, out_of_range, take_action, with_slack
+from rlkit.envs.contract import (
+    conform,
+    is_checked,
+    out_of_range,
+    take_action,
+    unusable,
+    usable,
+    with_slack,
+)
 from rlkit.envs.flags import settle_flags, starting_flags
 from rlkit.envs.layout import IS_INIT, EnvSpecs
 from rlkit.envs.state import Stateful, merge
@@ -31,16 +39,13 @@ class Dynamics(Stateful):
         super().__init__(batch_size, device)
         self.specs = specs
         self._now: Leaves = {}  # The current observations and the members' flags.
-        self._plain_state: dict[
-            str, set[str]
-        ] = {}  # What `_reset` and `_step` were seen to change.
         self._accepted = {path: with_slack(spec) for path, spec in specs._actions.items()}
         self._derived = {*specs._flags, *(group.path("active") for group in specs.done_groups)}
         # Code that is traced or on a GPU cannot raise on a value, so it notes faults here.
         self._sound: Leaves = {
             path: torch.ones((), dtype=torch.bool, device=device)
             for path, spec in {**specs._actions, **specs._outcome}.items()
-            if path in specs._actions or spec.dtype.is_floating_point
+            if path in specs._actions or is_checked(spec)
         }
 
     def _reset(self, mask: Tensor | None) -> Outputs:
@@ -65,7 +70,7 @@ class Dynamics(Stateful):
         fresh.update(starting_flags(specs, self.batch_size, self.device))
         self._now.update(fresh if mask is None else merge(mask, fresh, before))
         observed = {path: self._now[path].clone() for path in specs._observed}
-        self._check_finite(observed)
+        self._check_values(observed)
         return observed
 
     def _advance(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
@@ -83,7 +88,7 @@ class Dynamics(Stateful):
         outcome = self._run(self._step, self._build(inputs), specs._outcome)
         settle_flags(outcome, self._now, specs, self.batch_size, self.device)
         self._remember(outcome)
-        self._check_finite(outcome)
+        self._check_values(outcome)
         return {path: outcome[path].clone() for path in specs._outcome}
 
     def _play(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
@@ -101,6 +106,10 @@ class Dynamics(Stateful):
         """
         return self
 
+    def _around_source(self) -> list[object]:
+        """All that `_to_source` and `_from_source` can read or change."""
+        return []
+
     def _to_source(self, row: Leaves) -> Leaves:
         return row
 
@@ -109,7 +118,7 @@ class Dynamics(Stateful):
 
     def _is_native(self) -> bool:
         """Whether all state is registered, so that steps and resets can be traced."""
-        return bool(self._state_specs) and not any(self._plain_state.values())
+        return bool(self._state_specs) and not self._has_plain_state()
 
     def _started(self) -> bool:
         return bool(self._now)
@@ -127,19 +136,25 @@ class Dynamics(Stateful):
 
     def _run(self, method: Callable[[Any], Outputs], argument: Any, specs: Any) -> Leaves:
         name = method.__name__
-        if name in self._plain_state or not self._state_specs or is_tracing():
-            outputs = method(argument)
-        else:
-            outputs, self._plain_state[name] = self._watched(method, argument)
+        outputs = self._run_hook(name, method, argument) if self._state_specs else method(argument)
         who = f"{type(self).__name__}.{name}"
         if not isinstance(outputs, Mapping | TensorDictBase):
             raise TypeError(f"{who} must return a mapping or a TensorDict, not {type(outputs)}.")
         return conform(who, flatten(outputs), specs, self._derived, self.batch_size, self.device)
 
-    def _check_finite(self, leaves: Leaves) -> None:
+    def _check_values(self, leaves: Leaves) -> None:
         for path, value in leaves.items():
-            if path in self._sound and not self._note(path, value.isfinite()):
-                raise not_finite(type(self).__name__, path, value, len(self.batch_size))
+            if path in self._sound and not self._note(
+                path, usable(self.specs._outcome[path], value)
+            ):
+                raise self._unusable(path, value)
+
+    def _unusable(self, path: Path, value: Tensor | None = None) -> ValueError:
+        who, spec = self._display_name(), self.specs._outcome[path]
+        return unusable(who, path, spec, value, len(self.batch_size))
+
+    def _display_name(self) -> str:
+        return type(self).__name__
 
     def _note(self, path: Path, sound: Tensor) -> bool:
         """Whether all of `sound` is true, if that can be known now. If not, it is noted."""
@@ -156,7 +171,7 @@ class Dynamics(Stateful):
                     flag.fill_(True)
                 if path in self.specs._actions:
                     raise out_of_range(path, self.specs._actions[path])
-                raise not_finite(type(self).__name__, path)
+                raise self._unusable(path)
 
     def _build(self, leaves: Leaves) -> TensorDict:
         return build(leaves, self.batch_size, self.specs._groups, self.device)

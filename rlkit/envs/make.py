@@ -8,7 +8,8 @@ import torch
 
 from rlkit._extras import installed
 from rlkit._keys import suggest
-from rlkit.envs.adapters.envpool import EnvPoolEnv, envpool_ids
+from rlkit._numbers import whole
+from rlkit.envs.adapters.envpool import EnvPoolEnv, envpool_ids, pool_options
 from rlkit.envs.adapters.gym import GymEnv, unknown_id
 from rlkit.envs.base import EnvBase
 from rlkit.envs.serial import SerialEnv
@@ -40,11 +41,12 @@ def make_env(
             f"There is no backend {backend!r}.{suggest(backend, get_args(Backend))} "
             f"The backends are {', '.join(get_args(Backend))}."
         )
-    if not isinstance(num_envs, int) or num_envs < 1:
-        raise ValueError(f"num_envs must be a whole number, at least 1, but got {num_envs!r}.")
+    num_envs = whole("num_envs", num_envs)
     if backend == "auto":
         backend = _choose(env_id, options)
         print(f"rlkit: {env_id} runs on the {backend} backend.", file=sys.stderr)
+    if backend != "gymnasium" and options.pop("from_pixels", False):
+        raise ValueError(f'Only backend="gymnasium" renders pixels, not "{backend}".')
     env: EnvBase
     if backend == "envpool":
         env = EnvPoolEnv(env_id, num_envs, device=device, **options)
@@ -65,7 +67,7 @@ def _choose(env_id: str, options: dict[str, Any]) -> Backend:
 
     in_gymnasium = env_id in gymnasium.registry or ":" in env_id
     pooled = envpool_ids() if installed("envpool") else []
-    if env_id in pooled and (not in_gymnasium or _pool_takes(env_id, options)):
+    if env_id in pooled and (not in_gymnasium or _pool_stands_in(env_id, options)):
         return "envpool"
     if in_gymnasium:
         return "gymnasium"
@@ -74,8 +76,7 @@ def _choose(env_id: str, options: dict[str, Any]) -> Backend:
     raise unknown_id(env_id, "any installed backend", [*gymnasium.registry, *pooled, *TASKS])
 
 
-def _pool_takes(env_id: str, options: dict[str, Any]) -> bool:
-    import envpool
-
-    known = {*envpool.make_spec(env_id).config._asdict(), "info_keys", "float_dtype"}
-    return known.issuperset(options)
+def _pool_stands_in(env_id: str, options: dict[str, Any]) -> bool:
+    """Whether EnvPool takes the options, and gives the keys that Gymnasium would."""
+    known = {*pool_options(env_id), "info_keys", "float_dtype"}
+    return known.issuperset(options) and not env_id.startswith(("Blackjack", "MiniGrid", "BabyAI"))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from rlkit._numbers import whole
 from rlkit._workers.channel import dumps, importable
 from rlkit._workers.pool import Pool
 from rlkit._workers.serve import Note, get_globals, seed_globals, set_globals
@@ -53,7 +54,7 @@ class ParallelEnv(ArrayEnv):
         device: torch.device | str = "cpu",
     ) -> None:
         factories = list_factories(n, factory)
-        workers = Workers(factories, split(n, num_workers), timeout, start_method)
+        workers = Workers(factories, split(len(factories), num_workers), timeout, start_method)
         try:
             super().__init__(workers, device)
             with suppress(TypeError):  # A transform that cannot be pickled still works there.
@@ -67,7 +68,7 @@ class ParallelEnv(ArrayEnv):
         """The number of worker processes."""
         return len(self._simulator.rows)
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, or read an attribute, and return copies of the results."""
         return self._simulator.lookup(name)(*args, **kwargs)
 
@@ -90,8 +91,7 @@ def split(n: int, num_workers: int | None) -> list[slice]:
     if num_workers is None:
         affinity = getattr(os, "sched_getaffinity", None)
         num_workers = len(affinity(0)) if affinity else os.cpu_count() or 1
-    if not isinstance(num_workers, int) or num_workers < 1:
-        raise ValueError(f"num_workers is a whole number, at least 1, but got {num_workers!r}.")
+    num_workers = whole("num_workers", num_workers)
     count = min(n, num_workers)
     return [slice(*ends) for ends in pairwise(n * i // count for i in range(count + 1))]
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves, align, build, flatten, groups_of
@@ -35,6 +35,10 @@ class Runner:
     """
 
     def __init__(self, env: "EnvBase", policy: Policy | None) -> None:
+        if isinstance(policy, nn.Module) and _takes_tensors(policy):
+            raise TypeError(
+                "A policy takes a TensorDict. Wrap this network in Actor or StochasticActor."
+            )
         if policy is not None and not callable(policy):
             raise TypeError(
                 f"A policy is a callable from TensorDict to TensorDict, not {policy!r}."
@@ -176,6 +180,14 @@ class Runner:
 
     def _carry(self, row: Leaves) -> Leaves:
         return {path[1:]: row[path] for path in row if path[0] == "next"} if self._known else {}
+
+
+def _takes_tensors(module: nn.Module) -> bool:
+    """Whether the signature of a module's `forward` says that it takes tensors."""
+    while isinstance(module, nn.Sequential) and len(module):
+        module = module[0]
+    hints = getattr(module.forward, "__annotations__", {})
+    return next((hint for name, hint in hints.items() if name != "return"), None) is Tensor
 
 
 def _join(join: Callable[[list[Tensor], int], Tensor], parts: list[Leaves], dim: int) -> Leaves:

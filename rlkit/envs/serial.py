@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rlkit._keys import show
+from rlkit._numbers import whole
 from rlkit._tensordicts import Leaves
 from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator
-from rlkit.envs.base import EnvBase
+from rlkit.envs.base import EnvBase, check_is_env
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.state import scoring
@@ -40,15 +41,14 @@ class SerialEnv(ArrayEnv):
         super().__init__(Members(list_factories(n, factory)), device)
         warn_about_statistics(self)
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, or read an attribute, under transforms and wrappers too."""
         return self._simulator.lookup(name)(*args, **kwargs)
 
 
 def list_factories(n: int, factory: Factory | Sequence[Factory]) -> list[Factory]:
     """One factory for each of `n` envs."""
-    if not isinstance(n, int) or n < 1:
-        raise ValueError(f"A batch needs a whole number of envs, at least 1, but got {n!r}.")
+    n = whole("n", n)
     factories = list(factory) if isinstance(factory, list | tuple) else [factory] * n
     if len(factories) != n:
         raise ValueError(f"Got {len(factories)} factories for {n} envs. Pass one, or one for each.")
@@ -117,11 +117,7 @@ class Members(Simulator):
 
     def _add(self, factory: Factory) -> None:
         env = factory()
-        if not isinstance(env, EnvBase):
-            raise TypeError(
-                f"The factory returned a {type(env).__name__}, not an rlkit env. "
-                "Wrap a Gymnasium env in GymEnv."
-            )
+        check_is_env(env)
         if any(env is other for other in self.envs):
             raise ValueError("The factory returned the same env twice. It must make a new one.")
         self.envs.append(env)
@@ -171,6 +167,11 @@ class Members(Simulator):
         def reach(env: EnvBase) -> Any:
             found = env._lookup(name)
             is_method = callable(found) and not isinstance(found, torch.nn.Module)
+            if not is_method and (args or kwargs):
+                raise TypeError(
+                    f"{name!r} is not a method, so it takes no arguments. To set an attribute of "
+                    f'a Gymnasium env, use call("set_wrapper_attr", {name!r}, value).'
+                )
             return found(*args, **kwargs) if is_method else found
 
         return self._each(reach, self.envs)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit._tensordicts import Leaves, align
+from rlkit._tracing import is_tracing
 from rlkit.specs import Spec
 
 T = TypeVar("T")
@@ -65,6 +66,9 @@ class Stateful(nn.Module):
     def __init__(self, batch_size: torch.Size, device: torch.device) -> None:
         super().__init__()
         self._state_specs: dict[str, Spec] = {}
+        self._plain_state: dict[
+            str, set[str]
+        ] = {}  # By method, the attributes it was seen to change.
         self.batch_size = batch_size
         self.device = device
         self.rng = seeded_by_entropy(device)
@@ -100,6 +104,16 @@ class Stateful(nn.Module):
         for name, old in before.items():
             fields[name] = fields[name].where(align(mask, old), old)
         return result
+
+    def _run_hook(self, name: str, method: Callable[..., T], *args: Any) -> T:
+        """Call a user's method. The first time, note whether it keeps state unregistered."""
+        if name in self._plain_state or is_tracing():
+            return method(*args)
+        result, self._plain_state[name] = self._watched(method, *args)
+        return result
+
+    def _has_plain_state(self) -> bool:
+        return any(self._plain_state.values())
 
     def _watched(self, function: Callable[..., T], *args: Any) -> tuple[T, set[str]]:
         """Call `function`, and also name the unregistered attributes that it may have changed."""

@@ -209,14 +209,18 @@ class Graph:
         finally:
             journal.undo()
             torch.set_autocast_cache_enabled(cached)
-        cause = f"{self._name} cannot be compiled, because {explain(failure)}."
+        self.give_up(explain(failure), failure)
+        return None
+
+    def give_up(self, reason: str, failure: Exception | None = None) -> None:
+        """Run eagerly from now on, with a warning that gives the reason; or raise, if strict."""
+        cause = f"{self._name} cannot be compiled, because {reason}."
         cause = cause[0].upper() + cause[1:]
         if self._strict:
             raise RuntimeError(f"{cause} Pass compile=False to run it eagerly.") from failure
         self.eager = True
         self._forget()
-        warnings.warn(f"{cause} It runs eagerly, which is slower.", RuntimeWarning, stacklevel=3)
-        return None
+        warnings.warn(f"{cause} It runs eagerly, which is slower.", RuntimeWarning, stacklevel=4)
 
     def _rehearse(
         self, leaves: Leaves, static: tuple[Hashable, ...], journal: Journal

@@ -6,6 +6,8 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
+import torch
+
 _SEALED = {"torch", "tensordict", "numpy", "numba", *sys.stdlib_module_names}
 _MISSING = object()
 
@@ -54,6 +56,14 @@ def is_users(module: str | None) -> bool:
         return False
     # A user's `test` or `code` package only shares its name with one of the standard library.
     return root not in _SEALED or not (file or sys.base_prefix).startswith(sys.base_prefix)
+
+
+def is_stock(module: torch.nn.Module) -> bool:
+    """Whether a module runs only a library's code: no class, hook or function of its user's."""
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    functions = (value for value in vars(module).values() if callable(value))
+    owners = (getattr(code, "__module__", None) for code in (type(module), *functions))
+    return not hooked and not any(map(is_users, owners))
 
 
 @cache

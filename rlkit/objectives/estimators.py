@@ -56,6 +56,8 @@ class ValueEstimator(Keyed, Schedulable):
         done = rows.flag("done")
         if rows.valid is not None and self._needs_time:
             done = done | ~rows.valid.roll(-1, time_dim)
+        if self._needs_time and (breaks := _breaks(batch, time_dim)) is not None:
+            done = done | align(breaks, done)
         columns = {
             "reward": rows.column("reward", ("next",)),
             "value": rows.clean(rows.fit(value, self.key("value"))),
@@ -85,6 +87,14 @@ class ValueEstimator(Keyed, Schedulable):
 
     def _estimate(self, *, value: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
+
+
+def _breaks(batch: TensorDictBase, time_dim: int) -> Tensor | None:
+    """The steps whose next row is not their next step, as where a batch of envs was flattened."""
+    ids, starts = batch.get(("collector", "traj_ids"), None), batch.get("is_init", None)
+    if ids is not None:
+        return ids != ids.roll(-1, time_dim)
+    return None if starts is None else starts.reshape(batch.batch_size).roll(-1, time_dim)
 
 
 class GAE(ValueEstimator):

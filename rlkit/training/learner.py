@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -68,7 +69,7 @@ class Learner:
     ) -> None:
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         check_parts(loss, optimizers, max_grad_norm, target_updater)
-        self.loss, self.optimizer, self.target_updater = loss, optimizer, target_updater
+        self._loss, self._optimizer, self._target_updater = loss, optimizer, target_updater
         self.max_grad_norm = max_grad_norm
         self.updates = 0
         self._optimizers = optimizers
@@ -88,6 +89,11 @@ class Learner:
             cudagraph=cudagraph,
             commit=_FINITE,
         )
+
+    # A graph is built on these three, so they cannot be replaced: make a new Learner.
+    loss = property(attrgetter("_loss"))
+    optimizer = property(attrgetter("_optimizer"))
+    target_updater = property(attrgetter("_target_updater"))
 
     @property
     def compiled(self) -> bool:
@@ -115,8 +121,15 @@ class Learner:
         if list(map(id, groups)) != list(map(id, self._groups)):
             self._groups[:] = groups
 
+        leaves = {} if self._graph.eager else flatten(td)
+        if odd := [key for key, value in leaves.items() if not isinstance(value, Tensor)]:
+            self._graph.give_up(f"the batch holds {show(*odd)}, which is not a tensor; exclude it")
         try:
-            outputs = (self._eager_step if self._graph.eager else self._compiled_step)(td, plain)
+            outputs = (
+                self._eager_step(td, plain)
+                if self._graph.eager
+                else self._compiled_step(td, leaves, plain)
+            )
         except Exception:
             for adam in self._adams:
                 adam.discard_unused()
@@ -142,8 +155,7 @@ class Learner:
         self._apply(gradients, float(outputs[NORM]), plain)
         return outputs
 
-    def _compiled_step(self, td: TensorDictBase, plain: list[bool]) -> Leaves:
-        leaves = {key: value for key, value in flatten(td).items() if isinstance(value, Tensor)}
+    def _compiled_step(self, td: TensorDictBase, leaves: Leaves, plain: list[bool]) -> Leaves:
         shape = td.batch_size, tuple(groups_of(td).items()), td.device, tuple(td.names)
         phase = getattr(self.loss, "phase", None)
         outputs = self._graph(leaves, shape, all(plain), self.max_grad_norm, phase)

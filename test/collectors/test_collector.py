@@ -1,6 +1,7 @@
 import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -14,11 +15,13 @@ from rlkit.envs import (
     RewardSum,
     SerialEnv,
     StepCounter,
+    Transform,
     TransformedEnv,
     VecNorm,
     make_env,
 )
 from rlkit.modules import MLP, StochasticActor
+from rlkit.objectives import GAE
 from rlkit.specs import Bounded
 from rlkit.testing import CountingEnv, CountingGymEnv, assert_same
 from rlkit.training import load, save
@@ -234,3 +237,68 @@ def test_bad_arguments_are_explained():
 
     with pytest.raises(KeyError, match='"x" on some steps only'):
         take(Collector(CountingEnv(), moody, frames_per_batch=3), 1)
+
+
+def constant(td):
+    return td.set("action", torch.zeros(1))
+
+
+def test_a_value_that_a_reset_changes_is_seen_within_the_batch():
+    class Curriculum(Transform):
+        level = 0.0
+
+        def on_reset(self, td, mask):
+            self.level += 100
+            return td
+
+        def on_step(self, td):
+            return td.set("reward", td["reward"] * 0 + self.level)
+
+    env = TransformedEnv(GymEnv("Pendulum-v1", max_episode_steps=2), Curriculum())
+    batch = take(Collector(env, constant, frames_per_batch=6, compile="strict"), 1)
+    assert batch["next", "reward"].flatten().tolist() == [100, 100, 200, 200, 300, 300]
+
+
+@pytest.mark.parametrize("held", [False, True])
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+def test_a_policy_that_reads_the_simulator_never_acts_on_a_stale_value(held):
+    env = GymEnv("Pendulum-v1")
+    simulator = env.gym_env.unwrapped
+    speed = (lambda: simulator.state[1]) if held else lambda: env.gym_env.unwrapped.state[1]
+    policy = lambda td: td.set("action", torch.tensor([float(speed()) / 8]))  # noqa: E731
+    batch = take(Collector(env, policy, frames_per_batch=6, compile=True), 2)
+    torch.testing.assert_close(batch["action"], batch["observation"][:, 2:] / 8)
+
+
+def test_an_envs_plain_state_does_not_stop_the_policy_from_compiling():
+    class Plain(CountingEnv):
+        steps = 0
+
+        def _step(self, td):
+            self.steps += 1
+            return super()._step(td)
+
+    env = TransformedEnv(Plain(action_spec=Bounded(-1.0, 1.0, 1)), StepCounter())
+    collector = Collector(env, constant, frames_per_batch=3, compile="strict")
+    assert take(collector, 15)["observation"].flatten().tolist() == [0, 1, 2] * 15
+    assert sum(graph.compilations for graph in collector._graphs.values()) == 2
+
+
+def test_weights_that_a_plain_function_hides_are_warned_about():
+    net = nn.Linear(1, 1)
+    collector = Collector(CountingEnv(), lambda td: net(td), frames_per_batch=1)
+    for use in (collector.inference_policy, collector.state_dict):
+        with pytest.warns(UserWarning, match="plain function"):
+            use()
+
+
+def test_advantages_of_a_flattened_batch_stay_within_each_env():
+    collector = Collector(counting(True, 99), frames_per_batch=8)
+    take(collector, 1)
+    batch, gae = take(collector, 1), GAE(gamma=0.5, lmbda=1.0, value_network=None)
+    assert gae(batch.reshape(-1))["advantage"].flatten().tolist() == [1.875, 1.75, 1.5, 1] * 2
+
+
+def test_counts_may_be_numpy_integers_or_round_floats():
+    env = make_env("CartPole-v1", np.int64(2), "gymnasium")
+    assert take(Collector(env, frames_per_batch=1e1, total_frames=2e1), 9).shape == (2, 10)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from rlkit.collectors import evaluate
+from rlkit.collectors import Collector, evaluate
 from rlkit.envs import GymEnv, SerialEnv, TransformedEnv, VecNorm
 from rlkit.modules import StochasticActor
 from rlkit.specs import Composite, Unbounded
@@ -65,3 +65,14 @@ def test_endless_episodes_and_no_episodes_are_refused():
         evaluate(CountingEnv(10**9), max_steps=40)
     with pytest.raises(ValueError, match="at least 1"):
         evaluate(CountingEnv(), episodes=0)
+
+
+def test_misplaced_envs_and_networks_are_explained():
+    env = TransformedEnv(CountingEnv(), VecNorm())
+    actor = StochasticActor(nn.Linear(1, 2), env.action_spec)
+    with pytest.raises(ValueError, match="normalised twice"):
+        evaluate(env, Collector(env, actor, frames_per_batch=1).inference_policy())
+    with pytest.raises(TypeError, match="Wrap this network"):
+        evaluate(env, nn.Sequential(nn.Linear(1, 2)))
+    with pytest.raises(TypeError, match="Wrap a Gymnasium env"):
+        evaluate(GymEnv("CartPole-v1").gym_env)

@@ -130,7 +130,9 @@ def test_call_reaches_under_transforms_and_wrappers():
     env = SerialEnv(2, [lambda g=g: TransformedEnv(GymEnv("Pendulum-v1", g=g)) for g in (1.0, 2.0)])
     assert env.call("g") == [1.0, 2.0]
     env.call("set_wrapper_attr", "g", 3.0)
-    assert env.call("g") == [3.0, 3.0]
+    assert TransformedEnv(env).call("get_wrapper_attr", name="g") == [3.0, 3.0]
+    with pytest.raises(TypeError, match="set_wrapper_attr"):
+        env.call("g", 4.0)
 
 
 def test_call_reaches_through_nested_containers():

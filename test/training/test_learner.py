@@ -437,3 +437,17 @@ def test_bad_parts_are_named():
         Learner(loss, adam(loss), target_updater=0.005)
     with pytest.raises(TypeError, match="TensorDict"):
         Learner(loss, adam(loss)).step({"x": torch.ones(8, 3)})
+
+
+def test_entries_that_are_no_tensors_still_reach_the_loss(monkeypatch):
+    class Moody(torch.nn.Linear):
+        def forward(self, td):
+            return TensorDict(loss=self.bias.sum() * 0 + (td.get("mode", None) is not None))
+
+    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+    loss = Moody(1, 1).requires_grad_(True)
+    learner = Learner(loss, torch.optim.Adam(loss.parameters()), compile=True)
+    with pytest.warns(RuntimeWarning, match='"mode", which is not a tensor'):
+        assert learner.step(TensorDict(mode="big"))["loss"] == 1
+    with pytest.raises(AttributeError):
+        learner.optimizer = torch.optim.SGD(loss.parameters(), 0)

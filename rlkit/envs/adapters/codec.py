@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from rlkit._keys import Key, Path, show, suggest, to_path
 from rlkit.envs.contract import wrong_shape
-from rlkit.specs import Composite, Unbounded, from_gymnasium
+from rlkit.specs import Composite, Spec, Unbounded, from_gymnasium
 
 if TYPE_CHECKING:
     from gymnasium import Space
 
-InfoKeys = Iterable[str] | Mapping[str, Key]
+InfoKeys = Iterable[str] | Mapping[str, Key | Spec]
 Arrays = Mapping[Path, NDArray[Any]]
 
 
@@ -33,7 +33,8 @@ def put(array: NDArray[Any], value: Any, who: str, path: Path, rows: Any = None)
         if not lossless:
             raise ValueError(
                 f"{show(path)} from {who} holds {value.dtype} values that do not fit the "
-                f"{array.dtype} of its space."
+                f"{array.dtype} of its spec. Widen its space or, for an entry of info, give it a "
+                "spec in info_keys."
             )
     array[... if rows is None else rows] = value
 
@@ -86,6 +87,10 @@ def _reader(space: Any, path: Path, arrays: Arrays) -> Callable[[], Any]:
         listed = [_reader(part, (*path, str(key)), arrays) for key, part in enumerate(parts)]
         return lambda: tuple(read() for read in listed)
     array, dtype, start = arrays[path], space.dtype, getattr(space, "start", None)
+    if start is None and dtype.kind == "f" and hasattr(space, "low"):
+        low, high = space.low, space.high
+        if (low.astype(array.dtype) < low).any() or (high.astype(array.dtype) > high).any():
+            return lambda: np.asarray(array.astype(dtype).clip(low, high))  # Rounded outwards.
     if start is None:
         return lambda: array.astype(dtype)
     if array.ndim == 0:
@@ -105,8 +110,11 @@ class Infos:
 
     def __init__(self, keys: InfoKeys, who: str) -> None:
         keys = [keys] if isinstance(keys, str) else keys
-        named = keys if isinstance(keys, Mapping) else {name: name for name in keys}
-        self.paths = {name: to_path(key) for name, key in named.items()}
+        named: Mapping[str, Any] = (
+            keys if isinstance(keys, Mapping) else {name: name for name in keys}
+        )
+        self.given = {name: spec for name, spec in named.items() if isinstance(spec, Spec)}
+        self.paths = {n: to_path(n if isinstance(key, Spec) else key) for n, key in named.items()}
         self.who = who
 
     def extend(self, spec: Composite, info: Any, rank: int, float_dtype: torch.dtype) -> Composite:
@@ -121,7 +129,7 @@ class Infos:
                     f"key, as in info_keys={{{name!r}: 'info_{name}'}}."
                 )
             dtype = {"f": float_dtype, "b": torch.bool}.get(value.dtype.kind, torch.int64)
-            spec = spec.set(path, Unbounded(value.shape[rank:], dtype))
+            spec = spec.set(path, self.given.get(name) or Unbounded(value.shape[rank:], dtype))
         return spec
 
     def write(self, arrays: Arrays, info: Any, rows: Any = None, *, reset: bool = False) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from rlkit._extras import require
+from rlkit._keys import suggest
+from rlkit._numbers import whole
 from rlkit.envs.adapters.codec import Codec, InfoKeys, Infos, observation_codec
 from rlkit.envs.adapters.gym import REWARD, unknown_id
 from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, refuse_ended
@@ -49,6 +51,11 @@ def envpool_ids() -> list[str]:
     return require("envpool", "EnvPoolEnv", "envpool").list_all_envs()
 
 
+def pool_options(env_id: str) -> set[str]:
+    """The options that an EnvPool task takes."""
+    return set(require("envpool", "EnvPoolEnv", "envpool").make_spec(env_id).config._asdict())
+
+
 class PoolSimulator(Simulator):
     """A pool that only ever sees arrays and env ids of the right shape: others crash it."""
 
@@ -62,8 +69,7 @@ class PoolSimulator(Simulator):
     ) -> None:
         if env_id not in envpool_ids():
             raise unknown_id(env_id, "EnvPool", envpool_ids())
-        if not isinstance(num_envs, int) or num_envs < 1:
-            raise ValueError(f"num_envs must be a whole number, at least 1, but got {num_envs!r}.")
+        num_envs = whole("num_envs", num_envs)
         if options.get("batch_size", num_envs) != num_envs:
             raise ValueError("EnvPoolEnv steps all its envs together, so it takes no batch_size.")
         if options.get("num_threads", 0) < 0:
@@ -73,6 +79,9 @@ class PoolSimulator(Simulator):
         self.seeds: list[int] | None = spawn_seeds(secrets.randbits(63), num_envs)
         self.ended = np.zeros(num_envs, bool)
 
+        if odd := options.keys() - (known := pool_options(env_id)):
+            name = odd.pop()
+            raise TypeError(f"EnvPool's {env_id} has no option {name!r}.{suggest(name, known)}")
         spec: Any = require("envpool", "EnvPoolEnv", "envpool").make_spec(env_id, **options)
         if spec.config.max_num_players != 1:
             raise ValueError(f"{env_id} has several players, which EnvPoolEnv does not support.")

@@ -7,6 +7,7 @@ import torch
 
 from rlkit._extras import installed, missing
 from rlkit._keys import suggest
+from rlkit._tracing import is_tracing
 from rlkit.envs.adapters.codec import Codec, InfoKeys, Infos, observation_codec, put
 from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs
@@ -61,6 +62,8 @@ class GymEnv(ArrayEnv):
     @property
     def gym_env(self) -> Any:
         """The Gymnasium env inside."""
+        if is_tracing():  # A graph would keep whatever it read there.
+            raise RuntimeError("the simulator is read through gym_env")
         return self._simulator.env
 
 

@@ -14,6 +14,8 @@ from rlkit.envs.arrays import Arrays, Mask, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED
 from rlkit.envs.seeds import spawn_seeds
 
+_ADVICE = "Use SerialEnv, or a SyncVectorEnv, with the wrappers on the members."
+
 
 class VectorSimulator(GymSimulator):
     """A vector env whose ended members are reset by mask, before they can take a filler step.
@@ -35,6 +37,19 @@ class VectorSimulator(GymSimulator):
         self.ended = np.zeros(env.num_envs, bool)
         self.waiting = self.allocate()
         self.observed = list(self.specs._observed)
+        if env is not env.unwrapped:
+            self._try_wrappers()
+
+    def _try_wrappers(self) -> None:
+        """Many vector wrappers cannot reset some of their envs. Find out before a run does."""
+        try:
+            if not isinstance(self.env.reset()[1], Mapping):
+                raise TypeError("info is not a dict")
+            self.env.reset(options={"reset_mask": np.arange(self.env.num_envs) == 0})
+        except Exception as error:
+            raise ValueError(
+                f"The wrappers of {self.name} do not fit: {error}. {_ADVICE}"
+            ) from error
 
     def reset(self, mask: Mask) -> None:
         if mask is None:
@@ -58,8 +73,7 @@ class VectorSimulator(GymSimulator):
             if not np.array_equal(fresh[path][others], self.arrays[path][others]):
                 raise ValueError(
                     f"{self.name} changed the envs outside reset_mask, so it cannot be stepped "
-                    "without filler transitions. Use SerialEnv, or a SyncVectorEnv with the "
-                    "wrappers on its members."
+                    f"without filler transitions. {_ADVICE}"
                 )
         self.infos.write(fresh, info, reset=True)
         if self.from_pixels:
@@ -102,8 +116,10 @@ class VectorSimulator(GymSimulator):
 
 def _with_partial_resets(env: Any) -> Any:
     """`env`, or its equal as a `SyncVectorEnv` if it is one of Gymnasium's own that reset all."""
-    if env.spec is None or not type(env).__module__.startswith("gymnasium.envs."):
+    if not type(env.unwrapped).__module__.startswith("gymnasium.envs."):
         return env
+    if env.spec is None or env is not env.unwrapped:
+        raise ValueError(f"{type(env.unwrapped).__name__} can only reset all its envs. {_ADVICE}")
     options = {
         k: v for k, v in env.spec.kwargs.items() if k not in ("num_envs", "vectorization_mode")
     }

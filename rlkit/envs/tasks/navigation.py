@@ -5,6 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Key
+from rlkit._numbers import whole
 from rlkit.envs.tasks.timed import TimedEnv
 from rlkit.specs import Bounded, Composite, Spec, Unbounded
 from rlkit.specs.leaves import Shape
@@ -38,8 +39,7 @@ class NavigationEnv(TimedEnv):
         batch_size: Shape = (),
         device: torch.device | str = "cpu",
     ) -> None:
-        if not isinstance(n_agents, int) or n_agents < 2:
-            raise ValueError(f"n_agents must be a whole number, at least 2, but got {n_agents!r}.")
+        n_agents = whole("n_agents", n_agents, 2)
         n = n_agents
 
         def agents(name: str, spec: Spec) -> Composite:

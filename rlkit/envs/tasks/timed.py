@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlkit._numbers import whole
 from rlkit.envs.base import EnvBase
 from rlkit.specs import Unbounded
 
@@ -15,11 +16,7 @@ class TimedEnv(EnvBase):
     steps: Tensor
 
     def __init__(self, *specs: Any, max_episode_steps: int, **options: Any) -> None:
-        if not isinstance(max_episode_steps, int) or max_episode_steps < 1:
-            raise ValueError(
-                "max_episode_steps must be a whole number, at least 1, "
-                f"but got {max_episode_steps!r}."
-            )
+        max_episode_steps = whole("max_episode_steps", max_episode_steps)
         super().__init__(*specs, **options)
         self.max_episode_steps = max_episode_steps
         self.register_state("steps", Unbounded(1, torch.int64))

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Key, Path, show, to_path, to_paths
+from rlkit._numbers import whole
 from rlkit._tensordicts import read
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.base import Transform
@@ -151,10 +152,7 @@ class FrameSkip(Transform):
 
     def __init__(self, frame_skip: int) -> None:
         super().__init__()
-        if not isinstance(frame_skip, int) or frame_skip < 1:
-            raise ValueError(
-                f"frame_skip must be a whole number, at least 1, but got {frame_skip!r}."
-            )
+        frame_skip = whole("frame_skip", frame_skip)
         self._repeats = frame_skip
 
     @property

@@ -8,6 +8,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from rlkit._keys import show
+from rlkit._tensordicts import flatten
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.state import Stateful
@@ -24,7 +26,7 @@ def call_hook(transform: "Transform", name: str, td: TensorDictBase, *args: Any)
     if is_builtin(hook):
         return hook(td, *args)
     td = td.clone()
-    result = hook(td, *args)
+    result = transform._run_hook(name, hook, td, *args)
     if not isinstance(result, TensorDictBase | None):
         raise TypeError(
             f"{type(transform).__name__}.{name} must return a TensorDict, "
@@ -82,11 +84,28 @@ class Transform(Stateful):
             raise ValueError(
                 f"{type(self).__name__} depends on earlier steps, so it only works in an env."
             )
+        if self._is_users("on_action"):
+            raise ValueError(
+                f"{type(self).__name__}.on_action cannot be undone on stored actions, so it only "
+                "works in an env."
+            )
         data = data.copy()
         after: Any = data.pop("next", None)
         everywhere = torch.ones(data.batch_size, dtype=torch.bool, device=data.device)
         data = call_hook(self, "on_reset", data, everywhere)
-        return data if after is None else data.set("next", call_hook(self, "on_step", after))
+        if after is None:
+            return data
+        stepped = call_hook(self, "on_step", after)
+        if self._is_users("on_step") and not self._overrides("on_reset"):
+            old, new = flatten(after), flatten(stepped)
+            if changed := [
+                p for p in flatten(data) if p in old and not old[p].equal(new.get(p, old[p]))
+            ]:
+                raise ValueError(
+                    f"{type(self).__name__} changes {show(*changed)} in on_step but has no "
+                    "on_reset, so the root would stay as it is. Subclass MapTransform instead."
+                )
+        return data.set("next", stepped)
 
     def _reset_rows(self, td: TensorDictBase, mask: Tensor) -> Any:
         """`on_reset`, with the state of the other rows kept."""
@@ -94,6 +113,18 @@ class Transform(Stateful):
 
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(Transform, name)
+
+    def _is_users(self, hook: str) -> bool:
+        return not is_builtin(getattr(self, hook))
+
+    def _describe(self) -> str:
+        """The class, its public settings and its buffers."""
+        public = {n: v for n, v in vars(self).items() if n[0] != "_" and n not in self._state_specs}
+        values = {**public, **dict(self.named_buffers())}
+        plain = {
+            n: v for n, v in values.items() if isinstance(v, Tensor | int | float | str | list)
+        }
+        return f"{type(self).__name__}{plain}"
 
     def _members(self) -> "list[Transform]":
         return [self]

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._tensordicts import Leaves, build, flatten
-from rlkit.envs.base import EnvBase
+from rlkit.envs.base import EnvBase, check_is_env
 from rlkit.envs.contract import conform, take_action
 from rlkit.envs.dynamics import Dynamics
 from rlkit.envs.flags import settle_flags, starting_flags
@@ -32,14 +32,11 @@ class TransformedEnv(EnvBase):
     _inner: EnvBase
 
     def __init__(self, env: EnvBase, *transforms: Transform) -> None:
-        if not isinstance(env, EnvBase):
-            raise TypeError(
-                f"Expected an rlkit env, not a {type(env).__name__}. Wrap it in GymEnv."
-            )
+        check_is_env(env)
         transform = Compose(*transforms)
         taken = [member._taken for member in transform]
         try:
-            inner, members = _split_at_repeats(env, list(transform))
+            inner, members = _split(env, list(transform))
             specs = [inner.specs]
             for member in members:
                 specs.append(member._join(specs[-1], env.batch_size, env.device))
@@ -54,6 +51,10 @@ class TransformedEnv(EnvBase):
         self._actors = [member for member in reversed(members) if member._overrides("on_action")]
         self._all_builtin = all(is_builtin(type(member)) for member in members)
         self.register_load_state_dict_post_hook(_follow_base_env)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """`call` of the `SerialEnv` or `ParallelEnv` inside."""
+        return self.base_env._lookup("call")(name, *args, **kwargs)
 
     def _restart(self, mask: Tensor | None) -> Leaves:
         td = self._inner._build(self._inner._restart(mask))
@@ -75,6 +76,10 @@ class TransformedEnv(EnvBase):
 
     def _source(self) -> Dynamics:
         return self._inner._source()
+
+    def _around_source(self) -> list[object]:
+        own = [self._now, *(member for member, *_ in self._links)]
+        return [*own, *self._inner._around_source()]
 
     def _to_source(self, row: Leaves) -> Leaves:
         if self._actors:
@@ -148,7 +153,8 @@ class TransformedEnv(EnvBase):
         return conform(who, leaves, wanted, derived, self.batch_size, self.device)
 
     def _is_native(self) -> bool:
-        return self._inner._is_native()
+        # A native env resets on every step, by mask, which only registered state survives.
+        return self._inner._is_native() and not any(m._has_plain_state() for m, *_ in self._links)
 
     def _raise_faults(self) -> None:
         self.base_env._raise_faults()
@@ -168,7 +174,7 @@ class TransformedEnv(EnvBase):
 
     def _move(self, device: Any) -> None:
         super()._move(device)
-        if isinstance(self._inner, Repeated):
+        if self._inner is not self.base_env:
             self._inner._move(device)
 
     def set_seed(self, seed: int) -> None:
@@ -194,9 +200,9 @@ class TransformedEnv(EnvBase):
             env.set_extra_state(own)
 
     def _hidden(self) -> list[EnvBase]:
-        """The env that holds the transforms before a `FrameSkip`, if there is one."""
-        inner = self._inner
-        return [inner.env] if isinstance(inner, Repeated) and inner.env is not self.base_env else []
+        """The env that `_split` made for the earlier transforms, if it made one."""
+        inner = self._inner.env if isinstance(self._inner, Repeated) else self._inner
+        return [] if inner is self.base_env else [inner]
 
 
 def _follow_base_env(env: TransformedEnv, _: object) -> None:
@@ -205,10 +211,16 @@ def _follow_base_env(env: TransformedEnv, _: object) -> None:
         env._now.clear()
 
 
-def _split_at_repeats(env: EnvBase, members: list[Transform]) -> tuple[EnvBase, list[Transform]]:
-    """A transform that repeats steps repeats those before it too, so they go inside."""
-    last = max((i for i, member in enumerate(members) if member._repeats > 1), default=None)
-    if last is None:
-        return env, members
-    inside = TransformedEnv(env, *members[:last]) if last else env
-    return Repeated(inside, members[last]._repeats), members[last:]
+def _split(env: EnvBase, members: list[Transform]) -> tuple[EnvBase, list[Transform]]:
+    """The env to step, and the transforms that are left to apply to it.
+
+    Transforms go inside that env if a later one repeats their steps, or if the `on_action` of the
+    last of them would otherwise see observations that later ones have changed.
+    """
+    for index in reversed(range(len(members))):
+        if index + 1 < len(members) and members[index]._is_users("on_action"):
+            return TransformedEnv(env, *members[: index + 1]), members[index + 1 :]
+        if members[index]._repeats > 1:
+            inside = TransformedEnv(env, *members[:index]) if index else env
+            return Repeated(inside, members[index]._repeats), members[index:]
+    return env, members

@@ -7,10 +7,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Key, Path, show, to_path, to_paths
-from rlkit._tensordicts import read, write
+from rlkit._tensordicts import align, read, write
 from rlkit.envs.layout import DONE, TRUNCATED, EnvSpecs
 from rlkit.envs.transforms.base import Transform
-from rlkit.specs import Spec, Unbounded
+from rlkit.specs import Binary, Spec, Unbounded
 
 
 def add_observation(specs: EnvSpecs, path: Path, spec: Spec, transform: Transform) -> EnvSpecs:
@@ -70,22 +70,36 @@ class RewardSum(Transform):
         self.out_keys = self.out_keys or [(*p[:-1], f"episode_{p[-1]}") for p in self.in_keys]
         if len(self.in_keys) != len(self.out_keys):
             raise ValueError(f"RewardSum needs one out key for each of {show(*self.in_keys)}.")
+        self._active: dict[str, Path] = {}  # A member earns nothing once it has ended.
         self._sums = [f"sum_{index}" for index in range(len(self.in_keys))]
         for name, in_key, out_key in zip(self._sums, self.in_keys, self.out_keys, strict=True):
-            spec = Unbounded(specs.reward[in_key].shape, specs.reward[in_key].dtype)
+            spec = Unbounded(
+                specs.reward[in_key].shape,
+                torch.promote_types(specs.reward[in_key].dtype, torch.float32),
+            )
             self.register_state(name, spec)
             specs = add_observation(specs, out_key, spec, self)
+            for group in specs.done_groups:
+                if in_key[:-1] == group.key:
+                    self._active[name] = group.path("active")
+                    self.register_state(f"{name}_on", Binary((*(group.shape or ()), 1)))
         return specs
 
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
         for name, out_key in zip(self._sums, self.out_keys, strict=True):
             setattr(self, name, torch.zeros_like(getattr(self, name)))
             td.set(out_key, getattr(self, name))
+        for name, active in self._active.items():
+            setattr(self, f"{name}_on", read(td, active))
         return td
 
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
         for name, in_key, out_key in zip(self._sums, self.in_keys, self.out_keys, strict=True):
-            setattr(self, name, total := getattr(self, name) + read(next_td, in_key))
+            reward = read(next_td, in_key)
+            if name in self._active:
+                reward = reward.where(align(getattr(self, f"{name}_on").squeeze(-1), reward), 0)
+                setattr(self, f"{name}_on", read(next_td, self._active[name]))
+            setattr(self, name, total := getattr(self, name) + reward)
             write(next_td, out_key, total)
         return next_td
 

@@ -1,6 +1,7 @@
 """A policy together with the transforms that it was trained behind."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -31,17 +32,24 @@ class InferencePolicy(nn.Module):
 
     def __init__(self, policy: Policy, env: EnvBase, *, _start: int = 0) -> None:
         super().__init__()
-        _refuse_unshared_statistics(env)
+        if not _start:
+            _check_members(env)
         chain = env._transforms()
-        # This module takes the transforms up to a frame skip, and another takes those after it.
-        skips = (i for i, (member, _) in enumerate(chain) if i >= _start and member._repeats > 1)
-        stop = next(skips, len(chain))
+        # The chain is cut where `TransformedEnv` cuts it, and another module takes the rest.
+        cuts = (
+            index + (member._repeats == 1)
+            for index, (member, _) in enumerate(chain)
+            if index >= _start and (member._repeats > 1 or member._is_users("on_action"))
+        )
+        stop = next(cuts, len(chain))
         specs: list[EnvSpecs] = [*(inside for _, inside in chain), env.specs]
         frozen = (member.for_inference() for member, _ in chain[_start:stop])
         self.transform = Compose(*(member for member in frozen if member is not None))
         for member in self.transform:  # Saved weights must not depend on the number of envs.
             member._resize(torch.Size(), member.device)
-        if stop < len(chain):
+        if stop < len(chain) and stop > _start and chain[stop - 1][0]._is_users("on_action"):
+            policy = InferencePolicy(policy, env, _start=stop)
+        elif stop < len(chain):
             rest = InferencePolicy(policy, env, _start=stop + 1)
             policy = _Hold(rest, chain[stop][0]._repeats, f"skip_{stop}")
         elif isinstance(policy, nn.Module):
@@ -54,7 +62,10 @@ class InferencePolicy(nn.Module):
             for index, member in enumerate(self.transform, _start)
             for name in member._state_specs
         }
+        self._steps_differ = any(member._is_users("on_step") for member in self.transform)
         self.requires_grad_(False).eval()
+        if self._steps_differ:
+            self._warn_about_rewards(env.device)
 
     def train(self, mode: bool = True) -> "InferencePolicy":
         """It stays in evaluation mode, whatever holds it."""
@@ -119,6 +130,31 @@ class InferencePolicy(nn.Module):
             for slot, value in initial:
                 setattr(*slot, value)
 
+    def _warn_about_rewards(self, device: torch.device) -> None:
+        """A policy gets no rewards, so find the observations that transforms make from them."""
+        rewards = self._raw.reward.leaves()
+        step = {path: spec.zero(device=device) for path, spec in self._raw._outcome.items()}
+        transform = copy.deepcopy(self.transform)
+
+        def seen(reward: float) -> Leaves:
+            probe = copy.deepcopy(transform)
+            probe.on_reset(
+                build({p: step[p] for p in self._raw._observed}, torch.Size(), self._raw._groups),
+                torch.tensor(True, device=device),
+            )
+            filled = step | {path: step[path] + reward for path in rewards}
+            with torch.random.fork_rng(devices=[]):
+                return flatten(probe.on_step(build(filled, torch.Size(), self._raw._groups)))
+
+        zero, one = seen(0.0), seen(1.0)
+        observed = (path for path in self._seen._observed if path in zero)
+        if fed := [p for p in observed if not zero[p].allclose(one[p], equal_nan=True)]:
+            warnings.warn(
+                f"A transform makes {show(*fed)} from rewards, which an inference policy never "
+                "sees. It takes them as zero, so a policy that reads this will act differently.",
+                stacklevel=4,
+            )
+
     def _observe(
         self, raw: Leaves, given: Leaves, batch: torch.Size, device: torch.device
     ) -> Leaves:
@@ -128,7 +164,9 @@ class InferencePolicy(nn.Module):
             return build(leaves, batch, self._raw._groups)
 
         mask = torch.ones(batch, dtype=torch.bool, device=device)
-        if not self._slots or not all(path in given for path in self._slots):
+        if not (self._slots or self._steps_differ) or not all(
+            path in given for path in self._slots
+        ):
             return flatten(self.transform.on_reset(wrap(raw), mask))
         for path, slot in self._slots.items():
             setattr(*slot, given[path].clone())
@@ -186,7 +224,8 @@ class _Hold(nn.Module):
         return members
 
 
-def _refuse_unshared_statistics(env: EnvBase) -> None:
+def _check_members(env: EnvBase) -> None:
+    """Transforms inside a batch can go with the policy only if they are all the same."""
     while isinstance(env, TransformedEnv):
         env = env.base_env
     for transform, _ in env._transforms():
@@ -194,4 +233,11 @@ def _refuse_unshared_statistics(env: EnvBase) -> None:
             raise ValueError(
                 f"Each env in the {type(env).__name__} has its own {type(transform).__name__}, so "
                 "none of them is the policy's. Put it around the batch instead."
+            )
+    if env._transforms() and hasattr(env, "call"):
+        first, *others = env._lookup("call")("_transform_settings")
+        if any(other != first for other in others):
+            raise ValueError(
+                f"The envs in the {type(env).__name__} have different transforms, so none of "
+                "them is the policy's. Put one around the batch instead."
             )

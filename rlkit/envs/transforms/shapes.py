@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Key, Path, show, to_path, to_paths
+from rlkit._numbers import whole
 from rlkit._tensordicts import Groups, Leaves, flatten, groups_of
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.base import Transform
@@ -78,8 +79,7 @@ class CatFrames(KeyedTransform):
         padding_value: float = 0,
     ) -> None:
         super().__init__(in_keys, out_keys)
-        if not isinstance(N, int) or N < 1:
-            raise ValueError(f"N must be a whole number of frames, at least 1, but got {N!r}.")
+        N = whole("N", N)
         if padding not in ("same", "constant"):
             raise ValueError(f'padding is "same" or "constant", but got {padding!r}.')
         self.N, self.dim = N, _from_the_end("dim", dim)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rlkit.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv, check_env_specs, make_env
+from rlkit.specs import Unbounded
 from rlkit.testing import CountingGymEnv, assert_same, check_rollout
 
 
@@ -172,3 +173,36 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     with pytest.raises(ImportError, match="pip install 'envpool'"):
         make_env("CartPole-v1", backend="envpool")
     assert make_env("CartPole-v1").backend == "gymnasium"
+
+
+@pytest.mark.parametrize("policy", [None, lambda td: td.set("action", torch.tensor(0))])
+def test_an_index_outside_its_space_is_refused(policy):
+    with pytest.raises(ValueError, match=r"outside Categorical.* holds 5"):
+        GymEnv(Echo(spaces.Discrete(2), observation=5)).rollout(2, policy)
+
+
+def test_bounds_that_float32_rounds_outwards_are_kept():
+    raw = Echo(spaces.Box(-0.1, 0.1, (1,), np.float64))
+    GymEnv(raw).rollout(1, lambda td: td.set("action", torch.tensor([0.1])))
+    assert raw.received[0].tolist() == [0.1]
+
+
+def test_an_entry_of_info_can_be_given_its_spec():
+    env = GymEnv(CountingGymEnv(), info_keys={"action": "n"})
+    assert env.observation_spec["n"].dtype == torch.int64
+    env = GymEnv("Hopper-v5", info_keys={"x_velocity": Unbounded((), torch.float64)})
+    assert env.rollout(1)["next", "x_velocity"].dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "mode"),
+    [
+        ("RecordEpisodeStatistics", None),
+        ("NormalizeObservation", "sync"),
+        ("DictInfoToList", "sync"),
+    ],
+)
+def test_vector_wrappers_that_cannot_work_are_refused_at_once(wrapper, mode):
+    env = getattr(gym.wrappers.vector, wrapper)(gym.make_vec("CartPole-v1", 2, mode))
+    with pytest.raises(ValueError, match="wrappers on the members"):
+        GymEnv(env)

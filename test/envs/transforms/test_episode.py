@@ -49,3 +49,10 @@ def test_every_reward_is_summed_beside_itself():
 def test_bad_arguments_are_explained(make, message):
     with pytest.raises((ValueError, KeyError), match=message):
         TransformedEnv(CountingEnv(), *make())
+
+
+def test_a_member_that_has_ended_earns_no_more():
+    rewards = Composite(team=Composite(reward=Unbounded((3, 1)), shape=(3,)))
+    env = TransformedEnv(CountingEnv(4, reward_spec=rewards, done_groups=["team"]), RewardSum())
+    sums = env.rollout(8, break_when_any_done=False)["next", "team", "episode_reward"]
+    assert sums[3::4].flatten().tolist() == [4, 3, 2] * 2
