@@ -12,6 +12,10 @@ from rlkit._keys import suggest
 _COMMANDS = {
     "train": "train ALGO ENV [flags]   Train, and fill a run folder",
     "eval": "eval DIR [flags]         Score the policy of a run",
+    "export": "export DIR [flags]       Write the policy of a run to one file",
+    "plot": "plot RUN... [flags]      Draw the curves of several runs",
+    "collect": "collect RUN... [flags]   Gather a dataset with the policies of runs",
+    "audit": "audit PATH [flags]       Look for faults in a dataset",
 }
 _USAGE = "\n".join(
     ["usage:", *(f"  rlkit {line}" for line in _COMMANDS.values()), "Add --help to list the flags."]

@@ -14,7 +14,10 @@ from rlkit._keys import suggest
 from rlkit.training import RunConfig, load
 from rlkit.training.run import read_settings
 
-ALGORITHMS = ("a2c", "ddpg", "dqn", "mappo", "ppo", "redq", "reinforce", "sac", "td3")
+ALGORITHMS = (
+    "a2c", "bc", "bear", "cql", "ddpg", "diffuser", "dqn", "impala", "iql", "mappo", "plas", "ppo",
+    "ppo-lag", "redq", "reinforce", "sac", "td3", "td3bc",
+)  # fmt: skip
 
 
 def find_recipe(algorithm: str) -> ModuleType:
@@ -24,7 +27,7 @@ def find_recipe(algorithm: str) -> ModuleType:
             f"There is no algorithm {algorithm!r}.{suggest(str(algorithm), ALGORITHMS)} "
             f"The algorithms are {', '.join(ALGORITHMS)}."
         )
-    return importlib.import_module(f"rlkit.recipes.{algorithm}")
+    return importlib.import_module(f"rlkit.recipes.{algorithm.replace('-', '_')}")
 
 
 def load_policy(run: str | os.PathLike[str], **changes: Any) -> tuple[nn.Module, RunConfig]:
