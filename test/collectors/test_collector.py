@@ -227,8 +227,9 @@ def test_using_the_env_in_between_is_noticed():
 def test_bad_arguments_are_explained():
     with pytest.raises(ValueError, match="multiple of the number of envs, 2"):
         Collector(counting(True), frames_per_batch=5)
+    elsewhere = TensorDictModule(nn.Linear(1, 1, device="meta"), ["observation"], ["action"])
     with pytest.raises(ValueError, match=r'env.to\("meta"\)'):
-        take(Collector(counting(True), nn.Linear(1, 1, device="meta"), frames_per_batch=2), 1)
+        take(Collector(counting(True), elsewhere, frames_per_batch=2), 1)
 
     def moody(td):
         return td.update(

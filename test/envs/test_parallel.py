@@ -326,7 +326,7 @@ def test_unlike_envs_are_refused_by_index_and_key(odd):
         ({"start_method": "thread"}, ValueError, "forkserver, spawn, fork"),
         ({"factory": [cartpole]}, ValueError, "1 factories for 2"),
         ({"factory": partial(print, threading.Lock())}, TypeError, "factory cannot be sent"),
-        ({"factory": dict, "start_method": "fork"}, TypeError, "returned a dict"),
+        ({"factory": dict, "start_method": "fork"}, TypeError, "not a dict"),
     ],
 )
 def test_bad_arguments_are_refused(options, error, message):

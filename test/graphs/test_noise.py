@@ -81,7 +81,9 @@ def test_a_replaced_generator_is_the_one_drawn_from():
     assert torch.equal(graph({})[Y], torch.rand(3, generator=torch.Generator().manual_seed(5)))
 
 
-def test_a_users_probabilistic_module_traces_and_validation_comes_back_on():
+def test_a_users_probabilistic_module_traces_and_validation_comes_back_on(monkeypatch):
+    # Importing TorchRL, as other tests do, turns validation off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     policy = tdnn.ProbabilisticTensorDictSequential(
         tdnn.TensorDictModule(torch.nn.Linear(3, 4), ["x"], ["logits"]),
         tdnn.ProbabilisticTensorDictModule(

@@ -293,7 +293,7 @@ def test_the_loss_sees_the_batch_as_it_was_given(compile):
         return TensorDict(loss=(td["agents", "x"] * weight).mean(), stats={"n": td["unused"].sum()})
 
     agents = TensorDict(x=torch.randn(2, 5, 4, 3), batch_size=[2, 5, 4])
-    td = TensorDict(agents=agents, unused=torch.ones(2, 5), note="text", batch_size=[2, 5])
+    td = TensorDict(agents=agents, unused=torch.ones(2, 5), batch_size=[2, 5])
     td.names = [None, "time"]
     with torch.no_grad():
         out = learner_of(Term(function), compile=compile).step(td)

@@ -118,7 +118,16 @@ class MapTransform(KeyedTransform):
         rewards = [path for path in entries if path[-1] == "reward"]
         pairs = self._pairs or self._pair(self._default_keys(entries, rewards))
         require_keys(self, [source for source, _ in pairs], entries)
+        summed = [p for p, _ in pairs if p in rewards and (*p[:-1], "discount") in entries]
+        if summed and not self._is_linear():
+            raise ValueError(
+                f"{show(*summed)} is an n-step sum, and {type(self).__name__} of a sum is not the "
+                "sum of the transformed rewards. Put this transform in the env instead."
+            )
         return self._map_sample(data, pairs)
+
+    def _is_linear(self) -> bool:
+        return False
 
     def _map_sample(self, data: TensorDictBase, pairs: list[tuple[Path, Path]]) -> TensorDictBase:
         return self._map_keys(data.copy(), pairs + [(("next", *a), ("next", *b)) for a, b in pairs])

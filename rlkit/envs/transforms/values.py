@@ -51,6 +51,9 @@ class _Affine(MonotonicMap):
             )
         return result
 
+    def _is_linear(self) -> bool:
+        return not self.loc.any()
+
 
 class ObservationNorm(_Affine):
     """Gives `(x - loc) / scale`, or `x * scale + loc` if `standard_normal` is false.

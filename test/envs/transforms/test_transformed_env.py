@@ -67,7 +67,8 @@ def test_hooks_may_work_in_place(World, run, assert_same):
     ]
     data, expected = map(run, envs)
     assert_same(data, expected)
-    assert in_place(data)["next", "observation"].equal(2 * data["next", "observation"])
+    doubled = hooked(on_step=double, on_reset=double)(data)
+    assert doubled["next", "observation"].equal(2 * data["next", "observation"])
     assert_same(data, expected)
 
 

@@ -340,3 +340,11 @@ def test_mistakes_are_refused_when_the_env_is_built(make, error, message, World)
 def test_mistakes_are_refused_on_samples(transform, error, message, World):
     with pytest.raises(error, match=message):
         transform(World().rollout(1))
+
+
+def test_n_step_sums_may_be_scaled_but_not_shifted_or_clipped():
+    sample = TensorDict(next={"reward": [[3.0]], "discount": [[0.5]]}, batch_size=[1])
+    assert RewardScaling(scale=2.0)(sample)["next", "reward"].item() == 6
+    for transform in (RewardScaling(loc=1.0), RewardClipping(-1, 1)):
+        with pytest.raises(ValueError, match="n-step sum"):
+            transform(sample)
