@@ -1,7 +1,8 @@
-"""Store transitions and draw batches from them."""
+"""Store transitions, in buffers and datasets, and draw batches from them."""
 
 from rlkit.data.batching import minibatches
 from rlkit.data.buffer import ReplayBuffer
+from rlkit.data.datasets import from_episodes, load_dataset, save_dataset
 from rlkit.data.samplers import (
     PrioritizedSampler,
     RandomSampler,
@@ -19,5 +20,8 @@ __all__ = [
     "ReplayBuffer",
     "SamplerWithoutReplacement",
     "SliceSampler",
+    "from_episodes",
+    "load_dataset",
     "minibatches",
+    "save_dataset",
 ]
