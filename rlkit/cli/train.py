@@ -35,6 +35,7 @@ def run(arguments: list[str]) -> None:
         if summary["compiled"]
         else "eagerly"
     )
-    print(f"Trained on {summary['frames']:,} frames in {summary['train_seconds']:.1f} s, {mode}.")
+    unit = "frames" if summary["frames"] else "updates"
+    print(f"Trained for {summary[unit]:,} {unit} in {summary['train_seconds']:.1f} s, {mode}.")
     print(f"The policy, the metrics and curve.png are in {summary['out']}")
     print(f"Mean return of {summary['eval_episodes']} episodes: {summary['eval_return']:.2f}")

@@ -39,7 +39,9 @@ class Config(RunConfig):
     may_be_zero = ("seed", "gamma", "lmbda", "entropy_coeff")
 
     frames: int = 300_000
+    """Env steps to train for, rounded up to whole batches."""
     num_envs: int = 32
+    """Envs that are stepped together."""
     steps: int = 50
     """Steps that each env takes between updates."""
     epochs: int = 8

@@ -30,6 +30,8 @@ class OnlineConfig(RunConfig):
 
     frames: int = 1_000_000
     """Env steps to train for, rounded up to whole batches."""
+    num_envs: int = 1
+    """Envs that are stepped together."""
     steps: int = 1
     """Steps that each env takes between rounds of updates."""
     gamma: float = 0.99

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
@@ -46,7 +47,11 @@ def load_policy(run: str | os.PathLike[str], **changes: Any) -> tuple[nn.Module,
     if not (folder / "checkpoint").exists():
         raise FileNotFoundError(f"{folder} has no checkpoint: the run did not finish.")
     config = recipe.Config(**{**settings, "device": "cpu", **changes})
-    with torch.random.fork_rng(devices=[]), recipe.make_collector(config) as collector:
-        policy = collector.inference_policy()
+    with torch.random.fork_rng(devices=[]):
+        if hasattr(recipe, "make_policy"):
+            policy = recipe.make_policy(config).to(config.device).eval()
+        else:
+            with closing(recipe.make_collector(config)) as collector:
+                policy = collector.inference_policy()
     load(folder / "checkpoint", policy=policy)
     return policy, config

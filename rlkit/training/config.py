@@ -20,11 +20,13 @@ class RunConfig:
     may_be_zero: ClassVar[tuple[str, ...]] = ("seed",)
     """The numbers that may be zero. Every other is positive, unless it is in `signed`."""
     signed: ClassVar[tuple[str, ...]] = ()
+    curve_points: ClassVar[int] = 10
+    """How often a run without a collector evaluates its policy for the curve. It may be zero."""
+    curve_episodes: ClassVar[int] = 5
+    """The episodes of each such evaluation, unless `eval_episodes` is fewer."""
 
     env: str
     """The env's id."""
-    frames: int = 100_000
-    """Env steps to train for, rounded up to whole batches."""
     seed: int = 0
     """Seeds the weights, the envs and the sampling."""
     out: str | None = None
@@ -35,8 +37,6 @@ class RunConfig:
     """Where the networks run."""
     backend: Backend = "auto"
     """The simulator."""
-    num_envs: int = 1
-    """Envs that are stepped together."""
     threads: int = 1
     """Torch threads. Small networks are fastest on one."""
     eval_episodes: int = 100

@@ -32,12 +32,14 @@ def plot_curve(rows: list[dict[str, float]], final: float, title: str, path: Pat
     """Draw the returns of training episodes, and the final evaluation."""
     from matplotlib.figure import Figure
 
-    points = [(row["frames"], row["train_return"]) for row in rows if "train_return" in row]
+    x = "frames" if "frames" in rows[-1] else "updates"
+    y, label = ("train_return", "training") if x == "frames" else ("eval_return", "a few")
+    points = [(row[x], row[y]) for row in rows if y in row]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot([x for x, _ in points], [y for _, y in points], label="training episodes")
-    axes.plot(rows[-1]["frames"], final, "*", markersize=12, label=f"evaluation: {final:.1f}")
-    axes.set(xlabel="frames", ylabel="return", title=title)
+    axes.plot([x for x, _ in points], [y for _, y in points], label=f"{label} episodes")
+    axes.plot(rows[-1][x], final, "*", markersize=12, label=f"evaluation: {final:.1f}")
+    axes.set(xlabel=x, ylabel="return", title=title)
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=120)

@@ -13,11 +13,13 @@ from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import nn
 from tqdm.auto import tqdm
 
 from rlkit import __version__
+from rlkit._numbers import whole
 from rlkit._tensordicts import flatten
-from rlkit.collectors import Collector, evaluate
+from rlkit.collectors import evaluate
 from rlkit.envs.runner import Policy
 from rlkit.training.checkpoint import save
 from rlkit.training.config import RunConfig
@@ -46,6 +48,8 @@ class Run:
         self._extra: dict[str, float] = {}
         self._returns: list[float] = []
         self._stack = ExitStack()
+        self._collector: Any = None
+        self._paused = 0.0
 
     def __enter__(self) -> Self:
         self._stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -61,9 +65,7 @@ class Run:
         """The share of the run that was still to come before this batch, for schedules."""
         return self._remaining
 
-    def batches(
-        self, collector: Collector, learner: Learner, **others: Any
-    ) -> Iterator[TensorDict]:
+    def batches(self, collector: Any, learner: Learner, **others: Any) -> Iterator[TensorDict]:
         """The collector's batches. It, the learner and `others` go into the checkpoint.
 
         Training returns are read from what `RewardSum` writes.
@@ -87,30 +89,63 @@ class Run:
                         bar.set_postfix_str(f"return {fmean(recent):.1f}", refresh=False)
                     bar.update(collector.frames - logged)
                     logged = collector.frames
-                    self._write_row()
+                    self._write_row({"frames": collector.frames})
+
+    def updates(
+        self, total: int, learner: Learner, policy: nn.Module, **others: Any
+    ) -> Iterator[int]:
+        """The numbers, from 0, of the updates still to do in a run that has no collector.
+
+        `policy` is the live module, on raw observations. It, the learner and `others` go into
+        the checkpoint. The curve comes from a few small evaluations along the way.
+        """
+        total, config = whole("total", total), self.config
+        self._policy, self._learner, self._others = policy, learner, others
+        self._start()
+        with tqdm(total=total, unit="update", disable=not config.progress) as bar:
+            for number in range(total):
+                self._remaining = 1 - number / total
+                yield number
+                self._done = done = number + 1
+                found = {}
+                if done * config.curve_points // total > number * config.curve_points // total:
+                    began = time.perf_counter()
+                    episodes = min(config.curve_episodes, config.eval_episodes)
+                    found = _means(play(config, policy, episodes, config.eval_seed + 1))
+                    self._paused += time.perf_counter() - began
+                if found or done * _ROWS // total > number * _ROWS // total:
+                    bar.update(done - bar.n)
+                    self._write_row({"updates": done} | found)
 
     def log(self, outputs: Mapping[Any, Any] | TensorDictBase, **extra: float) -> None:
         """Have the scalars of an update, and any `extra` ones, in the next row of metrics.csv."""
         self._latest, self._extra = outputs, extra
 
-    def finish(self) -> dict[str, Any]:
-        """Save, evaluate the policy on a fresh env, draw the curve, and return the summary."""
+    def finish(self, **extra: Any) -> dict[str, Any]:
+        """Save, evaluate the policy on a fresh env, draw the curve, and return the summary.
+
+        `extra` entries, which are JSON values, are added to the summary.
+        """
         config, collector, learner = self.config, self._collector, self._learner
-        train_seconds, policy = self._train_seconds(), collector.inference_policy()
-        parts = {"policy": policy, "collector": collector, "learner": learner, **self._others}
+        train_seconds, online = self._train_seconds(), collector is not None
+        policy = collector.inference_policy() if online else self._policy
+        workers = {"collector": collector, "learner": learner} if online else {"learner": learner}
+        parts = {"policy": policy, **workers, **self._others}
         save(self.folder / "checkpoint", **parts)
-        returns = score(config, policy, config.eval_episodes, config.eval_seed)
+        result = play(config, policy, config.eval_episodes, config.eval_seed)
+        returns = result["return"]
         summary: dict[str, Any] = {
-            "eval_return": returns.mean().item(),
+            **_means(result),
             "eval_return_std": returns.std(correction=0).item(),
             "eval_episodes": len(returns),
-            "frames": collector.frames,
-            "updates": learner.updates,
+            "frames": collector.frames if online else 0,
+            "updates": learner.updates if online else self._done,
             "train_seconds": train_seconds,
-            "compile_seconds": collector.compile_seconds + learner.compile_seconds,
-            "compiled": collector.compiled and learner.compiled,
+            "compile_seconds": self._compile_seconds(),
+            "compiled": all(part.compiled for part in workers.values()),
             "backend": config.backend,
             "out": str(self.folder),
+            **extra,
         }
         (self.folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
         title = f"{config.algorithm} on {config.env}, seed {config.seed}"
@@ -133,12 +168,15 @@ class Run:
             file.write(json.dumps(settings, indent=2, default=str) + "\n")
         self._started = time.perf_counter()
 
-    def _train_seconds(self) -> float:
-        compiling = self._collector.compile_seconds + self._learner.compile_seconds
-        return time.perf_counter() - self._started - compiling
+    def _compile_seconds(self) -> float:
+        parts = self._collector, self._learner, *self._others.values()
+        return sum(getattr(part, "compile_seconds", 0.0) for part in parts)
 
-    def _write_row(self) -> None:
-        row = {"frames": self._collector.frames, "train_seconds": round(self._train_seconds(), 3)}
+    def _train_seconds(self) -> float:
+        return time.perf_counter() - self._started - self._paused - self._compile_seconds()
+
+    def _write_row(self, first: Mapping[str, float]) -> None:
+        row = {**first, "train_seconds": round(self._train_seconds(), 3)}
         if self._returns:
             row |= {"train_return": fmean(self._returns), "episodes": len(self._returns)}
         for path, value in flatten(self._latest).items():
@@ -156,10 +194,26 @@ def _finished_returns(batch: TensorDictBase) -> list[float]:
     return torch.stack([v.flatten(1).mean(1) for v in sums]).sum(0).tolist() if sums else []
 
 
+def play(config: RunConfig, policy: Policy, episodes: int, seed: int) -> TensorDict:
+    """What `evaluate` finds for a policy that takes raw observations, on a fresh env."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        config.make_env(max(1, min(episodes, _EVALUATION_ENVS))) as env,
+    ):
+        return evaluate(env, policy, episodes, seed=seed)
+
+
+def _means(result: TensorDict) -> dict[str, float]:
+    """`eval_NAME` for each entry of an evaluation. A lone reward would only repeat the return."""
+    leaves = flatten(result)
+    rewards = {path: leaves.pop(path) for path in list(leaves) if path[0] == "returns"}
+    leaves |= {path[1:]: value for path, value in rewards.items() if len(rewards) > 1}
+    return {"_".join(("eval", *path)): v.float().mean().item() for path, v in leaves.items()}
+
+
 def score(config: RunConfig, policy: Policy, episodes: int, seed: int) -> torch.Tensor:
     """The returns of a policy that takes raw observations, on a fresh env."""
-    with config.make_env(max(1, min(episodes, _EVALUATION_ENVS))) as env:
-        return evaluate(env, policy, episodes, seed=seed)["return"]
+    return play(config, policy, episodes, seed)["return"]
 
 
 def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:

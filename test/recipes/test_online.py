@@ -191,7 +191,8 @@ def test_recurrent_updates_replay_the_states_that_acted(tiny, updates, recurrent
 
 @pytest.mark.parametrize(("algorithm", "changes"), [("dqn", {"dueling": True}), ("ppo", {})])
 def test_atari_is_learned_from_bytes(tiny, updates, monkeypatch, algorithm, changes):
-    monkeypatch.setattr("rlkit.training.run.score", lambda *arguments: torch.zeros(1))
+    result = TensorDict({"return": torch.zeros(1)})
+    monkeypatch.setattr("rlkit.training.run.play", lambda *arguments: result)
     config = tiny(algorithm, PONG, frames=32, **changes)
     train(config)
     frames = updates[-1]["batch"]["next", "observation"]
