@@ -4,6 +4,7 @@ A step's observations are a few numbers, on which a NumPy call costs a fraction 
 the formulas use operators alone, and run on NumPy views wherever values can be read.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,74 @@ class RunningMoments(nn.Module):
         ).sqrt()
         kind = value.dtype if value.is_floating_point() else torch.float32
         return result.clamp(-limit, limit).to(kind)
+
+
+class MomentSync:
+    """Makes one estimate out of several copies of the `RunningMoments` in `modules`.
+
+    The copies must be equal when this is made, and at every `mark`. Each gives its `news`, and
+    then each `adopt`s the news of all, its own included. Given them in the same order, the copies
+    end up equal bit for bit. The statistics change in place, so compiled graphs see it.
+
+    >>> copies = [RunningMoments(()), RunningMoments(())]
+    >>> syncs = [MomentSync(copy) for copy in copies]
+    >>> copies[0].update(torch.zeros(1000)), copies[1].update(torch.full([1000], 2.0))
+    (None, None)
+    >>> news = [sync.news() for sync in syncs]
+    >>> for sync in syncs:
+    ...     sync.adopt(news)
+    >>> copies[0].count.item(), copies[0].mean.item(), copies[0].var.item()
+    (2000.0, 1.0, 1.0)
+    """
+
+    def __init__(self, *modules: nn.Module) -> None:
+        parts = (part for module in modules for part in module.modules())
+        self.moments = list(dict.fromkeys(p for p in parts if isinstance(p, RunningMoments)))
+        self._sizes = [n for m in self.moments for n in (1, m.mean.numel(), m.var.numel())]
+        self.size = sum(self._sizes)
+        """The length of `news`, which is 0 if there are no statistics."""
+        self.mark()
+
+    def mark(self) -> None:
+        """Take the present statistics as known to all copies. Call it after loading any."""
+        self._known = [(m.count.clone(), m.mean.clone(), m.var.clone()) for m in self.moments]
+
+    def news(self) -> Tensor:
+        """What this copy has seen since `mark` or `adopt`: a flat float64 tensor on the CPU.
+
+        It holds a count, a mean and a variance for each statistic. They come from undoing the
+        merge, so a step pays nothing for them, and their rounding errors cancel in the next one.
+        """
+        parts = [torch.zeros(0, dtype=torch.float64)]
+        for moments, known in zip(self.moments, self._known, strict=True):
+            total, mean, var = moments.count.cpu(), moments.mean.cpu(), moments.var.cpu()
+            old_count, old_mean, old_var = (value.cpu() for value in known)
+            if (count := total - old_count) < 0:
+                raise RuntimeError("Statistics were replaced since the last sync: call mark().")
+            scale = total / count.clamp_min(1)
+            delta = (mean - old_mean) * scale
+            spread = var * scale - old_var * (scale - 1)
+            spread -= delta.square() * (old_count / total.clamp_min(1))
+            parts += [count.view(1), (old_mean + delta).flatten(), spread.flatten()]
+        return torch.cat(parts)
+
+    def add(self, news: Tensor) -> None:
+        """Merge the `news` of one other copy into the present statistics."""
+        parts = news.split(self._sizes) if self.size else ()
+        for index, moments in enumerate(self.moments):
+            count, mean, var = (p.to(moments.mean.device) for p in parts[3 * index : 3 * index + 3])
+            if count:
+                moments.merge(count[0], mean.view_as(moments.mean), var.view_as(moments.var))
+                moments.var.clamp_min_(0)
+
+    def adopt(self, all_news: Iterable[Tensor]) -> None:
+        """Become what was known, plus the `news` of every copy, this one included."""
+        for moments, known in zip(self.moments, self._known, strict=True):
+            for own, value in zip((moments.count, moments.mean, moments.var), known, strict=True):
+                own.copy_(value)
+        for news in all_news:
+            self.add(news)
+        self.mark()
 
 
 def _readable(value: Tensor) -> bool:
