@@ -16,6 +16,7 @@ from rlkit._numbers import whole
 from rlkit.envs import EnvBase
 from rlkit.envs.base import check_is_env
 from rlkit.envs.runner import Policy, Runner
+from rlkit.envs.state import is_spared
 from rlkit.envs.transforms.inference import InferencePolicy
 from rlkit.graphs import Graph
 from rlkit.graphs.introspection import is_stock
@@ -107,9 +108,11 @@ class Collector:
     def _collect(self) -> TensorDict:
         self._check_device()
         if self.frames and not self._runner.in_control():
+            why = "Something else used it, or a step failed"
+            if self.env._lost and not self.env._started():
+                why = f"The saved episodes could not be restored: {self.env._lost}"
             warnings.warn(
-                "The env is not where the collector left it, so new episodes start. Something else "
-                "used it, a step failed, or its simulator could not be restored from a checkpoint.",
+                f"The env is not where the collector left it, so new episodes start. {why}.",
                 stacklevel=3,
             )
         num_envs = self.env.batch_size.numel()
@@ -190,16 +193,21 @@ class Collector:
                 f"The saved collector had envs of batch size {tuple(state['traj_ids'].shape)}, "
                 f"but this one has {tuple(self.env.batch_size)}."
             )
-        self.env.load_state_dict(state["env"])
         if isinstance(self.policy, nn.Module):
             self.policy.load_state_dict(state["policy"])
+        self.env.load_state_dict(state["env"])
         self.frames, self._trajs = state["frames"], state["trajs"]
         self._traj_ids = state["traj_ids"].clone()
         runner, device = self._runner, self.env.device
         runner.carried = {tuple(p): value.to(device, copy=True) for p, value in state["carried"]}
         runner.groups.update({tuple(path): tuple(shape) for path, shape in state["groups"]})
-        if state["running"] and self.env._started():
+        if state["running"] and self.env._started() and not is_spared(self):
             self.env._claim(runner.id)
+
+    def _cut_episodes(self) -> list[int] | None:
+        """The ids of the episodes that will not go on, or None if they will. `load` asks."""
+        cut = self.frames and not self._runner.in_control()
+        return self._traj_ids.flatten().tolist() if cut else None
 
     def close(self) -> None:
         """Close the env."""

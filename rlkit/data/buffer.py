@@ -14,6 +14,7 @@ from rlkit._keys import Key, Keyed, show, to_path, to_paths
 from rlkit.data import _columns
 from rlkit.data._checks import as_array, check_priorities, check_slots, positive
 from rlkit.data._contents import Contents
+from rlkit.data._cuts import truncate
 from rlkit.data._n_step import NStep
 from rlkit.data._prefetch import Prefetcher, Sample
 from rlkit.data._ring import Ring
@@ -264,6 +265,16 @@ class ReplayBuffer(Keyed):
             priorities = check_priorities(priority, slots)
             if slots.size:
                 self.sampler._reprioritize(slots.ravel(), priorities.ravel())
+
+    def truncate_episodes(self, traj_ids: Any = None) -> None:
+        """Mark the newest step of each running episode as truncated, since none will follow.
+
+        Episodes are those with these ids, if the rows have ids, or else the latest of each env.
+        `rlkit.training.load` calls it when the episodes of an env could not be restored.
+        """
+        with self._lock:
+            self._settle()
+            truncate(self._contents, traj_ids, self._paths.__getitem__)
 
     def _settle(self) -> None:
         """Make sure, under the lock, that rows may be changed."""

@@ -18,6 +18,7 @@ from rlkit._tensordicts import Leaves
 from rlkit.envs.base import EnvBase
 from rlkit.envs.contract import out_of_range, take_action
 from rlkit.envs.layout import DONE, IS_INIT, TERMINATED, TRUNCATED, EnvSpecs
+from rlkit.envs.state import is_spared
 from rlkit.specs import Bounded, Categorical, Spec
 from rlkit.specs.spaces import numpy_dtype
 
@@ -94,13 +95,30 @@ class Simulator(ABC):
         """The transforms inside, as in `EnvBase._transforms`."""
         return []
 
+    @abstractmethod
     def get_state(self) -> Any:
         """What `set_state` needs."""
-        return None
 
-    def set_state(self, state: Any) -> bool:
-        """Restore what can be, and say whether the running episodes were."""
-        return False
+    @abstractmethod
+    def check_state(self, state: Any) -> None:
+        """Refuse a state that does not fit, and change nothing."""
+
+    @abstractmethod
+    def set_state(self, state: Any) -> str | None:
+        """Restore what can be. If the running episodes are lost, say why.
+
+        The next reset then starts episodes that the saved run has not seen.
+        """
+
+
+def check_saved_from(state: Any, kind: str, name: str) -> None:
+    """Refuse the state of another simulator. Checkpoints of the first release hold None."""
+    if state is None:
+        return
+    if not isinstance(state, dict) or state.get("kind") != kind:
+        raise ValueError(f"The saved env had another backend, or other nesting, than this {name}.")
+    if state["name"] != name:
+        raise ValueError(f"The saved env is {state['name']}, but this one is {name}.")
 
 
 def refuse_ended(name: str, ended: NDArray[np.bool_]) -> None:
@@ -240,8 +258,10 @@ class ArrayEnv(EnvBase):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        if not self._simulator.set_state(state["simulator"]):
-            self._now = {}
+        if is_spared(self):
+            self._simulator.check_state(state["simulator"])
+            return
+        self._lose(self._simulator.set_state(state["simulator"]))
         for path in self.specs._observed.keys() & self._now.keys():
             self._simulator.arrays[path][...] = self._now[path].numpy(force=True)
 

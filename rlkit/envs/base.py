@@ -15,7 +15,7 @@ from rlkit.envs.layout import IS_INIT, DoneGroup, EnvSpecs
 from rlkit.envs.random_actions import allowed, draw_actions
 from rlkit.envs.runner import Policy, Runner, follow
 from rlkit.envs.seeds import check_seed, stream_seed
-from rlkit.envs.state import Stateful, restore_generator, seeded_by_entropy
+from rlkit.envs.state import Stateful, is_spared, restore_generator, seeded_by_entropy
 from rlkit.specs import Composite, Spec, Unbounded
 from rlkit.specs.leaves import Shape, to_size
 
@@ -199,12 +199,28 @@ class EnvBase(Dynamics):
         return super().to(device)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {**super().get_extra_state(), "action_rng": self._action_rng.get_state()}
+        state = {**super().get_extra_state(), "action_rng": self._action_rng.get_state()}
+        if type(self).get_extra_state is EnvBase.get_extra_state:  # Or else it saves them itself.
+            plain = set().union(*self._plain_state.values()) - self._modules.keys()
+            if plain := plain - dict(self.named_buffers()).keys():
+                state["unsaved"] = sorted(plain)
+        return state
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
         restore_generator(self._action_rng, state["action_rng"])
+        if is_spared(self):
+            return
         self._owner = None
+        if "unsaved" in state:
+            names = ", ".join(state["unsaved"])
+            self._lose(f"{type(self).__name__} keeps {names} outside register_state")
+            # It may have a generator of its own, which would repeat the first episodes.
+            self.set_seed(int(torch.randint(2**31, (), generator=self._action_rng)))
+
+    def _cut_episodes(self) -> list[int] | None:
+        """As `Collector._cut_episodes`. An env does not know the ids."""
+        return [] if self._lost and not self._started() else None
 
     def extra_repr(self) -> str:
         return f"batch_size={tuple(self.batch_size)}"
@@ -226,7 +242,8 @@ class EnvBase(Dynamics):
         if self._closed:
             raise RuntimeError(f"This {type(self).__name__} is closed.")
         if started and not self._started():
-            raise RuntimeError(f"Reset all of this {type(self).__name__} before you step it.")
+            why = f" Its episodes were not restored: {self._lost}." if self._lost else ""
+            raise RuntimeError(f"Reset all of this {type(self).__name__} before you step it.{why}")
         if self._owner != owner:
             self._owner = owner
 

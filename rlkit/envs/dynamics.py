@@ -39,6 +39,7 @@ class Dynamics(Stateful):
         super().__init__(batch_size, device)
         self.specs = specs
         self._now: Leaves = {}  # The current observations and the members' flags.
+        self._lost: str | None = None  # Why the last load could not continue the episodes.
         self._accepted = {path: with_slack(spec) for path, spec in specs._actions.items()}
         self._derived = {*specs._flags, *(group.path("active") for group in specs.done_groups)}
         # Code that is traced or on a GPU cannot raise on a value, so it notes faults here.
@@ -136,7 +137,7 @@ class Dynamics(Stateful):
 
     def _run(self, method: Callable[[Any], Outputs], argument: Any, specs: Any) -> Leaves:
         name = method.__name__
-        outputs = self._run_hook(name, method, argument) if self._state_specs else method(argument)
+        outputs = self._run_hook(name, method, argument)
         who = f"{type(self).__name__}.{name}"
         if not isinstance(outputs, Mapping | TensorDictBase):
             raise TypeError(f"{who} must return a mapping or a TensorDict, not {type(outputs)}.")
@@ -194,4 +195,9 @@ class Dynamics(Stateful):
             who, optional = "the saved env", {*self._derived, IS_INIT}
             conform(who, now, self.specs._observed, optional, self.batch_size, self.device)
         super().set_extra_state(state)
-        self._now = now
+        self._now, self._lost = now, None
+
+    def _lose(self, why: str | None) -> None:
+        """Give up the loaded episodes, if there is a reason to."""
+        if why and self._now:
+            self._now, self._lost = {}, why

@@ -19,7 +19,15 @@ from rlkit._workers.pool import Pool
 from rlkit._workers.serve import Note, get_globals, seed_globals, set_globals
 from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, array_layout
 from rlkit.envs.layout import EnvSpecs
-from rlkit.envs.serial import Factory, Members, check_alike, list_factories, warn_about_statistics
+from rlkit.envs.serial import (
+    Factory,
+    Members,
+    check_alike,
+    check_count,
+    list_factories,
+    warn_about_statistics,
+)
+from rlkit.envs.state import is_spared
 
 if TYPE_CHECKING:
     from rlkit.envs.transforms.base import Transform
@@ -79,7 +87,8 @@ class ParallelEnv(ArrayEnv):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
         # A state from a `SerialEnv`, or from another number of workers, has none that fit.
-        if len(generators := state.get("worker_generators", ())) == self.num_workers:
+        generators = state.get("worker_generators", ())
+        if len(generators) == self.num_workers and not is_spared(self):
             self._simulator.pool.scatter("set_globals", generators)
 
     def extra_repr(self) -> str:
@@ -190,13 +199,16 @@ class Workers(Simulator):
         self._refuse_astray()
         return list(chain(*self.pool.call("get_state")))
 
-    def set_state(self, state: list[Any]) -> bool:
-        if len(state) != self.batch_size[0]:
-            raise ValueError(f"The state is of {len(state)} envs, not of {self.batch_size[0]}.")
+    def check_state(self, state: list[Any]) -> None:
+        check_count(state, self.batch_size[0])
+        self.pool.scatter("check_state", [state[own] for own in self.rows])
+
+    def set_state(self, state: list[Any]) -> str | None:
+        check_count(state, self.batch_size[0])
         self.astray = True
-        restored = all(self.pool.scatter("set_state", [state[own] for own in self.rows]))
+        lost = self.pool.scatter("set_state", [state[own] for own in self.rows])
         self.astray = False
-        return restored
+        return next(filter(None, lost), None)
 
     def close(self) -> None:
         # The memory goes with the last array that views it.

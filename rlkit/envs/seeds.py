@@ -1,5 +1,7 @@
 """Independent random streams from one seed."""
 
+from typing import Any
+
 import numpy as np
 
 
@@ -26,3 +28,11 @@ def spawn_seeds(seed: int, n: int) -> list[int]:
 def stream_seed(seed: int, stream: int) -> int:
     """The seed of one of an env's own generators, apart from those of its members."""
     return int(np.random.SeedSequence(seed, spawn_key=(2**31, stream)).generate_state(1)[0])
+
+
+def later_seed(seed: Any, progress: int) -> Any:
+    """What replaces a seed, or a list of them, when a run that got this far starts new episodes."""
+    if isinstance(seed, list):
+        return [later_seed(each, progress) for each in seed]
+    sequence = np.random.SeedSequence(seed, spawn_key=(2**31 + 2, progress))
+    return int(sequence.generate_state(1)[0]) >> 1

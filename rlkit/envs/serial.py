@@ -1,5 +1,6 @@
 """A batch of envs that are stepped in turn."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator
 from rlkit.envs.base import EnvBase, check_is_env
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.seeds import spawn_seeds
-from rlkit.envs.state import scoring
+from rlkit.envs.state import rehearsal, scoring
 
 if TYPE_CHECKING:
     from rlkit.envs.transforms.base import Transform
@@ -95,6 +96,14 @@ def check_alike(
                 f"{theirs.get(name, 'absent')} in env {index} and {ours.get(name, 'absent')} in "
                 "the first."
             )
+
+
+def check_count(state: Any, n: int) -> None:
+    """Refuse anything but the state of a batch of `n` envs."""
+    if not isinstance(state, list):
+        raise ValueError("The saved env had another backend: it was no SerialEnv or ParallelEnv.")
+    if len(state) != n:
+        raise ValueError(f"The state is of {len(state)} envs, not of {n}.")
 
 
 class Members(Simulator):
@@ -193,10 +202,14 @@ class Members(Simulator):
     def get_state(self) -> list[Any]:
         return self._each(lambda member: member.get_state(), self.members)
 
-    def set_state(self, state: list[Any]) -> bool:
-        if len(state) != len(self.envs):
-            raise ValueError(f"The state is of {len(state)} envs, not of {len(self.envs)}.")
-        return all(self._each(lambda member, own: member.set_state(own), self.members, state))
+    def check_state(self, state: list[Any]) -> None:
+        check_count(state, len(self.envs))
+        self._each(lambda member, own: member.check_state(own), self.members, state)
+
+    def set_state(self, state: list[Any]) -> str | None:
+        check_count(state, len(self.envs))
+        lost = self._each(lambda member, own: member.set_state(own), self.members, state)
+        return next(filter(None, lost), None)
 
     def close(self) -> None:
         with ExitStack() as stack:  # One that fails must not keep the others open.
@@ -243,10 +256,20 @@ class TensorSimulator(Simulator):
     def get_state(self) -> dict[str, Any]:
         return {"env": dict(self.env.state_dict()), "just_reset": self.just_reset}
 
-    def set_state(self, state: dict[str, Any]) -> bool:
+    def check_state(self, state: dict[str, Any]) -> None:
+        if not isinstance(state, dict) or "just_reset" not in state:
+            raise ValueError(f"The saved env had other members than this batch of {self.name}.")
+        before = copy.deepcopy(self.env.state_dict())
+        with rehearsal():
+            try:
+                self.env.load_state_dict(state["env"])
+            finally:
+                self.env.load_state_dict(before)
+
+    def set_state(self, state: dict[str, Any]) -> str | None:
         self.env.load_state_dict(state["env"])
         self.just_reset = state["just_reset"]
-        return self.env._started()
+        return self.env._lost
 
     def close(self) -> None:
         self.env.close()

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module())).union(
         "specs",
         "_action_rng",
         "_assigned",
+        "_lost",
         "_now",
         "_owner",
         "_plain_state",
@@ -58,6 +60,30 @@ def scoring(root: object) -> Iterator[None]:
         yield
     finally:
         switch(False)
+
+
+_SPARED: ContextVar[list[object] | None] = ContextVar("spared", default=None)
+
+
+@contextmanager
+def rehearsal() -> Iterator[list[object]]:
+    """Within it a load only checks the state of simulators, whose change could not be undone.
+
+    It gives a list that grows by each object that must be loaded again afterwards.
+    """
+    spared: list[object] = []
+    token = _SPARED.set(spared)
+    try:
+        yield spared
+    finally:
+        _SPARED.reset(token)
+
+
+def is_spared(part: object) -> bool:
+    """Whether this is a `rehearsal`, which is then told of `part`."""
+    if (spared := _SPARED.get()) is not None:
+        spared.append(part)
+    return spared is not None
 
 
 class Stateful(nn.Module):

@@ -3,6 +3,7 @@
 An object too large to copy, such as a replay buffer, offers two private hooks. `_held_state()`
 is a context in which its state is a view that stays unchanged. `_check_state(state)` raises if
 `load_state_dict` would, so that the object can be loaded last and needs no copy to roll back to.
+One that runs episodes offers `_cut_episodes()`, the ids of those that a load has ended, or None.
 """
 
 import copy
@@ -19,6 +20,10 @@ import torch
 from torch import Tensor
 
 from rlkit._keys import suggest
+from rlkit._workers.serve import get_globals, set_globals
+from rlkit.data import ReplayBuffer
+from rlkit.envs import EnvBase
+from rlkit.envs.state import rehearsal
 from rlkit.training import checkpoint_folder as folders
 from rlkit.training.checkpoint_format import decode, encode, read_tensors, write_tensors
 
@@ -45,14 +50,15 @@ class _Generator:
 
 
 class _GlobalGenerators:
-    """The generators that torch draws from by default."""
+    """The generators that torch, NumPy and `random` draw from by default."""
 
     def state_dict(self) -> dict[str, Any]:
         cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return {"cpu": torch.get_rng_state(), "cuda": cuda}
+        state = get_globals()
+        return {"cpu": state.pop("torch"), "cuda": cuda, **state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        torch.set_rng_state(state["cpu"])
+        set_globals({**get_globals(), **state, "torch": state["cpu"]})  # Some hold only torch's.
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
 
 
@@ -84,7 +90,7 @@ def _parameter_shapes(value: Any) -> list[list[int]] | None:
 
 
 def save(path: str | os.PathLike[str], **objects: Any) -> None:
-    """Write the state of `objects`, and of torch's global generator, to the folder `path`.
+    """Write the state of `objects`, and of the global generators, to the folder `path`.
 
     Each object is a `torch.Generator` or has `state_dict` and `load_state_dict`. A checkpoint
     already at `path` is replaced as a whole, and stays loadable until the new one is complete.
@@ -171,8 +177,9 @@ def _read(folder: Path, entry: dict[str, Any], name: str) -> Any:
 def load(path: str | os.PathLike[str], **objects: Any) -> None:
     """Restore `objects` from the checkpoint in the folder `path`: all of them, or none.
 
-    They may be a subset of those saved. Torch's global generator is restored only when they are
-    the full set, so that loading a policy alone does not disturb a running program.
+    They may be a subset of those saved. The global generators are restored only when they are
+    the full set, so that loading a policy alone does not disturb a running program. If the
+    episodes of an env cannot go on, the buffers among `objects` mark them as truncated.
     """
     folder = Path(path)
     objects = _stateful(objects, "load")
@@ -200,13 +207,30 @@ def load(path: str | os.PathLike[str], **objects: Any) -> None:
     # Objects may share parts, so every snapshot is taken before anything is loaded.
     before = {n: _snapshot(value.state_dict()) for n, value in objects.items() if n not in large}
     generators = _GlobalGenerators()
-    with ExitStack() as undo:
-        undo.callback(generators.load_state_dict, generators.state_dict())
+    drawn, simulated = generators.state_dict(), []
+    # What is done to a simulator cannot be undone, so simulators wait until all else has fitted.
+    with rehearsal() as spared, ExitStack() as undo:
+        undo.callback(generators.load_state_dict, drawn)
         for name in (*before, *large):
             if name in before:
                 undo.callback(objects[name].load_state_dict, before[name])
+            count = len(spared)
             with _blaming(name, folder):
                 objects[name].load_state_dict(states[name])
-        if random is not None:
-            generators.load_state_dict(random)
+            if len(spared) > count:
+                simulated.append(name)
         undo.pop_all()
+    # A collector takes up its episodes only if nothing loads its env afterwards.
+    for name in sorted(simulated, key=lambda name: not isinstance(objects[name], EnvBase)):
+        objects[name].load_state_dict(states[name])
+    _mark_cuts(list(objects.values()))
+    generators.load_state_dict(drawn if random is None else random)
+
+
+def _mark_cuts(objects: list[Any]) -> None:
+    """Tell the buffers about episodes that the collectors and envs could not restore."""
+    for source in objects:
+        if hasattr(source, "_cut_episodes") and (ids := source._cut_episodes()) is not None:
+            for buffer in objects:
+                if isinstance(buffer, ReplayBuffer):
+                    buffer.truncate_episodes(ids or None)

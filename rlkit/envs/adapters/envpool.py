@@ -13,9 +13,10 @@ from rlkit._keys import suggest
 from rlkit._numbers import whole
 from rlkit.envs.adapters.codec import Codec, InfoKeys, Infos, observation_codec
 from rlkit.envs.adapters.gym import REWARD, unknown_id
-from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, refuse_ended
+from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, check_saved_from, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs
-from rlkit.envs.seeds import spawn_seeds
+from rlkit.envs.seeds import later_seed, spawn_seeds
+from rlkit.envs.serial import check_count
 from rlkit.specs import Composite, Unbounded
 
 # Tasks whose steps take less time than waking a second thread does.
@@ -77,6 +78,7 @@ class PoolSimulator(Simulator):
         self.name, self.batch_size, self.options = env_id, (num_envs,), options
         self.pool: Any = None
         self.seeds: list[int] | None = spawn_seeds(secrets.randbits(63), num_envs)
+        self.used_seeds, self.calls = self.seeds, 0
         self.ended = np.zeros(num_envs, bool)
 
         if odd := options.keys() - (known := pool_options(env_id)):
@@ -116,7 +118,7 @@ class PoolSimulator(Simulator):
         if mask is None:
             if self.seeds is not None:
                 self.pool, self.pid = self._make(len(self.seeds), self.seeds), os.getpid()
-                self.seeds = None
+                self.used_seeds, self.seeds = self.seeds, None
             observation, info = self._live_pool().reset()
             self._observe(observation, info, None)
             self.ended[:] = False
@@ -150,10 +152,28 @@ class PoolSimulator(Simulator):
             raise RuntimeError(
                 "An EnvPool pool does not survive a fork. Make the EnvPoolEnv inside the factory."
             )
+        self.calls += 1
         return self.pool
 
     def seed(self, seed: int) -> None:
         self.seeds = spawn_seeds(seed, self.batch_size[0])
+
+    def get_state(self) -> dict[str, Any]:
+        seeds = self.seeds or later_seed(self.used_seeds, self.calls)
+        return {"kind": "envpool", "name": self.name, "seeds": list(seeds)}
+
+    def check_state(self, state: Any) -> None:
+        check_saved_from(state, "envpool", self.name)
+        if state is not None:
+            check_count(state["seeds"], self.batch_size[0])
+
+    def set_state(self, state: Any) -> str:
+        self.check_state(state)
+        if state is None:
+            self.seed(secrets.randbits(63))
+        else:
+            self.seeds = list(state["seeds"])
+        return 'EnvPool cannot save its simulators, which backend="gymnasium" can'
 
     def close(self) -> None:
         self.pool = None

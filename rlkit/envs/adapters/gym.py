@@ -1,5 +1,7 @@
 """Gymnasium envs."""
 
+import math
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from rlkit._extras import installed, missing
 from rlkit._keys import suggest
 from rlkit._tracing import is_tracing
 from rlkit.envs.adapters.codec import Codec, InfoKeys, Infos, observation_codec, put
+from rlkit.envs.adapters.tape import Tape
 from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs
 from rlkit.specs import Bounded, Composite, Unbounded
@@ -102,6 +105,9 @@ class GymSimulator(Simulator):
         self.env, self.from_pixels = env, from_pixels
         self.name = getattr(env.spec, "id", None) or type(env.unwrapped).__name__
         self.pending_seed: Any = None
+        with suppress(Exception):  # Made on first use, which must not come after the anchor.
+            env.unwrapped.np_random  # noqa: B018
+        self.tape = Tape(self.name, self, ("env", "ended", "waiting"), math.prod(self.batch_size))
         prefix = "single_" if self.batch_size else ""
         observation_space = getattr(env, f"{prefix}observation_space")
         self.observation = observation_codec(observation_space, float_dtype, self.name)
@@ -128,16 +134,22 @@ class GymSimulator(Simulator):
     def bind(self, arrays: Arrays) -> None:
         super().bind(arrays)
         self.read_action = self.action.reader(arrays)
+        self.tape.bind(
+            [arrays[path] for path in self.specs._actions],
+            [arrays[path] for path in self.observation.spec.leaves()],
+        )
         self.reward, self.terminated, self.truncated = (
             arrays[path][..., 0] for path in (REWARD, TERMINATED, TRUNCATED)
         )
 
     def reset(self, mask: Mask) -> None:
+        self.tape.reset(self.pending_seed)
         observation, info = self.env.reset(seed=self.pending_seed)
         self.pending_seed = None
         self.observe(observation, info, reset=True)
 
     def step(self, mask: Mask) -> None:
+        self.tape.step()
         observation, reward, terminated, truncated, info = self.env.step(self.read_action())
         if not isinstance(reward, float | int):
             if np.size(reward) != 1:
@@ -169,7 +181,30 @@ class GymSimulator(Simulator):
         self.pending_seed = seed
 
     def lookup(self, name: str) -> Any:
+        if name.startswith("set"):
+            self.tape.expect_edits()
+        return self._find(name)
+
+    def _find(self, name: str) -> Any:
         return self.env.get_wrapper_attr(name)
+
+    def get_state(self) -> dict[str, Any]:
+        return self.tape.get_state(self.pending_seed)
+
+    def check_state(self, state: Any) -> None:
+        self.tape.check_state(state)
+
+    def set_state(self, state: Any) -> str | None:
+        def reset(seed: Any, mask: Mask) -> None:
+            self.pending_seed = seed
+            self.reset(mask)
+
+        from_pixels, self.from_pixels = self.from_pixels, False  # The last frame was saved.
+        try:
+            lost, self.pending_seed = self.tape.set_state(state, reset, self.step)
+        finally:
+            self.from_pixels = from_pixels
+        return lost
 
     def close(self) -> None:
         self.env.close()

@@ -52,6 +52,7 @@ class VectorSimulator(GymSimulator):
             ) from error
 
     def reset(self, mask: Mask) -> None:
+        self.tape.reset(self.pending_seed if mask is None else None, mask)
         if mask is None:
             observation, info = self.env.reset(seed=self.pending_seed)
             self.pending_seed = None
@@ -82,6 +83,7 @@ class VectorSimulator(GymSimulator):
 
     def step(self, mask: Mask) -> None:
         refuse_ended(self.name, self.ended if mask is None else self.ended & mask)
+        self.tape.step(mask)
         if self.ended.any() and not self.same_step:  # A vector env steps all its members or none.
             self._reset_rows(self.ended.copy())
         observation, reward, terminated, truncated, info = self.env.step(self.read_action())
@@ -110,7 +112,7 @@ class VectorSimulator(GymSimulator):
         takes_list = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         self.pending_seed = spawn_seeds(seed, self.env.num_envs) if takes_list else seed
 
-    def lookup(self, name: str) -> Any:
+    def _find(self, name: str) -> Any:
         return getattr(self.env, name)
 
 

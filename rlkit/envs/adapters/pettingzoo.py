@@ -13,8 +13,10 @@ from rlkit._extras import require
 from rlkit._keys import Path
 from rlkit._tensordicts import flatten
 from rlkit.envs.adapters.codec import Codec, observation_codec, put
+from rlkit.envs.adapters.tape import Tape
 from rlkit.envs.base import EnvBase
 from rlkit.envs.layout import TERMINATED, TRUNCATED, DoneGroup, EnvSpecs
+from rlkit.envs.state import is_spared
 from rlkit.specs import Binary, Bounded, Categorical, Composite, MultiCategorical, Spec, Unbounded
 from rlkit.specs.spaces import numpy_dtype
 
@@ -39,6 +41,7 @@ class PettingZooEnv(EnvBase):
         "_playing",
         "_state_arrays",
         "_pending_seed",
+        "_tape",
     )
 
     def __init__(
@@ -56,6 +59,8 @@ class PettingZooEnv(EnvBase):
                 "the task's parallel_env(), or convert it with pettingzoo.utils.aec_to_parallel."
             )
         name = getattr(env, "metadata", {}).get("name", type(env.unwrapped).__name__)
+        self.pettingzoo_env = env
+        tape = Tape(name, self, ("pettingzoo_env", "_playing"))  # It must see the env unused.
         infos = env.reset()[1]
         grouped = _group_agents(getattr(env, "possible_agents", env.agents), group_map)
         groups = [_Group(env, key, agents, infos, float_dtype) for key, agents in grouped.items()]
@@ -69,12 +74,18 @@ class PettingZooEnv(EnvBase):
             {(g.key, *ACTION): (g.key, *MASK) for g in groups if g.masked},
         )
         self._setup(specs, torch.Size(), torch.device(device))
-        self.pettingzoo_env, self.group_map = env, grouped
+        self.group_map = grouped
         self._name, self._teams, self._state = name, groups, state
         self._state_arrays = {} if state is None else _allocate(state.spec.leaves())
         self._pending_seed: int | None = None
+        self._tape = tape
+        tape.bind(
+            [group.arrays[path] for group in groups for path in group.actions.leaves()],
+            [group.arrays[path] for group in groups for path in group.observed.leaves()],
+        )
 
     def _reset(self, mask: Tensor | None) -> dict[Path, Any]:
+        self._tape.reset(self._pending_seed)
         observations, infos = self.pettingzoo_env.reset(seed=self._pending_seed)
         self._pending_seed = None
         self._playing = {agent for agents in self.group_map.values() for agent in agents}
@@ -85,9 +96,18 @@ class PettingZooEnv(EnvBase):
         return self._gather(self.specs.observation.leaves())
 
     def _step(self, td: TensorDictBase) -> dict[Path, Any]:
-        env, given, actions = self.pettingzoo_env, flatten(td), {}
+        given = flatten(td)
         for group in self._teams:
-            actions.update(group.read_actions(given))
+            for path, *_ in group.action.routes:
+                group.arrays[path][...] = given[group.key, *path].numpy(force=True)
+        return self._act()
+
+    def _act(self) -> dict[Path, Any]:
+        """Step with the actions in the groups' arrays."""
+        self._tape.step()
+        env, actions = self.pettingzoo_env, {}
+        for group in self._teams:
+            actions.update(group.read_actions())
         results = env.step({agent: actions[agent] for agent in env.agents})
         observations, rewards, terminations, truncations, infos = results
         self._refuse_latecomers(set(env.agents) - self._playing)
@@ -128,15 +148,29 @@ class PettingZooEnv(EnvBase):
             self.pettingzoo_env.close()
 
     def _lookup(self, name: str) -> Any:
+        if name.startswith("set"):
+            self._tape.expect_edits()
         owner = next((one for one in (self, self.pettingzoo_env) if hasattr(one, name)), None)
         return getattr(self.pettingzoo_env.unwrapped if owner is None else owner, name)
 
     def _watched(self, function: Callable[..., Any], *args: Any) -> tuple[Any, set[str]]:
         return function(*args), set()  # As with any adapter, there is no state to register.
 
+    def get_extra_state(self) -> dict[str, Any]:
+        return {**super().get_extra_state(), "simulator": self._tape.get_state(self._pending_seed)}
+
     def set_extra_state(self, state: dict[str, Any]) -> None:
+        def reset(seed: int | None, mask: object) -> None:
+            self._pending_seed = seed
+            self._reset(None)
+
         super().set_extra_state(state)
-        self._now = {}  # The simulator is not saved, so its episode cannot go on.
+        saved = state.get("simulator")
+        if is_spared(self):
+            self._tape.check_state(saved)
+            return
+        lost, self._pending_seed = self._tape.set_state(saved, reset, lambda mask: self._act())
+        self._lose(lost)
 
     def extra_repr(self) -> str:
         return f"{self._name}, group_map={self.group_map}"
@@ -180,10 +214,8 @@ class _Group:
         index = self.agents.index(agent)
         return {path: array[index, ...] for path, array in self.arrays.items()}
 
-    def read_actions(self, given: Mapping[Path, Tensor]) -> dict[Any, Any]:
+    def read_actions(self) -> dict[Any, Any]:
         """Each agent's action, as a value of its space."""
-        for path, *_ in self.action.routes:
-            self.arrays[path][...] = given[self.key, *path].numpy(force=True)
         return {agent: self.action.reader(self.row(agent))() for agent in self.agents}
 
     def observe(self, agent: Any, observations: Any, infos: Any, ended: bool = False) -> None:

@@ -209,6 +209,7 @@ def _follow_base_env(env: TransformedEnv, _: object) -> None:
     """After a load, episodes go on only if the env inside could restore them."""
     if not env.base_env._started():
         env._now.clear()
+        env._lost = env.base_env._lost
 
 
 def _split(env: EnvBase, members: list[Transform]) -> tuple[EnvBase, list[Transform]]:

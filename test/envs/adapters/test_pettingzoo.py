@@ -187,12 +187,13 @@ def test_agents_that_join_late_are_refused():
         PettingZooEnv(Late()).reset()
 
 
-def test_a_restored_collector_starts_new_episodes():
+def test_a_restored_collector_goes_on_after_agents_have_left():
     saved, restored = (Collector(PettingZooEnv(Leavers()), frames_per_batch=2) for _ in range(2))
     next(iter(saved))
     restored.load_state_dict(saved.state_dict())
-    with pytest.warns(UserWarning, match="new episodes"):
-        assert next(iter(restored))["is_init"].flatten().tolist() == [True, False]
+    batch = next(iter(restored))
+    assert batch["is_init"].flatten().tolist() == [False, True]
+    assert (batch == next(iter(saved))).all()
 
 
 def test_the_simulator_is_closed_once():

@@ -263,7 +263,7 @@ def test_transforms_trace_around_a_simulator(skip, reacting, assert_same, monkey
     assert_same(*batches)
 
 
-def test_a_simulator_that_cannot_be_restored_starts_afresh():
+def test_a_simulator_under_a_frame_skip_is_restored():
     saved, restored = (
         Collector(
             TransformedEnv(GymEnv("Pendulum-v1"), StepCounter(), FrameSkip(2)), frames_per_batch=2
@@ -272,8 +272,7 @@ def test_a_simulator_that_cannot_be_restored_starts_afresh():
     )
     next(iter(saved))
     restored.load_state_dict(saved.state_dict())
-    with pytest.warns(UserWarning, match="new episodes"):
-        assert column(next(iter(restored)), "step_count") == [2, 4]
+    assert column(next(iter(restored)), "step_count") == [6, 8]
 
 
 def inference(env, policy):
