@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from rlkit._keys import Key, Path, show, to_path
 from rlkit._tensordicts import entries, read, unchecked
 from rlkit._tracing import is_tracing
-from rlkit.modules import Distribution, StochasticActor
+from rlkit.modules import Distribution, Normal, StochasticActor, TanhNormal
+from rlkit.modules._samples import widened
 from rlkit.modules.exploration import Exploration
 
 
@@ -94,6 +95,13 @@ def flat_stages(module: Any) -> Iterator[Any]:
         yield module
 
 
+def deterministic_action(actor: nn.Module, inputs: TensorDictBase, key: Path) -> Tensor:
+    """What `actor`, less its exploration, writes at `key` into the scratch copy `inputs`."""
+    for stage in flat_stages(actor):
+        inputs = stage(inputs)
+    return read(inputs, key)
+
+
 def stochastic_stages(actor: nn.Module) -> list[Any]:
     """The stages of `actor` up to the last that gives a distribution."""
     stages = list(flat_stages(actor))
@@ -141,6 +149,18 @@ class Policy:
             log_prob = dist.log_prob(action)
         return action, self.per_row(log_prob)
 
+    def sample(self, n: int) -> tuple[Tensor, Tensor]:
+        """`n` continuous actions per row and their log-probabilities, along a new first axis."""
+        dist = self.dist
+        if isinstance(dist, Normal | TanhNormal):
+            action, log_prob = widened(dist, n).draw()
+        elif isinstance(dist, Distribution):
+            action, log_prob = map(torch.stack, zip(*[dist.draw() for _ in range(n)], strict=True))
+        else:
+            action = dist.rsample((n,))
+            log_prob = dist.log_prob(action)
+        return action, self.per_row(log_prob, leading=1)
+
     def log_prob(self, batch: TensorDictBase, key: Path) -> Tensor:
         """The log-probability of the action stored in `batch`."""
         if isinstance(self.head, StochasticActor):
@@ -180,8 +200,8 @@ class Policy:
         except NotImplementedError:
             return None
 
-    def per_row(self, x: Tensor) -> Tensor:
+    def per_row(self, x: Tensor, leading: int = 0) -> Tensor:
         """Sum over the action dimensions that a bare `torch.distributions.Normal` leaves."""
-        if isinstance(self.head, StochasticActor) or x.ndim <= self.row_dims:
+        if isinstance(self.head, StochasticActor) or x.ndim <= leading + self.row_dims:
             return x
-        return x.flatten(self.row_dims).sum(-1)
+        return x.flatten(leading + self.row_dims).sum(-1)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rlkit._keys import Path
 from rlkit.modules import EnsembleMLP, QValueActor
+from rlkit.modules._samples import repeated
 from rlkit.objectives._calls import (
     evaluate,
     flat_stages,
@@ -73,6 +74,11 @@ class Critics(nn.ModuleList):
             if first:
                 return columns[0][..., :1] if members else columns[0]
         return torch.cat(columns, -1) if len(columns) > 1 else columns[0]
+
+    def score_each(self, rows: Rows, actions: Tensor, *, at_next: bool = False) -> Tensor:
+        """Q(s, a) for several `actions[n, *rows, ...]` in each state, as `[n, *rows, critics]`."""
+        many = Rows(rows.owner, repeated(rows.batch, len(actions)), ["action"])
+        return self.score(many, actions, at_next=at_next)
 
     def tabulate(self, rows: Rows, n: int, *, at_next: bool = False) -> Tensor:
         """The values of all `n` discrete actions, as `[*rows, critics, n]`."""

@@ -94,6 +94,17 @@ class Rows:
             )
         return values
 
+    def action(self, like: Tensor) -> Tensor:
+        """The stored continuous action, after a check that it has the shape of `like`."""
+        key = self.owner.key("action")
+        stored = read(self.batch, key)
+        if stored.shape != like.shape:
+            raise ValueError(
+                f"{show(key)} has shape {tuple(stored.shape)}, but the actor's actions have shape "
+                f"{tuple(like.shape)}. Store actions as the action spec describes them."
+            )
+        return stored.detach()
+
     def column(self, name: str, prefix: Path = ()) -> Tensor:
         """The stored `[*rows, 1]` entry `name` as a constant `[*rows]`, zero in ignored rows."""
         key = prefix + self.owner.key(name)

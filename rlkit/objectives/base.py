@@ -84,13 +84,6 @@ def checked(role: str, module: nn.Module) -> nn.Module:
     return module
 
 
-def checked_delay(actor_delay: int) -> int:
-    """`actor_delay`, unless it is not a count of updates."""
-    if actor_delay < 1 or actor_delay != int(actor_delay):
-        raise ValueError(f"actor_delay must be a whole number, at least 1, but got {actor_delay}.")
-    return int(actor_delay)
-
-
 _DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {
     "l2": torch.square,
     "l1": torch.abs,

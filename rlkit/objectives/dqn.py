@@ -73,9 +73,14 @@ class QLearningLoss(OffPolicyLoss):
         judged = scores = self._scores(rows, target, next_inputs(target, rows.batch))
         if self.double_dqn:
             judged = self._scores(rows, online, next_inputs(online, rows.batch))
-        values, key = self._expectation(judged), self.key("action_mask")
+        values = self._expectation(judged)
+        return self._select(scores, greedy(values, self._legal(rows.batch["next"], values)))
+
+    def _legal(self, td: TensorDictBase, values: Tensor) -> Tensor | None:
+        """The mask in `td` of the actions that `values` scores, if there is one."""
+        key = self.key("action_mask")
         mask = MaskKey(self.key("action"), None if key == ("action_mask",) else key)
-        return self._select(scores, greedy(values, mask.read(rows.batch["next"], values.shape)))
+        return mask.read(td, values.shape)
 
     def _scores(self, rows: Rows, network: nn.Module, inputs: TensorDictBase) -> Tensor:
         key, rank = self.key("action_value"), len(rows.shape)

@@ -11,11 +11,12 @@ from rlkit._keys import Key, show
 from rlkit._tensordicts import read
 from rlkit.modules import StochasticActor
 from rlkit.modules._actions import Bounds, is_continuous, single_action
+from rlkit.modules._samples import checked_count
 from rlkit.modules.distributions import LOG_ZERO, pick
 from rlkit.objectives._calls import Policy, action_keys, next_inputs, scratch, stochastic_stages
 from rlkit.objectives._critics import CriticList, Critics
 from rlkit.objectives._rows import Rows
-from rlkit.objectives.base import checked, checked_delay
+from rlkit.objectives.base import checked
 from rlkit.objectives.off_policy import OffPolicyLoss
 from rlkit.specs import Categorical, OneHot, Spec
 
@@ -104,25 +105,30 @@ class SACLoss(SoftLoss):
         **OffPolicyLoss.default_keys,
         "state_action_value": "state_action_value",
     }
+    _discrete = "DiscreteSACLoss"
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         rows, alpha = self._rows(batch), self.alpha
         with torch.no_grad():
-            action, log_prob = self._draw(rows, next_inputs(self.actor, batch))
+            action, log_prob = self._draw(rows, self._policy(rows, next_inputs(self.actor, batch)))
             next_q = self._target_q(self.target_critics.score(rows, action, at_next=True))
             target = self._td_target(rows, next_q - alpha * log_prob)
         loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)
         if self.phase == "critic":
             return self._outputs(rows, td_error, loss_qvalue=loss_qvalue, alpha=alpha)
 
-        action, log_prob = self._draw(rows, scratch(batch))
+        rest = self._actor_terms(rows, self._policy(rows, scratch(batch)), alpha)
+        return self._outputs(rows, td_error, loss_qvalue=loss_qvalue, **rest)
+
+    def _actor_terms(self, rows: Rows, policy: Policy, alpha: Tensor) -> dict[str, Tensor]:
+        action, log_prob = self._draw(rows, policy)
         q = self._actor_q(self.critics.score(rows, action, frozen=True))
         loss_actor = rows.mean(alpha * log_prob - q)
         wanted: Tensor | int | None = self.target_entropy
         if wanted is None:
-            wanted = -read(batch, self.key("action")).shape[len(rows.shape) :].numel()
+            wanted = -read(rows.batch, self.key("action")).shape[len(rows.shape) :].numel()
         rest = self._temperature(-rows.mean(log_prob.detach()), wanted)
-        return self._outputs(rows, td_error, loss_qvalue=loss_qvalue, loss_actor=loss_actor, **rest)
+        return {"loss_actor": loss_actor, **rest}
 
     def _target_q(self, values: Tensor) -> Tensor:
         return values.amin(-1)
@@ -130,13 +136,16 @@ class SACLoss(SoftLoss):
     def _actor_q(self, values: Tensor) -> Tensor:
         return values.amin(-1)
 
-    def _draw(self, rows: Rows, inputs: TensorDictBase) -> tuple[Tensor, Tensor]:
+    def _policy(self, rows: Rows, inputs: TensorDictBase) -> Policy:
         policy = Policy(self.actor, inputs, len(rows.shape))
         if not getattr(policy.dist, "has_rsample", True):
             raise TypeError(
                 f"{type(self).__name__} needs gradients through the action, which "
-                f"{type(policy.dist).__name__} lacks. For discrete actions use DiscreteSACLoss."
+                f"{type(policy.dist).__name__} lacks. For discrete actions use {self._discrete}."
             )
+        return policy
+
+    def _draw(self, rows: Rows, policy: Policy) -> tuple[Tensor, Tensor]:
         action, log_prob = policy.draw()
         return action, rows.exact(log_prob, self.key("action"))
 
@@ -146,7 +155,7 @@ class SACLoss(SoftLoss):
             if not is_continuous(spec):
                 raise TypeError(
                     f"{type(self).__name__} needs continuous actions, but the actor's is {spec}. "
-                    "Use DiscreteSACLoss."
+                    f"Use {self._discrete}."
                 )
             total += float((Bounds(spec).radius.log() - 1).sum()) / group.numel()
         return total if actions else None
@@ -188,7 +197,10 @@ class REDQLoss(SACLoss):
                 f"sub_sample_len must be from 1 to the number of critics, {self.critics.count}, "
                 f"but got {sub_sample_len}."
             )
-        self.sub_sample_len, self.actor_delay = sub_sample_len, checked_delay(actor_delay)
+        self.sub_sample_len, self.actor_delay = (
+            sub_sample_len,
+            checked_count("actor_delay", actor_delay),
+        )
 
     def _target_q(self, values: Tensor) -> Tensor:
         order = torch.rand(values.shape[-1], device=values.device).argsort()

@@ -7,13 +7,19 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._keys import Key
-from rlkit._tensordicts import read
 from rlkit.modules import Actor, QValueActor
 from rlkit.modules._actions import Bounds, is_continuous, single_action
-from rlkit.objectives._calls import flat_stages, next_inputs, scratch, value_key
+from rlkit.modules._samples import checked_count
+from rlkit.objectives._calls import (
+    deterministic_action,
+    flat_stages,
+    next_inputs,
+    scratch,
+    value_key,
+)
 from rlkit.objectives._critics import CriticList, Critics
 from rlkit.objectives._rows import Rows
-from rlkit.objectives.base import checked, checked_delay
+from rlkit.objectives.base import checked
 from rlkit.objectives.off_policy import OffPolicyLoss
 from rlkit.specs import Composite, Spec
 
@@ -44,16 +50,17 @@ class DeterministicLoss(OffPolicyLoss):
         self.set_keys(action=self._actor_writes)
 
     def _act(self, actor: nn.Module, inputs: TensorDictBase) -> Tensor:
-        for stage in flat_stages(actor):
-            inputs = stage(inputs)
-        return read(inputs, self._actor_writes)
+        return deterministic_action(actor, inputs, self._actor_writes)
 
     def _next_action(self, rows: Rows) -> Tensor:
         return self._act(self.target_actor, next_inputs(self.target_actor, rows.batch))
 
     def _actor_loss(self, rows: Rows) -> Tensor:
-        action = self._act(self.actor, scratch(rows.batch))
-        return -rows.mean(self.critics.score(rows, action, frozen=True, first=True).squeeze(-1))
+        return -rows.mean(self._judge(rows, self._act(self.actor, scratch(rows.batch))))
+
+    def _judge(self, rows: Rows, action: Tensor) -> Tensor:
+        """The first critic's value of the actor's action, which trains the actor alone."""
+        return self.critics.score(rows, action, frozen=True, first=True).squeeze(-1)
 
 
 class DDPGLoss(DeterministicLoss):
@@ -113,14 +120,15 @@ class TD3Loss(DeterministicLoss):
     ) -> None:
         super().__init__(actor, critics, gamma=gamma, loss_function=loss_function)
         self._schedulable(policy_noise=policy_noise, noise_clip=noise_clip)
-        self.actor_delay = checked_delay(actor_delay)
+        self.actor_delay = checked_count("actor_delay", actor_delay)
         head = list(flat_stages(actor))[-1]
         spec = head.spec if action_spec is None and isinstance(head, Actor) else action_spec
         leaf = None if spec is None else single_action(self, spec, self._actor_writes)[1]
         if leaf is None or not is_continuous(leaf):
             raise TypeError(
-                "TD3Loss keeps its noisy actions within the bounds of a continuous action, but "
-                f"the spec is {leaf}. Use an Actor, or pass action_spec=env.action_spec."
+                f"{type(self).__name__} keeps its noisy actions within the bounds of a continuous "
+                f"action, but the spec is {leaf}. Use an Actor, or pass "
+                "action_spec=env.action_spec."
             )
         self.bounds = Bounds(leaf).to(next(actor.parameters(), torch.empty(0)).device)
 
@@ -133,8 +141,11 @@ class TD3Loss(DeterministicLoss):
             next_q = self.target_critics.score(rows, action, at_next=True).amin(-1)
             target = self._td_target(rows, next_q)
         loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)
-        actor_term = {"loss_actor": self._actor_loss(rows)} if self.phase == "all" else {}
-        return self._outputs(rows, td_error, loss_qvalue=loss_qvalue, **actor_term)
+        actor_terms = self._actor_terms(rows) if self.phase == "all" else {}
+        return self._outputs(rows, td_error, loss_qvalue=loss_qvalue, **actor_terms)
+
+    def _actor_terms(self, rows: Rows) -> dict[str, Tensor]:
+        return {"loss_actor": self._actor_loss(rows)}
 
     @property
     def moves_targets(self) -> bool:

@@ -1,5 +1,7 @@
 """Every loss, built on small networks, with a batch to match."""
 
+from functools import partial
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -16,22 +18,29 @@ from rlkit.modules import (
     StochasticActor,
     ValueOperator,
 )
+from rlkit.modules.refinement import ActionPerturbation
+from rlkit.modules.vae import ConditionalVAE
 from rlkit.specs import Bounded, Categorical, Composite
 
 ON_POLICY = ["A2CLoss", "ReinforceLoss", "ClipPPOLoss", "KLPENPPOLoss"]
-Q_LEARNING = ["DQNLoss", "DistributionalDQNLoss", "QRDQNLoss"]
+Q_LEARNING = ["DQNLoss", "DistributionalDQNLoss", "QRDQNLoss", "DiscreteCQLLoss"]
 OFF_POLICY = [*Q_LEARNING, "DDPGLoss", "TD3Loss", "SACLoss", "DiscreteSACLoss", "REDQLoss"]
+OFF_POLICY += ["TD3BCLoss", "CQLLoss", "IQLLoss", "BEARLoss", "PLASLoss"]
+NAMES = [*ON_POLICY, *OFF_POLICY, "BCLoss"]
 
 
 class Case:
     """One loss. Equal seeds give equal weights and numbers, whatever the keys and the shape.
 
     `group` nests the agent's entries, `agents` gives that group a batch dimension, and `suffix`
-    changes their names.
+    changes their names. `warmup` is the length of the first phase of BEAR and PLAS.
     """
 
-    def __init__(self, name, group=(), agents=(), suffix="", recurrent=False, seed=0):
+    names = NAMES
+
+    def __init__(self, name, group=(), agents=(), suffix="", recurrent=False, seed=0, warmup=0):
         torch.manual_seed(seed)
+        self.warmup, self.off_policy = warmup, name in OFF_POLICY
         self.name, self.group, self.agents, self.suffix = name, group, agents, suffix
         self.recurrent, self.on_policy = recurrent, name in ON_POLICY
         discrete = name in (*Q_LEARNING, "DiscreteSACLoss", "A2CLoss", "ReinforceLoss")
@@ -45,7 +54,25 @@ class Case:
         if self.on_policy:
             self.keys |= {name: self.key(name) for name in ("advantage", "value_target")}
             self.estimator = objectives.GAE(value_network=critics[0]).set_keys(**self.keys)
-        self.loss.set_keys(**self.keys)
+        if name != "BCLoss":
+            self.loss.set_keys(**self.keys)
+        if name == "PLASLoss":
+            self.actor = TensorDictSequential(self.actor, self.loss.vae, self.loss.perturbation)
+
+    def schedule(self, value):
+        """Change a coefficient, if the loss has one."""
+        if self.on_policy or self.off_policy:
+            setattr(self.loss, "entropy_coeff" if self.on_policy else "gamma", value)
+
+    def trained(self):
+        """The parameters that the present phase trains."""
+        idle = {
+            ("PLASLoss", "all"): ("vae",),
+            ("PLASLoss", "vae"): ("actor", "critics", "perturbation"),
+            ("BEARLoss", "warmup"): ("log_alpha",),
+        }.get((self.name, self.loss.phase), ())
+        named = self.loss.named_parameters()
+        return {key: p for key, p in named if p.requires_grad and not key.startswith(idle)}
 
     def key(self, name):
         return (*self.group, name + self.suffix)
@@ -85,8 +112,28 @@ class Case:
             return actor(StochasticActor, 4), [critic(stacked, action)], {"actor_delay": 2}
         if name == "DDPGLoss":
             return actor(Actor, 2), [critic(net(1, 5), action)], {}
-        policy = actor(Actor, 2) if name == "TD3Loss" else actor(StochasticActor, 4)
-        return policy, [[critic(net(1, 5), action) for _ in range(2)]], {}
+        if name == "BCLoss":
+            return actor(StochasticActor, 4), [], {}
+        seen = [self.key("observation")]
+        if name in ("BEARLoss", "PLASLoss"):
+            vae = ConditionalVAE(net(8, 5), net(2, 7), self.spec, in_keys=seen)
+        if name == "PLASLoss":
+            policy = self._module("actor", Actor, net(4), vae.latent_spec())
+        else:
+            policy = actor(Actor, 2) if name.startswith("TD3") else actor(StochasticActor, 4)
+        pair = [critic(net(1, 5), action) for _ in range(2)]
+        match name:
+            case "CQLLoss":
+                return policy, [pair], {"with_lagrange": True, "num_random": 3}
+            case "IQLLoss":
+                value = self._module("value", ValueOperator, net(1), out_keys=[self.key("v")])
+                return policy, [pair, value], {}
+            case "BEARLoss":
+                return policy, [pair, vae], {"warmup_updates": self.warmup}
+            case "PLASLoss":
+                shift = ActionPerturbation(net(2, 5), self.spec, in_keys=seen, limit=0.2)
+                return policy, [pair, vae], {"warmup_updates": self.warmup, "perturbation": shift}
+        return policy, [pair], {}
 
     def batch(self, *shape, seed=1):
         """Transitions on which a slightly older policy acted, with made-up advantages."""
@@ -117,7 +164,7 @@ class Case:
         torch.manual_seed(2)
         out = dict((self.loss if loss is None else loss)(batch))
         total = sum(value for name, value in out.items() if name.startswith("loss"))
-        trained = [p for p in self.loss.parameters() if p.requires_grad]
+        trained = list(self.trained().values())
         return out, torch.autograd.grad(total, trained, materialize_grads=True)
 
 
@@ -126,9 +173,16 @@ def make_case():
     return Case
 
 
-@pytest.fixture(params=ON_POLICY + OFF_POLICY)
+@pytest.fixture(params=NAMES)
 def name(request):
     return request.param
+
+
+@pytest.fixture(params=[*NAMES, "BEARLoss-warmup", "PLASLoss-warmup"])
+def build(request):
+    """Makes the cases of one loss. The phases that differ throughout count as losses."""
+    name, _, warmup = request.param.partition("-")
+    return partial(Case, name, warmup=100 if warmup else 0)
 
 
 @pytest.fixture(params=OFF_POLICY)

@@ -15,31 +15,31 @@ def leaves(td):
 
 def test_the_battery_covers_every_public_loss(make_case):
     names = [name for name in objectives.__all__ if name.endswith("Loss")]
-    assert len(names) == 12
+    assert set(names) == set(make_case.names)
     assert all(isinstance(make_case(name).loss, LossModule) for name in names)
 
 
-def test_only_the_terms_carry_gradients_and_the_batch_is_left_alone(name, make_case):
-    case = make_case(name)
+def test_only_the_terms_carry_gradients_and_the_batch_is_left_alone(build):
+    case = build()
     batch, state = case.batch(12).lock_(), {k: v.clone() for k, v in case.loss.state_dict().items()}
     before = leaves(batch.clone())
     out, gradients = case.run(batch)
     for key, value in out.items():
         assert value.requires_grad == key.startswith("loss")
         assert value.shape == ((12,) if key == "td_error" else ())
-    assert case.on_policy or "td_error" in out
+    assert ("td_error" in out) == (case.off_policy and case.loss.phase != "vae")
     assert all(gradient.any() for gradient in gradients)
     assert_close(leaves(batch), before, rtol=0, atol=0)
     assert_close(dict(case.loss.state_dict()), state, rtol=0, atol=0)
 
 
-def test_renamed_and_nested_keys_change_nothing(name, make_case):
-    plain, nested = make_case(name), make_case(name, group=("team", "red"), suffix="_2")
+def test_renamed_and_nested_keys_change_nothing(build):
+    plain, nested = build(), build(group=("team", "red"), suffix="_2")
     assert_close(nested.run(nested.batch(12)), plain.run(plain.batch(12)))
 
 
-def test_a_time_dimension_changes_nothing(name, make_case):
-    case = make_case(name)
+def test_a_time_dimension_changes_nothing(build):
+    case = build()
     batch = case.batch(12)
     out, gradients = case.run(batch.reshape(3, 4).refine_names(None, "time"))
     if "td_error" in out:
@@ -48,8 +48,8 @@ def test_a_time_dimension_changes_nothing(name, make_case):
     assert_close((out, gradients), case.run(batch))
 
 
-def test_a_group_of_agents_equals_as_many_rows(name, make_case):
-    flat, team = make_case(name), make_case(name, group=("agents",), agents=(4,))
+def test_a_group_of_agents_equals_as_many_rows(build):
+    flat, team = build(), build(group=("agents",), agents=(4,))
     expected, expected_gradients = flat.run(flat.batch(16))
     if "td_error" in expected:
         expected["td_error"] = expected["td_error"].reshape(4, 4).mean(1)
@@ -69,13 +69,14 @@ def test_team_rewards_and_flags_hold_for_every_agent(off_policy, make_case):
 
 
 @pytest.mark.parametrize("flag", ["mask", "active"])
-def test_ignored_rows_count_for_nothing(name, make_case, flag, monkeypatch):
+def test_ignored_rows_count_for_nothing(build, flag, monkeypatch):
     """Whatever they hold, the result is that of the other rows alone."""
-    flat = make_case(name)
-    case = flat if flag == "mask" else make_case(name, group=("agents",), agents=(4,))
+    flat = build()
+    case = flat if flag == "mask" else build(group=("agents",), agents=(4,))
     batch, alone = case.batch(*((16,) if flag == "mask" else (4,))), flat.batch(16)[:10]
     valid = torch.arange(16) < 10
     monkeypatch.setattr(torch, "randn", lambda shape, **where: torch.full(shape, 0.3, **where))
+    monkeypatch.setattr(torch, "rand", lambda n, **where: 0.3 * torch.ones(n, **where))
     for key in ("next", "reward"), ("advantage",), ("value_target",), ("action_log_prob",):
         stored = batch.get((*key[:-1], *case.key(key[-1])), None)
         if stored is not None:
@@ -89,8 +90,8 @@ def test_ignored_rows_count_for_nothing(name, make_case, flag, monkeypatch):
     assert_close((out, gradients), (expected, expected_gradients))
 
 
-def test_double_precision(name, make_case):
-    case = make_case(name)
+def test_double_precision(build):
+    case = build()
     case.loss.double()
     out, gradients = case.run(case.batch(12))
     assert {value.dtype for value in (*out.values(), *gradients)} == {torch.float64}
@@ -98,8 +99,8 @@ def test_double_precision(name, make_case):
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
-def test_bfloat16_autocast_stays_close(name, make_case, recurrent):
-    case = make_case(name, recurrent=recurrent)
+def test_bfloat16_autocast_stays_close(build, recurrent):
+    case = build(recurrent=recurrent)
     batch = case.batch(16, 4)
     with torch.autocast("cpu", torch.bfloat16):
         out, gradients = case.run(batch)
@@ -118,29 +119,34 @@ def test_bfloat16_autocast_stays_close(name, make_case, recurrent):
 def learner_of(case, updater=SoftUpdate, **options):
     loss = case.loss
     settings = {"tau": 0.3} if updater is SoftUpdate else {"period": 2}
-    targets = None if case.on_policy else updater(loss, **settings)
+    targets = updater(loss, **settings) if case.off_policy else None
     optimizer = torch.optim.Adam(loss.parameters(), 1e-2, eps=1e-3)
     return Learner(loss, optimizer, max_grad_norm=1.0, target_updater=targets, **options)
 
 
-def test_state_dict_round_trip(name, make_case):
-    case, other = make_case(name), make_case(name, seed=5)
+def test_state_dict_round_trip(build):
+    case, other = build(), build(seed=5)
     batch = case.batch(12)
-    setattr(case.loss, "entropy_coeff" if case.on_policy else "gamma", 0.5)
+    case.schedule(0.5)
     learner_of(case).step(batch)
     other.loss.load_state_dict(case.loss.state_dict())
     assert (other.loss.updates, other.loss.phase) == (1, case.loss.phase)
     assert_close(other.run(batch), case.run(batch), rtol=0, atol=0)
 
 
-def test_each_term_trains_only_its_own_network(name, make_case):
+def test_each_term_trains_only_its_own_network(build):
     """So one backward pass on their sum equals a pass for each network."""
-    case = make_case(name)
+    case = build()
     out = case.loss(case.batch(12))
     trained = {key: p for key, p in case.loss.named_parameters() if p.requires_grad}
-    owners = {"loss": "value_network", "loss_alpha": "log_alpha"}
-    owners |= dict.fromkeys(["loss_actor", "loss_objective", "loss_entropy"], "actor")
-    owners |= dict.fromkeys(["loss_critic", "loss_value", "loss_qvalue"], "critic")
+    values = ["value_network"] if "DQN" in case.name or "DiscreteCQL" in case.name else ["critics"]
+    owners = {"loss_alpha": ["log_alpha"], "loss_alpha_prime": ["log_alpha_prime"]}
+    owners |= {"loss_vae": ["vae"], "loss_actor": ["actor", "perturbation"]}
+    owners |= {term: ["actor"] for term in ("loss_objective", "loss_entropy", "loss_bc")}
+    owners |= dict.fromkeys(["loss", "loss_qvalue", "loss_cql"], values)
+    owners |= {term: ["critic", "critics"] for term in ("loss_critic", "loss_value")}
+    if case.name == "IQLLoss":
+        owners["loss_value"] = ["value_network"]
     for term in (key for key in out.keys() if key.startswith("loss")):  # noqa: SIM118
         found = torch.autograd.grad(
             out[term], [*trained.values()], retain_graph=True, allow_unused=True
@@ -148,12 +154,12 @@ def test_each_term_trains_only_its_own_network(name, make_case):
         reached = {
             key for key, gradient in zip(trained, found, strict=True) if gradient is not None
         }
-        assert reached == {key for key in trained if key.startswith(owners[term])}
+        assert reached == {key for key in trained if key.split(".")[0] in owners[term]}
 
 
 def test_priority_weights_scale_the_value_term_alone(off_policy):
     batch = off_policy.batch(4)
-    term = next(k for k in ("loss", "loss_value", "loss_qvalue") if k in off_policy.run(batch)[0])
+    term = next(k for k in ("loss", "loss_qvalue", "loss_value") if k in off_policy.run(batch)[0])
     weights = torch.tensor([1.0, 0.5, 0.0, 2.0])
     plain, _ = off_policy.run(batch)
     each = [off_policy.run(batch.clone().set("mask", row))[0][term] for row in torch.eye(4).bool()]
@@ -191,25 +197,27 @@ def test_a_nan_reward_is_reported_and_changes_nothing(off_policy):
     assert_close(learner.state_dict()["loss"], before, rtol=0, atol=0)
 
 
-def test_a_missing_key_and_a_wrong_shape_are_named(name, make_case):
-    case = make_case(name)
-    batch, key = case.batch(4), "advantage" if case.on_policy else ("next", "reward")
-    with pytest.raises(KeyError, match=r"(advantage|reward).* is missing.*observation"):
+def test_a_missing_key_and_a_wrong_shape_are_named(build):
+    case = build()
+    batch, key = case.batch(4), ("advantage",) if case.on_policy else ("next", "reward")
+    if case.name == "BCLoss" or case.loss.phase == "vae":
+        key = ("action",)
+    with pytest.raises(KeyError, match=rf"{key[-1]}.* is missing.*observation"):
         case.loss(batch.exclude(key))
-    with pytest.raises(ValueError, match=r"(advantage|reward).* has shape \(4,\)"):
+    with pytest.raises(ValueError, match=rf"{key[-1]}.* has shape \(4,\)"):
         case.loss(batch.set(key, torch.zeros(4)))
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
-def test_no_value_is_read_on_the_host(name, make_case, recurrent):
-    case = make_case(name, recurrent=recurrent)
+def test_no_value_is_read_on_the_host(build, recurrent):
+    case = build(recurrent=recurrent)
     batch = case.batch(2, 3).set("mask", torch.ones(2, 3, dtype=torch.bool)).to("meta")
     case.loss.to("meta")
     out, gradients = case.run(batch)
     assert all(value.is_meta for value in (*out.values(), *gradients))
     if case.on_policy:
         assert case.estimator(batch)["advantage"].is_meta
-    else:
+    if case.off_policy:
         SoftUpdate(case.loss).step()
         HardUpdate(case.loss).step()
 
@@ -219,14 +227,14 @@ def compile_whole(case, backend):
     torch.compiler.reset()
     compiled = torch.compile(case.loss, fullgraph=True, backend=backend)
     for update in range(4):  # Each phase compiles once, within the first two.
-        setattr(case.loss, "entropy_coeff" if case.on_policy else "gamma", 0.2 * update)
+        case.schedule(0.2 * update)
         with torch.compiler.set_stance("default" if update < 2 else "fail_on_recompile"):
             assert_close(case.run(batch, compiled), case.run(batch))
         case.loss.advance()
 
 
 def test_compiles_whole_once_per_phase(name, make_case):
-    compile_whole(make_case(name), "eager")
+    compile_whole(make_case(name, warmup=1), "eager")
 
 
 def test_a_recurrent_loss_compiles_whole(make_case):
@@ -236,16 +244,17 @@ def test_a_recurrent_loss_compiles_whole(make_case):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"recurrent": True}, {"group": ("a",), "agents": (2,)}])
 def test_compiles_whole_through_autograd(name, make_case, options):
-    compile_whole(make_case(name, **options), "aot_eager")
+    compile_whole(make_case(name, warmup=1, **options), "aot_eager")
 
 
 def train(case, device="cpu", **options):
+    """Five updates, so that each phase is both recorded and replayed."""
     batches = [case.batch(3, 4, seed=seed).to(device) for seed in range(5)]
     case.loss.to(device)
     learner, outs = learner_of(case, **options), []
     torch.manual_seed(3)
     for update, batch in enumerate(batches):
-        setattr(case.loss, "entropy_coeff" if case.on_policy else "gamma", 0.9 - 0.1 * update)
+        case.schedule(0.9 - 0.1 * update)
         outs.append(dict(learner.step(batch)))
     assert learner.compiled == bool(options.get("compile"))
     return outs, dict(case.loss.state_dict())
@@ -261,7 +270,7 @@ def assert_compiled_equals_eager(build, shared=None, **compiled):
 
 def test_a_traced_learner_equals_an_eager_one(name, make_case, monkeypatch):
     monkeypatch.setenv("RLKIT_BACKEND", "trace")
-    assert_compiled_equals_eager(lambda: make_case(name))
+    assert_compiled_equals_eager(lambda: make_case(name, warmup=2))
 
 
 def test_a_traced_recurrent_learner_with_hard_updates(make_case, monkeypatch):
@@ -274,7 +283,7 @@ def test_a_traced_recurrent_learner_with_hard_updates(make_case, monkeypatch):
 @pytest.mark.slow
 def test_an_inductor_learner_equals_an_eager_one(name, make_case, monkeypatch):
     monkeypatch.delenv("RLKIT_BACKEND", raising=False)
-    assert_compiled_equals_eager(lambda: make_case(name))
+    assert_compiled_equals_eager(lambda: make_case(name, warmup=2))
 
 
 @pytest.mark.slow
@@ -289,4 +298,6 @@ def test_a_recurrent_inductor_learner_equals_an_eager_one(make_case, monkeypatch
 @pytest.mark.parametrize("cudagraph", [False, True])
 def test_compiled_and_captured_learners_equal_an_eager_one(name, make_case, cudagraph, monkeypatch):
     monkeypatch.delenv("RLKIT_BACKEND", raising=False)
-    assert_compiled_equals_eager(lambda: make_case(name), {"device": "cuda"}, cudagraph=cudagraph)
+    assert_compiled_equals_eager(
+        lambda: make_case(name, warmup=2), {"device": "cuda"}, cudagraph=cudagraph
+    )

@@ -29,15 +29,20 @@ from rlkit.modules import (
     ValueOperator,
 )
 from rlkit.objectives import (
+    BCLoss,
+    CQLLoss,
     DDPGLoss,
+    DiscreteCQLLoss,
     DiscreteSACLoss,
     DistributionalDQNLoss,
     DQNLoss,
     HardUpdate,
+    IQLLoss,
     QRDQNLoss,
     REDQLoss,
     SACLoss,
     SoftUpdate,
+    TD3BCLoss,
     TD3Loss,
 )
 from rlkit.specs import Bounded, Categorical, Composite, OneHot, Unbounded
@@ -88,8 +93,8 @@ def fill(params, nets):
             theirs.copy_(torch.stack(ours).reshape(theirs.shape))
 
 
-def compare(ours, theirs, batch, **pairs):
-    """Give both the same weights and noise, and compare terms and gradients."""
+def compare(ours, theirs, batch, adapt=lambda out: out, **pairs):
+    """Give both the same weights and noise, and compare terms, theirs adapted, and gradients."""
     nudge(ours)
     for their_name, our_name in pairs.items():
         for prefix in ("", "target_"):
@@ -99,7 +104,8 @@ def compare(ours, theirs, batch, **pairs):
     results = []
     for loss in ours, theirs:
         torch.manual_seed(1)
-        results.append(loss(batch.clone()))
+        out = loss(batch.clone())
+        results.append(out if loss is ours else adapt(out))
         total(results[-1]).backward()
     assert_close(*({k: v for k, v in out.items() if k.startswith("loss")} for out in results))
     for their_name, our_name in pairs.items():
@@ -233,6 +239,101 @@ def test_discrete_sac_matches_torchrl(peer, own):
     tables = [QValueActor(net(3, 3), CHOICE), ValueOperator(net(3, 3))]
     ours, batch = DiscreteSACLoss(actor, tables, alpha_init=0.3), transitions(CHOICE)
     compare(ours, ready(theirs, peer), batch, actor_network="actor", qvalue_network="critics")
+
+
+@pytest.mark.filterwarnings("ignore:The name target_actor")
+@pytest.mark.parametrize("function", [None, "l1", "smooth_l1"])
+def test_deterministic_bc_matches_torchrl(peer, function):
+    theirs = peer.BCLoss(own_actor(), loss_function=function)
+    ours = BCLoss(Actor(net(3, 2), BOX), loss_function=function)
+    compare(ours, theirs, transitions(BOX).exclude("next"), actor_network="actor")
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.filterwarnings("ignore:The name target_actor")
+def test_stochastic_bc_matches_torchrl(peer, own):
+    from torchrl.modules import TanhNormal as TheirTanhNormal
+
+    theirs = peer.BCLoss(own_gaussian(net(3, 4), TheirTanhNormal, low=-2.0, high=2.0))
+    actor = own_gaussian(net(3, 4), TanhNormal, low=-2.0, high=2.0)
+    ours = BCLoss(actor if own else StochasticActor(net(3, 4), BOX))
+    compare(ours, theirs, transitions(BOX), actor_network="actor")
+
+
+def test_td3bc_matches_torchrl(peer):
+    noise = {"policy_noise": 1.4, "noise_clip": 1.8, "loss_function": "l2"}
+    theirs = peer.TD3BCLoss(own_actor(), their_critic(), bounds=(-2, 2), alpha=1.5, **noise)
+    ours = TD3BCLoss(Actor(net(3, 2), BOX), critics(), policy_noise=0.7, noise_clip=0.9, alpha=1.5)
+    compare(
+        ours, ready(theirs, peer), transitions(BOX), actor_network="actor", qvalue_network="critics"
+    )
+
+
+@pytest.mark.parametrize("temperature", [3.0, 30.0])  # The second reaches the largest weight.
+def test_iql_matches_torchrl(peer, temperature):
+    from torchrl.modules import IndependentNormal
+
+    options = {"expectile": 0.8, "temperature": temperature, "loss_function": "l2"}
+    value = TensorDictModule(net(3, 1), ["observation"], ["state_value"])
+    actor = own_gaussian(net(3, 4), IndependentNormal)
+    theirs = ready(peer.IQLLoss(actor, their_critic(), value, **options), peer)
+    actor = StochasticActor(net(3, 4), BOX, "normal", log_std_range=(-20, 20))
+    ours = IQLLoss(actor, critics(), ValueOperator(net(3, 1)), **options)
+    names = {"actor_network": "actor", "qvalue_network": "critics"}
+    compare(ours, theirs, transitions(BOX), value_network="value_network", **names)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"with_lagrange": True, "lagrange_thresh": 2.0, "min_q_weight": 3.0},
+        {"deterministic_backup": False, "temperature": 0.5},
+    ],
+)
+def test_cql_matches_torchrl(peer, options, monkeypatch):
+    from torchrl.modules import TanhNormal as TheirTanhNormal
+
+    # They assume the bounds [-1, 1], and list each state's samples in a row.
+    box, options = Bounded(-1.0, 1.0, (2,)), {"alpha_init": 0.3, "num_random": 4, **options}
+    options |= {"target_entropy": -1.5, "loss_function": "l2"}
+    actor = own_gaussian(net(3, 4), TheirTanhNormal)
+    theirs = ready(peer.CQLLoss(actor, their_critic(), **options), peer)
+    ours, batch = CQLLoss(StochasticActor(net(3, 4), box), critics(), **options), transitions(box)
+    # They draw proposals at a terminal observation too, where rlkit draws at the one before.
+    ended = batch["next", "terminated"][:, 0]
+    batch["next", "observation"][ended] = batch["observation"][ended]
+    one, many, unit, real = (
+        torch.randn(16, 2),
+        torch.randn(4, 16, 2),
+        torch.rand(4, 16, 2),
+        torch.randn,
+    )
+    noise = {(16, 2): one, (4, 16, 2): many, (64, 2): many.transpose(0, 1).flatten(0, 1)}
+    monkeypatch.setattr(torch, "randn", lambda s, **k: noise[s] if s in noise else real(s, **k))
+    monkeypatch.setattr(D.Normal, "rsample", lambda d, _=(): d.loc + d.scale * noise[d.loc.shape])
+    monkeypatch.setattr(torch, "rand", lambda *_, **__: unit)
+    uniform = 2 * unit.transpose(0, 1).flatten(0, 1) - 1
+    monkeypatch.setattr(torch.Tensor, "uniform_", lambda *_: uniform)
+
+    names = {"actor_network": "actor", "qvalue_network": "critics"}
+    compare(ours, theirs, batch, lambda out: out.exclude("loss_actor_bc"), **names)
+    for name in ("log_alpha", "log_alpha_prime")[: 1 + ours.with_lagrange]:
+        assert_close(getattr(ours, name).grad, getattr(theirs, name).grad)
+
+
+def test_discrete_cql_matches_torchrl(peer):
+    from torchrl.modules import QValueActor as TheirActor
+
+    actor = TheirActor(net(3, 3), in_keys=["observation"], action_space="categorical")
+    theirs = ready(peer.DiscreteCQLLoss(actor, action_space="categorical"), peer)
+    ours = DiscreteCQLLoss(QValueActor(net(3, 3), CHOICE), double_dqn=False)
+    ours.target_value_network = ours.value_network  # Theirs bootstraps from the online weights.
+
+    def unhalved(out):
+        return out.set("loss_qvalue", 2 * out["loss_qvalue"])
+
+    compare(ours, theirs, transitions(CHOICE), unhalved, value_network="value_network")
 
 
 def test_redq_equals_its_formula(fixed_noise):

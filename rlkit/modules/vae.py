@@ -1,0 +1,126 @@
+"""A generative model of the actions that a dataset holds."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from rlkit._keys import Key, Path, show, to_paths
+from rlkit._tensordicts import read
+from rlkit.modules._actions import Bounds, is_continuous, single_action, suffixed
+from rlkit.modules._samples import checked_count
+from rlkit.modules.distributions import Normal, squash
+from rlkit.modules.operators import Keys, Operator
+from rlkit.specs import Bounded, Composite, Spec
+
+_LOG_STD_RANGE = (-4.0, 15.0)
+
+
+class ConditionalVAE(Operator):
+    """A variational autoencoder of actions given the state, which BEAR and PLAS train.
+
+    Called on a TensorDict it decodes: it reads "action_latent", beside the action, and writes the
+    action. So `TensorDictSequential(Actor(net, vae.latent_spec()), vae)` is the policy of PLAS.
+
+    Args:
+        encoder: From the entries at `in_keys` and the flattened action, scaled to [-1, 1], to
+            `latent_size` means and then as many log-stds.
+        decoder: From the entries at `in_keys` and a latent to one number per element of the
+            action, which a tanh then brings within the bounds.
+        spec: A continuous action with finite bounds, or a `Composite` that holds one.
+        latent_size: By default, twice the number of elements of the action.
+
+    >>> from tensordict import TensorDict
+    >>> from rlkit.modules import MLP
+    >>> vae = ConditionalVAE(MLP(3 + 1, 4), MLP(3 + 2, 1), Bounded(-2.0, 2.0, (1,)))
+    >>> td = TensorDict(observation=torch.zeros(8, 3), action_latent=torch.randn(8, 2))
+    >>> vae(td)["action"].shape
+    torch.Size([8, 1])
+    """
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        decoder: nn.Module,
+        spec: Spec | Composite,
+        *,
+        latent_size: int | None = None,
+        in_keys: Keys | None = None,
+        action_key: Key | None = None,
+    ) -> None:
+        key, bounds, group = bounded_action(self, spec, action_key)
+        latent_key = suffixed(key, "_latent")
+        super().__init__(decoder, [*to_paths(in_keys or "observation"), latent_key], [key])
+        self.encoder, self.bounds = encoder, bounds
+        self.spec, self.action_keys, self.latent_key = spec, [key], latent_key
+        self._group, self._event = group, bounds.low.shape[len(group) :]
+        size = 2 * self._event.numel() if latent_size is None else latent_size
+        self.latent_size = checked_count("latent_size", size)
+
+    def latent_spec(self, limit: float = 2.0) -> Composite:
+        """The spec of latents within `±limit`, for an `Actor` that chooses them."""
+        *parents, name = self.latent_key
+        leaf = Bounded(-limit, limit, (*self._group, self.latent_size))
+        group = Composite({name: leaf}, shape=self._group)
+        return Composite({tuple(parents): group}) if parents else group
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        low, high = self.bounds.low, self.bounds.high
+        pre_tanh = self.decode(td, read(td, self.latent_key))
+        return td.set(self.action_keys[0], squash(pre_tanh.to(low.dtype), low, high))
+
+    def encode(self, td: TensorDictBase, action: Tensor) -> Normal:
+        """The distribution of the latents that explain `action` in the states of `td`."""
+        out = _single(self.encoder(*self._state(td), self._flat(self._unit(action))))
+        layout = f"the encoder gives {self.latent_size} means, then as many log-stds"
+        self._check_output(out, self._group, 2 * self.latent_size, layout)
+        loc, log_std = out.chunk(2, -1)
+        log_std = log_std.clamp(*_LOG_STD_RANGE)
+        return Normal(loc, log_std.exp(), log_scale=log_std)
+
+    def decode(self, td: TensorDictBase, latent: Tensor) -> Tensor:
+        """The action that `latent` stands for, before the tanh."""
+        out = _single(self.net(*self._state(td), latent))
+        layout = "the decoder gives one number per element"
+        self._check_output(out, self._group, self._event.numel(), layout)
+        return out.reshape(out.shape[:-1] + self._event)
+
+    def errors(self, td: TensorDictBase, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's squared reconstruction error on the scale [-1, 1], and its KL divergence
+        from the prior. Both are means over elements."""
+        posterior = self.encode(td, action)
+        error = self.decode(td, posterior.rsample()).tanh() - self._unit(action)
+        kl = 0.5 * (posterior.loc.square() + posterior.scale.square() - 1) - posterior.log_scale
+        return self._flat(error).square().mean(-1), kl.mean(-1)
+
+    def _state(self, td: TensorDictBase) -> list[Tensor]:
+        return [read(td, key) for key in self._inputs[:-1]]
+
+    def _unit(self, action: Tensor) -> Tensor:
+        shape = self.bounds.low.shape
+        if action.shape[action.ndim - len(shape) :] != shape:
+            raise ValueError(
+                f"The action has shape {tuple(action.shape)}, but the spec of the ConditionalVAE "
+                f"needs one that ends in {tuple(shape)}."
+            )
+        return (action - self.bounds.low) / self.bounds.radius - 1
+
+    def _flat(self, action: Tensor) -> Tensor:
+        return action.reshape(*action.shape[: action.ndim - len(self._event)], self._event.numel())
+
+
+def bounded_action(
+    owner: object, spec: Spec | Composite, action_key: Key | None
+) -> tuple[Path, Bounds, torch.Size]:
+    """As `single_action`, for a module that needs a range of finite, positive width."""
+    key, leaf, group = single_action(owner, spec, action_key)
+    if not is_continuous(leaf) or not (bounds := Bounds(leaf)).finite or not bounds.radius.all():
+        raise TypeError(
+            f"{type(owner).__name__} needs a continuous action between finite, distinct bounds, "
+            f"but {show(key)} is {leaf}."
+        )
+    return key, bounds, group
+
+
+def _single(out: Tensor) -> Tensor:
+    """`out` in at least single precision, whatever autocast did."""
+    return out.float() if out.dtype in (torch.bfloat16, torch.float16) else out

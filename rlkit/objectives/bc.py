@@ -1,0 +1,115 @@
+"""Imitating the stored actions: alone, and as a regulariser of TD3."""
+
+from typing import ClassVar
+
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rlkit._keys import Key
+from rlkit.modules import QValueActor
+from rlkit.objectives._calls import (
+    Policy,
+    action_keys,
+    deterministic_action,
+    flat_stages,
+    scratch,
+    value_key,
+)
+from rlkit.objectives._critics import CriticList
+from rlkit.objectives._rows import ROW_KEYS, Rows
+from rlkit.objectives.base import LossModule, checked, distance, distance_name, outputs
+from rlkit.objectives.td3 import TD3Loss
+from rlkit.specs import Composite, Spec
+
+
+class BCLoss(LossModule):
+    """Behaviour cloning. Gives "loss_bc", and reads nothing under "next".
+
+    For a stochastic actor that is the negative log-likelihood of the stored action, which for a
+    discrete one is the cross-entropy. For a deterministic actor it is the mean error over the
+    action's elements: squared, unless `loss_function` is "l1" or "smooth_l1".
+
+    >>> import torch
+    >>> from rlkit.modules import StochasticActor
+    >>> from rlkit.specs import Categorical
+    >>> loss = BCLoss(StochasticActor(nn.Identity(), Categorical(4)))
+    >>> batch = TensorDict(observation=torch.zeros(8, 4), action=[0] * 8, batch_size=[8])
+    >>> loss(batch)["loss_bc"].exp()
+    tensor(4.)
+    """
+
+    default_keys: ClassVar[dict[str, Key]] = {"action": "action", **ROW_KEYS}
+
+    def __init__(self, actor: nn.Module, *, loss_function: str | None = None) -> None:
+        super().__init__()
+        self.actor, stages = checked("actor", actor), list(flat_stages(actor))
+        self._stochastic = any(hasattr(stage, "get_dist") for stage in stages)
+        if isinstance(stages[-1], QValueActor):
+            raise TypeError(
+                "No gradient passes through the choice of a QValueActor. To clone discrete "
+                "actions, give BCLoss a StochasticActor."
+            )
+        if self._stochastic and loss_function is not None:
+            raise ValueError(
+                f"A stochastic actor is fitted by its likelihood, not by {loss_function!r}. "
+                "Leave loss_function out, or use an Actor."
+            )
+        self.loss_function = distance_name(loss_function or "l2")
+        keys = action_keys(actor) if self._stochastic else {}
+        self.set_keys(action=keys.get("action") or value_key(stages[-1], "action"))
+        self._actor_writes = self.key("action")
+
+    def forward(self, batch: TensorDictBase) -> TensorDict:
+        rows, key = Rows(self, batch, ["action"]), self.key("action")
+        if self._stochastic:
+            log_prob = Policy(self.actor, scratch(batch), len(rows.shape)).log_prob(batch, key)
+            return outputs(loss_bc=-rows.mean(rows.exact(log_prob, key)))
+        action = deterministic_action(self.actor, scratch(batch), self._actor_writes)
+        return outputs(loss_bc=_action_error(rows, action, self.loss_function))
+
+
+class TD3BCLoss(TD3Loss):
+    """TD3+BC (Fujimoto and Gu, 2021): TD3 whose actor also imitates the stored actions.
+
+    "loss_actor" is `-λ Q₁(s, π(s)) + mean (π(s) - a)²` with `λ = alpha / mean |Q₁|`, and comes
+    with the reports "bc_loss" and "lmbd". All else is as in `TD3Loss`.
+    """
+
+    alpha: Tensor
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critics: CriticList,
+        *,
+        alpha: float = 2.5,
+        gamma: float = 0.99,
+        policy_noise: float = 0.2,
+        noise_clip: float = 0.5,
+        actor_delay: int = 2,
+        action_spec: Spec | Composite | None = None,
+        loss_function: str = "l2",
+    ) -> None:
+        super().__init__(
+            actor,
+            critics,
+            gamma=gamma,
+            policy_noise=policy_noise,
+            noise_clip=noise_clip,
+            actor_delay=actor_delay,
+            action_spec=action_spec,
+            loss_function=loss_function,
+        )
+        self._schedulable(alpha=alpha)
+
+    def _actor_terms(self, rows: Rows) -> dict[str, Tensor]:
+        action = self._act(self.actor, scratch(rows.batch))
+        error, q = _action_error(rows, action, "l2"), self._judge(rows, action)
+        lmbd = self.alpha / rows.mean(q.detach().abs()).clamp_min(1e-8)
+        return {"loss_actor": error - lmbd * rows.mean(q), "bc_loss": error, "lmbd": lmbd}
+
+
+def _action_error(rows: Rows, action: Tensor, loss_function: str) -> Tensor:
+    """The mean distance of `action` from the stored one, over rows and elements."""
+    error = rows.clean(action - rows.action(action))
+    return rows.mean(distance(error, loss_function).reshape(*rows.shape, -1).mean(-1))

@@ -1,0 +1,138 @@
+"""BEAR: the actor stays within the support of the data, as a kernel distance measures it."""
+
+import math
+from typing import ClassVar
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rlkit._keys import Key
+from rlkit.modules._samples import checked_count, repeated, widened
+from rlkit.modules.refinement import tanh_normal_head
+from rlkit.modules.vae import ConditionalVAE
+from rlkit.objectives._calls import Policy, action_keys, next_inputs, scratch, stochastic_stages
+from rlkit.objectives._critics import CriticList, Critics
+from rlkit.objectives._offline import checked_vae, dual_ascent, mixed, vae_terms
+from rlkit.objectives._rows import Rows
+from rlkit.objectives.base import checked, distance
+from rlkit.objectives.off_policy import OffPolicyLoss
+
+_KERNELS = {"laplacian": "l1", "gaussian": "l2"}
+_LOG_ALPHA_RANGE = (-5.0, 10.0)
+
+
+class BEARLoss(OffPolicyLoss):
+    """BEAR (Kumar et al., 2019). The actor is a tanh-Normal, and acts through `BestSampleActor`.
+
+    "loss_vae" fits the VAE to the data throughout. "loss_qvalue" backs up the best of
+    `num_target_samples` actions of the target actor, under `lmbda min Q + (1 - lmbda) max Q`.
+
+    For the first `warmup_updates`, in the phase "warmup", "loss_actor" is the MMD between
+    `num_mmd_samples` pre-tanh actions of the actor and of the VAE. Then, in the phase "all", it is
+    `alpha (MMD - mmd_threshold) - min Q`, and "loss_alpha" raises the multiplier `alpha` while the
+    MMD exceeds the threshold. It reports "td_error", "mmd", "reconstruction", "kl" and "alpha".
+
+    Args:
+        kernel: "laplacian", `exp(-|x|₁ / 2σ)`, or "gaussian", `exp(-|x|₂² / 2σ)`.
+        mmd_sigma: That σ, which is not squared.
+        latent_clip: The limit of the latents from which the VAE's actions are decoded.
+        kl_weight: Of the KL divergence in "loss_vae".
+    """
+
+    default_keys: ClassVar[dict[str, Key]] = {
+        **OffPolicyLoss.default_keys,
+        "state_action_value": "state_action_value",
+    }
+    target_actor: nn.Module
+    target_critics: Critics
+    mmd_threshold: Tensor
+    mmd_sigma: Tensor
+    latent_clip: Tensor
+    kl_weight: Tensor
+    lmbda: Tensor
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critics: CriticList,
+        vae: ConditionalVAE,
+        *,
+        warmup_updates: int = 40_000,
+        mmd_threshold: float = 0.05,
+        kernel: str = "laplacian",
+        mmd_sigma: float = 20.0,
+        num_mmd_samples: int = 4,
+        num_target_samples: int = 10,
+        latent_clip: float = 0.5,
+        kl_weight: float = 0.5,
+        lmbda: float = 0.75,
+        alpha_init: float = 1.0,
+        gamma: float = 0.99,
+        loss_function: str = "l2",
+    ) -> None:
+        super().__init__(gamma=gamma, loss_function=loss_function)
+        self.actor, self.critics = checked("actor", actor), Critics(critics)
+        self.vae = checked_vae(vae)
+        bounds = tanh_normal_head(self, stochastic_stages(actor)[-1]).bounds
+        if not (bounds.low.equal(vae.bounds.low) and bounds.high.equal(vae.bounds.high)):
+            raise ValueError("The actor and the VAE differ in their bounds. Give both one spec.")
+        if kernel not in _KERNELS:
+            raise ValueError(f"kernel must be one of {list(_KERNELS)}, but got {kernel!r}.")
+        if not alpha_init > 0:
+            raise ValueError(f"alpha_init must be positive, but got {alpha_init}.")
+        self.set_keys(action=action_keys(actor)["action"])
+        self._add_targets("actor", "critics")
+        self.log_alpha, self.kernel = nn.Parameter(torch.tensor(math.log(alpha_init))), kernel
+        self.num_mmd_samples = checked_count("num_mmd_samples", num_mmd_samples)
+        self.num_target_samples = checked_count("num_target_samples", num_target_samples)
+        self.warmup_updates = checked_count("warmup_updates", warmup_updates, least=0)
+        self._schedulable(mmd_threshold=mmd_threshold, latent_clip=latent_clip, kl_weight=kl_weight)
+        self._schedulable(mmd_sigma=mmd_sigma, at_least=1e-6)
+        self._schedulable(lmbda=lmbda, at_most=1)
+        self._count(0)
+
+    def forward(self, batch: TensorDictBase) -> TensorDict:
+        rows = self._rows(batch)
+        with torch.no_grad():
+            after = next_inputs(self.target_actor, batch)
+            policy = Policy(self.target_actor, after, len(rows.shape))
+            actions = policy.sample(self.num_target_samples)[0]
+            next_q = self.target_critics.score_each(rows, actions, at_next=True)
+            target = self._td_target(rows, mixed(next_q, self.lmbda).amax(0))
+        loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)
+        terms = {"loss_qvalue": loss_qvalue, **vae_terms(rows, self.vae, self.kl_weight)}
+
+        dist = Policy(self.actor, scratch(batch), len(rows.shape)).dist
+        actions, _, pre_tanh = widened(dist, self.num_mmd_samples).draw_with_pre_tanh()
+        mmd = rows.mean(self._mmd(rows, pre_tanh, self._behaviour(rows, pre_tanh)))
+        if self.phase == "warmup":
+            return self._outputs(rows, td_error, loss_actor=mmd, mmd=mmd, **terms)
+
+        violation = mmd - self.mmd_threshold
+        alpha, terms["loss_alpha"] = dual_ascent(self.log_alpha, violation, *_LOG_ALPHA_RANGE)
+        q = self.critics.score(rows, actions[0], frozen=True).amin(-1)
+        loss_actor = alpha * violation - rows.mean(q)
+        return self._outputs(rows, td_error, loss_actor=loss_actor, mmd=mmd, alpha=alpha, **terms)
+
+    @torch.no_grad()
+    def _behaviour(self, rows: Rows, like: Tensor) -> Tensor:
+        """As many pre-tanh actions of the VAE as `like` holds of the actor."""
+        shape, limit = (len(like), *rows.shape, self.vae.latent_size), self.latent_clip
+        latent = torch.randn(shape, dtype=like.dtype, device=like.device).clamp(-limit, limit)
+        return self.vae.decode(repeated(rows.batch, len(like)), latent)
+
+    def _mmd(self, rows: Rows, ours: Tensor, theirs: Tensor) -> Tensor:
+        """The biased estimate `[*rows]`, from two sets of samples `[n, *rows, ...]`."""
+
+        def similarity(x: Tensor, y: Tensor) -> Tensor:
+            gaps = distance(x.unsqueeze(0) - y.unsqueeze(1), _KERNELS[self.kernel]).sum(-1)
+            # The kernel less 1, since the ones would cancel and take the precision with them.
+            return (gaps / (-2 * self.mmd_sigma)).expm1().mean((0, 1))
+
+        x, y = (samples.reshape(len(samples), *rows.shape, -1) for samples in (ours, theirs))
+        square = similarity(x, x) + similarity(y, y) - 2 * similarity(x, y)
+        return (square.clamp_min(0) + 1e-6).sqrt()
+
+    def _phase_at(self, updates: int) -> str:
+        return "warmup" if updates < self.warmup_updates else "all"
