@@ -1,6 +1,8 @@
 """Shuffled passes over one batch, for on-policy updates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -76,16 +78,29 @@ def minibatches(
         for _ in range(epochs):
             if shuffle:
                 where = None if generator is None else generator.device
-                order = torch.randperm(count, generator=generator, device=where)
+                drawn = torch.randperm(count, generator=generator, device=where)
             else:
-                order = torch.arange(count)
-            order = order[: sum(sizes)]
+                drawn = torch.arange(count)
+            order = drawn[: sum(sizes)].numpy(force=True)
             # One gather and one split per leaf and epoch leave no tensor work for each minibatch.
-            columns = [
-                leaf.index_select(0, order.to(leaf.device)).contiguous().split(sizes)
-                for leaf in leaves.values()
-            ]
+            columns = [gather(order) for gather in gathers]
             for shape, *parts in zip(shapes, *columns, strict=True):
                 yield build(dict(zip(leaves, parts, strict=True)), shape, groups, device, names)
 
+    gathers = [_gather(leaf, sizes) for leaf in leaves.values()]
     return passes()
+
+
+def _gather(leaf: Tensor, sizes: list[int]) -> Callable[[Any], Sequence[Tensor]]:
+    """A function from an order of rows to those rows of `leaf`, in parts of `sizes`."""
+    try:
+        array = leaf.numpy()
+    except (TypeError, RuntimeError):  # It is on a GPU, needs a gradient or has an odd dtype.
+        return lambda order: leaf[torch.from_numpy(order)].contiguous().split(sizes)
+    cuts = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+    def gather(order: Any) -> list[Tensor]:
+        rows = array.take(order, 0)
+        return [torch.from_numpy(rows[cut]) for cut in cuts]
+
+    return gather

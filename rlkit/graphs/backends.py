@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import inspect
 import os
 import platform
 import shutil
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from rlkit.graphs import rewrites
 from rlkit.graphs.tracer import Trace
 
 Code = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -79,6 +81,7 @@ def _compile(trace: Trace, on_cpu: bool, library: Path) -> Code:
         examples,
         inner_compile=compile_inner,
         config_patches=dict(_CPU_OPTIONS if on_cpu else _OPTIONS),
+        decompositions=rewrites.table() if on_cpu else None,
     )
     # Where torch's Python wrappers have nothing to add to the C++ entry point, go around them.
     with suppress(AttributeError, KeyError):
@@ -130,8 +133,14 @@ def _library_path(trace: Trace) -> Path:
     torch_build = torch.__version__, torch.version.git_version, torch.__file__
     modes = torch.get_num_threads(), torch.get_default_dtype()
     modes += (torch.are_deterministic_algorithms_enabled(),)  # type: ignore[assignment]
-    key = trace.fingerprint(), _CPU_OPTIONS, settings, torch_build, modes, sys.version, _processor()
+    compiler = _CPU_OPTIONS, _rewrites()
+    key = trace.fingerprint(), compiler, settings, torch_build, modes, sys.version, _processor()
     return Path(folder, "rlkit", hashlib.sha256(repr(key).encode()).hexdigest() + ".so")
+
+
+@cache
+def _rewrites() -> str:
+    return inspect.getsource(rewrites)
 
 
 @cache

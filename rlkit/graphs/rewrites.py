@@ -1,0 +1,39 @@
+"""A float32 tanh that Inductor turns into quicker CPU code.
+
+In a small network the libraries' tanh costs as much as the matrix product before it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# tanh(x) = x P(x²) / Q(x²), fitted for the least relative error up to _FLAT, past which float32
+# has no value but 1. Rounding leaves a relative error below 5e-7.
+_P = (1.0, 0.133826852, 0.0034974555, 2.06357872e-05, 1.33842413e-08)
+_Q = (1.0, 0.467160076, 0.0258843526, 0.000328851398, 7.79022912e-07)
+_FLAT = 9.02
+
+
+def table() -> dict[Any, Callable[..., Any]]:
+    """Inductor's decompositions, and this one."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    stock: dict[Any, Any] = dict(select_decomp_table())
+    return stock | {torch.ops.aten.tanh.default: _tanh}
+
+
+def _tanh(x: Tensor) -> Any:
+    if x.dtype != torch.float32:
+        return NotImplemented
+    square = x * x
+    ratio = x * _polynomial(_P, square) / _polynomial(_Q, square)
+    return torch.where(x.abs() >= _FLAT, x.sign(), ratio.clamp(-1, 1))
+
+
+def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    result = x * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        result = (result + coefficient) * x
+    return result + coefficients[0]
