@@ -41,7 +41,7 @@ def test_rlkit(benchmark, backend, tmp_path_factory, capsys):
 
     summary = benchmark.pedantic(train, rounds=3)
     assert (summary["frames"], summary["updates"], summary["compiled"]) == (FRAMES, UPDATES, True)
-    benchmark.extra_info["compile_seconds"] = compiling
+    benchmark.extra_info["compile_seconds"] = compiling[0]
     with capsys.disabled():
         print(f" rlkit on {backend} compiled for {compiling} s in its rounds", end=" ")
 

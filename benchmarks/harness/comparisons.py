@@ -1,0 +1,173 @@
+"""Which cases are compared with which, and the ratio that each aims at."""
+
+from typing import NamedTuple
+
+
+class Peer(NamedTuple):
+    name: str
+    case: str
+    aim: float = 0.0
+
+
+class Comparison(NamedTuple):
+    title: str
+    case: str
+    peers: list[Peer]
+    per: int = 1
+    """The steps in one timed call."""
+
+    @property
+    def cases(self):
+        return [self.case, *(peer.case for peer in self.peers)]
+
+
+def beside_torchrl(title, case, aim, *others, per=1):
+    """A case whose name holds the library's."""
+    peer = Peer("TorchRL", case.format("torchrl"), aim)
+    return Comparison(title, case.format("rlkit"), [peer, *others], per)
+
+
+def update(name, size=64, mode="compiled", library="rlkit"):
+    return f"test_losses.py::test_loss[{name}-{size}-update-{mode}-{library}]"
+
+
+def eager_torchrl(name, aim, size=64):
+    return Peer("TorchRL, eager", update(name, size, "eager", "torchrl"), aim)
+
+
+def returns(name, shape, aim):
+    case = f"test_returns.py::test_returns[{name}-{shape}-scalar-{{}}]"
+    kinds = ("loop", "vectorised")
+    peers = [Peer(f"TorchRL, {kind}", case.format(f"torchrl-{kind}"), aim) for kind in kinds]
+    return Comparison(f"Returns: `{name}`, {shape.replace('x', '×')}", case.format("rlkit"), peers)
+
+
+def sample(title, shape, storage, sampler, aim):
+    floor = Peer("NumPy's `take`", f"test_buffers.py::test_bare_take[{shape}]")
+    case = f"test_buffers.py::test_sample[{shape}-{storage}-{sampler}-{{}}]"
+    bare = (storage, sampler) == ("tensor", "random")
+    return beside_torchrl(f"Buffer: {title}", case, aim, *[floor] * bare)
+
+
+TRAINING = [
+    Comparison(
+        "Training: PPO, 100k frames of CartPole on EnvPool",
+        "test_ppo.py::test_rlkit[envpool]",
+        [Peer("Stable-Baselines3", "test_ppo.py::test_stable_baselines3", 6)],
+    ),
+]
+
+ENVS = [
+    beside_torchrl(
+        "Env step: `GymEnv`, CartPole",
+        "test_envs.py::test_gym_env[{}]",
+        8,
+        Peer("The simulator", "test_envs.py::test_bare_simulator"),
+        per=500,
+    ),
+    beside_torchrl(
+        "Env step: the same with `StepCounter`, `RewardSum` and `VecNorm`",
+        "test_envs.py::test_transformed_env[{}]",
+        8,
+        per=500,
+    ),
+    beside_torchrl(
+        "Env step: `SerialEnv`, 8 CartPoles",
+        "test_envs.py::test_serial_env[{}]",
+        12,
+        Peer("`SyncVectorEnv`", "test_envs.py::test_sync_vector_env"),
+        per=500,
+    ),
+    beside_torchrl(
+        "Env step: `ParallelEnv`, 8 Pendulums",
+        "test_parallel_env.py::TestPendulums::test_{}",
+        15,
+        Peer("`AsyncVectorEnv`", "test_parallel_env.py::TestPendulums::test_async_vector_env", 4),
+        per=400,
+    ),
+    beside_torchrl("Env start: the same", "test_parallel_env.py::test_start[{}]", 4),
+    Comparison(
+        "Env step: `ParallelEnv`, 2 workers, steps of 1 ms",
+        "test_parallel_env.py::TestSlowSteps::test_rlkit",
+        [
+            Peer(
+                "Two independent processes",
+                "test_parallel_env.py::TestSlowSteps::test_independent_processes",
+                0.85,
+            )
+        ],
+        per=500,
+    ),
+    Comparison(
+        "Env step: `EnvPoolEnv`, 16 HalfCheetahs",
+        "test_envs.py::test_envpool_env",
+        [Peer("Raw EnvPool", "test_envs.py::test_raw_envpool", 0.9)],
+        per=500,
+    ),
+    beside_torchrl("`step_mdp`, flat keys", "test_envs.py::test_step_mdp[{}-flat]", 1.5),
+    beside_torchrl("`step_mdp`, nested keys", "test_envs.py::test_step_mdp[{}-nested]", 1.5),
+]
+
+COLLECTORS = [
+    Comparison(
+        "Collector step: compiled, 8 serial Pendulums",
+        "test_collectors.py::test_rlkit[compiled]",
+        [Peer("TorchRL", "test_collectors.py::test_torchrl", 10)],
+        per=128,
+    ),
+    Comparison(
+        "Collector frame: compiled, 1,024 native CartPoles",
+        "test_collectors.py::test_cartpole[native-1024]",
+        [Peer("The same on 16 of EnvPool's", "test_collectors.py::test_cartpole[envpool-16]", 20)],
+        per=32_768,
+    ),
+]
+
+BUFFERS = [
+    sample("sample images", "images", "tensor", "random", 5),
+    sample("sample images from a memmap", "images", "memmap", "random", 5),
+    sample("sample images from a list", "images", "list", "random", 2),
+    sample("sample from 1M transitions", "transitions", "tensor", "random", 3),
+    sample("8 slices from 1M transitions", "transitions", "tensor", "slices", 25),
+    beside_torchrl("Buffer: extend by one step", "test_buffers.py::test_extend_by_one_step[{}]", 8),
+    Comparison(
+        "Buffer: prioritized sample and update, 1M",
+        "test_buffers.py::test_prioritized_sample_and_update[rlkit]",
+        [Peer("cpprb", "test_buffers.py::test_prioritized_sample_and_update[cpprb]", 2)],
+    ),
+    Comparison(
+        "Buffer: save 1M transitions",
+        "test_buffers.py::test_save[tensor]",
+        [
+            Peer("Write and `fsync` the bytes", "test_buffers.py::test_save[write and fsync]", 0.5),
+            Peer("Write them to the page cache", "test_buffers.py::test_save[write]"),
+        ],
+    ),
+]
+
+RETURNS = [
+    returns(name, shape, aim)
+    for name in ("gae", "td1_return", "td_lambda_return")
+    for shape, aim in (("300x500", 10), ("32x512", 40))
+]
+
+UPDATES = [
+    Comparison("Update: SAC, eager", update("SAC", mode="eager"), [eager_torchrl("SAC", 2.5)]),
+    Comparison(
+        "Update: SAC",
+        update("SAC"),
+        [eager_torchrl("SAC", 8), Peer("TorchRL, compiled", update("SAC", library="torchrl"), 3.5)],
+    ),
+    Comparison(
+        "Update: SAC, 2×256, batch 256", update("SAC", 256), [eager_torchrl("SAC", 2, size=256)]
+    ),
+    *(
+        Comparison(f"Update: {name}", update(name), [eager_torchrl(name, 5)])
+        for name in (
+            *("A2C", "Reinforce", "ClipPPO", "KLPENPPO", "DQN", "DistributionalDQN"),
+            *("DiscreteSAC", "DDPG", "TD3", "REDQ"),
+        )
+    ),
+]
+
+COMPARISONS = [*TRAINING, *ENVS, *COLLECTORS, *BUFFERS, *RETURNS, *UPDATES]
