@@ -35,14 +35,7 @@ class Runner:
     """
 
     def __init__(self, env: "EnvBase", policy: Policy | None) -> None:
-        if isinstance(policy, nn.Module) and _takes_tensors(policy):
-            raise TypeError(
-                "A policy takes a TensorDict. Wrap this network in Actor or StochasticActor."
-            )
-        if policy is not None and not callable(policy):
-            raise TypeError(
-                f"A policy is a callable from TensorDict to TensorDict, not {policy!r}."
-            )
+        check_is_policy(policy)
         self.env, self.policy = env, policy
         self.id = next(_RUNNER_IDS)
         self.carried: Leaves = {}  # What the policy last wrote under "next".
@@ -180,6 +173,16 @@ class Runner:
 
     def _carry(self, row: Leaves) -> Leaves:
         return {path[1:]: row[path] for path in row if path[0] == "next"} if self._known else {}
+
+
+def check_is_policy(policy: object) -> None:
+    """Refuse what cannot be a policy. None stands for random actions."""
+    if isinstance(policy, nn.Module) and _takes_tensors(policy):
+        raise TypeError(
+            "A policy takes a TensorDict. Wrap this network in Actor or StochasticActor."
+        )
+    if policy is not None and not callable(policy):
+        raise TypeError(f"A policy is a callable from TensorDict to TensorDict, not {policy!r}.")
 
 
 def _takes_tensors(module: nn.Module) -> bool:

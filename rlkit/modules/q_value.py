@@ -79,7 +79,7 @@ class QValueActor(Operator):
         if atoms is None:
             self._check_output(out, self._group, n, "a value per action")
             return out
-        if n > 1 and out.shape[-2:] == (n, atoms):
+        if n > 1 and out.shape[-1] == atoms and out.shape[-2:-1] == (n,):
             out = out.flatten(-2)
         self._check_output(out, self._group, n * atoms, f"{atoms} atoms for each of {n} actions")
         return out.unflatten(-1, (n, atoms))

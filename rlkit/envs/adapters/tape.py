@@ -19,7 +19,7 @@ from rlkit.envs.adapters.attributes import Attributes, Changes
 from rlkit.envs.arrays import Mask, check_saved_from
 from rlkit.envs.seeds import later_seed
 
-SHORTEST, STEPS_PER_COST = 1000, 4
+SHORTEST, STEPS_PER_COST = 1000, 10
 """Steps before a reset moves the anchor. It is more where the attributes take long to read."""
 
 LONGEST, LARGEST = 1 << 17, 16 << 20

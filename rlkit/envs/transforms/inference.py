@@ -171,7 +171,10 @@ class InferencePolicy(nn.Module):
         for path, slot in self._slots.items():
             setattr(*slot, given[path].clone())
         mask = given[IS_INIT].reshape(batch) if IS_INIT in given else ~mask
-        blank = {p: spec.zero(batch, device=device) for p, spec in self._raw._outcome.items()}
+        blank = {  # Not `spec.zero`, which would fix the batch size of an exported policy.
+            path: torch.zeros(batch + spec.shape, dtype=spec.dtype, device=device)
+            for path, spec in self._raw._outcome.items()
+        }
         stepped = flatten(self.transform.on_step(wrap(blank | raw)))
         return merge(mask, flatten(self.transform.on_reset(wrap(raw), mask)), stepped)
 

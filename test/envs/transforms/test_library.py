@@ -36,6 +36,7 @@ from rlkit.envs import (
 )
 from rlkit.specs import Bounded, Composite
 from rlkit.training import load, save
+from rlkit.training.export import export_policy
 
 VIEW, GRID, LEVEL = ("agents", "view"), ("sensors", "grid"), ("sensors", "level")
 FLAGS = ["done", "terminated", "truncated"]
@@ -223,3 +224,14 @@ def test_a_buffer_stores_bytes_and_delivers_floats(World, run):
     sample = buffer.sample()
     for key in ("pixels", ("next", "pixels")):
         assert sample[key].equal(raw[key][sample["index"]].permute(0, 3, 1, 2) / 255)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["pt2", "onnx"])
+def test_it_is_exported_with_the_policy(wrap, World, reacting, ending, tmp_path):
+    if ending == "onnx":
+        pytest.importorskip("onnxscript")
+    env, file = wrap(World()), tmp_path / f"policy.{ending}"
+    outputs = export_policy(reacting(env), file, env)["outputs"]  # It runs the file and compares.
+    actions = {port["name"] for port in outputs if port["role"] == "action"}
+    assert actions == {"action", "choice", "agents_action"}

@@ -1,0 +1,44 @@
+"""`rlkit export DIR [flags]`."""
+
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from rlkit.recipes import load_policy
+from rlkit.training.export import export_policy
+
+
+def run(arguments: list[str]) -> None:
+    """Parse the flags and export."""
+    tyro.cli(_export, args=arguments, prog="rlkit export")
+
+
+def _export(
+    folder: Path,
+    /,
+    out: Path | None = None,
+    format: Literal["pt2", "onnx"] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write the policy of a run, with its transforms, to one file. The last line is its path.
+
+    Args:
+        folder: A folder that `rlkit train` filled.
+        out: The file, ending in .pt2 or .onnx. By default, policy.pt2 in the folder.
+        format: pt2 for torch.export, or onnx. By default, as the file ends.
+        overwrite: Replace the file if it exists.
+    """
+    out = folder / f"policy.{format or 'pt2'}" if out is None else out
+    if format and out.suffix != f".{format}":
+        raise ValueError(f"--format {format} needs an --out that ends in .{format}, not {out}.")
+    if out.is_file() and not overwrite:
+        raise FileExistsError(f"{out} exists. Pass another --out, or --overwrite.")
+    policy, config = load_policy(folder)
+    with config.make_env(1) as env:
+        description = export_policy(policy, out, env, overwrite=overwrite)
+    for side in ("inputs", "outputs"):
+        for port in description[side]:
+            shape = ", ".join(map(str, ["batch", *port["shape"]]))
+            print(f"{side[:-1]:<7}{port['name']}: {port['dtype']}[{shape}]")
+    print(out)
