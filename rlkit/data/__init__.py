@@ -1,5 +1,7 @@
 """Store transitions, in buffers and datasets, and draw batches from them."""
 
+from rlkit.data._audit.findings import Finding
+from rlkit.data.auditing import audit
 from rlkit.data.batching import minibatches
 from rlkit.data.buffer import ReplayBuffer
 from rlkit.data.datasets import from_episodes, load_dataset, save_dataset
@@ -12,6 +14,7 @@ from rlkit.data.samplers import (
 from rlkit.data.storages import LazyMemmapStorage, LazyTensorStorage, ListStorage
 
 __all__ = [
+    "Finding",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
@@ -20,6 +23,7 @@ __all__ = [
     "ReplayBuffer",
     "SamplerWithoutReplacement",
     "SliceSampler",
+    "audit",
     "from_episodes",
     "load_dataset",
     "minibatches",

@@ -139,8 +139,8 @@ class Episodes:
             leaves.setdefault(EPISODE, starts.cumsum(0) + (self._count - 1))
             self._count, self._ended = self._count + int(starts.sum()), bool(done[-1])
             for path, rows in leaves.items():
-                if not self._warned and (bad := _rows.not_finite(rows)).any():
-                    self._warned, episode = True, leaves[EPISODE][bad][0].tolist()
+                if not self._warned and len(bad := _rows.not_finite(path, rows)):
+                    self._warned, episode = True, leaves[EPISODE][bad[0]].tolist()
                     warnings.warn(
                         f"{show(path)} is not finite in episode {episode}. It is saved as it is, "
                         "and load_dataset will refuse it unless check=False.",

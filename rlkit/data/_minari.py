@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit._extras import require
+from rlkit._extras import installed, missing, require
 from rlkit._keys import show
 from rlkit._tensordicts import Groups, Leaves
 from rlkit.data import _rows
 from rlkit.data._checks import as_array
+from rlkit.data._reading import Reader
 from rlkit.data._sources import Chunks, episode_table, named, unreadable
-from rlkit.data._tables import Reader
 from rlkit.specs import from_gymnasium
 from rlkit.specs.spaces import numpy_dtype
 
@@ -31,6 +31,9 @@ def _minari(module: str = "minari") -> Any:
 def find(path: pathlib.Path) -> pathlib.Path | None:
     """The `data` folder of the dataset that a path or an id stands for, if it is Minari's."""
     if not path.exists() and _ID.fullmatch(name := path.as_posix()):
+        if not installed("minari"):
+            why = missing("A Minari id", "minari", "offline")
+            raise FileNotFoundError(f"There is no file or folder {name}. {why}")
         path = _minari("minari.storage.datasets_root_dir").get_dataset_path(name)
         if not path.exists():
             raise FileNotFoundError(

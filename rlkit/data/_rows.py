@@ -18,6 +18,7 @@ from torch import Tensor
 from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves
 from rlkit.data import _memory
+from rlkit.data._checks import as_array
 from rlkit.data.storages import Layout, layout_of
 
 IS_INIT: Path = ("is_init",)
@@ -71,11 +72,14 @@ def map_file(file: IO[bytes]) -> Any:
     return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NORESERVE)
 
 
-def not_finite(rows: Tensor) -> Tensor:
-    """Which rows hold a NaN or an infinity."""
-    if not rows.is_floating_point() or rows.sum().isfinite():
-        return torch.zeros(len(rows), dtype=torch.bool)
-    return ~rows.isfinite().reshape(len(rows), -1).all(1)
+def not_finite(path: Path, rows: Any) -> np.ndarray:
+    """The numbers of the rows, of a tensor or an array, that hold a NaN or an infinity."""
+    rows = as_array(rows)
+    if rows.dtype.kind not in "fc" or (good := np.isfinite(rows)).all():
+        return np.zeros(0, np.int64)
+    if path[-1] in ("logits", "action_value"):  # There, minus infinity rules an action out.
+        good |= rows == -np.inf
+    return np.flatnonzero(~good.reshape(len(rows), -1).all(1))
 
 
 def check_alike(found: Layout, first: Layout, where: str) -> None:

@@ -16,7 +16,8 @@ from rlkit._extras import require
 from rlkit._tensordicts import Leaves
 from rlkit.data import _rows
 from rlkit.data._checks import as_array
-from rlkit.data._tables import Reader, Table
+from rlkit.data._reading import Reader
+from rlkit.data._tables import Table
 
 Chunks = Iterator[tuple[str, Leaves]]
 

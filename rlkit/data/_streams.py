@@ -31,6 +31,7 @@ class Stream:
     index: Callable[[np.ndarray], np.ndarray]
     """For step numbers, where the user finds them: `[steps, batch dimensions]`."""
     groups: Groups
+    in_buffer: bool = False
     ordered: bool = True
     """Whether a row is known to follow the one before it."""
 
@@ -115,7 +116,10 @@ def _of_buffer(state: Mapping[str, Any]) -> list[Stream]:
                 leaves["next", *pool.path] = pool.take(where, 1)
             return {path: leaf.cpu() for path, leaf in leaves.items()}
 
-        return Stream(len(rows), read, lambda s: slots(s)[:, None], dict(part["groups"]), ordered)
+        def index(steps: np.ndarray) -> np.ndarray:
+            return slots(steps)[:, None]
+
+        return Stream(len(rows), read, index, dict(part["groups"]), in_buffer=True, ordered=ordered)
 
     # The ring knows only the latest number of envs. Its index of episodes, if it keeps one, shows
     # up to which row there was another.

@@ -1,10 +1,8 @@
 """From arrays as people keep them to chunks of transitions."""
 
 import math
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,55 +11,12 @@ import torch
 from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves
 from rlkit.data import _rows
+from rlkit.data._reading import Reader, at_limit, doubt_time_limits, settle_flags
 from rlkit.data._spellings import ROLES, find_roles, under
 
 _MARKS = ("terminated", "truncated", "done", "is_init")
 _RESERVED = {*ROLES, "next"} - {"observation"}
 _ONE_NUMBER = (*_MARKS, "reward", "cost", "episode", "source")
-
-
-def common_limit(lengths: Mapping[int, int]) -> int | None:
-    """The length at which episodes seem to be cut off, given how many have each length.
-
-    That is the longest, if several have it and chance does not explain so many.
-    """
-    longest = max(lengths, default=0)
-    below = max((lengths.get(longest - gap, 0) for gap in (1, 2, 3)), default=0)
-    count = lengths.get(longest, 0)
-    enough = count >= 2 and count == sum(lengths.values()) or count >= 4 + 3 * below  # noqa: RUF021
-    return longest if longest > 1 and enough else None
-
-
-@dataclass
-class Reader:
-    """The options of one load, and what it has met so far."""
-
-    keys: Mapping[str, str]
-    max_episode_steps: int | None
-    check: bool
-    scratch: _rows.Scratch
-    episodes: int = 0
-    unexplained: Counter[int] = field(default_factory=Counter)
-    """The lengths of episodes whose only flag is one like "dones"."""
-    done_name: str = ""
-
-    def judge_dones(self, where: str) -> None:
-        """Ends without a cause count as terminations, but not if they look like a time limit."""
-        if not self.unexplained:
-            return
-        name, limit = self.done_name, common_limit(self.unexplained)
-        problem = f"In {where}, {name!r} does not say whether an episode terminated or was cut off"
-        way_out = f"or keys={{'terminated': {name!r}}} if there was none."
-        if limit and self.check:
-            raise ValueError(
-                f"{problem}, and {self.unexplained[limit]} end after exactly {limit} steps. Pass "
-                f"max_episode_steps={limit} if that was a time limit, {way_out}"
-            )
-        warnings.warn(
-            f"{problem}, so they count as terminated. Pass max_episode_steps= if there was a "
-            f"time limit, {way_out}",
-            stacklevel=4,
-        )
 
 
 @dataclass
@@ -92,7 +47,6 @@ class Table:
         typed: bool = False,
     ) -> None:
         self.reader, self.where, self.single, self.typed = reader, where, single, typed
-        self.ends: np.ndarray | None = None
         self.columns: list[Column] = []
         for role, spelled in find_roles(names, reader.keys, where).items():
             first, *others = (self._open(role, name, names, fetch) for name in spelled)
@@ -173,92 +127,50 @@ class Table:
         }
 
     def _locate(self, row: int, *, with_finals: bool = False) -> str:
-        if self.single or self.ends is None:
+        if self.single:
             return f"row {row}"
         ends = self.ends + np.arange(1, len(self.ends) + 1) * with_finals
         return f"row {row} (episode {np.searchsorted(ends, row)})"
 
-    def _flag(self, role: str) -> np.ndarray | None:
-        for column in self._of(role):
-            values = np.asarray(column.array[:]).reshape(-1)
-            if len(bad := np.flatnonzero((values != 0) & (values != 1))):
-                raise ValueError(
-                    f"{self.where} has {values[bad[0]]} in {column.name!r} at row {bad[0]}, but a "
-                    "flag is 0 or 1."
-                )
-            return values.astype(bool)
-        return None
+    def _flag(self, column: Column) -> np.ndarray:
+        values = np.asarray(column.array[:]).reshape(-1)
+        if len(bad := np.flatnonzero((values != 0) & (values != 1))):
+            raise ValueError(
+                f"{self.where} has {values[bad[0]]} in {column.name!r} at row {bad[0]}, but a flag "
+                "is 0 or 1."
+            )
+        return values.astype(bool)
 
     def _find_ends(self) -> None:
         """Set `terminated`, `done` and `ends`. An end is terminal only if a flag says so."""
-        reader, never = self.reader, np.zeros(self.steps, bool)
-        terminated, truncated, flagged, starts = map(self._flag, _MARKS)
-        vague = flagged is not None and terminated is None and truncated is None
-        timed = truncated is not None or flagged is not None or reader.max_episode_steps
-        if flagged is not None and terminated is None:
-            # "dones" is a word for terminations unless it also covers the time limits.
-            covers = truncated is not None and not (truncated & ~flagged).any()
-            terminated = flagged & ~truncated if covers else flagged  # type: ignore[operator]
-        elif flagged is not None and truncated is not None and terminated is not None:
-            odd = np.flatnonzero(flagged != (terminated | truncated))
-            if len(odd) and (flagged != terminated).any():
-                done, *others = (self._of(role)[0].name for role in ("done", *_MARKS[:2]))
-                raise ValueError(
-                    f"{self.where} has {done!r} that disagrees with {others[0]!r} and "
-                    f"{others[1]!r} at row {odd[0]}. Correct it, or leave one of them out."
-                )
-        done = never.copy()
-        for flag in (terminated, truncated, flagged):
-            done |= never if flag is None else flag
-        if starts is not None:
-            done[:-1] |= starts[1:]
+        flags = {role: self._flag(column) for role in _MARKS for column in self._of(role)}
+        names = {column.role: column.name for column in self.columns}
+        terminated, done = settle_flags(flags, names, self.steps, self.where)
         for column in self._of("episode", "source"):
             ids = np.asarray(column.array[:]).reshape(-1)
             done[:-1] |= ids[:-1] != ids[1:]
-        marked = starts is not None or self._of("episode")
-        if self.single and done[:-1].any():
+        limit, observed = self.reader.max_episode_steps, self._of("observation")[0].array.shape[0]
+        if self.single and (done[:-1].any() or self.steps > (limit or self.steps)):
             raise ValueError(
-                f"{self.where} is marked as ended at row {done.argmax()}, but has {self.steps} "
-                "steps. Split it there."
+                f"{self.where} has {self.steps} steps, but its flags or max_episode_steps end it "
+                f"at row {done.argmax() if done[:-1].any() else (limit or 0) - 1}. Split it there."
             )
-        if not self.single and truncated is None and not marked:
-            if self._of("next_observation"):
+        if not (self.single or names.keys() & {"truncated", "is_init", "episode"}):
+            if "next_observation" in names:
                 done[:-1] |= self._jumps()
-            elif not timed and self._of("observation")[0].array.shape[0] == self.steps:
-                self._doubt_time_limits(terminated is not None)
+            elif not (limit or "done" in names or observed > self.steps):
+                doubt_time_limits(self.where, has_terminals="terminated" in names)
         done[-1] = True
-        terminated = never if terminated is None else terminated
-        if limit := reader.max_episode_steps:
-            ends = np.flatnonzero(done)
-            ages = np.arange(1, self.steps + 1) - np.repeat(
-                np.append(0, ends[:-1] + 1), np.diff(ends, prepend=-1)
-            )
-            if self.single and self.steps > limit:
-                raise ValueError(
-                    f"{self.where} has {self.steps} steps, but max_episode_steps is {limit}."
-                )
-            done |= ages % limit == 0
-            if truncated is None:  # Such files often flag a time limit as terminal.
-                terminated = terminated & (ages % limit != 0)
+        if limit:
+            late = at_limit(done, limit)
+            done |= late
+            if "truncated" not in names:  # Such files often flag a time limit as terminal.
+                terminated &= ~late
         self.terminated, self.done, self.ends = terminated, done, np.flatnonzero(done)
-        if vague and not limit:
-            reader.done_name = self._of("done")[0].name
+        if not limit and flags.keys() - {"is_init"} == {"done"}:
+            self.reader.done_name = names["done"]
             lengths = np.diff(self.ends, prepend=-1)[terminated[self.ends]]
-            reader.unexplained.update(lengths.tolist())
-
-    def _doubt_time_limits(self, has_terminals: bool) -> None:
-        if not has_terminals:
-            raise ValueError(
-                f"{self.where} does not say where its episodes end: it has no flags, such as "
-                "'terminals' and 'timeouts', and no next observations. Name a flag with keys=, "
-                "or pass max_episode_steps=."
-            )
-        warnings.warn(
-            f"{self.where} has neither timeouts nor next observations, so an episode that hit a "
-            "time limit cannot be told from the next one. If there was a limit, pass "
-            "max_episode_steps=.",
-            stacklevel=6,
-        )
+            self.reader.unexplained.update(lengths.tolist())
 
     def _pairs(self) -> list[tuple[Column, Column]]:
         """Each observation with its next observation, if there are such."""
@@ -289,7 +201,6 @@ class Table:
         return jumps
 
     def _check_observations(self) -> None:
-        assert self.ends is not None
         self.paired, first = bool(self._pairs()), self._of("observation")[0]
         self.with_finals = first.array.shape[0] == self.steps + len(self.ends)
         for column in self._of("observation"):
@@ -335,19 +246,20 @@ class Table:
 
     def chunks(self) -> Iterator[tuple[str, Leaves]]:
         """The transitions, each chunk with the words for its origin."""
-        assert self.ends is not None
         stored = [c for c in self.columns if c.role not in (*_MARKS, "episode")]
         for start, stop in _rows.spans(self.steps, _rows.row_bytes(c.array for c in stored)):
             rows = np.arange(start, stop)
             done, terminated = self.done[start:stop], self.terminated[start:stop]
-            first, index, step, keep = start, rows - start, 1, slice(None)
+            first, index = start, rows - start
+            step: Any = 1
+            keep: Any = slice(None)
             if self.with_finals:
                 index = rows + np.searchsorted(self.ends, rows)
                 first, index = index[0], index - index[0]
             elif not self.paired:
                 # The observation after an episode's last step is lost. A terminal step needs none
                 # and keeps its own. Any other is left out, and the step before it is truncated.
-                step, keep = ~done, np.flatnonzero(~done | terminated)  # type: ignore[assignment]
+                step, keep = ~done, np.flatnonzero(~done | terminated)
                 following = np.minimum(rows + 1, self.steps - 1)
                 done = done | (self.done[following] & ~self.terminated[following])
             arrays: dict[Path, np.ndarray] = {}

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rlkit._keys import show
@@ -15,8 +14,8 @@ from rlkit._tensordicts import build, flatten
 from rlkit.data import _dataset_format, _minari, _rows, _sources
 from rlkit.data._checks import positive
 from rlkit.data._episodes import Episodes
+from rlkit.data._reading import Reader
 from rlkit.data._streams import of_tensordict, streams_of
-from rlkit.data._tables import Reader
 from rlkit.data.buffer import ReplayBuffer
 
 _FORMATS = "a folder from save_dataset, a Minari folder or id, an HDF5 file or a .npz file"
@@ -40,7 +39,7 @@ def load_dataset(
         keys: Which entry plays a role, as in `{"terminated": "dones"}`, where its name does not
             settle that. Any other role keeps an entry at the root: `{"goal": "infos/goal"}`.
         max_episode_steps: The time limit, for a file that does not mark it.
-        check: Verify checksums and refuse values that are not finite, in one pass over the data.
+        check: Verify checksums and refuse values that are not finite. That reads all the data.
         scratch_dir: Where a converted dataset goes if it needs over half of the free memory.
     """
     source = pathlib.Path(path).expanduser()
@@ -182,8 +181,8 @@ def _gather(chunks: _sources.Chunks, reader: Reader, where: str) -> TensorDict:
 def _check_finite(data: TensorDict, source: pathlib.Path) -> None:
     for path, column in flatten(data).items():
         for start, stop in _rows.spans(len(column), _rows.row_bytes([column])):
-            if (bad := _rows.not_finite(column[start:stop])).any():
-                row = start + int(torch.nonzero(bad)[0])
+            if len(bad := _rows.not_finite(path, column[start:stop])):
+                row = start + int(bad[0])
                 raise ValueError(
                     f"{source} has a NaN or an infinity in {show(path)} at row {row} (episode "
                     f"{data[_rows.EPISODE][row].tolist()}). Pass check=False to load it anyway, "
