@@ -80,13 +80,30 @@ def test_answers_can_be_taken_as_they_come(pool, tmp_path):
 
     pool.send(0, "run", wait_for, tmp_path / "go")
     pool.send(1, "run", str, "early")
-    with pytest.raises(RuntimeError, match="last answer of worker 0"):
-        pool.send(0, "run", str)
     assert pool.ready() == [1]
     assert pool.receive([1]) == ["early"]
     (tmp_path / "go").touch()
     assert pool.receive(pool.ready()) == ["late"]
     assert pool.ready() == []
+
+
+def test_commands_queue_up_in_order_whatever_their_size(pool):
+    messages = [bytes([i % 256]) * size for i, size in enumerate([2**21] * 3 + [1] * 1000)]
+    for message in messages:
+        pool.send(0, "run", bytes, message)
+    arrays = pool.send_memory(0, "attach", {"rows": ((1,), np.int64)})
+    pool.send(0, "write", 0)
+    assert [pool.receive([0])[0] for _ in range(len(messages) + 2)] == [*messages, None, None]
+    assert arrays["rows"].tolist() == [1]
+
+
+def test_the_timeout_is_for_each_queued_command():
+    with closing(Pool([Servant], start_method="fork", timeout=1)) as pool:
+        for seconds in (0.4, 0.4, 0.4, 600):
+            pool.send(0, "run", time.sleep, seconds)
+        assert [pool.receive([0]) for _ in range(3)] == [[None]] * 3
+        with pytest.raises(TimeoutError):
+            pool.receive([0])
 
 
 def test_errors_keep_their_type_where_they_can_and_the_pool_carries_on(pool):

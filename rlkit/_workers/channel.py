@@ -14,6 +14,8 @@ from typing import Any
 import cloudpickle
 
 _HEADER = struct.Struct("<Q56p")  # The length of the body, and the subject.
+SMALL = 4096
+"""Bytes that fit any system's buffer, so that sending them needs nobody to read."""
 
 Classes = dict[int, type]
 """Classes that both ends have, by their id in the parent."""
@@ -39,10 +41,13 @@ class Channel:
 
     def send(self, subject: str, body: bytes = b"") -> None:
         """Send one message."""
-        self.socket.sendall(_HEADER.pack(len(body), subject.encode()))
-        if body:
-            with self._limited():
-                self.socket.sendall(body)
+        header = _HEADER.pack(len(body), subject.encode())
+        if len(body) <= SMALL:
+            self.socket.sendall(header + body)
+            return
+        self.socket.sendall(header)
+        with self._limited():
+            self.socket.sendall(body)
 
     def receive(self) -> tuple[str, bytes]:
         """Wait for one message. Raises `EOFError` or `OSError` if the other end has gone."""

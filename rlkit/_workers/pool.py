@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rlkit._workers.channel import Channel, all_classes, dumps
+from rlkit._workers.channel import SMALL, Channel, all_classes, dumps
 from rlkit._workers.serve import ERROR, NOWHERE, SHARE, START, Builder, serve
 from rlkit._workers.shared import Layout, SharedArrays
 from rlkit._workers.supervisor import DEFAULT_START_METHOD, GRACE, START_METHODS, Supervisor
@@ -53,8 +53,9 @@ class Pool:
         parcels = [(b"", known) if forked else _pack(builder) for builder in builders]
         self._names = [f"worker {i}" + (f" ({labels[i]})" if labels else "") for i in range(n)]
         self._item = item
-        self._due: dict[int, float] = {}  # When each unanswered command was sent.
-        self._answers: dict[int, tuple[str, bytes]] = {}
+        self._due: dict[int, float] = {}  # When each busy worker began its command.
+        self._queued: list[list[int]] = [[] for _ in range(n)]  # The sizes of those behind it.
+        self._answers: dict[int, list[tuple[str, bytes]]] = {}
         self._torn = False  # Whether a message is in transit, or not yet accounted for.
         self._why_closed = ""
 
@@ -124,27 +125,36 @@ class Pool:
         return memory.arrays
 
     def send(self, index: int, method: str, *args: Any) -> None:
-        """Start a method in a worker whose last answer has been received."""
-        self._check_open()
-        if index in self._due or index in self._answers:
-            raise RuntimeError(f"Receive the last answer of {self._names[index]} first.")
+        """Start a method in a worker, after those that it was sent before."""
+        self.check_open()
         self._post(index, method, self._encode(index, method, args) if args else b"")
+
+    def send_memory(self, index: int, method: str, layout: Layout) -> dict[Any, NDArray[Any]]:
+        """Make shared arrays, and `send` them to a method in one worker."""
+        self.check_open()
+        with closing(SharedArrays(layout)) as memory:
+            self._post(index, SHARE, self._channels[index].dumps((method, layout)), memory)
+        return memory.arrays
 
     def ready(self) -> list[int]:
         """Wait until there are answers to `receive`, and list their workers, oldest first."""
-        self._check_open()
+        self.check_open()
         while self._due and not self._answers:
             self._wait()
         return list(self._answers)
 
     def receive(self, workers: Sequence[int]) -> list[Any]:
-        """Wait for the answers of all these workers. If any is an error, raise the first."""
-        self._check_open()
-        while not self._due.keys().isdisjoint(workers):
+        """Wait for the next answer of each of these workers, and raise the first error."""
+        self.check_open()
+        wanted = set(workers)
+        while not wanted <= self._answers.keys():
             self._wait()
         answers = [self._answers.pop(index) for index in workers]
+        self._answers.update(
+            {i: own[1:] for i, own in zip(workers, answers, strict=True) if own[1:]}
+        )
         results = []
-        for index, (subject, body) in zip(workers, answers, strict=True):
+        for index, ((subject, body), *_) in zip(workers, answers, strict=True):
             if subject == ERROR:
                 raise self._remote_error(index, body)
             results.append(self._channels[index].loads(body) if body else None)
@@ -152,7 +162,7 @@ class Pool:
 
     def settle(self) -> None:
         """Wait until all workers are idle, and discard the answers that nobody has received."""
-        self._check_open()
+        self.check_open()
         while self._due:
             self._wait()
         self._answers.clear()
@@ -169,7 +179,8 @@ class Pool:
                 stacklevel=2,
             )
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
+        """Raise unless the workers can be used."""
         if self._torn:
             self._stop("a message to or from them was interrupted")
         if not self._finalizer.alive:
@@ -195,9 +206,15 @@ class Pool:
     def _post(
         self, index: int, subject: str, body: bytes, memory: SharedArrays | None = None
     ) -> None:
-        channel = self._channels[index]
+        channel, queued, size = self._channels[index], self._queued[index], len(body) + 64
+        # A worker reads nothing while it answers, so two large messages would wait for each other.
+        while index in self._due and sum(queued) + size > SMALL:
+            self._wait()
         self._torn = True
-        self._due[index] = time.monotonic()
+        if index in self._due:
+            queued.append(size)
+        else:
+            self._due[index] = time.monotonic()
         try:
             channel.send(subject, body)
             if memory is not None:
@@ -208,8 +225,8 @@ class Pool:
 
     def _wait(self) -> None:
         """Sleep until a worker answers, dies or runs out of time, or for half a second."""
-        oldest = next(iter(self._due))
-        left = self._due[oldest] + self._timeout - time.monotonic()
+        oldest, began = next(iter(self._due.items()))
+        left = began + self._timeout - time.monotonic()
         events = self._selector.select(min(left, 0.5))  # Ctrl-C does not end a wait on Windows.
         self._torn = True
         for key, _ in events:
@@ -217,11 +234,14 @@ class Pool:
             if index not in self._due:  # Only a death is announced unasked.
                 self._fail(index)
             try:
-                self._answers[index] = self._channels[index].receive()
+                self._answers.setdefault(index, []).append(self._channels[index].receive())
             except (EOFError, ConnectionError, TimeoutError) as error:
                 self._fail(index, hung=isinstance(error, TimeoutError))
             del self._due[index]
-        if left <= 0 and oldest in self._due:
+            if self._queued[index]:
+                del self._queued[index][0]
+                self._due[index] = time.monotonic()
+        if left <= 0 and self._due.get(oldest) == began:
             self._fail(oldest, hung=True)
         self._torn = False
 

@@ -7,14 +7,19 @@ import shutil
 import socket
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Layout = Mapping[Any, tuple[tuple[int, ...], Any]]
 """The shape and dtype of each array."""
+
+TensorLayout = dict[Any, tuple[tuple[int, ...], torch.dtype]]
+"""The shape and dtype of each tensor."""
 
 _FOLDER = "/dev/shm"
 _ALIGNMENT = 64
@@ -59,6 +64,31 @@ def receive(connection: socket.socket, layout: Layout) -> dict[Any, NDArray[Any]
         return _carve(mmap.mmap(descriptor, size), layout)
     finally:
         os.close(descriptor)
+
+
+def tensor_layout(tensors: Mapping[Any, torch.Tensor]) -> TensorLayout:
+    """What `as_slots` needs to make room for these tensors."""
+    return {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in tensors.items()}
+
+
+def slots_layout(layout: TensorLayout, slots: int) -> Layout:
+    """Arrays of bytes, since NumPy lacks some dtypes, for `slots` sets of tensors."""
+    return {
+        None: ((), np.uint8),  # Memory of no size cannot be mapped.
+        **{
+            (key, shape, dtype): ((slots, max(1, math.prod(shape)) * dtype.itemsize), np.uint8)
+            for key, (shape, dtype) in layout.items()
+        },
+    }
+
+
+def as_slots(arrays: Mapping[Any, NDArray[Any]]) -> dict[int, dict[Any, torch.Tensor]]:
+    """The sets of tensors in arrays of a `slots_layout`, by number. Any that is absent is empty."""
+    slots: dict[int, dict[Any, torch.Tensor]] = defaultdict(dict)
+    for key, shape, dtype in filter(None, arrays):
+        for slot, row in enumerate(arrays[key, shape, dtype]):
+            slots[slot][key] = torch.from_numpy(row).view(dtype)[: math.prod(shape)].view(shape)
+    return slots
 
 
 def _reserve(size: int) -> int:
