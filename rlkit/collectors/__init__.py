@@ -2,5 +2,6 @@
 
 from rlkit.collectors.collector import Collector
 from rlkit.collectors.evaluation import evaluate
+from rlkit.collectors.multi import MultiCollector
 
-__all__ = ["Collector", "evaluate"]
+__all__ = ["Collector", "MultiCollector", "evaluate"]
