@@ -5,6 +5,7 @@ from rlkit.data.auditing import audit
 from rlkit.data.batching import minibatches
 from rlkit.data.buffer import ReplayBuffer
 from rlkit.data.datasets import from_episodes, load_dataset, save_dataset
+from rlkit.data.drawing import random_batches
 from rlkit.data.samplers import (
     PrioritizedSampler,
     RandomSampler,
@@ -27,5 +28,6 @@ __all__ = [
     "from_episodes",
     "load_dataset",
     "minibatches",
+    "random_batches",
     "save_dataset",
 ]

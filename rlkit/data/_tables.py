@@ -282,7 +282,7 @@ class Table:
                 yield (
                     self.where,
                     {
-                        path: torch.from_numpy(np.require(arrays[path], requirements="CW"))
+                        path: torch.from_numpy(np.require(arrays[path], None, ["C", "W"]))
                         for path in sorted(arrays)
                     },
                 )

@@ -118,7 +118,9 @@ def _check_alike(sources: list[_Source]) -> None:
         with source.config.make_env(1) as env:
             step = flatten(_raw(env, env.fake_tensordict())[0])
             entries = {show(p): f"{v.dtype} of shape {tuple(v.shape)}" for p, v in step.items()}
-            return {"the env": source.config.env, **entries, "the action": str(env.action_spec)}
+            entries["the action"] = str(env.action_spec)
+        limit = getattr(source.config, "speed_limit", None)  # It decides what a cost means.
+        return {"the env": source.config.env, "speed_limit": str(limit), **entries}
 
     first, *others = map(describe, sources)
     for source, other in zip(sources[1:], others, strict=True):
@@ -152,13 +154,13 @@ def _episodes(env: EnvBase, source: _Source) -> Iterator[TensorDict]:
     for batch in Collector(env, source.policy, frames_per_batch=steps * env.batch_size.numel()):
         ids, batch = batch["collector", "traj_ids"].cpu().view(-1), _raw(env, batch).reshape(-1)
         numbers, lengths = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
-        for number, piece in zip(numbers, batch.split(lengths), strict=True):
-            waiting.setdefault(number, []).append(piece)
+        for number, part in zip(numbers, batch.split(lengths), strict=True):
+            waiting.setdefault(number, []).append(part)
         frame_bytes = batch.bytes() // len(batch)
         held += len(batch)
         crowded = held * frame_bytes > _HELD_BYTES  # Endless episodes are cut to make room.
         for number in sorted(waiting):
-            piece = torch.cat(waiting.pop(number))[:left]  # type: ignore[arg-type]
+            piece: Any = TensorDict.cat(waiting.pop(number))[:left]
             left, held = left - len(piece), held - len(piece)
             if number != current:
                 totals = {} if piece["is_init"][0] else None

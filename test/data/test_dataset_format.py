@@ -26,6 +26,7 @@ from rlkit.data import (
     from_episodes,
     load_dataset,
     minibatches,
+    random_batches,
     save_dataset,
 )
 from rlkit.specs import Composite, Unbounded
@@ -150,6 +151,24 @@ def test_a_dataset_goes_straight_into_buffers_and_minibatches():
         buffer.extend(data)
         assert buffer.sample()["observation"][..., 0].tolist() == [[0, 1]] * 4
     assert sorted(torch.cat(list(minibatches(data, 2)))["observation"][:, 0]) == [0, 1, 10]
+
+
+def test_random_batches_are_the_rows_that_indexing_gives():
+    data = load_dataset(FIXTURE)
+    data["team"] = TensorDict(x=torch.rand(3, 2, 4).bfloat16(), batch_size=[3, 2])
+    for generator in (None, torch.Generator()):
+        batches, seed = random_batches(data, 9, generator=generator), torch.manual_seed
+        (seed if generator is None else generator.manual_seed)(100)
+        drawn = [next(batches) for _ in range(2)]
+        torch.manual_seed(100)
+        for batch in drawn:
+            assert (batch == data[torch.randint(3, (9,))]).all()
+            assert batch["team"].batch_size == (9, 2)
+            batch["observation"].zero_()
+    assert column(data, "observation") == [0, 1, 10]
+    for odd in (data[:0], data[None], data.to_dict(), data.clone().set("note", "text")):
+        with pytest.raises((TypeError, ValueError), match="random_batches"):
+            random_batches(odd, 2)
 
 
 def test_nothing_is_overwritten(tmp_path):

@@ -59,7 +59,7 @@ class Flags:
         """Check a window."""
 
         def add(path: Path, wrong: np.ndarray, message: str, shift: int = 0) -> None:
-            steps = window.steps(wrong if wrong.ndim == 1 else wrong.any(1)) + shift
+            steps = window.steps(wrong if wrong.ndim == 1 else wrong.max(1)) + shift
             self.report.add("flags", path, message, window.stream, steps)
 
         paths = [p for p in window.arrays if p == IS_INIT or (p[0] == "next" and p[-1] in FLAGS)]

@@ -1,0 +1,52 @@
+"""Random rows of a dataset, for offline updates."""
+
+from collections.abc import Iterator
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from rlkit._keys import show
+from rlkit._tensordicts import build, groups_of
+from rlkit.data._checks import positive
+from rlkit.data._columns import whole
+from rlkit.data._memory import Block
+
+
+def random_batches(
+    data: TensorDictBase, size: int, *, generator: torch.Generator | None = None
+) -> Iterator[TensorDict]:
+    """Yield `data[torch.randint(len(data), (size,))]` without end, but faster.
+
+    Only the drawn rows are read, so `data` may be a mapped dataset that is larger than RAM.
+
+    >>> data = TensorDict(reward=torch.zeros(1000, 1), batch_size=[1000])
+    >>> next(random_batches(data, 256)).batch_size
+    torch.Size([256])
+    """
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"random_batches needs a TensorDict, but got {type(data).__name__}.")
+    if data.ndim != 1 or not len(data):
+        raise ValueError(
+            f"random_batches needs a flat batch with rows, but its size is {tuple(data.shape)}. "
+            "Flatten a rollout with data.reshape(-1)."
+        )
+    blocks = {}
+    for path, leaf in whole(data).items():
+        if not isinstance(leaf, Tensor):
+            raise TypeError(
+                f"{show(path)} is a {type(leaf).__name__}, but random_batches holds tensors only. "
+                "Leave it out with data.exclude(...)."
+            )
+        blocks[path] = Block(leaf.contiguous())  # Numpy would copy any other for each draw.
+    rows, shape = len(data), torch.Size([positive("size", size)])
+    groups, device = groups_of(data), data.device
+    where = "cpu" if generator is None else generator.device
+
+    def batches() -> Iterator[TensorDict]:
+        while True:
+            drawn = torch.randint(rows, shape, generator=generator, device=where).numpy(force=True)
+            leaves = {path: block.take(drawn) for path, block in blocks.items()}
+            yield build(leaves, shape, groups, device)
+
+    return batches()
