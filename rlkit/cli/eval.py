@@ -7,7 +7,7 @@ import tyro
 
 from rlkit.envs.make import Backend
 from rlkit.recipes import load_policy
-from rlkit.training.run import score
+from rlkit.training.scores import score
 
 
 def run(arguments: list[str]) -> None:

@@ -1,9 +1,14 @@
 """`rlkit train ALGO ENV [flags]`."""
 
+import argparse
+import os
+from pathlib import Path
+
 import tyro
 
 from rlkit.recipes import ALGORITHMS
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.registry import find_recipe, read_config
+from rlkit.training import RunConfig
 
 _USAGE = f"rlkit train ALGO ENV [flags], where ALGO is one of {', '.join(ALGORITHMS)}"
 
@@ -25,11 +30,13 @@ def run(arguments: list[str]) -> None:
         env = "ENV"
     else:
         raise ValueError(f"Name an env after the algorithm: rlkit train {algorithm} CartPole-v1.")
-    default = recipe.defaults(env)
+    default = _resumed(algorithm, env, flags) or recipe.defaults(env)
     config = tyro.cli(
         recipe.Config, default=default, args=flags, prog=f"rlkit train {algorithm} {env}"
     )
     summary = recipe.train(config)
+    if "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0":
+        return
     mode = (
         f"after {summary['compile_seconds']:.1f} s of compiling"
         if summary["compiled"]
@@ -39,3 +46,21 @@ def run(arguments: list[str]) -> None:
     print(f"Trained for {summary[unit]:,} {unit} in {summary['train_seconds']:.1f} s, {mode}.")
     print(f"The policy, the metrics and curve.png are in {summary['out']}")
     print(f"Mean return of {summary['eval_episodes']} episodes: {summary['eval_return']:.2f}")
+
+
+def _resumed(algorithm: str, env: str, flags: list[str]) -> RunConfig | None:
+    """The settings of the run that the flags ask to resume, if it has been started."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--resume", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--out", nargs="?")
+    parser.add_argument("--device", nargs="?")  # The run's own may not exist on this machine.
+    given, _ = parser.parse_known_args(flags)
+    if not (given.resume and given.out and Path(given.out, "config.json").exists()):
+        return None
+    config = read_config(Path(given.out), **({"device": given.device} if given.device else {}))
+    if (config.algorithm, config.env) != (algorithm, env):
+        raise ValueError(
+            f"The run in {given.out} has the algorithm {config.algorithm} and the env "
+            f"{config.env}, not {algorithm} and {env}. Name those, or choose another --out."
+        )
+    return config

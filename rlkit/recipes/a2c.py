@@ -14,6 +14,7 @@ class Config(OnPolicyConfig):
     """A2C: one update for each short rollout. The defaults depend on the env."""
 
     algorithm = "a2c"
+    data_parallel = True
 
     num_envs: int = 16
     steps: int = 5

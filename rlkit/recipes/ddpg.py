@@ -17,6 +17,7 @@ class Config(OffPolicyConfig):
     """DDPG. The defaults depend on the env."""
 
     algorithm = "ddpg"
+    data_parallel = True
     action_kinds = ("continuous",)
     may_be_zero = (*OffPolicyConfig.may_be_zero, "sigma")
 

@@ -18,6 +18,7 @@ class Config(OffPolicyConfig):
     """DQN. The defaults depend on the env."""
 
     algorithm = "dqn"
+    data_parallel = True
     action_kinds = ("discrete",)
     may_be_zero = (*OffPolicyConfig.may_be_zero, "eps_end")
     signed = ("v_min", "v_max")
@@ -64,6 +65,7 @@ _TUNED: dict[str, dict[str, Any]] = {
         "steps": 4, "lr": 1e-4, "anneal_lr": False, "adam_eps": 1.5e-4, "random_frames": 80_000,
         "updates_per_frame": 0.25, "batch_size": 32, "n_step": 3, "target_period": 2000,
         "eps_end": 0.01, "eps_fraction": 0.1, "loss_function": "smooth_l1", "num_quantiles": 200,
+        "save_buffer": False,
     },
     # A small network and a short schedule, for a CPU.
     "Pong": {

@@ -1,5 +1,6 @@
 """What DQN, DDPG, TD3, SAC and REDQ share: settings, and the loop around a replay buffer."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from rlkit.objectives import SoftUpdate
 from rlkit.recipes.networks import is_image
 from rlkit.recipes.online import OnlineConfig, observed
 from rlkit.specs import Bounded, Categorical
-from rlkit.training import Run
+from rlkit.training import Run, world_size
 
 
 @dataclass(kw_only=True)
@@ -45,8 +46,15 @@ class OffPolicyConfig(OnlineConfig):
     """Replay transitions by their TD error, with β rising from 0.4 to 1."""
     tau: float = 0.005
     """The share of the way that target networks move after an update."""
-    save_buffer: bool = False
-    """Put the replay buffer into the checkpoint."""
+    save_buffer: bool = True
+    """Keep the replay buffer in the checkpoint of the finished run, so that it can be extended."""
+
+    def check_longer(self) -> None:
+        if not self.save_buffer:
+            raise ValueError(
+                "This run was started with save_buffer off, so its replay buffer ends with it "
+                "and frames cannot be raised. Start a longer run in another folder."
+            )
 
     def make_training_env(self) -> EnvBase:
         env = super().make_training_env()
@@ -65,7 +73,8 @@ class OffPolicyConfig(OnlineConfig):
         return env
 
     def make_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Collector:
-        return super().make_collector(env, policy, init_random_frames=self.random_frames, **options)
+        random_frames = math.ceil(self.random_frames / world_size())
+        return super().make_collector(env, policy, init_random_frames=random_frames, **options)
 
     def make_critic(self, env: EnvBase, **options: Any) -> ValueOperator:
         """Q of a continuous action, or of every discrete one. `options` go to `make_network`."""
@@ -78,8 +87,11 @@ class OffPolicyConfig(OnlineConfig):
 
     def make_buffer(self, env: EnvBase) -> ReplayBuffer:
         """A buffer that gives n-step samples, and keeps each frame of an image once."""
+        needed = self.frames + self.num_envs * self.steps  # Unless the run is extended.
         return ReplayBuffer(
-            LazyTensorStorage(min(self.buffer_size, self.frames + self.num_envs * self.steps)),
+            LazyTensorStorage(
+                self.buffer_size if self.save_buffer else min(self.buffer_size, needed)
+            ),
             PrioritizedSampler() if self.prioritized else None,
             self.batch_size,
             n_step=self.n_step,
@@ -115,21 +127,23 @@ def learn_from_replay(
     learner = config.make_learner(loss, target_updater=updater)
     outcome = [*observed(env), ("reward",), ("done",), ("terminated",)]
     stored = [*observed(env), "action", "is_init", *[("next", *key) for key in outcome]]
+    ranks = world_size()
 
     with config.make_buffer(env) as buffer:
-        saved = {"buffer": buffer} if config.save_buffer else {}
-        for batch in run.batches(collector, learner, **saved):
+        for batch in run.batches(collector, learner, buffer=buffer):
             buffer.extend(batch.select(*stored))
             if exploration is not None:
-                exploration.step(batch.numel())
+                exploration.step(batch.numel() * ranks)
             if isinstance(buffer.sampler, PrioritizedSampler):
                 buffer.sampler.beta = 1 - 0.6 * run.remaining
             config.schedule_lr(learner, run.remaining)
-            due = int((collector.frames - config.random_frames) * config.updates_per_frame)
+            due = int((collector.frames - config.random_frames / ranks) * config.updates_per_frame)
             for _ in range(due - learner.updates):
                 sample = buffer.sample()
                 outputs = learner.step(sample)
                 if config.prioritized:
                     buffer.update_priority(sample["index"], outputs["td_error"])
                 run.log(outputs)
+        if not config.save_buffer:
+            run.drop("buffer")
         return run.finish()

@@ -1,5 +1,6 @@
 """The settings that the single-agent online recipes share, and the parts that they describe."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
@@ -12,7 +13,7 @@ from rlkit.collectors import Collector
 from rlkit.envs import EnvBase, MapTransform, RewardClipping, RewardSum, Transform, TransformedEnv
 from rlkit.recipes.networks import make_network
 from rlkit.specs import Spec
-from rlkit.training import Learner, RunConfig
+from rlkit.training import DataParallelLearner, Learner, RunConfig, world_size
 
 _ATARI: dict[str, Any] = {
     "frames": 10_000_000, "num_envs": 8, "hidden_sizes": (512,), "activation": "relu",
@@ -89,7 +90,7 @@ class OnlineConfig(RunConfig):
         """The seeded env, with its transforms."""
         raw = self.make_env(self.num_envs, training=True)
         env = TransformedEnv(raw, *self.make_transforms(raw))
-        env.set_seed(self.seed)
+        env.set_seed(self.rank_seed)
         return env
 
     def make_transforms(self, env: EnvBase) -> list[Transform]:
@@ -113,16 +114,16 @@ class OnlineConfig(RunConfig):
             env,
             policy.to(self.device),
             frames_per_batch=self.num_envs * self.steps,
-            total_frames=self.frames,
+            total_frames=math.ceil(self.frames / world_size()),
             compile=self.compile,
             **options,
         )
 
     def make_learner(self, loss: nn.Module, **options: Any) -> Learner:
-        """A learner that minimises `loss` with Adam."""
+        """A learner that minimises `loss` with Adam, together with any other ranks."""
         adam = torch.optim.Adam(loss.to(self.device).parameters(), self.lr, eps=self.adam_eps)
         options = {"max_grad_norm": self.max_grad_norm, "compile": self.compile, **options}
-        return Learner(loss, adam, **options)
+        return (DataParallelLearner if world_size() > 1 else Learner)(loss, adam, **options)
 
     def schedule_lr(self, learner: Learner, remaining: float) -> None:
         """Set the learning rate for the moment when that share of the run remains."""

@@ -11,7 +11,7 @@ from rlkit.modules import GRUModule, LSTMModule
 from rlkit.objectives import GAE, ClipPPOLoss
 from rlkit.recipes import OnPolicyConfig, observed
 from rlkit.specs import Unbounded
-from rlkit.training import Run
+from rlkit.training import Run, pool_advantages
 
 
 @dataclass(kw_only=True)
@@ -19,6 +19,7 @@ class Config(OnPolicyConfig):
     """PPO. The defaults depend on the env."""
 
     algorithm = "ppo"
+    data_parallel = True
 
     steps: int = 256
     epochs: int = 10
@@ -114,6 +115,7 @@ def train(config: Config) -> dict[str, Any]:
             if config.anneal_clip:
                 loss.clip_epsilon.fill_(config.clip_epsilon * run.remaining)
             for _ in range(rounds):
-                for minibatch in minibatches(gae(batch), size, epochs, seq_len=seq_len):
+                passes = minibatches(gae(batch), size, epochs, seq_len=seq_len)
+                for minibatch in pool_advantages(loss, passes):
                     run.log(learner.step(minibatch))
         return run.finish()

@@ -14,6 +14,7 @@ class Config(sac.Config):
     """REDQ: SAC with many critics and many updates. The defaults depend on the env."""
 
     algorithm = "redq"
+    data_parallel = True
     action_kinds = ("continuous",)
 
     frames: int = 300_000

@@ -1,4 +1,4 @@
-"""Finding a recipe by its name, and the policy of a finished run."""
+"""Finding a recipe by its name, and the policy of a run."""
 
 import importlib
 import os
@@ -13,7 +13,7 @@ from torch import nn
 
 from rlkit._keys import suggest
 from rlkit.training import RunConfig, load
-from rlkit.training.run import read_settings
+from rlkit.training.run_folder import read_settings
 
 ALGORITHMS = (
     "a2c", "bc", "bear", "cql", "ddpg", "diffuser", "dqn", "impala", "iql", "mappo", "plas", "ppo",
@@ -31,12 +31,8 @@ def find_recipe(algorithm: str) -> ModuleType:
     return importlib.import_module(f"rlkit.recipes.{algorithm.replace('-', '_')}")
 
 
-def load_policy(run: str | os.PathLike[str], **changes: Any) -> tuple[nn.Module, RunConfig]:
-    """The policy of a run folder, which takes raw observations, and the run's settings.
-
-    It is on the CPU, unless `changes` to the settings name another `device`.
-    """
-    folder = Path(run)
+def read_config(folder: Path, **changes: Any) -> RunConfig:
+    """The settings of the run in `folder`, with `changes`."""
     algorithm, settings = read_settings(folder)
     recipe = find_recipe(algorithm)
     known = [field.name for field in fields(recipe.Config)]
@@ -44,9 +40,20 @@ def load_policy(run: str | os.PathLike[str], **changes: Any) -> tuple[nn.Module,
         raise ValueError(f"{algorithm} has no setting {odd[0]!r}.{suggest(odd[0], known)}")
     if "env" not in settings:
         raise ValueError(f"{folder / 'config.json'} names no env.")
+    config: RunConfig = recipe.Config(**settings | changes)
+    return config
+
+
+def load_policy(run: str | os.PathLike[str], **changes: Any) -> tuple[nn.Module, RunConfig]:
+    """The policy of a run folder, which takes raw observations, and the run's settings.
+
+    It is on the CPU, unless `changes` to the settings name another `device`.
+    """
+    folder = Path(run)
+    config = read_config(folder, **{"device": "cpu", **changes})
+    recipe = find_recipe(config.algorithm)
     if not (folder / "checkpoint").exists():
-        raise FileNotFoundError(f"{folder} has no checkpoint: the run did not finish.")
-    config = recipe.Config(**{**settings, "device": "cpu", **changes})
+        raise FileNotFoundError(f"{folder} has no checkpoint yet.")
     with torch.random.fork_rng(devices=[]):
         if hasattr(recipe, "make_policy"):
             policy = recipe.make_policy(config).to(config.device).eval()

@@ -14,6 +14,7 @@ class Config(OnPolicyConfig):
     """REINFORCE: one update for each long rollout. The defaults depend on the env."""
 
     algorithm = "reinforce"
+    data_parallel = True
 
     steps: int = 256
     lr: float = 1e-3

@@ -16,6 +16,7 @@ class Config(OffPolicyConfig):
     """SAC. The defaults depend on the env."""
 
     algorithm = "sac"
+    data_parallel = True
     signed = ("target_entropy",)
 
     alpha_init: float = 1.0
@@ -42,7 +43,9 @@ _TUNED: dict[str, dict[str, Any]] = {
         "hidden_sizes": (64, 64), "batch_size": 128, "lr": 2e-3, "anneal_lr": True,
         "updates_per_frame": 0.125, "tau": 0.02, "alpha_init": 0.2,
     },
-    "Atari": {"random_frames": 20_000, "batch_size": 64, "updates_per_frame": 0.25},
+    "Atari": {
+        "random_frames": 20_000, "batch_size": 64, "updates_per_frame": 0.25, "save_buffer": False,
+    },
 }  # fmt: skip
 
 

@@ -14,6 +14,7 @@ class Config(ddpg.Config):
     """TD3. The defaults depend on the env."""
 
     algorithm = "td3"
+    data_parallel = True
     may_be_zero = (*ddpg.Config.may_be_zero, "policy_noise", "noise_clip")
 
     policy_noise: float = 0.2

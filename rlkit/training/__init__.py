@@ -1,8 +1,24 @@
-"""Updating, saving and recording a training run."""
+"""Updating, saving and recording a training run, in one process or several."""
 
 from rlkit.training.checkpoint import load, save
 from rlkit.training.config import RunConfig
+from rlkit.training.data_parallel import DataParallelLearner
+from rlkit.training.distributed import pool_advantages, world_size
 from rlkit.training.learner import Learner
+from rlkit.training.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from rlkit.training.run import Run
 
-__all__ = ["Learner", "Run", "RunConfig", "load", "save"]
+__all__ = [
+    "CSVLogger",
+    "DataParallelLearner",
+    "Learner",
+    "Logger",
+    "Run",
+    "RunConfig",
+    "TensorBoardLogger",
+    "WandbLogger",
+    "load",
+    "pool_advantages",
+    "save",
+    "world_size",
+]

@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 
 from rlkit.envs import EnvBase, make_env
 from rlkit.envs.make import Backend
+from rlkit.envs.seeds import stream_seed
+from rlkit.training.distributed import rank
 
 _EVALUATION_SEEDS = 1_000_003  # Added to a run's seed, so that evaluation meets other episodes.
+_RANK_STREAMS = 1 << 20  # Beyond the streams that an env draws from the same seed.
+_LoggerName = Literal["tensorboard", "wandb"]
 
 
 @dataclass(kw_only=True)
@@ -20,6 +24,14 @@ class RunConfig:
     may_be_zero: ClassVar[tuple[str, ...]] = ("seed",)
     """The numbers that may be zero. Every other is positive, unless it is in `signed`."""
     signed: ClassVar[tuple[str, ...]] = ()
+    may_change: ClassVar[tuple[str, ...]] = (
+        "out", "compile", "device", "threads", "progress", "checkpoint_seconds", "loggers",
+    )  # fmt: skip
+    """The settings that a resumed run need not keep."""
+    may_grow: ClassVar[tuple[str, ...]] = ("frames", "updates")
+    """Those that it may raise, to train for longer."""
+    data_parallel: ClassVar[bool] = False
+    """Whether the recipe trains on several ranks. A class that names an algorithm starts at no."""
     curve_points: ClassVar[int] = 10
     """How often a run without a collector evaluates its policy for the curve. It may be zero."""
     curve_episodes: ClassVar[int] = 5
@@ -31,6 +43,12 @@ class RunConfig:
     """Seeds the weights, the envs and the sampling."""
     out: str | None = None
     """A new or empty folder for the run. By default, a new one under runs/."""
+    resume: bool = False
+    """Continue the run in that folder, with its settings. Start it if there is none."""
+    checkpoint_seconds: float = 300.0
+    """The time between checkpoints."""
+    loggers: tuple[_LoggerName, ...] = ()
+    """Where metrics go, apart from metrics.csv."""
     compile: bool = True
     """Compile the collector and the learner."""
     device: str = "cpu"
@@ -44,7 +62,15 @@ class RunConfig:
     progress: bool = True
     """Show a progress bar."""
 
+    def __init_subclass__(cls) -> None:
+        if "algorithm" in vars(cls):  # Its loop may keep state that the ranks do not share.
+            cls.data_parallel = vars(cls).get("data_parallel", False)
+
     def __post_init__(self) -> None:
+        if isinstance(self.loggers, str) or not {*self.loggers} <= {*get_args(_LoggerName)}:
+            raise ValueError(
+                f"loggers is a tuple of any of {get_args(_LoggerName)}, but got {self.loggers!r}."
+            )
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
             for number in value if isinstance(value, tuple) else [value]:
@@ -67,6 +93,14 @@ class RunConfig:
     def eval_seed(self) -> int:
         """The seed of the final evaluation."""
         return self.seed + _EVALUATION_SEEDS
+
+    @property
+    def rank_seed(self) -> int:
+        """The seed of this process: `seed` itself, or on a later rank one that is drawn from it."""
+        return stream_seed(self.seed, _RANK_STREAMS + rank()) >> 1 if rank() else self.seed
+
+    def check_longer(self) -> None:
+        """Raise if a run with these settings cannot be made longer when it is resumed."""
 
     def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
         """The task with raw observations. The first call settles which backend `"auto"` is."""

@@ -1,7 +1,8 @@
 """`Learner`: loss, backward, clipping, optimiser and targets as one step."""
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -125,11 +126,11 @@ class Learner:
         if odd := [key for key, value in leaves.items() if not isinstance(value, Tensor)]:
             self._graph.give_up(f"the batch holds {show(*odd)}, which is not a tensor; exclude it")
         try:
-            outputs = (
-                self._eager_step(td, plain)
-                if self._graph.eager
-                else self._compiled_step(td, leaves, plain)
-            )
+            if self._graph.eager:
+                outputs = self._eager_step(td, plain)
+            else:
+                shape = td.batch_size, tuple(groups_of(td).items()), td.device, tuple(td.names)
+                outputs = self._compiled_step(leaves, shape, plain)
         except Exception:
             for adam in self._adams:
                 adam.discard_unused()
@@ -142,21 +143,25 @@ class Learner:
             self._check_skipped()
         return build(outputs, torch.Size(), {})
 
-    def _eager_step(self, td: TensorDictBase, plain: list[bool]) -> Leaves:
-        # Batch norm takes in a bad batch before the loss shows that it is one.
+    @contextmanager
+    def _buffers_guarded(self) -> Iterator[None]:
+        """Batch norm takes in a bad batch before the loss shows that it is one, so undo that."""
         buffers = [getattr(module, name).clone() for module, name in self._buffers]
-        outputs, gradients = self._gradients(td)
         try:
-            raise_unless_finite(outputs)
+            yield
         except FloatingPointError:
             for (module, name), value in zip(self._buffers, buffers, strict=True):
                 getattr(module, name).detach().copy_(value)
             raise
+
+    def _eager_step(self, td: TensorDictBase, plain: list[bool]) -> Leaves:
+        with self._buffers_guarded():
+            outputs, gradients = self._gradients(td)
+            raise_unless_finite(outputs)
         self._apply(gradients, float(outputs[NORM]), plain)
         return outputs
 
-    def _compiled_step(self, td: TensorDictBase, leaves: Leaves, plain: list[bool]) -> Leaves:
-        shape = td.batch_size, tuple(groups_of(td).items()), td.device, tuple(td.names)
+    def _compiled_step(self, leaves: Leaves, shape: Any, plain: list[bool]) -> Leaves:
         phase = getattr(self.loss, "phase", None)
         outputs = self._graph(leaves, shape, all(plain), self.max_grad_norm, phase)
         finite, terms = outputs.pop(_FINITE), outputs.pop(_TERMS)
@@ -176,9 +181,7 @@ class Learner:
         self, leaves: Leaves, shape: Any, whole: bool, limit: float | None, phase: Hashable
     ) -> Leaves:
         """The update, which the graph undoes if it is not finite; or else its first half."""
-        batch_size, groups, device, names = shape
-        td = build(leaves, batch_size, dict(groups), device, names if any(names) else None)
-        outputs, gradients = self._gradients(td)
+        outputs, gradients = self._gradients(_rebuild(leaves, shape))
         terms = torch.stack([outputs[key].isfinite() for key in (*terms_of(outputs), NORM)])
         outputs |= {_TERMS: terms, _FINITE: terms.all()}
         if not whole:
@@ -186,13 +189,16 @@ class Learner:
             return outputs | {
                 (_GRADIENT, str(i)): gradients[p] for i, p in numbered if p in gradients
             }
+        self._traceable_apply(gradients, outputs[NORM], limit)
+        return outputs
+
+    def _traceable_apply(self, gradients: Gradients, norm: Tensor, limit: float | None) -> None:
         if limit is not None:
-            scale = (limit / (outputs[NORM] + 1e-6)).clamp(max=1.0)
+            scale = (limit / (norm + 1e-6)).clamp(max=1.0)
             gradients = {p: gradient * scale for p, gradient in gradients.items()}
         for adam in self._adams:
             adam.traceable(gradients)
         self._update_targets()
-        return outputs
 
     def _trained(self) -> list[Tensor]:
         return list({id(p): p for group in self._groups for p in group if p.requires_grad}.values())
@@ -282,3 +288,8 @@ class Learner:
         if hasattr(self.target_updater, "load_state_dict"):
             self.target_updater.load_state_dict(state["target_updater"])
         self.updates = int(state["updates"])
+
+
+def _rebuild(leaves: Leaves, shape: Any) -> TensorDict:
+    batch_size, groups, device, names = shape
+    return build(leaves, batch_size, dict(groups), device, names if any(names) else None)

@@ -1,45 +1,105 @@
-"""A run's table of metrics, and its learning curve."""
+"""Reading a table of metrics, as a run wrote it or as a spreadsheet saved it again."""
 
 import csv
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-
-class MetricsFile:
-    """A CSV file that grows by a row at a time, and by a column when a new name appears."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.rows: list[dict[str, float]] = []
-        self._columns: dict[str, None] = {}
-
-    def append(self, row: Mapping[str, float]) -> None:
-        """Add a row, and write it out at once."""
-        self.rows.append(dict(row))
-        rewrite = not row.keys() <= self._columns.keys()
-        self._columns |= dict.fromkeys(row)
-        target = self.path.with_suffix(".tmp") if rewrite else self.path
-        with target.open("w" if rewrite else "a", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, list(self._columns))
-            if rewrite:
-                writer.writeheader()
-            writer.writerows(self.rows if rewrite else self.rows[-1:])
-        if rewrite:
-            target.replace(self.path)
+_Lines = list[tuple[int, list[str]]]
+_GROUPED = r"[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+({point}\d*)?"
+_SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
 
 
-def plot_curve(rows: list[dict[str, float]], final: float, title: str, path: Path) -> None:
-    """Draw the returns of training episodes, and the final evaluation."""
-    from matplotlib.figure import Figure
+def read_metrics(
+    path: Path, steps: Sequence[str], columns: Collection[str] | None = None
+) -> list[dict[str, float]]:
+    """The rows, without their empty cells, in the order of the step.
 
-    x = "frames" if "frames" in rows[-1] else "updates"
-    y, label = ("train_return", "training") if x == "frames" else ("eval_return", "a few")
-    points = [(row[x], row[y]) for row in rows if y in row]
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot([x for x, _ in points], [y for _, y in points], label=f"{label} episodes")
-    axes.plot(rows[-1][x], final, "*", markersize=12, label=f"evaluation: {final:.1f}")
-    axes.set(xlabel=x, ylabel="return", title=title)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=120)
+    The step is the first name in `steps` that the header has, and comes first in each row. Apart
+    from it, only `columns` are read, or by default all.
+    """
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    header, lines, delimiter = _table(path, text, steps)
+    step = next(name for name in steps if name in header)
+    wanted = [name for name in header if name and (columns is None or name in columns)]
+    names = list(dict.fromkeys([step, *wanted]))
+    if twice := [name for name in names if header.count(name) > 1]:
+        raise ValueError(f"{path} has two columns named {twice[0]!r}. Remove one.")
+    points = _decimal_points([cell for _, cells in lines for cell in cells], delimiter)
+    rows = []
+    for line, cells in lines:
+        if any(cells[len(header) :]):
+            raise ValueError(f"{path}, line {line}: there are more cells than the header names.")
+        found = dict(zip(header, cells, strict=False))
+        row = {
+            name: _number(found[name], points, f"{path}, line {line}: {name}")
+            for name in names
+            if found.get(name)
+        }
+        if row and step not in row:
+            raise ValueError(f"{path}, line {line}: {step} is empty. Fill it or remove the row.")
+        rows += [row] if row else []
+    return sorted(rows, key=lambda row: row[step])
+
+
+def _table(path: Path, text: str, steps: Sequence[str]) -> tuple[list[str], _Lines, str]:
+    """The header, the numbered lines under it that hold something, and the delimiter."""
+    source = text.splitlines()
+    for start, line in enumerate(source):
+        for delimiter in ",;\t|":
+            header = _cells(line, delimiter)
+            if {name.lower() for name in steps} & {name.lower() for name in header}:
+                known = {name.lower(): name for name in steps}
+                below = enumerate(source[start + 1 :], start + 2)
+                lines = [(number, _cells(each, delimiter)) for number, each in below]
+                lines = [
+                    (number, cells) for number, cells in lines if any(cells) and cells != header
+                ]
+                return [known.get(name.lower(), name) for name in header], lines, delimiter
+    raise ValueError(
+        f"{path} has no header with a column named {' or '.join(steps)}. If a spreadsheet saved "
+        "it, save it again as CSV in UTF-8."
+    )
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:  # Not text at all.
+        return []
+    return [cell.strip() for cell in cells]
+
+
+def _read(cell: str, point: str) -> float | None:
+    """The number, if `cell` is one where `point` marks decimals and the other sign thousands."""
+    group = "," if point == "." else "."
+    cell = _SPACES.sub("", cell).replace("−", "-")
+    if group in cell:
+        pattern = _GROUPED.format(group=re.escape(group), point=re.escape(point))
+        if not re.fullmatch(pattern, cell):
+            return None
+        cell = cell.replace(group, "")
+    try:
+        return int(cell) if re.fullmatch(r"[-+]?\d+", cell) else float(cell.replace(point, "."))
+    except ValueError:
+        return None
+
+
+def _decimal_points(cells: list[str], delimiter: str) -> str:
+    """The signs that may mark decimals, going by the cells that can be read in only one way."""
+    readable = ("".join(p for p in ".," if _read(cell, p) is not None) for cell in cells)
+    if settled := {points for points in readable if len(points) == 1}:
+        return "".join(settled)
+    return "." if delimiter == "," else ".,"
+
+
+def _number(cell: str, points: str, where: str) -> float:
+    readings = {repr(n): n for point in points if (n := _read(cell, point)) is not None}
+    if not readings:
+        raise ValueError(f"{where} is {cell!r}, which is not a number. Correct or empty the cell.")
+    if len(readings) > 1:
+        raise ValueError(
+            f"{where} is {cell!r}, which may be {' or '.join(sorted(readings))}. Save the file "
+            "with decimal points and without thousands separators."
+        )
+    return next(iter(readings.values()))

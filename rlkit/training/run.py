@@ -1,235 +1,336 @@
-"""A run folder, and the bookkeeping around a training loop."""
+"""The bookkeeping around a training loop."""
 
-import json
 import os
+import shlex
+import sys
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import asdict
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict
 from torch import nn
 from tqdm.auto import tqdm
 
-from rlkit import __version__
+from rlkit._extras import installed, missing
+from rlkit._moments import MomentSync
 from rlkit._numbers import whole
-from rlkit._tensordicts import flatten
-from rlkit.collectors import evaluate
-from rlkit.envs.runner import Policy
-from rlkit.training.checkpoint import save
+from rlkit.training import distributed as ranks
 from rlkit.training.config import RunConfig
+from rlkit.training.curves import plot_curve
+from rlkit.training.files import write_json
+from rlkit.training.history import History
+from rlkit.training.interrupts import Interrupts
 from rlkit.training.learner import Learner
-from rlkit.training.metrics import MetricsFile, plot_curve
+from rlkit.training.loggers import CSVLogger, Logger, Metrics, TensorBoardLogger, WandbLogger
+from rlkit.training.run_folder import RunFolder, read_settings, settings_of
+from rlkit.training.scores import means, play, score
 
-FORMAT_VERSION = 1
+__all__ = ["Run", "read_settings", "score"]
+
 _ROWS = 200  # About how many rows metrics.csv gets, however small the batches are.
-_EVALUATION_ENVS = 20
 
 
 class Run:
-    """Seeds a run, shows its progress, and fills its folder.
+    """Seeds a run, shows its progress, fills its folder, and resumes it.
 
-    Build the parts inside `with Run(config) as run:`, loop over `run.batches(...)`, and end with
-    `run.finish()`. The folder is only made once the loop starts.
+    Build the parts inside `with Run(config) as run:`, loop over `run.batches(...)` or
+    `run.updates(...)`, and end with `run.finish()`. The folder is only made once the loop starts,
+    and that is also when `config.resume` restores the parts. Checkpoints are taken between two
+    turns of the loop: periodically, and on Ctrl-C or SIGTERM, which then stop the program.
+
+    `loggers` get every row beside those that the config names. The caller closes them.
     """
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, loggers: Sequence[Logger] = ()) -> None:
+        if config.resume and not config.out:
+            raise ValueError("--resume needs --out, the folder of the run to continue.")
+        if ranks.launched_ranks() > 1 and not config.data_parallel:
+            raise ValueError(
+                f"{config.algorithm} does not train on several ranks. Start it without torchrun, "
+                "or use ppo or sac."
+            )
+        for name in config.loggers:
+            if not installed(name):
+                raise missing(f"--loggers {name}", name, name)
         self.config = config
         name = f"{config.algorithm}-{config.env}-{config.seed}".replace("/", "-").replace(":", "-")
         self.folder = Path(config.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-        self._refuse_used_folder()
-        self._metrics = MetricsFile(self.folder / "metrics.csv")
-        self._latest: Mapping[Any, Any] | TensorDictBase = {}
-        self._extra: dict[str, float] = {}
-        self._returns: list[float] = []
-        self._stack = ExitStack()
-        self._collector: Any = None
-        self._paused = 0.0
+        self._loggers, self._interrupts = list(loggers), Interrupts()
+        self._stack: ExitStack | None = None
+        self._parts: dict[str, Any] = {}
+        self._history = History("frames", float)
+        self._remaining = 1.0
 
     def __enter__(self) -> Self:
-        self._stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(self.config.threads)
-        torch.manual_seed(self.config.seed)
+        config = self.config
+        with ExitStack() as stack:
+            stack.enter_context(ranks.join(config.device))
+            self.folder = Path(ranks.gather_json(str(self.folder))[0])
+            self._files = RunFolder(self.folder, config)
+            self._found = ranks.together(self._files.inspect, first_only=True)
+            if config.backend == "auto":
+                config.backend = self._found["backend"]
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(config.threads)
+            torch.manual_seed(config.rank_seed)
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stack.close()
+        stack, self._stack = self._stack, None
+        self._interrupts.release()
+        if stack is not None:
+            stack.close()
+        if self._interrupts.pending and exception[0] is None:
+            self._interrupts.deliver(self._interrupts.pending)
 
     @property
     def remaining(self) -> float:
-        """The share of the run that was still to come before this batch, for schedules."""
+        """The share of the run that was still to come before this turn, for schedules."""
         return self._remaining
 
     def batches(self, collector: Any, learner: Learner, **others: Any) -> Iterator[TensorDict]:
-        """The collector's batches. It, the learner and `others` go into the checkpoint.
+        """The batches still to come. The collector, the learner and `others` are checkpointed.
 
         Training returns are read from what `RewardSum` writes.
         """
-        self._collector, self._learner, self._others = collector, learner, others
-        self._stack.callback(collector.close)
-        self._start()
-        total = len(collector) * collector.frames_per_batch
-        recent: deque[float] = deque(maxlen=20)
-        logged, self._remaining = 0, 1.0
-        with tqdm(
-            total=total, unit="frame", unit_scale=True, disable=not self.config.progress
-        ) as bar:
+        self._entered().callback(collector.close)
+        if not self._start("frames", others, collector=collector, learner=learner):
+            return
+        history, size = self._history, ranks.world_size()
+        total = len(collector) * collector.frames_per_batch * size
+        moments = MomentSync(*[collector.env] if size > 1 else [])
+        self._remaining = 1 - history.done / total
+        with self._bar(total, "frame") as bar:
             for batch in collector:
-                self._returns += _finished_returns(batch)
+                history.done = collector.frames * size
+                history.note_episodes(batch)
                 yield batch
-                self._remaining = 1 - collector.frames / total
-                if collector.frames - logged >= total / _ROWS or collector.frames >= total:
-                    recent.extend(self._returns)
-                    if recent:
-                        bar.set_postfix_str(f"return {fmean(recent):.1f}", refresh=False)
-                    bar.update(collector.frames - logged)
-                    logged = collector.frames
-                    self._write_row({"frames": collector.frames})
+                self._remaining = 1 - history.done / total
+                if history.done - history.logged >= total / _ROWS or history.done >= total:
+                    self._add_row(bar)
+                self._pause_point(total, moments)
 
     def updates(
         self, total: int, learner: Learner, policy: nn.Module, **others: Any
     ) -> Iterator[int]:
         """The numbers, from 0, of the updates still to do in a run that has no collector.
 
-        `policy` is the live module, on raw observations. It, the learner and `others` go into
-        the checkpoint. The curve comes from a few small evaluations along the way.
+        `policy` is the live module, on raw observations. It, the learner and `others` are
+        checkpointed. The curve comes from a few small evaluations along the way.
         """
         total, config = whole("total", total), self.config
-        self._policy, self._learner, self._others = policy, learner, others
-        self._start()
-        with tqdm(total=total, unit="update", disable=not config.progress) as bar:
-            for number in range(total):
-                self._remaining = 1 - number / total
+        if not self._start("updates", others, policy=policy, learner=learner):
+            return
+        history, moments = self._history, MomentSync()
+        episodes = min(config.curve_episodes, config.eval_episodes)
+        with self._bar(total, "update") as bar:
+            for number in range(history.done, total):
+                history.done, self._remaining = number + 1, 1 - number / total
                 yield number
-                self._done = done = number + 1
-                found = {}
-                if done * config.curve_points // total > number * config.curve_points // total:
-                    began = time.perf_counter()
-                    episodes = min(config.curve_episodes, config.eval_episodes)
-                    found = _means(play(config, policy, episodes, config.eval_seed + 1))
-                    self._paused += time.perf_counter() - began
-                if found or done * _ROWS // total > number * _ROWS // total:
-                    bar.update(done - bar.n)
-                    self._write_row({"updates": done} | found)
+                if (
+                    history.done * config.curve_points // total
+                    > number * config.curve_points // total
+                ):
+                    with history.paused():
+                        found = means(play(config, policy, episodes, config.eval_seed + 1))
+                    history.recent = [found["eval_return"]]
+                    self._add_row(bar, **found)
+                elif history.done * _ROWS // total > number * _ROWS // total:
+                    self._add_row(bar)
+                self._pause_point(total, moments)
 
-    def log(self, outputs: Mapping[Any, Any] | TensorDictBase, **extra: float) -> None:
-        """Have the scalars of an update, and any `extra` ones, in the next row of metrics.csv."""
-        self._latest, self._extra = outputs, extra
+    def log(self, outputs: Metrics, **extra: float) -> None:
+        """Have the scalars of an update, and any `extra` ones, in the next row of the logs."""
+        self._history.outputs, self._history.extra = outputs, extra
+
+    def drop(self, *names: str) -> None:
+        """Leave these of the `others` out of the checkpoint. Call it once the loop has ended."""
+        self._history.dropped = list(names)
 
     def finish(self, **extra: Any) -> dict[str, Any]:
         """Save, evaluate the policy on a fresh env, draw the curve, and return the summary.
 
-        `extra` entries, which are JSON values, are added to the summary.
+        `extra` entries, which are JSON values, are added to the summary. A resumed run that had
+        finished already returns its summary, and changes nothing.
         """
-        config, collector, learner = self.config, self._collector, self._learner
-        train_seconds, online = self._train_seconds(), collector is not None
-        policy = collector.inference_policy() if online else self._policy
-        workers = {"collector": collector, "learner": learner} if online else {"learner": learner}
-        parts = {"policy": policy, **workers, **self._others}
-        save(self.folder / "checkpoint", **parts)
-        result = play(config, policy, config.eval_episodes, config.eval_seed)
-        returns = result["return"]
-        summary: dict[str, Any] = {
-            **_means(result),
-            "eval_return_std": returns.std(correction=0).item(),
-            "eval_episodes": len(returns),
-            "frames": collector.frames if online else 0,
-            "updates": learner.updates if online else self._done,
-            "train_seconds": train_seconds,
-            "compile_seconds": self._compile_seconds(),
-            "compiled": all(part.compiled for part in workers.values()),
-            "backend": config.backend,
-            "out": str(self.folder),
-            **extra,
+        if not self._parts:
+            raise RuntimeError("finish() follows a loop over run.batches() or run.updates().")
+        if self._found["summary"] is not None:
+            return dict(self._found["summary"])
+        history, learner = self._history, self._parts["learner"]
+        if history.logged < history.done:  # The loop was left early.
+            self._add_row(None)
+        online = history.unit == "frames"
+        facts = {
+            "frames": history.done if online else 0,
+            "updates": learner.updates if online else history.done,
+            "train_seconds": history.train_seconds,
+            "compile_seconds": history.compile_seconds,
         }
-        (self.folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
+        policy = self._save()
+        self._interrupts.release()
+        if number := max(ranks.gather_json(self._interrupts.pending)):
+            self._stop(number)
+        facts |= {"compiled": history.compiled, "backend": self.config.backend}
+        facts |= {"out": str(self.folder), **extra}
+        return dict(ranks.together(lambda: self._conclude(policy, facts), first_only=True))
+
+    def _conclude(self, policy: nn.Module, facts: dict[str, Any]) -> dict[str, Any]:
+        config = self.config
+        result = play(config, policy, config.eval_episodes, config.eval_seed)
+        spread = result["return"].std(correction=0).item()
+        summary = means(result) | {
+            "eval_return_std": spread,
+            "eval_episodes": len(result["return"]),
+        }
         title = f"{config.algorithm} on {config.env}, seed {config.seed}"
-        plot_curve(self._metrics.rows, summary["eval_return"], title, self.folder / "curve.png")
-        return summary
+        plot_curve(self._history.rows, summary["eval_return"], title, self.folder / "curve.png")
+        write_json(self.folder / "summary.json", summary | facts)  # Last: it marks the end.
+        final = {f"final_{name}": value for name, value in summary.items()}
+        if self._history.done == self._began_at:  # A log's first entry replaces that of its step.
+            final |= self._history.rows[-1]
+        for logger in self._loggers[1:]:  # metrics.csv has summary.json beside it.
+            logger.log(final, self._history.done)
+        return summary | facts
 
-    def _refuse_used_folder(self) -> None:
-        if self.folder.exists() and (not self.folder.is_dir() or os.listdir(self.folder)):
-            raise FileExistsError(
-                f"{self.folder} exists and is not an empty folder, and a run never overwrites "
-                "anything. Choose another --out."
-            )
+    def _entered(self) -> ExitStack:
+        if self._stack is None or self._parts:
+            raise RuntimeError("A run has one loop, inside `with Run(config) as run:`.")
+        return self._stack
 
-    def _start(self) -> None:
-        self._refuse_used_folder()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        header = {"format_version": FORMAT_VERSION, "rlkit_version": __version__}
-        settings = {**header, "algorithm": self.config.algorithm, **asdict(self.config)}
-        with (self.folder / "config.json").open("x") as file:  # Of two racing runs, one fails.
-            file.write(json.dumps(settings, indent=2, default=str) + "\n")
-        self._started = time.perf_counter()
-
-    def _compile_seconds(self) -> float:
-        parts = self._collector, self._learner, *self._others.values()
-        return sum(getattr(part, "compile_seconds", 0.0) for part in parts)
-
-    def _train_seconds(self) -> float:
-        return time.perf_counter() - self._started - self._paused - self._compile_seconds()
-
-    def _write_row(self, first: Mapping[str, float]) -> None:
-        row = {**first, "train_seconds": round(self._train_seconds(), 3)}
-        if self._returns:
-            row |= {"train_return": fmean(self._returns), "episodes": len(self._returns)}
-        for path, value in flatten(self._latest).items():
-            if torch.as_tensor(value).ndim == 0:
-                row[".".join(path)] = float(f"{float(value):.7g}")
-        self._metrics.append(row | {name: float(value) for name, value in self._extra.items()})
-        self._returns = []
-
-
-def _finished_returns(batch: TensorDictBase) -> list[float]:
-    done = batch.get(("next", "done")).squeeze(-1)
-    if not done.any():
-        return []
-    sums = [v[done] for path, v in flatten(batch["next"]).items() if path[-1] == "episode_reward"]
-    return torch.stack([v.flatten(1).mean(1) for v in sums]).sum(0).tolist() if sums else []
-
-
-def play(config: RunConfig, policy: Policy, episodes: int, seed: int) -> TensorDict:
-    """What `evaluate` finds for a policy that takes raw observations, on a fresh env."""
-    with (
-        torch.random.fork_rng(devices=[]),
-        config.make_env(max(1, min(episodes, _EVALUATION_ENVS))) as env,
-    ):
-        return evaluate(env, policy, episodes, seed=seed)
-
-
-def _means(result: TensorDict) -> dict[str, float]:
-    """`eval_NAME` for each entry of an evaluation. A lone reward would only repeat the return."""
-    leaves = flatten(result)
-    rewards = {path: leaves.pop(path) for path in list(leaves) if path[0] == "returns"}
-    leaves |= {path[1:]: value for path, value in rewards.items() if len(rewards) > 1}
-    return {"_".join(("eval", *path)): v.float().mean().item() for path, v in leaves.items()}
-
-
-def score(config: RunConfig, policy: Policy, episodes: int, seed: int) -> torch.Tensor:
-    """The returns of a policy that takes raw observations, on a fresh env."""
-    return play(config, policy, episodes, seed)["return"]
-
-
-def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:
-    """The algorithm and the settings of the run in `folder`."""
-    path = folder / "config.json"
-    if not path.is_file():
-        raise FileNotFoundError(f"{folder} is not a run folder: it has no config.json.")
-    try:
-        settings = json.loads(path.read_bytes())
-        version, algorithm = settings.pop("format_version"), settings.pop("algorithm")
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not the config of an rlkit run: {error!r}.") from error
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, but this rlkit reads {FORMAT_VERSION}. "
-            "Upgrade rlkit."
+    def _start(self, unit: str, others: dict[str, Any], **own: Any) -> bool:
+        """Claim the folder, restore the parts and open the logs. Returns whether work is left."""
+        stack = self._entered()
+        if taken := others.keys() & {"run", "policy", "collector"}:
+            raise ValueError(f"The checkpoint uses the name {min(taken)!r} itself. Choose another.")
+        self._parts = parts = own | others
+        self._history = history = History(
+            unit, lambda: sum(getattr(part, "compile_seconds", 0.0) for part in parts.values())
         )
-    settings.pop("rlkit_version", None)
-    return algorithm, {k: tuple(v) if isinstance(v, list) else v for k, v in settings.items()}
+        self._check_ranks_agree()
+
+        def claim() -> dict[str, Any]:
+            stack.enter_context(self._files.claimed())
+            return self._files.inspect()  # Another process may have used the folder meanwhile.
+
+        if self._found["summary"] is None:
+            self._found = ranks.together(claim, first_only=True)
+        if self._found["checkpoint"]:
+            self._files.load(history, self._with_policy())
+        if self._found["longer"] and history.dropped:
+            raise ValueError(
+                f"The run in {self.folder} cannot be made longer: it ended without saving "
+                f"{', '.join(history.dropped)}."
+            )
+        if self._found["summary"] is not None:
+            self._say(f"the run in {self.folder} has finished already.")
+            return False
+        if self._found["checkpoint"]:
+            stretched = " Schedules stretch to the new length." * self._found["longer"]
+            self._say(f"resuming {self.folder} after {history.done:,} {unit}.{stretched}")
+        with history.paused():
+            ranks.together(lambda: self._open_logs(stack), first_only=True)
+        self._began_at, self._due = history.done, time.monotonic() + self.config.checkpoint_seconds
+        self._interrupts.hold()
+        return True
+
+    def _check_ranks_agree(self) -> None:
+        first, *rest = ranks.gather_json(settings_of(self.config))
+        for index, other in enumerate(rest, 1):
+            for name in first.keys() - {*self.config.may_change} | {"algorithm"}:
+                if other.get(name) != first[name]:
+                    raise ValueError(
+                        f"{name} is {first[name]!r} on rank 0 but {other.get(name)!r} on rank "
+                        f"{index}. Give every rank the same command."
+                    )
+
+    def _open_logs(self, stack: ExitStack) -> None:
+        config, folder, history = self.config, self.folder, self._history
+        self._files.write_settings()
+        (folder / "metrics.csv").unlink(missing_ok=True)  # The checkpoint has its rows.
+        named: list[Logger] = []
+        if "tensorboard" in config.loggers:
+            board = TensorBoardLogger(folder / "tensorboard", resume=True)
+            named.append(stack.enter_context(closing(board)))
+        if "wandb" in config.loggers:
+            labels = {"project": "rlkit", "name": folder.resolve().name}
+            labels = {k: v for k, v in labels.items() if f"WANDB_{k.upper()}" not in os.environ}
+            named.append(stack.enter_context(closing(WandbLogger(folder, resume=True, **labels))))
+        table = CSVLogger(folder / "metrics.csv", step_name=history.unit)
+        self._loggers = [table, *named, *self._loggers]
+        for logger in self._loggers:
+            if logger is not table:
+                logger.log_config(settings_of(config))
+            for row in [row for row in history.rows if row[history.unit] > logger.last_step]:
+                logger.log(row, int(row[history.unit]))
+
+    def _bar(self, total: int, unit: str) -> Any:
+        hidden = not self.config.progress or ranks.rank() > 0
+        done = self._history.done
+        return tqdm(total=total, initial=done, unit=unit, unit_scale=True, disable=hidden)
+
+    def _add_row(self, bar: Any, **found: float) -> None:
+        history = self._history
+        row = history.add_row(**found)
+        for logger in self._loggers if ranks.rank() == 0 else ():
+            try:
+                logger.log(row, history.done)
+            except OSError as error:
+                warnings.warn(f"Training goes on, but a log is behind: {error}", stacklevel=1)
+        if bar is not None:
+            if history.recent:
+                bar.set_postfix_str(f"return {fmean(history.recent):.1f}", refresh=False)
+            bar.update(history.done - bar.n)
+
+    def _pause_point(self, total: int, moments: MomentSync) -> None:
+        """Between two turns: merge the ranks' statistics, and save if any has a reason to."""
+        number, due = self._interrupts.pending, time.monotonic() >= self._due
+        if ranks.world_size() > 1:
+            own = torch.cat([torch.tensor([number, due], dtype=torch.float64), moments.news()])
+            everyone = torch.stack(ranks.gather(own))
+            moments.adopt(everyone[:, 2:])
+            number, due = everyone[:, :2].amax(0).int().tolist()
+        if number:
+            self._save()
+            self._stop(number)
+        if due and self._history.done < total:
+            try:
+                self._save()
+            except OSError as error:
+                warnings.warn(f"Training goes on without a new checkpoint. {error}", stacklevel=3)
+            self._due = time.monotonic() + self.config.checkpoint_seconds
+
+    def _with_policy(self) -> dict[str, Any]:
+        if "policy" in self._parts:
+            return self._parts
+        with torch.random.fork_rng(devices=[]):
+            return {"policy": self._parts["collector"].inference_policy(), **self._parts}
+
+    def _save(self) -> Any:
+        """Write a checkpoint, and return the policy in it."""
+        parts = self._with_policy()
+        if self._history.done > self._began_at:
+            compiled = (parts[name].compiled for name in ("collector", "learner") if name in parts)
+            self._history.compiled = all(compiled)
+        self._files.save(self._history, parts)
+        return parts["policy"]
+
+    def _stop(self, number: int) -> None:
+        config, history = self.config, self._history
+        command = ["rlkit", "train", config.algorithm, config.env, "--out", str(self.folder)]
+        how = " under the same torchrun command" * (ranks.world_size() > 1)
+        self._say(
+            f"saved after {history.done:,} {history.unit}. To continue, set resume=True in the "
+            f"config, or run{how}:\n  {shlex.join(command)} --resume"
+        )
+        self._interrupts.deliver(number)
+
+    def _say(self, message: str) -> None:
+        if ranks.rank() == 0:
+            tqdm.write(f"rlkit: {message}", file=sys.stderr)

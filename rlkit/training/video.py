@@ -1,7 +1,6 @@
 """A recording of one episode."""
 
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from rlkit._extras import require
 from rlkit.envs.runner import Policy
 from rlkit.training.config import RunConfig
+from rlkit.training.files import unused
 
 _LONGEST = 1000  # Frames. A GIF is built in memory.
 
@@ -34,8 +34,7 @@ def record(config: RunConfig, policy: Policy, seed: int, folder: Path) -> Path:
             transition, td = env.step_and_maybe_reset(policy(td))
             if transition["next", "done"].any():
                 break
-    names = (folder / (f"video-{n}.gif" if n > 1 else "video.gif") for n in count(1))
-    path = next(name for name in names if not name.exists())
+    path = unused(folder / "video.gif")
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=30, loop=0)
     return path
 

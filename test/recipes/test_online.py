@@ -151,11 +151,12 @@ def test_n_step_samples_use_the_runs_discount(tiny, updates):
 
 
 @pytest.mark.parametrize("save_buffer", [False, True])
-def test_the_buffer_is_saved_only_on_request(tiny, tmp_path, save_buffer):
+def test_a_finished_run_keeps_its_buffer_unless_told_not_to(tiny, tmp_path, save_buffer):
     config = tiny("sac", PENDULUM, save_buffer=save_buffer)
     train(config)
     folder = tmp_path / "run" / "checkpoint"
-    assert ('"buffer"' in (folder / "checkpoint.json").read_text()) == save_buffer
+    saved = json.loads((folder / "checkpoint.json").read_text())["objects"]
+    assert ("buffer" in saved) == save_buffer
     if save_buffer:
         with config.make_training_env() as env, config.make_buffer(env) as buffer:
             load(folder, buffer=buffer)

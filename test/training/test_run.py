@@ -2,7 +2,8 @@
 
 import csv
 import json
-from dataclasses import dataclass
+import signal
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from rlkit.modules import MLP, QValueActor
 from rlkit.recipes import load_policy
 from rlkit.specs import Categorical
 from rlkit.training import Learner, Run, RunConfig
-from rlkit.training.run import score
+from rlkit.training.scores import score
 
 
 @dataclass(kw_only=True)
@@ -42,13 +43,15 @@ def make_policy(config):
     return QValueActor(MLP(4, 2, []), Categorical(2))
 
 
-def train(config, seen):
+def train(config, seen, stop_at=None):
     with Run(config) as run:
         policy = make_policy(config)
         learner = Learner(Imitate(policy), torch.optim.Adam(policy.parameters(), 0.1))
         for number in run.updates(config.updates, learner, policy):
             seen.append((number, run.remaining))
             run.log(learner.step(TensorDict(observation=torch.randn(64, 4), batch_size=[64])))
+            if number == stop_at:
+                signal.raise_signal(signal.SIGTERM)
         return run.finish(dataset="none")
 
 
@@ -68,3 +71,17 @@ def test_a_run_without_a_collector_counts_updates(tmp_path, monkeypatch):
     monkeypatch.setattr("rlkit.recipes.registry.find_recipe", lambda name: recipe)
     policy, saved = load_policy(tmp_path)
     assert score(saved, policy, 3, saved.eval_seed).mean() == summary["eval_return"]
+
+
+def test_it_resumes_exactly_and_can_be_extended(tmp_path, assert_same_run):
+    whole = Config(env="CartPole-v1", backend="native", out=str(tmp_path / "a"), eval_episodes=1)
+    train(whole, expected := [])
+    parts = replace(whole, out=str(tmp_path / "b"), resume=True)
+    with pytest.raises(SystemExit):
+        train(parts, seen := [], stop_at=6)
+    train(parts, seen)
+    assert seen == expected
+    assert_same_run(whole.out, parts.out)
+    seen.clear()
+    assert train(replace(parts, updates=12), seen)["updates"] == 12
+    assert [number for number, _ in seen] == [10, 11]

@@ -1,0 +1,55 @@
+"""`rlkit plot RUN... [flags]`."""
+
+from pathlib import Path
+
+import tyro
+
+from rlkit._numbers import whole
+from rlkit.training.curves import bands, plot_bands, read_curve
+from rlkit.training.files import unused
+
+
+def run(arguments: list[str]) -> None:
+    """Parse the flags and draw."""
+    tyro.cli(_plot, args=arguments, prog="rlkit plot")
+
+
+def _plot(
+    runs: list[Path],
+    /,
+    metric: str | None = None,
+    against: str | None = None,
+    smooth: int = 1,
+    out: Path | None = None,
+) -> None:
+    """Overlay runs. Those that differ only in their seed become a mean, in a band of their range.
+
+    Args:
+        runs: Run folders, folders that hold runs, or CSV files.
+        metric: A column of metrics.csv. By default, the return.
+        against: Another, such as train_seconds. By default, frames or updates.
+        smooth: Show the mean of this many rows.
+        out: An image file, such as a .png, .svg or .pdf. By default, a new plot.png.
+    """
+    if not runs:
+        raise ValueError("Name the runs to draw: rlkit plot RUN...")
+    paths = {each.resolve(): each for given in runs for each in _expand(given)}
+    smooth = whole("smooth", smooth)
+    found = bands([read_curve(path, metric, against, smooth) for path in paths.values()])
+    out = out or unused(Path("plot.png"))
+    out = out if out.suffix else out.with_suffix(".png")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    plot_bands(found, out)
+    for band in found:
+        env, x, y = band.panel
+        print(
+            f"{band.label}{env and ' on '}{env}: {y} {band.mean[-1]:.6g} at {band.x[-1]:,.10g} {x}"
+            + (band.runs > 1) * f", {band.runs} runs from {band.low[-1]:.6g} to {band.high[-1]:.6g}"
+        )
+    print(f"Drew {out}")
+
+
+def _expand(path: Path) -> list[Path]:
+    if (path / "config.json").exists():
+        return [path]
+    return sorted(config.parent for config in path.glob("*/config.json")) or [path]

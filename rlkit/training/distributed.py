@@ -1,0 +1,131 @@
+"""The ranks of a `torch.distributed` job. Without one, there is a single rank."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch import distributed as dist
+
+_POOLED = 32  # Minibatches whose statistics travel in one message.
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    """The number of this process in its job, from 0."""
+    return dist.get_rank() if _joined() else 0
+
+
+def world_size() -> int:
+    """How many processes the job has."""
+    return dist.get_world_size() if _joined() else 1
+
+
+def launched_ranks() -> int:
+    """How many processes the job has, or will have once they `join`."""
+    started = "RANK" in os.environ and not _joined()
+    return int(os.environ.get("WORLD_SIZE", 1)) if started else world_size()
+
+
+@contextmanager
+def join(device: str) -> Iterator[None]:
+    """Be in the job that `torchrun` started. A process group that exists already is used as is."""
+    if _joined() or launched_ranks() == 1:
+        yield
+        return
+    backend, where = "gloo", torch.device(device)
+    if where.type == "cuda":
+        local, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        if where.index is not None or local >= count:
+            raise ValueError(
+                f"Each rank needs a GPU of its own, but local rank {local} got device={device!r} "
+                f"on a machine with {count}. Pass --device cuda, and start a rank for each GPU."
+            )
+        torch.cuda.set_device(local)
+        backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def communicate(collective: Callable[..., object], *arguments: Any) -> None:
+    """Call a collective of `torch.distributed`, and explain its failure."""
+    try:
+        collective(*arguments)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"Rank {rank()} lost contact with another rank, which has probably died. Start the "
+            f"job again, and resume from its checkpoint. The cause: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def gather(value: Tensor) -> list[Tensor]:
+    """Every rank's `value`, in the order of the ranks. They have one shape."""
+    if world_size() == 1:
+        return [value]
+    values = [torch.empty_like(value) for _ in range(world_size())]
+    communicate(dist.all_gather, values, value)
+    return values
+
+
+def gather_json(value: Any) -> list[Any]:
+    """Every rank's JSON `value`, in the order of the ranks."""
+    if world_size() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    longest = int(max(gather(torch.tensor([len(text)]))))
+    padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+    return [json.loads(each.numpy().tobytes()) for each in gather(padded)]
+
+
+def together(work: Callable[[], Any], *, first_only: bool = False) -> Any:
+    """Do `work` on every rank, or on the first only. All get rank 0's JSON result, or all raise."""
+    if world_size() == 1:
+        return work()
+    try:
+        result = None if first_only and rank() else work()
+    except Exception as error:
+        gather_json({"error": str(error), "system": isinstance(error, OSError)})
+        raise
+    outcomes = gather_json({"result": result})
+    for index, outcome in enumerate(outcomes):
+        if "error" in outcome:
+            kind = OSError if outcome["system"] else RuntimeError
+            raise kind(f"Rank {index} failed: {outcome['error']}")
+    return outcomes[0]["result"]
+
+
+def pool_advantages(loss: Any, minibatches: Iterable[TensorDict]) -> Iterator[TensorDict]:
+    """The minibatches, for a single-agent `loss` that may standardise advantages.
+
+    With several ranks, each would do that by its own part of an update's batch. So while this
+    iterates, it stands in for the loss's `normalize_advantage`, with the statistics of all parts.
+    """
+    remaining = iter(minibatches)
+    if world_size() == 1 or not loss.normalize_advantage:
+        yield from remaining
+        return
+    key, loss.normalize_advantage = loss.key("advantage"), False
+    try:
+        while chunk := list(islice(remaining, _POOLED)):
+            advantages = [minibatch.get(key) for minibatch in chunk]
+            own = [[each.numel(), *torch.var_mean(each, correction=0)] for each in advantages]
+            counts, variances, means = torch.stack(gather(torch.tensor(own).double())).unbind(-1)
+            total = counts.sum(0)
+            mean = (counts * means).sum(0) / total
+            spread = (counts * (variances + (means - mean).square())).sum(0) / (total - 1)
+            pairs = torch.stack([mean, spread.sqrt().clamp_min(1e-8)], 1).tolist()
+            for minibatch, advantage, (centre, std) in zip(chunk, advantages, pairs, strict=True):
+                yield minibatch.set(key, (advantage - centre) / std)
+    finally:
+        loss.normalize_advantage = True
