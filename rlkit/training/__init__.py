@@ -4,6 +4,7 @@ from rlkit.training.checkpoint import load, save
 from rlkit.training.config import RunConfig
 from rlkit.training.data_parallel import DataParallelLearner
 from rlkit.training.distributed import pool_advantages, world_size
+from rlkit.training.export import export_policy
 from rlkit.training.learner import Learner
 from rlkit.training.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from rlkit.training.run import Run
@@ -17,6 +18,7 @@ __all__ = [
     "RunConfig",
     "TensorBoardLogger",
     "WandbLogger",
+    "export_policy",
     "load",
     "pool_advantages",
     "save",

@@ -27,10 +27,8 @@ from rlkit.training.history import History
 from rlkit.training.interrupts import Interrupts
 from rlkit.training.learner import Learner
 from rlkit.training.loggers import CSVLogger, Logger, Metrics, TensorBoardLogger, WandbLogger
-from rlkit.training.run_folder import RunFolder, read_settings, settings_of
-from rlkit.training.scores import means, play, score
-
-__all__ = ["Run", "read_settings", "score"]
+from rlkit.training.run_folder import RunFolder, settings_of
+from rlkit.training.scores import means, play
 
 _ROWS = 200  # About how many rows metrics.csv gets, however small the batches are.
 
@@ -54,9 +52,9 @@ class Run:
                 f"{config.algorithm} does not train on several ranks. Start it without torchrun, "
                 "or use ppo or sac."
             )
-        for name in config.loggers:
-            if not installed(name):
-                raise missing(f"--loggers {name}", name, name)
+        for logger in config.loggers:
+            if not installed(logger):
+                raise missing(f"--loggers {logger}", logger, logger)
         self.config = config
         name = f"{config.algorithm}-{config.env}-{config.seed}".replace("/", "-").replace(":", "-")
         self.folder = Path(config.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")

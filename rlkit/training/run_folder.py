@@ -70,7 +70,12 @@ class RunFolder:
         and the `summary` if there is nothing left to do.
         """
         path, config = self.path, self._config
-        found = {"backend": config.backend, "checkpoint": False, "longer": False, "summary": None}
+        found: dict[str, Any] = {
+            "backend": config.backend,
+            "checkpoint": False,
+            "longer": False,
+            "summary": None,
+        }
         names = set(os.listdir(path)) if path.is_dir() else set()
         names -= {_LOCK, f"config.json{PARTIAL}"}
         if not names and (path.is_dir() or not path.exists()):
