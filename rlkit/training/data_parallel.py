@@ -16,6 +16,7 @@ from rlkit.graphs.adam import Gradients, gradient_norm
 from rlkit.training._learner_checks import ADVICE, NORM, raise_unless_finite, terms_of
 from rlkit.training.distributed import communicate, gather_json, rank, world_size
 from rlkit.training.learner import _FINITE, Learner, _rebuild
+from rlkit.training.summing import AllReduce
 
 _MESSAGE = ("_message",)
 
@@ -50,12 +51,13 @@ class DataParallelLearner(Learner):
             loss, optimizer, max_grad_norm=max_grad_norm, target_updater=target_updater, **options
         )
         self._rank, self._ranks = rank(), world_size()
+        self._all_reduce = AllReduce()
         self._graph = Graph(
             self._first_half, watch=[loss, self._groups], name="the learner's gradients", **options
         )
         self._second_graph = Graph(
             self._second_half,
-            watch=[loss, target_updater, self._groups, self._adams],
+            watch=[target_updater, self._groups, self._adams],
             name="the learner's optimiser step",
             commit=_FINITE,
             **options,
@@ -120,7 +122,7 @@ class DataParallelLearner(Learner):
 
     def _share_and_apply(self, outputs: Leaves, plain: list[bool], *, compiled: bool) -> Leaves:
         message = outputs.pop(_MESSAGE)
-        communicate(dist.all_reduce, message)
+        self._all_reduce(message)
         count = len(self._trained())
         flags = message[-count - self._ranks - 1 : -1].tolist()
         present, failed = tuple(map(bool, flags[:count])), flags[count:]

@@ -119,13 +119,20 @@ def pool_advantages(loss: Any, minibatches: Iterable[TensorDict]) -> Iterator[Te
     try:
         while chunk := list(islice(remaining, _POOLED)):
             advantages = [minibatch.get(key) for minibatch in chunk]
-            own = [[each.numel(), *torch.var_mean(each, correction=0)] for each in advantages]
-            counts, variances, means = torch.stack(gather(torch.tensor(own).double())).unbind(-1)
-            total = counts.sum(0)
-            mean = (counts * means).sum(0) / total
-            spread = (counts * (variances + (means - mean).square())).sum(0) / (total - 1)
-            pairs = torch.stack([mean, spread.sqrt().clamp_min(1e-8)], 1).tolist()
-            for minibatch, advantage, (centre, std) in zip(chunk, advantages, pairs, strict=True):
-                yield minibatch.set(key, (advantage - centre) / std)
+            for minibatch, scaled in zip(chunk, _standardise(advantages), strict=True):
+                yield minibatch.set(key, scaled)
     finally:
         loss.normalize_advantage = True
+
+
+def _standardise(parts: list[Tensor]) -> list[Tensor]:
+    """Each part, by the mean and the deviation that it has together with the other ranks'."""
+    sizes = torch.tensor([part.numel() for part in parts])
+    flat = torch.cat([part.reshape(-1) for part in parts])
+    values, owner = flat.cpu().double(), torch.repeat_interleave(sizes)
+    powers = torch.stack([torch.ones_like(values), values, values.square()])
+    sums = powers.new_zeros(3, len(parts)).index_add_(1, owner, powers)
+    count, total, squares = torch.stack(gather(sums)).sum(0)
+    std = ((squares - total.square() / count) / (count - 1)).clamp_min(0).sqrt().clamp_min(1e-8)
+    scaled = ((values - (total / count)[owner]) / std[owner]).to(flat).split(sizes.tolist())
+    return [new.view_as(old) for new, old in zip(scaled, parts, strict=True)]

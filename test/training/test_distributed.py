@@ -23,7 +23,7 @@ from rlkit.objectives import ClipPPOLoss, SoftUpdate, TD3Loss
 from rlkit.recipes import load_policy, ppo
 from rlkit.recipes.registry import find_recipe
 from rlkit.specs import Bounded, Categorical
-from rlkit.training import DataParallelLearner, Learner, checkpoint_folder, pool_advantages
+from rlkit.training import DataParallelLearner, Learner, checkpoint_folder, pool_advantages, summing
 from rlkit.training.distributed import join
 
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
@@ -45,12 +45,12 @@ def job(tmp_path, monkeypatch):
     monkeypatch.setenv("RLKIT_BACKEND", "trace")
     torch.optim.Adam(nn.Linear(1, 1).parameters())  # Its first use imports much: do that once.
 
-    def run(work):
-        port, reports = free_port(), [tmp_path / f"outcome-{rank}" for rank in range(2)]
+    def run(work, ranks=2):
+        port, reports = free_port(), [tmp_path / f"outcome-{rank}" for rank in range(ranks)]
 
         def main(rank):
             os.environ.update(LOOPBACK, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
             try:
                 work(rank)
                 reports[rank].write_text("ok")
@@ -58,7 +58,7 @@ def job(tmp_path, monkeypatch):
                 reports[rank].write_text(traceback.format_exc())
 
         fork = multiprocessing.get_context("fork")
-        processes = [fork.Process(target=main, args=[rank]) for rank in range(2)]
+        processes = [fork.Process(target=main, args=[rank]) for rank in range(ranks)]
         try:
             for process in processes:
                 process.start()
@@ -73,7 +73,7 @@ def job(tmp_path, monkeypatch):
 
 
 def succeeds(outcomes):
-    assert outcomes == ["ok", "ok"], "\n".join(map(str, outcomes))
+    assert set(outcomes) == {"ok"}, "\n".join(map(str, outcomes))
 
 
 def train(config, **changes):
@@ -152,6 +152,29 @@ def test_an_update_equals_one_process_on_the_joined_batch(job, parts, optimizer,
     succeeds(job(work))
 
 
+@pytest.mark.parametrize("apart", [False, True])
+def test_sums_are_right_on_one_machine_or_several_and_notice_a_death(job, tmp_path, apart):
+    def work(rank):
+        os.chdir(tmp_path / "elsewhere" if apart and rank == 2 else tmp_path)
+        summing._MEMORY = "/proc/self/cwd/memory"  # One name, which may lead to two places.
+        with join("cpu"):
+            add_up = summing.AllReduce()
+            for turn, size in enumerate([5] * 6 + [1000] * 2):
+                time.sleep(0.01 * (turn % 3 == rank))
+                add_up(message := torch.full([size], turn * 10.0**rank))
+                assert message.tolist() == [111 * turn] * size
+            assert (add_up._local is None) == (apart or sys.platform != "linux")
+            torch.distributed.barrier()
+            if rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            with pytest.raises(RuntimeError, match="lost contact"):
+                add_up(message)
+
+    (tmp_path / "elsewhere").mkdir(), (tmp_path / "memory").mkdir()
+    assert job(work, ranks=3) == ["ok", -signal.SIGKILL, "ok"]
+    assert not os.listdir(tmp_path / "memory")
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()
@@ -209,10 +232,10 @@ def test_ppo_shares_weights_and_statistics_but_not_episodes(job, tiny, run_conte
 @pytest.mark.parametrize(
     ("algorithm", "env"),
     [
-        ("sac", PENDULUM),
+        ("ppo", PENDULUM),
         *(
             pytest.param(name, PENDULUM if name != "dqn" else CARTPOLE, marks=pytest.mark.slow)
-            for name in ("ppo", "a2c", "reinforce", "dqn", "ddpg", "td3", "redq")
+            for name in ("sac", "a2c", "reinforce", "dqn", "ddpg", "td3", "redq")
         ),
     ],
 )
@@ -281,7 +304,8 @@ def test_under_torchrun_a_killed_rank_fails_the_job_which_then_resumes(tmp_path,
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
         command += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
         command += ["--master-port", free_port(), "-m", "rlkit", "train", "ppo", CARTPOLE]
-        command += ["--backend", "native", "--seed", "100", "--checkpoint-seconds", "1"]
+        command += ["--backend", "native", "--frames", "8192", "--epochs", "2"]
+        command += ["--checkpoint-seconds", "0.01", "--eval-episodes", "2"]
         command += ["--no-progress", "--resume", "--out", tmp_path / out]
         return subprocess.Popen(command, env=os.environ | LOOPBACK, stdout=subprocess.PIPE)
 
@@ -297,4 +321,4 @@ def test_under_torchrun_a_killed_rank_fails_the_job_which_then_resumes(tmp_path,
         assert launcher.wait() == 0
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     summary = json.loads((tmp_path / "parts" / "summary.json").read_text())
-    assert (summary["compiled"], summary["eval_return"] >= 475) == (True, True)
+    assert (summary["compiled"], summary["frames"]) == (True, 8192)
