@@ -195,9 +195,12 @@ class Dynamics(Stateful):
             who, optional = "the saved env", {*self._derived, IS_INIT}
             conform(who, now, self.specs._observed, optional, self.batch_size, self.device)
         super().set_extra_state(state)
-        self._now, self._lost = now, None
+        self._now.clear()  # In place, since a collector's graphs watch this dict.
+        self._now.update(now)
+        self._lost = None
 
     def _lose(self, why: str | None) -> None:
         """Give up the loaded episodes, if there is a reason to."""
         if why and self._now:
-            self._now, self._lost = {}, why
+            self._now.clear()
+            self._lost = why

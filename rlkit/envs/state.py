@@ -1,6 +1,7 @@
 """Registered state: per-env tensors that are saved, moved, traced and merged on reset."""
 
 import pickle
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -205,6 +206,8 @@ class Stateful(nn.Module):
 
 
 def restore_generator(generator: torch.Generator, state: Tensor) -> None:
-    """Set a generator's state, unless it was saved on another kind of device."""
+    """Set a generator's state. That of another kind of device only seeds a new stream."""
     if state.shape == generator.get_state().shape:
         generator.set_state(state.cpu().clone())
+    else:
+        generator.manual_seed(zlib.crc32(state.numpy(force=True).tobytes()))

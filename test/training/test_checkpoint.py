@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import math
@@ -13,8 +14,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from tensordict import TensorDict
 from torch import nn
 
+from rlkit.collectors import Collector
+from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+from rlkit.envs import make_env
+from rlkit.modules import MLP, Actor
 from rlkit.training.checkpoint import load, save
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1"
@@ -130,6 +136,68 @@ def test_a_generator_from_another_device_is_reseeded_with_a_warning(tmp_path):
         with pytest.warns(UserWarning, match="cuda generator"):
             load(tmp_path, rng=generator)
     assert torch.equal(*(torch.rand(3, generator=generator) for generator in generators))
+
+
+def pendulums(device="cpu"):
+    env = make_env("Pendulum-v1", 2, "native", seed=0, device=device, max_episode_steps=5)
+    return Collector(env, Actor(MLP(3, 1, []), env.action_spec).to(device), frames_per_batch=6)
+
+
+@pytest.mark.parametrize("gpu", ["made up", pytest.param("real", marks=pytest.mark.cuda)])
+def test_a_gpu_checkpoint_goes_on_on_a_cpu(gpu, tmp_path, monkeypatch):
+    first, second = pendulums("cuda" if gpu == "real" else "cpu"), pendulums()
+    start = next(iter(first))["observation"][:, 0].cpu()
+    state = first.state_dict()
+    if gpu == "made up":  # A file names no device, so only the states of generators differ.
+        stream = state["env"]["_extra_state"]["rng"] = torch.arange(16, dtype=torch.uint8)
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_rng_state_all", lambda: [stream])
+    save(tmp_path, collector=Box(state))
+    monkeypatch.undo()
+    load(tmp_path, collector=second)
+    seen, expected = (next(iter(each))["observation"].cpu() for each in (second, first))
+    torch.testing.assert_close(seen[:, :2], expected[:, :2])
+    assert not torch.isclose(seen[:, 2], start).any()  # The next episodes are not the first again.
+
+
+def test_the_global_generators_of_version_1_load_without_those_of_numpy():
+    names = json.loads((FIXTURE / "checkpoint.json").read_text())["objects"]
+    draws = []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        load(FIXTURE, **{name: Box() for name in names})
+        draws.append((torch.rand(()).item(), np.random.rand()))
+    assert draws[0][0] == draws[1][0]
+    assert draws[0][1] != draws[1][1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_saving_a_million_transitions_takes_under_a_tenth_more_memory(tmp_path):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    rows = 100_000
+    after = {"observation": torch.ones(rows, 17), "reward": torch.ones(rows, 1)}
+    data = {"observation": torch.ones(rows, 17), "action": torch.ones(rows, 6), "next": after}
+    buffer = ReplayBuffer(LazyTensorStorage(10 * rows), PrioritizedSampler())
+    for _ in range(11):
+        buffer.extend(TensorDict(data, [rows]))
+    sizes = [resident()]
+
+    def watch(frame, event, function):
+        if event == "c_call" and function.__name__ == "write":
+            sizes.append(resident())
+
+    sys.setprofile(watch)
+    try:
+        save(tmp_path, buffer=buffer)
+    finally:
+        sys.setprofile(None)
+    written = file_of(tmp_path, "buffer").stat().st_size
+    shutil.rmtree(tmp_path)
+    assert written > 164e6
+    assert len(sizes) > 150
+    assert max(sizes) - sizes[0] < written / 10
 
 
 def test_large_strided_and_mapped_tensors_stream_into_a_real_safetensors_file(tmp_path):
@@ -299,9 +367,21 @@ def interrupted(point, folder, **objects):
     return False
 
 
+def out_of_space(point, folder, **objects):
+    full = []
+
+    def fail():
+        full.append(OSError(errno.ENOSPC, "No space left on device"))
+        raise full[0]
+
+    with contextlib.suppress(OSError):
+        save_until(point, fail, folder, **objects)
+    return bool(full)
+
+
 @posix
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("stopped", [killed, interrupted])
+@pytest.mark.parametrize("stopped", [killed, interrupted, out_of_space])
 def test_a_save_stopped_at_any_point_leaves_one_whole_checkpoint(tmp_path, stopped):
     def boxes(value):
         return {"a": Box(torch.full((300_000,), value)), "b": Box(torch.full((3,), value))}
@@ -318,7 +398,8 @@ def test_a_save_stopped_at_any_point_leaves_one_whole_checkpoint(tmp_path, stopp
         (value,) = torch.cat([box.state for box in objects.values()]).unique().tolist()
         found.append(value)
     signal.signal(signal.SIGINT, handler)
-    assert found == sorted(found)
+    # A save survives some errors, such as a folder that cannot be synced.
+    assert found == sorted(found) or stopped is out_of_space
     assert found.count(1.0) > 15
     assert found.count(2.0) > 3
 

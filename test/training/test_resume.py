@@ -164,6 +164,24 @@ def test_a_new_process_continues_bit_for_bit(backend, tmp_path, monkeypatch):
         torch.testing.assert_close(box.state, wanted, rtol=0, atol=0, msg=lambda m, n=name: n + m)
 
 
+def test_a_resumed_collector_takes_no_eager_step(monkeypatch):
+    """Compiled code may round otherwise, so an eager step would change the run."""
+    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+
+    def make():
+        env = TransformedEnv(GymEnv("Pendulum-v1", max_episode_steps=5), RewardSum())
+        actor = Actor(MLP(3, 1, []), env.action_spec)
+        return Collector(env, actor, frames_per_batch=4, compile="strict")
+
+    first, second, calls = make(), make(), []
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    act = second._runner.stages["act"]
+    second._runner.stages["act"] = lambda root: calls.append(1) or act(root)
+    assert_same(next(iter(second)), next(iter(first)))
+    assert len(calls) == 4
+
+
 def pool_parts(storage, **options):
     pytest.importorskip("envpool")
     env = TransformedEnv(EnvPoolEnv("Pendulum-v1", 2, seed=0), CatFrames(2, dim=-1))
