@@ -111,7 +111,7 @@ class Tape:
             )
 
     def set_state(
-        self, state: Any, reset: Callable[[Any, Mask], None], step: Callable[[Mask], None]
+        self, state: Any, reset: Callable[[Any, Mask], None], step: Callable[[Mask], object]
     ) -> tuple[str | None, Any]:
         """Replay. Returns why the episode cannot go on, if so, and the seed of the next reset."""
         self.check_state(state)
@@ -144,7 +144,7 @@ class Tape:
         self,
         state: dict[str, Any],
         reset: Callable[[Any, Mask], None],
-        step: Callable[[Mask], None],
+        step: Callable[[Mask], object],
     ) -> None:
         events, actions, position = list(reversed(state["events"])), state["actions"], 0
         within = not events or events[-1][:2] != (0, "reset") or events[-1][3] is not None
@@ -165,7 +165,7 @@ class Tape:
                     mask = rows
             if number < state["steps"]:
                 for array in self.inputs:
-                    array.flat = np.frombuffer(actions, array.dtype, array.size, position)
+                    array.flat[:] = np.frombuffer(actions, array.dtype, array.size, position)
                     position += array.nbytes
                 step(mask)
 
