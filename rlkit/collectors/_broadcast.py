@@ -32,6 +32,7 @@ class Broadcast:
         self.statistics = MomentSync(*moments)
         self.version = self.slot = 0
         self.outdated = False  # Whether the policy is known to have changed.
+        self.astray = False  # Whether the workers may hold another policy than that of `reach`.
         self._ship(reach, inherited=forked)
         self._write()
 
@@ -67,8 +68,8 @@ class Broadcast:
 
     def _look(self, policy: object) -> Reach:
         """`reach`, brought up to date, or else a new one if the workers need a new copy."""
-        if not self.reach.holds(policy):
-            if not (reach := Reach(policy)).is_like(self.reach):
+        if self.astray or not self.reach.holds(policy):
+            if not (reach := Reach(policy)).is_like(self.reach) or self.astray:
                 return reach
             self.reach = reach
         return self.reach
@@ -76,10 +77,12 @@ class Broadcast:
     def _ship(self, reach: Reach, inherited: bool = False) -> None:
         tensors, values, pool = reach.named_tensors(), reach.named_values(), self.queue.pool
         self.queue.drain()
+        before, self.astray = self.astray, True
         try:
             with reach.on_cpu():
                 found = pool.call("take_policy", None if inherited else reach.policy, values)[0]
         except TypeError as error:
+            self.astray = before  # Nothing was sent.
             error.add_note('They hold the policy. With start_method="fork" it is not pickled.')
             raise
         if missing := [name for name in (*tensors, *values) if name not in found]:
@@ -92,6 +95,7 @@ class Broadcast:
         layout = slots_layout(tensor_layout(tensors | self._statistics()), self.count)
         self.slots = as_slots(pool.share("attach_sources", layout))
         self.told, self.values, self.reach = [values] * len(pool), values, reach
+        self.astray = False
 
     def _statistics(self) -> dict[Any, Tensor]:
         return {

@@ -157,6 +157,8 @@ class MultiCollector(Collector):
         queue, broadcast = self._queue, self._broadcast
         if (self.policy is None) != (self._runner.policy is None):
             raise ValueError("A MultiCollector cannot gain or lose its policy. Make a new one.")
+        if self.frames_per_batch != self._steps * self.env.batch_size.numel():
+            raise ValueError("The frames_per_batch of a MultiCollector is fixed. Make a new one.")
         queue.recover()
         broadcast.publish(self.policy)
         interaction = interaction_type() or InteractionType.RANDOM

@@ -407,6 +407,29 @@ def test_bad_arguments_are_explained():
             multi(workers, factory, frames_per_batch=4, **options)
 
 
+def test_a_change_that_cannot_reach_the_workers_is_refused_and_can_be_undone():
+    class Forgetful(Constant):
+        def __getstate__(self):
+            return {**vars(self), "_parameters": {}}
+
+    policy, locked = Constant(), Constant()
+    locked.lock = threading.Lock()
+    cases = [
+        ("policy", locked, TypeError, "cannot be sent"),
+        ("policy", Forgetful(), ValueError, "Forgetful.weight cannot be found"),
+        ("policy", None, ValueError, "lose its policy"),
+        ("frames_per_batch", 4, ValueError, "is fixed"),
+    ]
+    with multi(1, partial(dial, 99), policy, frames_per_batch=1) as collector:
+        for step, (name, value, kind, text) in enumerate(cases):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(collector, name, value)
+                with pytest.raises(kind, match=text):
+                    take(collector)
+            batch = take(collector)
+            assert (batch["observation"].item(), batch["action"].item()) == (step, 1)
+
+
 def test_the_env_in_the_parent_only_stands_in():
     class Locked(Transform):
         def __init__(self):
