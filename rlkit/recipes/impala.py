@@ -43,7 +43,7 @@ class Config(OnPolicyConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    "CartPole": {"frames": 500_000, "steps": 16, "lr": 3e-3},
+    "CartPole": {"frames": 200_000, "num_envs": 64, "steps": 12, "lr": 3e-3, "entropy_coeff": 0.0},
     "Atari": {"num_envs": 32, "normalize_rewards": False},
 }
 

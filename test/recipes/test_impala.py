@@ -32,7 +32,7 @@ def test_a_run_repeats_and_is_scored_without_workers(env, tmp_path, monkeypatch,
 
 
 def test_the_workers_get_equal_shares():
-    with pytest.raises(ValueError, match="num_workers=3 must divide num_envs=32"):
+    with pytest.raises(ValueError, match="num_workers=3 must divide num_envs=64"):
         impala.defaults("CartPole-v1", num_workers=3)
 
 
