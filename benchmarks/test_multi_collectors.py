@@ -1,0 +1,143 @@
+"""Single, synchronous and asynchronous collectors on HalfCheetah and on Pong's pixels.
+
+Both libraries step the same 8 Gymnasium envs with the same network, in this process or in two
+workers of one thread each. TorchRL's EnvPool wrapper needs the legacy `gym`, so Pong is a
+Gymnasium env around a pool of one. A round is `BATCHES` batches of `STEPS` steps of every env.
+"""
+
+import time
+from functools import partial
+from itertools import islice
+
+import gymnasium
+import numpy as np
+import pytest
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torch import nn
+
+from rlkit.collectors import Collector, MultiCollector
+from rlkit.envs import GymEnv, SerialEnv
+from rlkit.modules import MLP, ConvNet, StochasticActor
+
+ENVS, WORKERS, BATCHES = 8, 2, 8
+STEPS = {"HalfCheetah": 64, "Pong": 16}
+KINDS = ["single", "sync", "async"]
+
+
+class Pong(gymnasium.Env):
+    """Stacks of four grey 84×84 frames, with each action repeated four times."""
+
+    def __init__(self):
+        import envpool
+
+        self.pool = envpool.make_gymnasium("Pong-v5", num_envs=1, num_threads=1)
+        self.observation_space = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+        self.action_space = gymnasium.spaces.Discrete(6)
+
+    def reset(self, *, seed=None, options=None):
+        return self.pool.reset()[0][0], {}
+
+    def step(self, action):
+        frames, reward, terminated, truncated, _ = self.pool.step(np.array([int(action)]))
+        return frames[0], float(reward[0]), bool(terminated[0]), bool(truncated[0]), {}
+
+
+def simulator(task):
+    return Pong() if task == "Pong" else gymnasium.make("HalfCheetah-v5")
+
+
+def network(task):
+    pytest.importorskip("envpool" if task == "Pong" else "mujoco")
+    return ConvNet((4, 84, 84), 6, [512]) if task == "Pong" else MLP(17, 12)
+
+
+def our_envs(task, n):
+    return SerialEnv(n, lambda: GymEnv(simulator(task)))
+
+
+def their_envs(task, n):
+    from torchrl import envs
+
+    wrap = partial(envs.GymWrapper, categorical_action_encoding=True)
+    return envs.SerialEnv(n, lambda: wrap(simulator(task)))
+
+
+def time_rounds(benchmark, task, gather):
+    """The pause lets workers that ran ahead in an earlier round come to rest."""
+    benchmark.group = f"Collectors, {task}"
+    pause = partial(time.sleep, 0.2)
+    frames = benchmark.pedantic(gather, setup=pause, rounds=3, warmup_rounds=1)
+    assert frames == BATCHES * ENVS * STEPS[task]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("task", "compile"),
+    [("HalfCheetah", "strict"), ("HalfCheetah", False), ("Pong", False)],
+    ids=["HalfCheetah-compiled", "HalfCheetah-eager", "Pong-eager"],
+)
+def test_rlkit(benchmark, task, compile, kind):
+    net = network(task)
+    with our_envs(task, 1) as env:
+        actor = StochasticActor(net, env.action_spec)
+    options = {"frames_per_batch": ENVS * STEPS[task], "compile": compile}
+    if kind == "single":
+        collector = Collector(our_envs(task, ENVS), actor, **options)
+    else:
+        factory = partial(our_envs, task, ENVS // WORKERS)
+        collector = MultiCollector(WORKERS, factory, actor, sync=kind == "sync", **options)
+
+    def gather():
+        # With an end in sight, no worker gets a head start on the next round.
+        collector.total_frames = collector.frames + BATCHES * collector.frames_per_batch
+        frames = 0
+        for batch in collector:
+            frames += batch.numel()
+            next(net.parameters()).data.add_(1e-6)  # So that there are new weights to send.
+        return frames
+
+    with collector:
+        time_rounds(benchmark, task, gather)
+    benchmark.extra_info["compile_seconds"] = collector.compile_seconds
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("task", STEPS)
+def test_torchrl(benchmark, task, kind):
+    pytest.importorskip("torchrl")
+    from torch.distributions import Categorical
+    from torchrl import collectors, modules
+
+    net = network(task)
+    keys, distribution = ["logits"], Categorical
+    if task != "Pong":
+        net = nn.Sequential(net, NormalParamExtractor())
+        keys, distribution = ["loc", "scale"], modules.TanhNormal
+    actor = modules.ProbabilisticActor(
+        TensorDictModule(net, ["observation"], keys),
+        in_keys=keys,
+        distribution_class=distribution,
+        return_log_prob=True,
+    )
+    # Its asynchronous batches come from one worker each, so a round has more of them.
+    parts = WORKERS if kind == "async" else 1
+    options = {"frames_per_batch": ENVS * STEPS[task] // parts, "total_frames": -1}
+    if kind == "single":
+        collector = collectors.Collector(their_envs(task, ENVS), actor, **options)
+    else:
+        make = collectors.MultiSyncCollector if kind == "sync" else collectors.MultiAsyncCollector
+        collector = make([partial(their_envs, task, ENVS // WORKERS)] * WORKERS, actor, **options)
+    batches = iter(collector)
+
+    def gather():
+        frames = 0
+        for batch in islice(batches, BATCHES * parts):
+            frames += batch.numel()
+            next(net.parameters()).data.add_(1e-6)
+            collector.update_policy_weights_()
+        return frames
+
+    try:
+        time_rounds(benchmark, task, gather)
+    finally:
+        collector.shutdown()
