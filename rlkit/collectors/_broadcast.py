@@ -20,6 +20,8 @@ class Broadcast:
     a lock, which a dying process could leave held.
     """
 
+    reach: Reach
+
     def __init__(
         self,
         queue: Queue,
