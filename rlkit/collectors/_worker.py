@@ -2,8 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,6 @@ from rlkit._workers.shared import as_slots, tensor_layout
 from rlkit.collectors._reach import Reach, is_equal
 from rlkit.collectors._remote_env import Description, describe
 from rlkit.collectors.collector import Collector
-from rlkit.envs import EnvBase
 from rlkit.envs.parallel import adopt_gym_registry
 from rlkit.envs.runner import Policy
 from rlkit.envs.serial import Factory, Members
@@ -194,7 +192,7 @@ class Worker:
     def check_state(self, state: dict[str, Any]) -> None:
         """Raise if `set_state` would, and change nothing."""
         before = copy.deepcopy(self.env.state_dict())
-        with rehearsal(), _keeping_observations(self.env):
+        with rehearsal():
             try:
                 self.env.load_state_dict(state["env"])
             finally:
@@ -202,24 +200,10 @@ class Worker:
 
     def set_state(self, state: dict[str, Any]) -> bool:
         """The inverse of `get_state`. Returns whether the episodes go on."""
-        with _keeping_observations(self.env):
-            self.collector.load_state_dict({**state, "policy": self.holder.state_dict()})
+        self.collector.load_state_dict({**state, "policy": self.holder.state_dict()})
         set_globals(state["generators"])
         return self.collector._cut_episodes() is None
 
     def close(self) -> None:
         """Close the env."""
         self.members.close()
-
-
-@contextmanager
-def _keeping_observations(env: EnvBase) -> Iterator[None]:
-    """A load gives envs new dicts of observations, but compiled graphs write to the old ones."""
-    before = [(part, part._now) for part in env.modules() if isinstance(part, EnvBase)]
-    try:
-        yield
-    finally:
-        for part, now in before:
-            loaded, part._now = dict(part._now), now
-            now.clear()
-            now.update(loaded)
