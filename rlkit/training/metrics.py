@@ -20,19 +20,21 @@ def read_metrics(
     """
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     header, lines, delimiter = _table(path, text, steps)
+    spelling = {_plain(name): name for name in (*steps, *(columns or ())) if name not in header}
+    header = [spelling.get(_plain(name), name) for name in header]
     step = next(name for name in steps if name in header)
     wanted = [name for name in header if name and (columns is None or name in columns)]
     names = list(dict.fromkeys([step, *wanted]))
     if twice := [name for name in names if header.count(name) > 1]:
         raise ValueError(f"{path} has two columns named {twice[0]!r}. Remove one.")
-    points = _decimal_points([cell for _, cells in lines for cell in cells], delimiter)
+    points = _decimal_points(header, lines, delimiter)
     rows = []
     for line, cells in lines:
         if any(cells[len(header) :]):
             raise ValueError(f"{path}, line {line}: there are more cells than the header names.")
         found = dict(zip(header, cells, strict=False))
         row = {
-            name: _number(found[name], points, f"{path}, line {line}: {name}")
+            name: _number(found[name], points[name], f"{path}, line {line}: {name}")
             for name in names
             if found.get(name)
         }
@@ -48,14 +50,13 @@ def _table(path: Path, text: str, steps: Sequence[str]) -> tuple[list[str], _Lin
     for start, line in enumerate(source):
         for delimiter in ",;\t|":
             header = _cells(line, delimiter)
-            if {name.lower() for name in steps} & {name.lower() for name in header}:
-                known = {name.lower(): name for name in steps}
+            if {*map(_plain, steps)} & {*map(_plain, header)}:
                 below = enumerate(source[start + 1 :], start + 2)
                 lines = [(number, _cells(each, delimiter)) for number, each in below]
                 lines = [
                     (number, cells) for number, cells in lines if any(cells) and cells != header
                 ]
-                return [known.get(name.lower(), name) for name in header], lines, delimiter
+                return header, lines, delimiter
     raise ValueError(
         f"{path} has no header with a column named {' or '.join(steps)}. If a spreadsheet saved "
         "it, save it again as CSV in UTF-8."
@@ -85,12 +86,22 @@ def _read(cell: str, point: str) -> float | None:
         return None
 
 
-def _decimal_points(cells: list[str], delimiter: str) -> str:
-    """The signs that may mark decimals, going by the cells that can be read in only one way."""
-    readable = ("".join(p for p in ".," if _read(cell, p) is not None) for cell in cells)
-    if settled := {points for points in readable if len(points) == 1}:
-        return "".join(settled)
-    return "." if delimiter == "," else ".,"
+def _decimal_points(header: list[str], lines: _Lines, delimiter: str) -> dict[str, str]:
+    """The signs that may mark decimals in each column.
+
+    Cells that can be read in only one way settle it: those of the column, or else of the file.
+    """
+    settled: dict[str, set[str]] = {name: set() for name in header}
+    for _, cells in lines:
+        for name, cell in zip(header, cells, strict=False):
+            if len(fits := {point for point in ".," if _read(cell, point) is not None}) == 1:
+                settled[name] |= fits
+    usual = set().union(*settled.values()) or ({"."} if delimiter == "," else {".", ","})
+    return {name: "".join(points or usual) for name, points in settled.items()}
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace(" ", "_")
 
 
 def _number(cell: str, points: str, where: str) -> float:
