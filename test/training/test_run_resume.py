@@ -42,7 +42,7 @@ def slow(*case):
     return pytest.param(*case, marks=pytest.mark.slow)
 
 
-CASES = [
+RECIPES = [
     ("ppo", PENDULUM, {"recurrent": "lstm", "seq_len": 4, "backend": "gymnasium"}),
     ("a2c", CARTPOLE, {}),
     ("reinforce", CARTPOLE, {}),
@@ -54,15 +54,17 @@ CASES = [
     ("redq", PENDULUM, {"num_critics": 3}),
     ("mappo", "Navigation-v0", {"backend": "auto"}),
 ]
-MORE = [
+QUICK = ("ppo", "dqn", "ddpg", "sac")
+CASES = [
+    *(case if case[0] in QUICK else slow(*case) for case in RECIPES),
     ("dqn", CARTPOLE, {"compile": True, "frames": 96}),
-    *(slow(name, env, {**changes, "compile": True}) for name, env, changes in CASES),
+    *(slow(name, env, {**changes, "compile": True}) for name, env, changes in RECIPES),
     slow("ppo", "Hopper-v5", {"backend": "gymnasium", "frames": 256}),
-    slow("mappo", "mpe2/simple_spread_v3", {"backend": "auto"}),
+    slow("mappo", "mpe2/simple_spread_v4", {"backend": "auto"}),
 ]
 
 
-@pytest.mark.parametrize(("algorithm", "env", "changes"), [*CASES, *MORE], ids=str)
+@pytest.mark.parametrize(("algorithm", "env", "changes"), CASES, ids=str)
 def test_a_resumed_run_equals_one_that_was_never_stopped(
     tiny, at_frame, assert_same_run, monkeypatch, algorithm, env, changes
 ):
@@ -137,6 +139,15 @@ def test_a_finished_run_is_left_alone_or_made_longer(tiny, assert_same_run):
     train(parts, resume=True), train(whole)
     assert_same_run(whole.out, parts.out)
     assert json.loads(Path(parts.out, "config.json").read_text())["frames"] == 128
+
+
+def test_room_for_a_longer_run_does_not_change_what_is_learned(tiny, run_contents):
+    learners = []
+    for kept in (False, True):
+        changes = {"save_buffer": kept, "prioritized": True, "buffer_size": 100_000}
+        train(config := tiny("dqn", out=str(kept), **changes))
+        learners.append(run_contents(config.out)["checkpoint", "learner"])
+    assert learners[0] == learners[1]
 
 
 def test_a_run_without_its_buffer_cannot_be_made_longer(tiny):
