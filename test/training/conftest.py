@@ -13,7 +13,8 @@ from rlkit.recipes.registry import find_recipe
 from rlkit.training.checkpoint import load
 from rlkit.training.history import History
 
-INCIDENTAL = ("train_seconds", "compile_seconds", "out", "saves")
+# An eager collector forgets "known" when it loads, and finds it out again with its next step.
+INCIDENTAL = ("train_seconds", "compile_seconds", "out", "saves", "known")
 # Unused entropy: in the container of the transforms, and in a simulator before its seed.
 UNUSED = ("transform._extra_state", "anchor")
 
