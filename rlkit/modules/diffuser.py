@@ -1,0 +1,141 @@
+"""The Decision Diffuser's model: plans from conditions, and actions from plans."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from rlkit._keys import Key, show, to_path
+from rlkit._numbers import whole
+from rlkit._tensordicts import read
+from rlkit.modules._labels import Labels, Query, Range
+from rlkit.modules.diffusion import GaussianDiffusion, Predict
+from rlkit.modules.inverse_dynamics import InverseModel
+
+
+class DecisionDiffuser(nn.Module):
+    """A denoiser of state sequences and an inverse model (Ajay et al., 2023), with their scales.
+
+    `DecisionDiffuserLoss` trains it, and a `DiffusionPlanner` acts with it. Call `fit` first.
+
+    Args:
+        denoiser: A `TemporalUNet`, or a module with its signature, `state_dim` and `context_dim`.
+        inverse: `InverseDynamics` or `AutoregressiveInverseDynamics`.
+        horizon: The rows of a plan.
+        stride: Env steps from one row to the next. Over several steps an action's effect stands
+            out from the denoiser's error, and a short plan sees far.
+        history: Rows before the present one, which hold past states.
+        labels: The names and sizes of what plans can be conditioned on.
+        diffusion: By default `GaussianDiffusion()`.
+    """
+
+    change_scale: Tensor
+
+    def __init__(
+        self,
+        denoiser: nn.Module,
+        inverse: InverseModel,
+        *,
+        horizon: int,
+        stride: int = 1,
+        history: int = 0,
+        labels: Mapping[str, int] | None = None,
+        diffusion: GaussianDiffusion | None = None,
+    ) -> None:
+        super().__init__()
+        sizes: list[Any] = [getattr(denoiser, name, None) for name in ("state_dim", "context_dim")]
+        if None in sizes:
+            raise TypeError(
+                "The denoiser needs the attributes state_dim and context_dim, as a TemporalUNet "
+                f"has, but got a {type(denoiser).__name__}."
+            )
+        self.stride, self.history = whole("stride", stride), whole("history", history, 0)
+        self.horizon = whole("horizon (history + 2 or more)", horizon, self.history + 2)
+        if self.horizon % (multiple := getattr(denoiser, "horizon_multiple", 1)):
+            raise ValueError(
+                f"The denoiser needs a horizon that is a multiple of {multiple}, but got "
+                f"{horizon}. Change the horizon, or list fewer widths."
+            )
+        self.state_dim: int = sizes[0]
+        self.denoiser, self.inverse = denoiser, inverse
+        self.diffusion = diffusion or GaussianDiffusion()
+        self.labels, self.states = Labels(labels or {}, sizes[1]), Range(self.state_dim)
+        # The present is a pinned row too, but in the context every block sees it at once.
+        self.present = nn.Linear(self.state_dim, sizes[1])
+        self.register_buffer("change_scale", torch.ones(self.state_dim))
+
+    @property
+    def slice_len(self) -> int:
+        """The transitions from a plan's present row to its last."""
+        return (self.horizon - self.history - 1) * self.stride
+
+    @torch.no_grad()
+    def fit(self, data: TensorDictBase, observation: Key = "observation", **labels: Key) -> None:
+        """Take the ranges of states and labels from labelled transitions. They are saved.
+
+        A label is read from the key of its name, unless a keyword gives another.
+        """
+
+        def column(key: Key, size: int) -> Tensor:
+            value = read(data, key)
+            if value.shape != (*data.batch_size, size) or not value.numel():
+                raise ValueError(
+                    f"{show(key)} has shape {tuple(value.shape)}, but the model needs at least "
+                    f"one row, and the shape {(*data.batch_size, size)}."
+                )
+            if not value.isfinite().all():
+                raise ValueError(f"{show(key)} holds NaN or infinity, so it has no range.")
+            return value.reshape(-1, size)
+
+        for name in labels:
+            self.labels.index(name)
+        before = column(observation, self.state_dim).float()
+        after = column(("next", *to_path(observation)), self.state_dim).float()
+        columns = [column(labels.get(name, name), n) for name, n in self.labels.sizes.items()]
+        self.states.fit(before, after)
+        step = (after - before).square().mean(0).sqrt().to(self.change_scale)
+        step = 2 * step / (self.states.high - self.states.low)
+        self.change_scale.copy_((self.stride * step).clamp_max(1).where(step > 0, 1.0))
+        ranges: list[Any] = list(self.labels.ranges)
+        for scale, values in zip(ranges, columns, strict=True):
+            if values.dtype != torch.bool:
+                scale.fit(values.float())
+
+    def scale_label(self, name: str, value: Tensor | float) -> Tensor:
+        """A label's value as conditions give it: 0 is the data's lowest and 1 its highest."""
+        scale: Any = self.labels.ranges[self.labels.index(name)]
+        return (scale(torch.as_tensor(value, device=scale.low.device)) + 1) / 2
+
+    def row(self, index: int) -> int:
+        """`index` counted from the first row, if it is a row after the present one."""
+        if not isinstance(index, int) or not (
+            self.history < index < self.horizon
+            or self.history < index + self.horizon < self.horizon
+        ):
+            raise ValueError(
+                f"Row {index!r} cannot be pinned. Rows 0 to {self.history} always hold the "
+                f"history and the present, and the last is {self.horizon - 1}, or -1."
+            )
+        return index % self.horizon
+
+    def guided(
+        self, query: Query, present: Tensor, pinned: Tensor, guidance: Tensor | float
+    ) -> Predict:
+        """The denoiser `e₀ + w Σ ±(eᵢ - e₀)`, with all conditions in one batch."""
+        count, batch = len(query.values), len(pinned)
+        context = self.labels(query.values, query.given)
+        context = (context.unsqueeze(1) + self.present(present)).flatten(0, 1)
+        flags, signs = pinned.repeat(count, 1), query.signs.reshape(-1, 1, 1, 1)
+
+        def predict(x: Tensor, level: Tensor) -> Tensor:
+            each = self.denoiser(x.repeat(count, 1, 1), level.repeat(count), context, flags)
+            each = each.to(x.dtype).unflatten(0, (count, batch))
+            return each[0] + guidance * (signs * (each[1:] - each[0])).sum(0)
+
+        return predict
+
+    def transition(self, state: Tensor, later: Tensor) -> tuple[Tensor, Tensor]:
+        """The inverse model's inputs, from normalised states that are one row apart."""
+        return state, (later - state) / self.change_scale
