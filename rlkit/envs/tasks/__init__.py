@@ -5,9 +5,11 @@ from collections.abc import Callable
 from rlkit.envs.base import EnvBase
 from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
 from rlkit.envs.tasks.navigation import NavigationEnv
+from rlkit.envs.tasks.ring import RingEnv
 
 TASKS: dict[str, Callable[..., EnvBase]] = {
     "CartPole-v1": CartPoleEnv,
     "Pendulum-v1": PendulumEnv,
     "Navigation-v0": NavigationEnv,
+    "Ring-v0": RingEnv,
 }
