@@ -18,11 +18,14 @@ def test_it_is_a_native_task():
 
 def test_only_an_end_within_the_ring_pays():
     env = RingEnv(batch_size=4)
-    radii = torch.tensor([[0.5], [0.85], [1.2], [0.85]])
-    velocity = radii / 5 * torch.tensor([0.6, -0.8])
+    env.set_seed(0)
+    start = env.reset()["observation"]
+    assert_close(start.norm(dim=-1), torch.full((4,), 0.25))
+    goals = torch.tensor([[0.69], [0.71], [1.01], [0.99]]) * torch.tensor([0.6, -0.8])
+    velocity = (goals - start[:, :2]) / 5
+    env.set_seed(0)
     data = env.rollout(60, lambda td: td.set("action", velocity))
-    start, end = data["observation"][:, 0], data["next", "observation"][:, -1]
-    assert_close(end - start, torch.cat([5 * velocity, torch.ones(4, 1)], -1))
+    assert_close(data["next", "observation"][:, -1], torch.cat([goals, torch.ones(4, 1)], -1))
     assert data["next", "reward"].sum(1).flatten().tolist() == [0, 1, 0, 1]
     assert data["next", "terminated"].sum(0).flatten().tolist() == [0] * 49 + [4]
 
