@@ -1,7 +1,6 @@
 """The Decision Diffuser paper's task for composing constraints."""
 
 import math
-from typing import Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -78,7 +77,7 @@ class RingEnv(TimedEnv):
         The expert wavers on its way there, and waits for the last fifth of the episode.
         """
         episodes = whole("episodes", episodes)
-        env: Self = cls(batch_size=episodes)
+        env = cls(batch_size=episodes)
         if seed is not None:
             env.set_seed(seed)
         length, kind = env.max_episode_steps, torch.arange(episodes) % 2
