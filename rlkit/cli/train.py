@@ -44,7 +44,11 @@ def run(arguments: list[str]) -> None:
     )
     unit = "frames" if summary["frames"] else "updates"
     print(f"Trained for {summary[unit]:,} {unit} in {summary['train_seconds']:.1f} s, {mode}.")
+    for part, seconds in (profile := summary.get("profile", {})).items():
+        print(f"  {part:<20}{seconds:8.1f} s {seconds / sum(profile.values()):5.0%}")
     print(f"The policy, the metrics and curve.png are in {summary['out']}")
+    if "eval_cost" in summary:
+        print(f"Mean cost of {summary['eval_episodes']} episodes: {summary['eval_cost']:.2f}")
     print(f"Mean return of {summary['eval_episodes']} episodes: {summary['eval_return']:.2f}")
 
 

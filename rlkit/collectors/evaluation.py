@@ -9,6 +9,7 @@ from rlkit._keys import Path
 from rlkit._numbers import whole
 from rlkit.envs import EnvBase, VecNorm
 from rlkit.envs.base import check_is_env
+from rlkit.envs.layout import is_cost
 from rlkit.envs.runner import Policy, Runner
 from rlkit.envs.state import scoring
 from rlkit.envs.transforms.inference import InferencePolicy
@@ -31,7 +32,8 @@ def evaluate(
     ones. The policy takes its mode unless `deterministic` is false, and acts at random if it is
     None. Running statistics are frozen, `VecNorm` leaves rewards unscaled, and the global
     generator is left as it was. `"return"` adds up all rewards, averaged over a group's members;
-    `("returns", key)` has each on its own. `max_steps` guards against endless episodes.
+    `("returns", key)` has each on its own. Costs add up apart, to `"cost"`. `max_steps` guards
+    against endless episodes.
 
     >>> from rlkit.envs import GymEnv
     >>> evaluate(GymEnv("Pendulum-v1"), episodes=2)["length"].tolist()
@@ -85,8 +87,10 @@ def evaluate(
         path: per_episode(values.double()).squeeze(-1).float() for path, values in steps.items()
     }
     result = TensorDict({("returns", *path): value for path, value in returns.items()}, [episodes])
-    means = [value.reshape(episodes, -1).mean(1) for value in returns.values()]
-    result["return"] = sum(means, torch.zeros(episodes))
+    result["return"] = torch.zeros(episodes)
+    for path, value in returns.items():
+        total = "cost" if is_cost(path) else "return"
+        result[total] = result.get(total, 0) + value.reshape(episodes, -1).mean(1)
     result["length"] = per_episode(torch.ones_like(done, dtype=torch.int64))
     return result
 

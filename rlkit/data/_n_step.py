@@ -29,7 +29,7 @@ class NStep:
 
     @staticmethod
     def _is_reward(path: Path, named: Path) -> bool:
-        return path == named or (path[-1:] == ("reward",) and path[0] == "next")
+        return path == named or (path[-1:] in [("reward",), ("cost",)] and path[0] == "next")
 
     def take(self, contents: Contents, slots: np.ndarray, key: Callable[[str], Path]) -> Columns:
         """Rows with summed rewards, the last step's `"next"` and the discount that it is due."""

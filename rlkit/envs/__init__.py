@@ -1,6 +1,7 @@
 """Envs, batches of them, and transforms."""
 
 from rlkit.envs.adapters.as_gymnasium import as_gymnasium
+from rlkit.envs.adapters.costs import VelocityCost
 from rlkit.envs.adapters.envpool import EnvPoolEnv
 from rlkit.envs.adapters.gym import GymEnv
 from rlkit.envs.adapters.pettingzoo import PettingZooEnv
@@ -12,6 +13,7 @@ from rlkit.envs.mdp import step_mdp
 from rlkit.envs.parallel import ParallelEnv
 from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.serial import SerialEnv
+from rlkit.envs.tasks.circle import PointCircleEnv
 from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
 from rlkit.envs.tasks.navigation import NavigationEnv
 from rlkit.envs.transforms.actions import ActionMask, ClipAction, FrameSkip, RescaleAction
@@ -49,6 +51,7 @@ __all__ = [
     "ParallelEnv",
     "PendulumEnv",
     "PettingZooEnv",
+    "PointCircleEnv",
     "Rename",
     "RescaleAction",
     "Resize",
@@ -62,6 +65,7 @@ __all__ = [
     "Transform",
     "TransformedEnv",
     "VecNorm",
+    "VelocityCost",
     "as_gymnasium",
     "check_env_specs",
     "make_env",

@@ -11,6 +11,12 @@ DONE: Path = ("done",)
 TERMINATED: Path = ("terminated",)
 TRUNCATED: Path = ("truncated",)
 IS_INIT: Path = ("is_init",)
+COST: Path = ("cost",)
+
+
+def is_cost(path: Path) -> bool:
+    """Whether an entry of a reward spec is a cost, which is no part of the return."""
+    return path[-1:] == COST
 
 
 @dataclass(frozen=True)

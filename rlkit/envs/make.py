@@ -78,5 +78,5 @@ def _choose(env_id: str, options: dict[str, Any]) -> Backend:
 
 def _pool_stands_in(env_id: str, options: dict[str, Any]) -> bool:
     """Whether EnvPool takes the options, and gives the keys that Gymnasium would."""
-    known = {*pool_options(env_id), "info_keys", "float_dtype"}
+    known = {*pool_options(env_id), "info_keys", "cost", "float_dtype"}
     return known.issuperset(options) and not env_id.startswith(("Blackjack", "MiniGrid", "BabyAI"))

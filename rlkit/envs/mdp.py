@@ -61,7 +61,7 @@ def _plan(no_reward: bool, no_done: bool, no_action: bool, *keys: Any) -> Any:
     def select(*wanted: bool) -> tuple[set[str], _Tree]:
         names: set[str] = set()
         tree: _Tree = {}
-        usual = (["reward"], ["done", "terminated", "truncated"], ["action"])
+        usual = (["reward", "cost"], ["done", "terminated", "truncated"], ["action"])
         for want, paths, default in zip(wanted, keys, usual, strict=True):
             if want and paths is None:
                 names.update(default)

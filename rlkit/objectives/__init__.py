@@ -7,6 +7,8 @@ from rlkit.objectives.cql import CQLLoss, DiscreteCQLLoss
 from rlkit.objectives.dqn import DistributionalDQNLoss, DQNLoss, QRDQNLoss
 from rlkit.objectives.estimators import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 from rlkit.objectives.iql import IQLLoss
+from rlkit.objectives.lagrangian import PPOLagrangianLoss
+from rlkit.objectives.multipliers import GradientMultiplier, PIDMultiplier
 from rlkit.objectives.plas import PLASLoss
 from rlkit.objectives.policy_gradient import A2CLoss, ReinforceLoss
 from rlkit.objectives.ppo import ClipPPOLoss, KLPENPPOLoss
@@ -26,11 +28,14 @@ __all__ = [
     "DiscreteCQLLoss",
     "DiscreteSACLoss",
     "DistributionalDQNLoss",
+    "GradientMultiplier",
     "HardUpdate",
     "IQLLoss",
     "KLPENPPOLoss",
     "LossModule",
+    "PIDMultiplier",
     "PLASLoss",
+    "PPOLagrangianLoss",
     "QRDQNLoss",
     "REDQLoss",
     "ReinforceLoss",

@@ -21,7 +21,7 @@ from rlkit._tensordicts import flatten
 from rlkit.collectors import Collector
 from rlkit.data import save_dataset
 from rlkit.envs import EnvBase
-from rlkit.recipes.registry import find_recipe, load_policy
+from rlkit.recipes.registry import load_policy, untrained_policy
 from rlkit.training import RunConfig
 
 _STEPS = 100
@@ -102,13 +102,7 @@ def _policy(name: str, changes: dict[str, Any]) -> tuple[nn.Module | None, RunCo
     policy, config = load_policy(folder, **changes)
     if kind != "untrained":
         return (policy if kind == "trained" else None), config
-    recipe = find_recipe(config.algorithm)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        if hasattr(recipe, "make_policy"):
-            return recipe.make_policy(config).to(config.device).eval(), config
-        with closing(recipe.make_collector(config)) as collector:
-            return collector.inference_policy(), config
+    return untrained_policy(config), config
 
 
 def _check_alike(sources: list[_Source]) -> None:

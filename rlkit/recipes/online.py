@@ -15,6 +15,7 @@ from rlkit.recipes.networks import make_network
 from rlkit.specs import Spec
 from rlkit.training import DataParallelLearner, Learner, RunConfig, world_size
 
+_SUMS = ("episode_reward", "episode_cost")
 _ATARI: dict[str, Any] = {
     "frames": 10_000_000, "num_envs": 8, "hidden_sizes": (512,), "activation": "relu",
     "clip_rewards": True, "episodic_life": True,
@@ -135,7 +136,7 @@ class OnlineConfig(RunConfig):
 def observed(env: EnvBase) -> dict[Any, Spec]:
     """The keys and specs that a policy may read: the observations, less what `RewardSum` adds."""
     leaves = env.observation_spec.leaves()
-    return {key: spec for key, spec in leaves.items() if key[-1] != "episode_reward"}
+    return {key: spec for key, spec in leaves.items() if key[-1] not in _SUMS}
 
 
 def _is_atari(env: str) -> bool:

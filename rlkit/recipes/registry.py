@@ -51,14 +51,22 @@ def load_policy(run: str | os.PathLike[str], **changes: Any) -> tuple[nn.Module,
     """
     folder = Path(run)
     config = read_config(folder, **{"device": "cpu", **changes})
-    recipe = find_recipe(config.algorithm)
     if not (folder / "checkpoint").exists():
         raise FileNotFoundError(f"{folder} has no checkpoint yet.")
+    policy = untrained_policy(config)
+    load(folder / "checkpoint", policy=policy)
+    return policy, config
+
+
+def untrained_policy(config: RunConfig) -> nn.Module:
+    """The policy that a run with these settings starts from."""
+    recipe = find_recipe(config.algorithm)
+    policy: nn.Module
     with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
         if hasattr(recipe, "make_policy"):
             policy = recipe.make_policy(config).to(config.device).eval()
         else:
             with closing(recipe.make_collector(config)) as collector:
                 policy = collector.inference_policy()
-    load(folder / "checkpoint", policy=policy)
-    return policy, config
+    return policy

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, get_args
 
 import torch
 
-from rlkit.envs import EnvBase, make_env
+from rlkit.envs import EnvBase, VelocityCost, make_env
 from rlkit.envs.make import Backend
 from rlkit.envs.seeds import stream_seed
 from rlkit.training.distributed import rank
@@ -26,6 +26,7 @@ class RunConfig:
     signed: ClassVar[tuple[str, ...]] = ()
     may_change: ClassVar[tuple[str, ...]] = (
         "out", "compile", "device", "threads", "progress", "checkpoint_seconds", "loggers",
+        "profile",
     )  # fmt: skip
     """The settings that a resumed run need not keep."""
     may_grow: ClassVar[tuple[str, ...]] = ("frames", "updates")
@@ -55,12 +56,16 @@ class RunConfig:
     """Where the networks run."""
     backend: Backend = "auto"
     """The simulator."""
+    speed_limit: float | None = None
+    """Give a MuJoCo task a cost of 1 on each step above this speed."""
     threads: int = 1
     """Torch threads. Small networks are fastest on one."""
     eval_episodes: int = 100
     """Episodes of the final evaluation."""
     progress: bool = True
     """Show a progress bar."""
+    profile: bool = False
+    """Say where the time of the training loop goes."""
 
     def __init_subclass__(cls) -> None:
         if "algorithm" in vars(cls):  # Its loop may keep state that the ranks do not share.
@@ -104,6 +109,8 @@ class RunConfig:
 
     def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
         """The task with raw observations. The first call settles which backend `"auto"` is."""
+        if self.speed_limit is not None:
+            options["cost"] = VelocityCost(self.speed_limit)
         env = make_env(self.env, num_envs, self.backend, device=self.device, **options)
         self.backend = env.backend  # type: ignore[assignment]
         return env

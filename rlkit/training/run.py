@@ -27,6 +27,7 @@ from rlkit.training.history import History
 from rlkit.training.interrupts import Interrupts
 from rlkit.training.learner import Learner
 from rlkit.training.loggers import CSVLogger, Logger, Metrics, TensorBoardLogger, WandbLogger
+from rlkit.training.profiling import Profile
 from rlkit.training.run_folder import RunFolder, settings_of
 from rlkit.training.scores import means, play
 
@@ -63,6 +64,7 @@ class Run:
         self._parts: dict[str, Any] = {}
         self._history = History("frames", float)
         self._remaining = 1.0
+        self._profile: Profile | None = None
 
     def __enter__(self) -> Self:
         config = self.config
@@ -171,6 +173,7 @@ class Run:
             "train_seconds": history.train_seconds,
             "compile_seconds": history.compile_seconds,
         }
+        extra |= {"profile": self._profile.stop()} if self._profile else {}
         policy = self._save()
         self._interrupts.release()
         if number := max(ranks.gather_json(self._interrupts.pending)):
@@ -235,6 +238,9 @@ class Run:
         with history.paused():
             ranks.together(lambda: self._open_logs(stack), first_only=True)
         self._began_at, self._due = history.done, time.monotonic() + self.config.checkpoint_seconds
+        if self.config.profile:
+            self._profile = Profile()
+            stack.callback(self._profile.stop)
         self._interrupts.hold()
         return True
 

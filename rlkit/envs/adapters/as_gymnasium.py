@@ -4,13 +4,14 @@ from typing import Any
 
 from rlkit._keys import show
 from rlkit.envs.base import EnvBase
+from rlkit.envs.layout import COST
 
 
 def as_gymnasium(env: EnvBase) -> Any:
     """`env` as a `gymnasium.Env`, or a batch as a `VectorEnv` that resets in the same step.
 
     Observations are a `Dict` unless `"observation"` is the only one, and likewise actions. The
-    env must have a single reward. Closing the result closes `env`.
+    env must have a single reward. A cost goes into `info`. Closing the result closes `env`.
 
     >>> from rlkit.envs import CartPoleEnv
     >>> gym_env = as_gymnasium(CartPoleEnv())
@@ -22,7 +23,7 @@ def as_gymnasium(env: EnvBase) -> Any:
 
     if not isinstance(env, EnvBase):
         raise TypeError(f"Expected an rlkit env, not a {type(env).__name__}.")
-    rewards = env.specs.reward.leaves()
+    rewards = {path: spec for path, spec in env.specs.reward.leaves().items() if path != COST}
     if (count := sum(spec.shape.numel() for spec in rewards.values())) != 1:
         raise ValueError(
             f"A Gymnasium env has one reward a step, but this env has {count}, in "

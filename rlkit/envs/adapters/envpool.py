@@ -12,12 +12,12 @@ from rlkit._extras import require
 from rlkit._keys import suggest
 from rlkit._numbers import whole
 from rlkit.envs.adapters.codec import Codec, InfoKeys, Infos, observation_codec
+from rlkit.envs.adapters.costs import Cost, Costs
 from rlkit.envs.adapters.gym import REWARD, unknown_id
 from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, check_saved_from, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs
 from rlkit.envs.seeds import later_seed, spawn_seeds
 from rlkit.envs.serial import check_count
-from rlkit.specs import Composite, Unbounded
 
 # Tasks whose steps take less time than waking a second thread does.
 _CHEAP = ("envpool.classic_control", "envpool.toy_text")
@@ -26,7 +26,7 @@ _CHEAP = ("envpool.classic_control", "envpool.toy_text")
 class EnvPoolEnv(ArrayEnv):
     """A batch of `num_envs` EnvPool envs. Further keywords go to `envpool.make_gymnasium`.
 
-    Keys and `info_keys` are as in `GymEnv`. With `episodic_life=True`, a lost life ends an
+    Keys, `info_keys` and `cost` are as in `GymEnv`. With `episodic_life=True`, a lost life ends an
     episode, and the reset that follows continues the game. EnvPool's seeds are fixed when a pool
     is made, so `set_seed` makes a new pool at the next reset of all envs.
     """
@@ -38,11 +38,13 @@ class EnvPoolEnv(ArrayEnv):
         *,
         seed: int | None = None,
         info_keys: InfoKeys = (),
+        cost: Cost = None,
         float_dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
         **options: Any,
     ) -> None:
-        super().__init__(PoolSimulator(env_id, num_envs, info_keys, float_dtype, options), device)
+        simulator = PoolSimulator(env_id, num_envs, info_keys, cost, float_dtype, options)
+        super().__init__(simulator, device)
         if seed is not None:
             self.set_seed(seed)
 
@@ -65,6 +67,7 @@ class PoolSimulator(Simulator):
         env_id: str,
         num_envs: int,
         info_keys: InfoKeys,
+        cost: Cost,
         float_dtype: torch.dtype,
         options: dict[str, Any],
     ) -> None:
@@ -97,9 +100,8 @@ class PoolSimulator(Simulator):
         observed = self.observation.spec
         if self.infos.paths:
             observed = self.infos.extend(observed, self._make(1, [0]).reset()[1], 1, float_dtype)
-        self.specs = EnvSpecs(
-            observed, self.action.spec, Composite(reward=Unbounded(1, float_dtype))
-        )
+        self.costs = Costs(cost, env_id)
+        self.specs = EnvSpecs(observed, self.action.spec, self.costs.rewards(float_dtype))
 
     def _make(self, num_envs: int, seeds: list[int]) -> Any:
         envpool = require("envpool", "EnvPoolEnv", "envpool")
@@ -138,6 +140,7 @@ class PoolSimulator(Simulator):
         ids, action = None if mask is None else _ids(mask), self.read_action()
         observation, *results, info = self._live_pool().step(_take(action, ids), ids)
         self._observe(observation, info, ids)
+        self.costs.write(self.arrays, (), info, ids)
         rows = ... if ids is None else ids
         for array, values in zip(self.results, results, strict=True):
             array[rows] = values

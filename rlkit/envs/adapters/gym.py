@@ -11,10 +11,11 @@ from rlkit._extras import installed, missing
 from rlkit._keys import suggest
 from rlkit._tracing import is_tracing
 from rlkit.envs.adapters.codec import Codec, InfoKeys, Infos, observation_codec, put
+from rlkit.envs.adapters.costs import Cost, Costs, returns_six
 from rlkit.envs.adapters.tape import Tape
 from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs
-from rlkit.specs import Bounded, Composite, Unbounded
+from rlkit.specs import Bounded
 
 if TYPE_CHECKING:
     import gymnasium
@@ -30,6 +31,9 @@ class GymEnv(ArrayEnv):
     `from_pixels` adds the rendered `[height, width, 3]` frame as `"pixels"`. Finding the shapes
     of either costs one reset and one step. Further keywords go to `gymnasium.make`.
 
+    A step of six values, as in Safety-Gymnasium, gives a `"cost"` beside the reward. So does
+    `cost=`, which is a key of `info` or a function of `info`, such as `VelocityCost`.
+
     >>> env = GymEnv("Pendulum-v1", g=9.81)
     >>> env.rollout(3)["next", "observation"].shape
     torch.Size([3, 3])
@@ -43,6 +47,7 @@ class GymEnv(ArrayEnv):
         *,
         info_keys: InfoKeys = (),
         from_pixels: bool = False,
+        cost: Cost = None,
         float_dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
         **options: Any,
@@ -60,7 +65,7 @@ class GymEnv(ArrayEnv):
         if any(kind.__module__.startswith("envpool") for kind in type(env).__mro__):
             raise TypeError("This is an EnvPool pool: use EnvPoolEnv(id, num_envs), not GymEnv.")
         kind = VectorSimulator if isinstance(env, gymnasium.vector.VectorEnv) else GymSimulator
-        super().__init__(kind(env, info_keys, from_pixels, float_dtype), device)
+        super().__init__(kind(env, info_keys, from_pixels, cost, float_dtype), device)
 
     @property
     def gym_env(self) -> Any:
@@ -100,7 +105,7 @@ class GymSimulator(Simulator):
     batch_size: tuple[int, ...] = ()
 
     def __init__(
-        self, env: Any, info_keys: InfoKeys, from_pixels: bool, float_dtype: torch.dtype
+        self, env: Any, info_keys: InfoKeys, from_pixels: bool, cost: Cost, float_dtype: torch.dtype
     ) -> None:
         self.env, self.from_pixels = env, from_pixels
         self.name = getattr(env.spec, "id", None) or type(env.unwrapped).__name__
@@ -115,6 +120,7 @@ class GymSimulator(Simulator):
             getattr(env, f"{prefix}action_space"), ("action",), float_dtype, self.name
         )
         self.infos = Infos(info_keys, self.name)
+        self.costs = Costs(True if cost is None and returns_six(env) else cost, self.name)
         observed = self.observation.spec
         if self.infos.paths or from_pixels:
             env.reset()
@@ -127,9 +133,7 @@ class GymSimulator(Simulator):
                     f'from_pixels needs {self.name} made with render_mode="rgb_array".'
                 )
             observed = observed.set(PIXELS, Bounded(0, 255, self.render().shape[-3:], torch.uint8))
-        self.specs = EnvSpecs(
-            observed, self.action.spec, Composite(reward=Unbounded(1, float_dtype))
-        )
+        self.specs = EnvSpecs(observed, self.action.spec, self.costs.rewards(float_dtype))
 
     def bind(self, arrays: Arrays) -> None:
         super().bind(arrays)
@@ -150,7 +154,9 @@ class GymSimulator(Simulator):
 
     def step(self, mask: Mask) -> None:
         self.tape.step()
-        observation, reward, terminated, truncated, info = self.env.step(self.read_action())
+        observation, reward, *cost, terminated, truncated, info = self.env.step(self.read_action())
+        if cost or self.costs.source:
+            self.costs.write(self.arrays, cost, info)
         if not isinstance(reward, float | int):
             if np.size(reward) != 1:
                 put(self.reward, reward, self.name, REWARD)

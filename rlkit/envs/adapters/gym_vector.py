@@ -9,6 +9,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rlkit.envs.adapters.codec import InfoKeys, put
+from rlkit.envs.adapters.costs import Cost
 from rlkit.envs.adapters.gym import PIXELS, REWARD, GymSimulator
 from rlkit.envs.arrays import Arrays, Mask, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED
@@ -25,7 +26,7 @@ class VectorSimulator(GymSimulator):
     """
 
     def __init__(
-        self, env: Any, info_keys: InfoKeys, from_pixels: bool, float_dtype: torch.dtype
+        self, env: Any, info_keys: InfoKeys, from_pixels: bool, cost: Cost, float_dtype: torch.dtype
     ) -> None:
         env = _with_partial_resets(env)
         self.batch_size = (env.num_envs,)
@@ -33,7 +34,7 @@ class VectorSimulator(GymSimulator):
         self.same_step = getattr(env.unwrapped, "autoreset_mode", mode) == AutoresetMode.SAME_STEP
         if self.same_step and from_pixels:
             raise ValueError("Under SAME_STEP a final frame is lost: use another autoreset_mode.")
-        super().__init__(env, info_keys, from_pixels, float_dtype)
+        super().__init__(env, info_keys, from_pixels, cost, float_dtype)
         self.ended = np.zeros(env.num_envs, bool)
         self.waiting = self.allocate()
         self.observed = list(self.specs._observed)
@@ -86,11 +87,13 @@ class VectorSimulator(GymSimulator):
         self.tape.step(mask)
         if self.ended.any() and not self.same_step:  # A vector env steps all its members or none.
             self._reset_rows(self.ended.copy())
-        observation, reward, terminated, truncated, info = self.env.step(self.read_action())
+        observation, reward, *cost, terminated, truncated, info = self.env.step(self.read_action())
         put(self.reward, reward, self.name, REWARD)
         put(self.terminated, terminated, self.name, TERMINATED)
         put(self.truncated, truncated, self.name, TRUNCATED)
         self.ended = self.terminated | self.truncated
+        if cost or self.costs:
+            self.costs.write(self.arrays, cost, _with_final(info, self.ended))
         if not (self.same_step and self.ended.any()):
             self.observe(observation, info, reset=False)
             return
@@ -114,6 +117,12 @@ class VectorSimulator(GymSimulator):
 
     def _find(self, name: str) -> Any:
         return getattr(self.env, name)
+
+
+def _with_final(info: Any, ended: Any) -> Any:
+    """The `info` of the step itself, where `SAME_STEP` has put that of a reset in its place."""
+    final = {n: v for n, v in info.get("final_info", {}).items() if not isinstance(v, Mapping)}
+    return {**info, **{n: np.where(ended, v.T, info.get(n, v).T).T for n, v in final.items()}}
 
 
 def _with_partial_resets(env: Any) -> Any:

@@ -14,7 +14,7 @@ from rlkit._keys import Path
 from rlkit._tensordicts import Leaves, flatten
 from rlkit.envs.adapters.codec import Codec
 from rlkit.envs.base import EnvBase
-from rlkit.envs.layout import DONE, TERMINATED, TRUNCATED
+from rlkit.envs.layout import COST, DONE, TERMINATED, TRUNCATED
 from rlkit.specs import Composite, OneHot, to_gymnasium
 from rlkit.specs.spaces import numpy_dtype
 
@@ -51,8 +51,14 @@ class _Translator:
 
     def results(self, outcome: Leaves) -> list[Any]:
         """The reward, terminated and truncated, each of shape `[*batch]`."""
-        paths = (*self.env.specs.reward.leaves(), TERMINATED, TRUNCATED)
+        paths = (*self.env.specs.reward.leaves().keys() - {COST}, TERMINATED, TRUNCATED)
         return [outcome[path].reshape(self.env.batch_size).numpy(force=True) for path in paths]
+
+    def info(self, outcome: Leaves) -> dict[str, Any]:
+        """The cost, if there is one."""
+        if COST not in self.env.specs.reward:
+            return {}
+        return {"cost": outcome[COST].squeeze(-1).numpy(force=True)[()]}
 
 
 def _codec(name: str, specs: Composite) -> Codec:
@@ -78,7 +84,8 @@ class GymView(gymnasium.Env[Any, Any]):
         translator = self._translator
         outcome = flatten(self.rlkit_env.step(translator.actions(action))["next"])
         reward, terminated, truncated = translator.results(outcome)
-        return translator.observe(outcome), float(reward), bool(terminated), bool(truncated), {}
+        info = translator.info(outcome)
+        return translator.observe(outcome), float(reward), bool(terminated), bool(truncated), info
 
     def close(self) -> None:
         self.rlkit_env.close()
@@ -106,13 +113,15 @@ class VectorView(VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         translator = self._translator
         td, root = self.rlkit_env.step_and_maybe_reset(translator.actions(actions))
-        outcome, info = flatten(td["next"]), dict[str, Any]()
+        outcome = flatten(td["next"])
+        info = translator.info(outcome)
         done = outcome[DONE].squeeze(-1).numpy(force=True)
         if done.any():
             final = np.full(self.num_envs, None, object)
             for row in np.flatnonzero(done):
                 final[row] = translator.observe({p: value[row] for p, value in outcome.items()})
-            info = {"final_obs": final, "_final_obs": done, "final_info": {}, "_final_info": done}
+            info = {**info, "final_obs": final, "final_info": info}
+            info |= {"_final_obs": done, "_final_info": done}
         reward, terminated, truncated = translator.results(outcome)
         return translator.observe(flatten(root)), reward, terminated, truncated, info
 

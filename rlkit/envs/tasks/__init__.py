@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from rlkit.envs.base import EnvBase
+from rlkit.envs.tasks.circle import PointCircleEnv
 from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
 from rlkit.envs.tasks.navigation import NavigationEnv
 from rlkit.envs.tasks.ring import RingEnv
@@ -12,4 +13,5 @@ TASKS: dict[str, Callable[..., EnvBase]] = {
     "Pendulum-v1": PendulumEnv,
     "Navigation-v0": NavigationEnv,
     "Ring-v0": RingEnv,
+    "PointCircle-v0": PointCircleEnv,
 }

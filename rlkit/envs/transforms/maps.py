@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlkit._keys import Key, Path, show, to_paths
 from rlkit._tensordicts import flatten
-from rlkit.envs.layout import EnvSpecs
+from rlkit.envs.layout import EnvSpecs, is_cost
 from rlkit.envs.transforms.base import Transform, is_builtin
 from rlkit.specs import Binary, Bounded, Categorical, MultiCategorical, Spec, Unbounded
 
@@ -48,7 +48,8 @@ class KeyedTransform(Transform):
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         observations, rewards = specs.observation.leaves(), specs.reward.leaves()
         entries, name = {**observations, **rewards}, type(self).__name__
-        pairs = self._pair(self.in_keys or self._default_keys(entries, list(rewards)))
+        gains = [path for path in rewards if not is_cost(path)]
+        pairs = self._pair(self.in_keys or self._default_keys(entries, gains))
         for index, (source, target) in enumerate(pairs):
             require_keys(self, [source], entries)
             if target != source and target in specs._outcome:
@@ -118,8 +119,8 @@ class MapTransform(KeyedTransform):
         rewards = [path for path in entries if path[-1] == "reward"]
         pairs = self._pairs or self._pair(self._default_keys(entries, rewards))
         require_keys(self, [source for source, _ in pairs], entries)
-        summed = [p for p, _ in pairs if p in rewards and (*p[:-1], "discount") in entries]
-        if summed and not self._is_linear():
+        summed = [p for p, _ in pairs if p[-1] in ("reward", "cost")]
+        if summed and ("discount",) in entries and not self._is_linear():
             raise ValueError(
                 f"{show(*summed)} is an n-step sum, and {type(self).__name__} of a sum is not the "
                 "sum of the transformed rewards. Put this transform in the env instead."

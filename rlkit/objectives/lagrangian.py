@@ -1,0 +1,121 @@
+"""PPO under a limit on the cost of an episode (Ray et al., 2019)."""
+
+from typing import Any, ClassVar
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rlkit._keys import Key, show
+from rlkit._numbers import whole
+from rlkit._tensordicts import flatten, read
+from rlkit.objectives._calls import evaluate, scratch, value_key
+from rlkit.objectives._rows import Rows
+from rlkit.objectives.base import checked, distance
+from rlkit.objectives.estimators import GAE
+from rlkit.objectives.multipliers import GradientMultiplier, Multiplier
+from rlkit.objectives.ppo import ClipPPOLoss
+
+
+class PPOLagrangianLoss(ClipPPOLoss):
+    """Clipped PPO on `(advantage - λ · cost_advantage) / (1 + λ)`.
+
+    Call `update_multiplier` once per rollout, before the updates. It moves λ by the mean cost of
+    the last `window` episodes. `cost_estimator` gives the GAE that writes the cost's advantage.
+    `normalize_advantage` standardises the reward's advantage and only centres the cost's, so
+    that a policy that is never at risk is not pushed about by noise.
+
+    Gives "loss_cost_critic" and reports "multiplier", beside what `ClipPPOLoss` does. Further
+    keywords go to that loss.
+    """
+
+    default_keys: ClassVar[dict[str, Key]] = {
+        **ClipPPOLoss.default_keys,
+        **{name: name for name in ("cost", "episode_cost", "cost_advantage", "cost_value_target")},
+        "cost_value": "cost_value",
+    }
+    cost_limit: Tensor
+    recent_costs: Tensor
+    episodes: Tensor
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module,
+        cost_critic: nn.Module,
+        *,
+        cost_limit: float,
+        multiplier: Multiplier | None = None,
+        window: int = 100,
+        normalize_advantage: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(actor, critic, normalize_advantage=normalize_advantage, **options)
+        self.cost_critic = checked("cost_critic", cost_critic)
+        key = value_key(cost_critic, "cost_value")
+        if key == self.key("value"):
+            raise ValueError(
+                f"The critic and the cost critic both write {show(key)}. Give the cost critic a "
+                'network of its own and out_keys=["cost_value"].'
+            )
+        self.set_keys(cost_value=key)
+        self.multiplier = GradientMultiplier() if multiplier is None else multiplier
+        if not isinstance(self.multiplier, Multiplier):
+            raise TypeError(
+                f"The multiplier is a GradientMultiplier or a PIDMultiplier, not {multiplier!r}."
+            )
+        self._schedulable(cost_limit=cost_limit)
+        self.register_buffer("recent_costs", torch.zeros(whole("window", window)))
+        self.register_buffer("episodes", torch.tensor(0))
+
+    def cost_estimator(self, *, gamma: float = 0.99, lmbda: float = 0.95) -> GAE:
+        """The GAE of the cost, with this loss's keys as they are now."""
+        shared = {name: self.key(name) for name in GAE.default_keys}
+        own = {name: self.key(f"cost_{name}") for name in ("advantage", "value_target", "value")}
+        estimator = GAE(gamma=gamma, lmbda=lmbda, value_network=self.cost_critic)
+        return estimator.set_keys(**shared | own | {"reward": self.key("cost")})
+
+    @torch.no_grad()
+    def update_multiplier(self, batch: TensorDictBase) -> Tensor:
+        """Move λ, unless no episode ends in `batch`. Returns the mean cost of recent episodes.
+
+        It reads the undiscounted sum that `RewardSum` writes, averaged over a group's members.
+        """
+        key, done = ("next", *self.key("episode_cost")), read(batch, ("next", "done")).squeeze(-1)
+        if batch.get(key, None) is None:
+            raise KeyError(
+                f"{show(key)} is missing: the env must report a cost, and RewardSum must add it "
+                f"up. The data holds {show(*flatten(batch))}."
+            )
+        # Time goes first, so that the episodes that end last stay longest.
+        ended = batch.get(key).reshape(*done.shape, -1).mean(-1)
+        costs = ended.movedim(-1, 0)[done.movedim(-1, 0)].to(self.recent_costs)
+        window = len(self.recent_costs)
+        recent, episodes = (
+            torch.cat([self.recent_costs, costs])[-window:],
+            self.episodes + len(costs),
+        )
+        mean = recent.sum() / episodes.clamp(1, window)
+        if len(costs):
+            self.multiplier.update(mean - self.cost_limit)
+            self.recent_costs.copy_(recent)
+            self.episodes.copy_(episodes)
+        return mean
+
+    def forward(self, batch: TensorDictBase) -> TensorDict:
+        result, rows, key = super().forward(batch), Rows(self, batch, ["action"]), "cost_value"
+        value = rows.fit(evaluate(self.cost_critic, scratch(batch), self.key(key)), self.key(key))
+        error = distance(value - rows.column("cost_value_target"), self.loss_critic_type)
+        result.set("loss_cost_critic", self.critic_coeff * rows.mean(error))
+        return result.set("multiplier", self.multiplier.value.clone())
+
+    def _advantage(self, rows: Rows) -> Tensor:
+        if rows.batch.get(self.key("cost_advantage"), None) is None:
+            raise KeyError(
+                f"{show(self.key('cost_advantage'))} is missing: pass the batch through "
+                f"loss.cost_estimator() first. The data holds {show(*flatten(rows.batch))}."
+            )
+        cost, weight = rows.column("cost_advantage"), self.multiplier.value
+        if self.normalize_advantage:
+            cost = rows.clean(cost - rows.mean(cost))
+        return (super()._advantage(rows) - weight * cost) / (1 + weight)
