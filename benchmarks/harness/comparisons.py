@@ -49,11 +49,30 @@ def sample(title, shape, storage, sampler, aim):
     return beside_torchrl(f"Buffer: {title}", case, aim, *[floor] * bare)
 
 
+def training(title, case, aim, script_aim=1.0, per=1):
+    case = f"test_training.py::{case}"
+    sb3 = Peer("Stable-Baselines3", case.format("sb3"), aim)
+    script = Peer("Hand-written", case.format("script"), script_aim)
+    return Comparison(f"Training: {title}", case.format("rlkit"), [sb3, script], per)
+
+
+def process(cache, aim):
+    case = "test_training.py::test_process[{}]"
+    sb3 = Peer("Stable-Baselines3", case.format("sb3"), aim)
+    return Comparison(f"Process: PPO on CartPole, {cache} cache", case.format(cache), [sb3])
+
+
 TRAINING = [
+    training("PPO, 100k frames of CartPole", "test_ppo[CartPole-v1-{}]", 6, 2),
+    training("PPO, a frame of HalfCheetah", "test_ppo[HalfCheetah-v5-{}]", 4, per=20_480),
+    training("SAC, a step of Pendulum, 2×256", "test_sac[256-{}]", 2, per=1000),
+    training("SAC, a step of Pendulum, 2×64", "test_sac[64-{}]", 6, per=1000),
+    process("warm", 2.5),
+    process("cold", 1),
     Comparison(
-        "Training: PPO, 100k frames of CartPole on EnvPool",
-        "test_ppo.py::test_rlkit[envpool]",
-        [Peer("Stable-Baselines3", "test_ppo.py::test_stable_baselines3", 6)],
+        "Process: `import rlkit.envs, rlkit.objectives`",
+        "test_training.py::test_import[rlkit.envs,rlkit.objectives]",
+        [Peer("torch and tensordict", "test_training.py::test_import[torch,tensordict]")],
     ),
 ]
 

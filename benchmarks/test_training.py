@@ -1,0 +1,149 @@
+"""Whole training runs, beside Stable-Baselines3 and the hand-written scripts in baselines/.
+
+All sides take the same frames and make the same updates of the same networks, and each case checks
+that. The time is that of training: compiling is reported apart, and evaluation is left out. The
+cases that time a whole process leave out nothing.
+"""
+
+import math
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.baselines import stable_baselines
+from rlkit.recipes import ppo, sac
+
+CARTPOLE = {  # As in rl-baselines3-zoo.
+    "frames": 100_000, "num_envs": 8, "steps": 32, "epochs": 20, "minibatch_size": 256, "lr": 1e-3,
+    "gamma": 0.98, "lmbda": 0.8, "anneal_clip": True,
+}  # fmt: skip
+CHEETAH = {
+    "frames": 20_480, "num_envs": 8, "steps": 256, "epochs": 10, "minibatch_size": 64, "lr": 3e-4,
+    "gamma": 0.99, "lmbda": 0.95, "anneal_clip": False,
+}  # fmt: skip
+PPO = {"CartPole-v1": CARTPOLE, "HalfCheetah-v5": CHEETAH}
+LIBRARIES = ["rlkit", "sb3", "script"]
+
+
+class Clock:
+    """The benchmark's timer. It can be set back by the time that is not training."""
+
+    left_out = 0.0
+
+    @classmethod
+    def now(cls):
+        return time.perf_counter() - cls.left_out
+
+
+def time_training(benchmark, train, work):
+    """`train()` returns the frames, the updates and the seconds of training."""
+
+    def one_run():
+        start = time.perf_counter()
+        frames, updates, seconds, *_ = train()
+        Clock.left_out += time.perf_counter() - start - seconds
+        return frames, updates
+
+    assert benchmark.pedantic(one_run, rounds=3) == work
+
+
+def ours(benchmark, folders, recipe, env, **settings):
+    out = str(folders.mktemp("run"))
+    summary = recipe.train(
+        recipe.defaults(env, out=out, eval_episodes=1, progress=False, **settings)
+    )
+    assert summary["compiled"]
+    benchmark.extra_info.setdefault("compile_seconds", summary["compile_seconds"])
+    return summary["frames"], summary["updates"], summary["train_seconds"]
+
+
+@pytest.mark.benchmark(timer=Clock.now)
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("env", PPO)
+def test_ppo(benchmark, env, library, tmp_path_factory):
+    benchmark.group = f"PPO on {env}"
+    pytest.importorskip("stable_baselines3" if library == "sb3" else "envpool")
+    settings, normalize = PPO[env], env != "CartPole-v1"
+
+    def train():
+        if library == "sb3":
+            return stable_baselines.ppo(env, **settings, normalize=normalize)
+        if library == "script":
+            from benchmarks.baselines.ppo import train
+
+            return train(env, **settings, normalize=normalize)
+        return ours(benchmark, tmp_path_factory, ppo, env, **settings, recompute_advantage=False)
+
+    size = settings["num_envs"] * settings["steps"]
+    frames = math.ceil(settings["frames"] / size) * size
+    time_training(
+        benchmark, train, (frames, frames * settings["epochs"] // settings["minibatch_size"])
+    )
+
+
+@pytest.mark.benchmark(timer=Clock.now)
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("width", [256, 64])
+def test_sac(benchmark, width, library, tmp_path_factory):
+    """One env, and an update after each step. The batch is as large as a layer is wide."""
+    benchmark.group = f"SAC on Pendulum, 2x{width}"
+    settings = {"frames": 1100, "random_frames": 100, "batch_size": width, "lr": 1e-3}
+
+    def train():
+        if library == "sb3":
+            pytest.importorskip("stable_baselines3")
+            return stable_baselines.sac("Pendulum-v1", **settings, width=width)
+        if library == "script":
+            from benchmarks.baselines.sac import train
+
+            return train("Pendulum-v1", **settings, width=width)
+        plain = {"num_envs": 1, "steps": 1, "n_step": 1, "updates_per_frame": 1, "anneal_lr": False}
+        plain |= {"hidden_sizes": (width, width), "backend": "gymnasium"}
+        return ours(benchmark, tmp_path_factory, sac, "Pendulum-v1", **settings, **plain)
+
+    time_training(benchmark, train, (1100, 1000))
+
+
+def run_python(folder, *arguments, **variables):
+    import rlkit
+
+    paths = os.pathsep.join(str(Path(file).parents[1]) for file in (rlkit.__file__, __file__))
+    variables = os.environ | {"PYTHONPATH": paths} | variables
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, cwd=folder, env=variables, check=True, capture_output=True
+    ).stdout
+
+
+@pytest.mark.benchmark(group="PPO on CartPole as a whole process")
+@pytest.mark.parametrize("way", ["warm", "cold", "sb3"])
+def test_process(benchmark, way, tmp_path_factory):
+    """From the command to its end, with imports, compiling and 100 episodes of evaluation."""
+    pytest.importorskip("stable_baselines3" if way == "sb3" else "envpool")
+
+    def run():
+        folder = tmp_path_factory.mktemp("process")
+        if way == "sb3":
+            script = "from benchmarks.baselines.stable_baselines import ppo; "
+            return run_python(
+                folder, "-c", f"{script}ppo('CartPole-v1', **{CARTPOLE}, episodes=100)"
+            )
+        cache = (
+            {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TMPDIR": str(folder)} if way == "cold" else {}
+        )
+        return run_python(folder, "-m", "rlkit", "train", "ppo", "CartPole-v1", **cache)
+
+    output = benchmark.pedantic(run, rounds=2, warmup_rounds=int(way == "warm"))
+    assert b"100,096 frames" in output
+
+
+@pytest.mark.benchmark(group="Importing")
+@pytest.mark.parametrize("modules", ["rlkit.envs,rlkit.objectives", "torch,tensordict"])
+def test_import(benchmark, modules, tmp_path):
+    script = f"import sys, {modules}; print('tensordict' in sys.modules)"
+    output = benchmark.pedantic(run_python, (tmp_path, "-c", script), rounds=7, warmup_rounds=1)
+    assert output.strip() == b"True"
