@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BASE ?= main
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench bench-peers bench-commits
 
 demo: .venv/.core  ## Train PPO on CartPole
 	$(BIN)/rlkit train ppo CartPole-v1 --backend gymnasium --out $(DEMO_OUT)
@@ -20,8 +21,14 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev  ## Speed beside the peers. Run nothing else meanwhile
-	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds
+bench: .venv/.dev  ## Every benchmark. Run nothing else meanwhile
+	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
+
+bench-peers: .venv/.dev  ## One table of ratios
+	$(BIN)/python -m benchmarks.harness.peers $(ARGS)
+
+bench-commits: .venv/.dev  ## The working tree beside the commit BASE
+	$(BIN)/python -m benchmarks.harness.commits $(BASE) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -54,7 +54,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("base")
     parser.add_argument("other", nargs="?", help="by default, the working tree")
-    parser.add_argument("--only", default="", help="a regular expression for the cases' titles")
+    parser.add_argument(
+        "--only",
+        default="^(?!Process|Env start)",
+        help="a regular expression for the cases' titles; by default, all but whole processes",
+    )
     arguments = parser.parse_args()
     times = {each.case: ([], []) for each in COMPARISONS if re.search(arguments.only, each.title)}
     if not times:

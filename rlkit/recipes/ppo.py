@@ -59,6 +59,10 @@ _TUNED: dict[str, dict[str, Any]] = {
     },
     "Acrobot": {"frames": 500_000, "num_envs": 16, "epochs": 4, "lmbda": 0.94},
     "Pendulum": {"frames": 200_000, "gamma": 0.9, "lr": 1e-3, "log_std_init": 0.0},
+    "PointCircle": {
+        "frames": 200_000, "num_envs": 32, "steps": 100, "epochs": 4, "minibatch_size": 400,
+        "lr": 2e-3, "gamma": 0.95, "lmbda": 0.9,
+    },
     **dict.fromkeys(["Ant", "Hopper", "Humanoid", "Walker2d"], _LOCOMOTION),
     # Nothing falls over here, so a short horizon is enough, and it lowers the variance.
     "HalfCheetah": {**_LOCOMOTION, "gamma": 0.98, "lmbda": 0.9},
