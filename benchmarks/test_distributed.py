@@ -15,7 +15,7 @@ from contextlib import ExitStack
 
 import pytest
 
-BATCHES = int(os.environ.get("RLKIT_BENCHMARK_BATCHES", 40))
+BATCHES = 20
 FRAMES, UPDATES = BATCHES * 2048, BATCHES * 160  # Of each process.
 left_out = 0.0
 

@@ -56,7 +56,7 @@ def main():
     parser.add_argument("other", nargs="?", help="by default, the working tree")
     parser.add_argument(
         "--only",
-        default="^(?!Process|Env start)",
+        default="^(?!Process|Env start|Two ranks)",
         help="a regular expression for the cases' titles; by default, all but whole processes",
     )
     arguments = parser.parse_args()

@@ -67,6 +67,11 @@ TRAINING = [
     training("PPO, a frame of HalfCheetah", "test_ppo[HalfCheetah-v5-{}]", 4, per=20_480),
     training("SAC, a step of Pendulum, 2×256", "test_sac[256-{}]", 2, per=1000),
     training("SAC, a step of Pendulum, 2×64", "test_sac[64-{}]", 6, per=1000),
+    Comparison(
+        "Two ranks: PPO on HalfCheetah, a core each",
+        "test_distributed.py::test_two_processes[ranks]",
+        [Peer("Two independent runs", "test_distributed.py::test_two_processes[independent]", 0.8)],
+    ),
     process("warm", 2.5),
     process("cold", 1),
     Comparison(
@@ -139,6 +144,19 @@ COLLECTORS = [
         "test_collectors.py::test_cartpole[native-1024]",
         [Peer("The same on 16 of EnvPool's", "test_collectors.py::test_cartpole[envpool-16]", 20)],
         per=32_768,
+    ),
+    *(
+        Comparison(
+            f"Collector frame: {task}, {mode}, {kind}",
+            f"test_multi_collectors.py::test_rlkit[{task}-{mode}-{kind}]",
+            [Peer("TorchRL", f"test_multi_collectors.py::test_torchrl[{task}-{kind}]", aim)],
+            per=frames,
+        )
+        for task, mode, aim, frames in (
+            ("HalfCheetah", "compiled", 3, 4096),
+            ("Pong", "eager", 1, 1024),
+        )
+        for kind in ("single", "sync", "async")
     ),
 ]
 

@@ -58,4 +58,5 @@ def test_halfcheetah_runs_fast_and_scores_the_same_in_a_new_process(tmp_path):
     assert summary["eval_return"] >= 4000
     command = [sys.executable, "-m", "rlkit", "eval", tmp_path, "--seed", "7"]
     last = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]
-    assert float(last) == pytest.approx(summary["eval_return"], rel=0.05)
+    noise = summary["eval_return_std"] * (2 / summary["eval_episodes"]) ** 0.5
+    assert float(last) == pytest.approx(summary["eval_return"], abs=3 * noise)
