@@ -48,10 +48,8 @@ class Profile:
 
     def stop(self) -> dict[str, float]:
         """The seconds of each part, the longest first."""
-        if self._handler is not None:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, self._handler)
-            self._handler = None
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, self._handler or signal.SIG_DFL)
         ranked = sorted(self._seconds.items(), key=lambda item: -item[1])
         return {part: round(seconds, 3) for part, seconds in ranked}
 
