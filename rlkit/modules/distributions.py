@@ -7,7 +7,7 @@ and entropies are summed.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -21,8 +21,16 @@ _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 LOG_ZERO = -1e9
 
 
-class Distribution(ABC):
-    """What actors and losses need of a distribution over actions."""
+class Distribution(torch.distributions.Distribution, ABC):
+    """What actors and losses need of a distribution over actions.
+
+    It is one of torch's too, so it serves as a `distribution_class` in tensordict's modules.
+    """
+
+    has_rsample = True
+
+    def __init__(self) -> None:
+        """Skips torch's bookkeeping and validation."""
 
     @abstractmethod
     def draw(self, random: bool = True) -> tuple[Any, Tensor]:
@@ -40,14 +48,30 @@ class Distribution(ABC):
         """KL(self ‖ other), for a distribution of the same kind."""
         raise NotImplementedError(f"{type(self).__name__} has no closed-form KL divergence.")
 
-    def rsample(self) -> Any:
-        """A sample that carries gradients if it is continuous."""
-        return self.draw()[0]
-
-    def sample(self) -> Any:
-        """A sample without gradients."""
-        with torch.no_grad():
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
+        """Samples, along new first dimensions, that carry gradients if they are continuous."""
+        if not sample_shape:
             return self.draw()[0]
+        return torch.stack([self.rsample(sample_shape[1:]) for _ in range(sample_shape[0])])
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Any:
+        """Samples without gradients."""
+        with torch.no_grad():
+            return self.rsample(sample_shape)
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """The shape of a log-probability."""
+        return self.draw(False)[1].shape
+
+    @property
+    def event_shape(self) -> torch.Size:
+        """The shape of one action."""
+        action, log_prob = self.draw(False)
+        return action.shape[log_prob.ndim :]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(batch_shape={tuple(self.batch_shape)})"
 
     @property
     def mode(self) -> Any:
@@ -88,6 +112,11 @@ class Normal(Distribution):
     def entropy(self) -> Tensor:
         each = self.log_scale + (0.5 + _HALF_LOG_2PI)
         return _sum(each.expand_as(self.loc), self.event_dims)
+
+    @property
+    def mean(self) -> Tensor:
+        """The same as the mode."""
+        return self.loc
 
     def kl(self, other: "Normal") -> Tensor:
         ratio, shift = self.scale / other.scale, (self.loc - other.loc) / other.scale
@@ -177,6 +206,8 @@ class MaskedCategorical(Distribution):
     tensor(2)
     """
 
+    has_rsample = False
+
     def __init__(
         self,
         logits: Tensor,
@@ -187,7 +218,7 @@ class MaskedCategorical(Distribution):
         dtype: torch.dtype = torch.int64,
     ) -> None:
         if mask is not None:
-            logits = logits.where(mask, LOG_ZERO)
+            logits = logits.where(mask.bool(), LOG_ZERO)
         self.logits = logits.log_softmax(-1).clamp_min(LOG_ZERO)
         self.event_dims, self.one_hot, self.dtype = event_dims, one_hot, dtype
 
@@ -234,6 +265,9 @@ class Joint(Distribution):
 
     def __init__(self, parts: Mapping[Path, Distribution]) -> None:
         self.parts = parts
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> dict[Path, Tensor]:
+        return {key: part.rsample(sample_shape) for key, part in self.parts.items()}
 
     def draw(self, random: bool = True) -> tuple[dict[Path, Tensor], Tensor]:
         draws = {key: part.draw(random) for key, part in self.parts.items()}

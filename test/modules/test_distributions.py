@@ -2,10 +2,13 @@ import math
 
 import pytest
 import torch
+from tensordict import TensorDict
+from tensordict.nn import ProbabilisticTensorDictModule, set_interaction_type
 from torch import distributions as D
 from torch.testing import assert_close
 
 from rlkit.modules import MaskedCategorical, Normal, TanhNormal
+from rlkit.objectives import ClipPPOLoss
 
 
 def gaussians():
@@ -109,3 +112,26 @@ def test_impossible_choices_add_nothing_to_entropy_or_gradient():
 def test_actions_never_broadcast(dist):
     with pytest.raises(ValueError, match=r"shape \(4,\).*\(4, 1\)"):
         dist.log_prob(torch.zeros(4))
+
+
+@pytest.mark.parametrize("kind", [Normal, TanhNormal, MaskedCategorical])
+def test_each_serves_in_tensordicts_probabilistic_module(kind):
+    keys = ["logits", "mask"] if kind is MaskedCategorical else ["loc", "scale"]
+    actor = ProbabilisticTensorDictModule(
+        keys, ["action"], distribution_class=kind, return_log_prob=True
+    )
+    loc, scale = gaussians()
+    td = TensorDict(loc=loc, scale=scale, logits=loc, mask=torch.ones(5, 2).bool(), batch_size=[5])
+    dist = kind(*[td[key] for key in keys])
+    for mode in ("deterministic", "mode"):
+        with set_interaction_type(mode):
+            assert_close(actor(td)["action"], dist.mode)
+    torch.manual_seed(0)
+    action, log_prob = dist.draw()
+    torch.manual_seed(0)
+    with set_interaction_type("random"):
+        assert_close([actor(td)["action"], td["action_log_prob"]], [action, log_prob])
+    assert dist.sample((3, 4)).shape == (3, 4, *action.shape)
+    assert (dist.batch_shape, dist.event_shape) == ((5,), action.shape[1:])
+    out = ClipPPOLoss(actor, None)(td.set("advantage", torch.ones(5, 1)))
+    assert out["loss_objective"].item() == pytest.approx(-1)
