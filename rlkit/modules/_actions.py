@@ -88,14 +88,17 @@ class MaskKey:
         self.in_keys = [] if key is None else [self.key]
 
     def read(self, td: TensorDictBase, shape: tuple[int, ...]) -> Tensor | None:
-        """The mask, checked, or None."""
+        """The mask, checked and boolean, or None. Gymnasium's masks are `int8`."""
         mask = read(td, self.key) if self.in_keys else td.get(self.key, None)
-        if mask is not None and (mask.shape != shape or mask.dtype != torch.bool):
+        if mask is None:
+            return None
+        # Floats may as well be a bias to add, in which zero means legal.
+        if mask.shape != shape or mask.is_floating_point():
             raise ValueError(
-                f"{show(self.key)} must be boolean with one entry per choice, shape "
+                f"{show(self.key)} must be boolean or integer with one entry per choice, shape "
                 f"{tuple(shape)}, but is {mask.dtype} of shape {tuple(mask.shape)}."
             )
-        return mask
+        return mask.bool()
 
 
 class Bounds(nn.Module):

@@ -8,7 +8,15 @@ from torch import distributions as D
 from torch import nn
 from torch.testing import assert_close
 
-from rlkit.modules import MLP, Actor, Normal, StochasticActor, ValueOperator
+from rlkit.modules import (
+    MLP,
+    Actor,
+    EGreedyModule,
+    Normal,
+    QValueActor,
+    StochasticActor,
+    ValueOperator,
+)
 from rlkit.specs import (
     Binary,
     Bounded,
@@ -121,6 +129,15 @@ def test_mixed_actions_share_one_log_prob_and_honour_the_mask():
     action, log_prob = dist.draw()
     assert_close(dist.log_prob(action), log_prob)
     assert_close(dist.kl(dist), torch.zeros(50))
+
+
+@pytest.mark.parametrize("kind", [StochasticActor, QValueActor])
+def test_gymnasiums_integer_masks_are_honoured_and_float_ones_refused(kind):
+    spec, mask = Categorical(3), torch.tensor([0, 1, 0], dtype=torch.int8).expand(50, 3)
+    policy = TensorDictSequential(kind(nn.Identity(), spec), EGreedyModule(spec, eps_init=0.5))
+    assert (sample(policy, seen(50).set("action_mask", mask))["action"] == 1).all()
+    with pytest.raises(ValueError, match=r"action_mask.*float32"):
+        policy(seen(50).set("action_mask", mask.log()))
 
 
 def test_a_named_mask_is_required_and_checked():
