@@ -95,7 +95,7 @@ class Recurrent(TensorDictModuleBase):
                 f"{show(key)} has shape {tuple(state.shape)}, but this module's state has {shape}. "
                 "If two recurrent modules write it, give each its own state_key."
             )
-        return state
+        return state.to(x.dtype)
 
     def _step(
         self, cell: Any, gates: Tensor, state: list[Tensor], restart: Tensor | None

@@ -97,6 +97,14 @@ def test_recurrent_maths_and_gradients_match_torch(kind):
     )
 
 
+@recurrent
+def test_a_stored_state_may_have_another_precision(kind):
+    module, td = kind(3, 4), TensorDict(observation=torch.randn(2, 3), batch_size=[2])
+    td = td.update(module(td.clone())["next"].detach())
+    expected = module(td.clone())["features"]
+    assert_close(module.double()(td)["features"].float(), expected)
+
+
 def lstm(td):
     return LSTMModule(3, 4, in_key=("group", "x"))(td)
 
