@@ -19,7 +19,7 @@ def repeated(td: TensorDictBase, n: int, named: bool = True) -> TensorDict:
         elif isinstance(value, TensorDictBase):
             content[name] = repeated(value, n, named=False)
     shape = torch.Size((n, *td.batch_size))
-    names = [None, *td.names] if named and "time" in td.names else None
+    names: Any = [None, *td.names] if named and "time" in td.names else None
     if names and torch.compiler.is_dynamo_compiling():
         return TensorDict(content, shape, device=td.device, names=names)
     return unchecked(content, shape, td.device, names)

@@ -266,7 +266,7 @@ class Joint(Distribution):
     def __init__(self, parts: Mapping[Path, Distribution]) -> None:
         self.parts = parts
 
-    def rsample(self, sample_shape: Sequence[int] = ()) -> dict[Path, Tensor]:
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
         return {key: part.rsample(sample_shape) for key, part in self.parts.items()}
 
     def draw(self, random: bool = True) -> tuple[dict[Path, Tensor], Tensor]:
@@ -274,7 +274,7 @@ class Joint(Distribution):
         log_prob = total([log_prob for _, log_prob in draws.values()])
         return {key: action for key, (action, _) in draws.items()}, log_prob
 
-    def log_prob(self, value: Mapping[Path, Tensor]) -> Tensor:
+    def log_prob(self, value: Any) -> Tensor:
         return total([part.log_prob(value[key]) for key, part in self.parts.items()])
 
     def entropy(self) -> Tensor:
