@@ -1,9 +1,12 @@
 """Every loss forward, forward and backward, and as a whole update, beside TorchRL.
 
 Both libraries get the same networks, squared errors and fused Adam. Delayed actors are updated on
-every step, since TorchRL's losses always compute that term. TorchRL has no QR-DQN.
+every step, since TorchRL's losses always compute that term. TorchRL has no QR-DQN, and its
+CQL adds a term that rlkit lacks, "loss_actor_bc", which is left out of the backward pass. BEAR and
+PLAS, which TorchRL lacks too, are timed after their warm-ups beside d3rlpy, if that is installed.
 """
 
+import math
 from itertools import pairwise
 
 import pytest
@@ -11,9 +14,11 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, set_interaction_type
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlkit import objectives
 from rlkit.modules import MLP, Actor, EnsembleMLP, QValueActor, StochasticActor, ValueOperator
+from rlkit.modules.vae import ConditionalVAE
 from rlkit.specs import Bounded, Categorical
 from rlkit.training import Learner
 
@@ -21,8 +26,9 @@ OBSERVATIONS, ACTIONS, ATOMS = 17, 6, 51
 BOX, CHOICE = Bounded(-1.0, 1.0, (ACTIONS,)), Categorical(ACTIONS)
 SUPPORT, BOTH = torch.linspace(-10, 10, ATOMS), ["observation", "action"]
 ON_POLICY = ["A2C", "Reinforce", "ClipPPO", "KLPENPPO"]
-DISCRETE = ["DQN", "DistributionalDQN", "QRDQN", "DiscreteSAC"]
-CASES = [(name, 64) for name in (*ON_POLICY, *DISCRETE, "DDPG", "TD3", "REDQ", "SAC")]
+DISCRETE = ["DQN", "DistributionalDQN", "QRDQN", "DiscreteSAC", "DiscreteCQL"]
+OFFLINE = ["BC", "TD3BC", "CQL", "IQL", "BEAR", "PLAS"]
+CASES = [(name, 64) for name in (*ON_POLICY, *DISCRETE, "DDPG", "TD3", "REDQ", "SAC", *OFFLINE)]
 CASES.append(("SAC", 256))  # The number is both the width of the two layers and the batch size.
 
 
@@ -36,8 +42,8 @@ def our_loss(name, size):
         actor = StochasticActor(net(2 * ACTIONS), BOX, "normal", return_params=name == "KLPENPPO")
         return kind(actor, ValueOperator(net(1)))
     match name:
-        case "DQN":
-            return kind(QValueActor(net(ACTIONS), CHOICE))
+        case "DQN" | "DiscreteCQL":
+            return kind(QValueActor(net(ACTIONS), CHOICE), double_dqn=False)
         case "DistributionalDQN":  # TorchRL's is always double.
             return kind(QValueActor(net(ACTIONS * ATOMS), CHOICE, support=SUPPORT), double_dqn=True)
         case "QRDQN":
@@ -47,8 +53,19 @@ def our_loss(name, size):
             return kind(StochasticActor(net(ACTIONS), CHOICE), tables)
         case "DDPG":
             return kind(Actor(net(ACTIONS), BOX), pair[0])
-        case "TD3":
+        case "TD3" | "TD3BC":
             return kind(Actor(net(ACTIONS), BOX), pair, actor_delay=1)
+        case "BC":
+            return kind(Actor(net(ACTIONS), BOX))
+        case "IQL":
+            return kind(StochasticActor(net(2 * ACTIONS), BOX), pair, ValueOperator(net(1)))
+        case "BEAR" | "PLAS":
+            encoder = net(4 * ACTIONS, OBSERVATIONS + ACTIONS)
+            vae = ConditionalVAE(encoder, net(ACTIONS, OBSERVATIONS + 2 * ACTIONS), BOX)
+            actor = StochasticActor(net(2 * ACTIONS), BOX)
+            if name == "PLAS":
+                actor = Actor(net(2 * ACTIONS), vae.latent_spec())
+            return kind(actor, pair, vae, warmup_updates=0)
         case "REDQ":
             ten = EnsembleMLP(OBSERVATIONS + ACTIONS, 1, [size, size], num_members=10)
             actor = StochasticActor(net(2 * ACTIONS), BOX)
@@ -71,8 +88,8 @@ def their_loss(name, size):
     peer = pytest.importorskip("torchrl.objectives")
     from torchrl import modules
 
-    if name == "QRDQN":
-        pytest.skip("TorchRL has no QR-DQN")
+    if name in ("QRDQN", "BEAR", "PLAS"):
+        pytest.skip(f"TorchRL has no {name}")
 
     def module(outputs, *out_keys, tail=(), in_keys=("observation",)):
         inputs = OBSERVATIONS + ACTIONS * ("action" in in_keys)
@@ -94,7 +111,7 @@ def their_loss(name, size):
         policy = stochastic(gaussian, modules.IndependentNormal)
         return kind(policy, module(1, "state_value"), loss_critic_type="l2")
     match name:
-        case "DQN":
+        case "DQN" | "DiscreteCQL":
             return kind(
                 modules.QValueActor(module(ACTIONS, "action_value"), **discrete), **discrete
             )
@@ -112,8 +129,13 @@ def their_loss(name, size):
             )
         case "DDPG":
             return kind(actor, critic, delay_actor=True)
-        case "TD3":
+        case "TD3" | "TD3BC":
             return kind(actor, critic, bounds=(-1, 1), **l2)
+        case "BC":
+            return kind(actor, **l2)
+        case "IQL":
+            policy = stochastic(gaussian, modules.TanhNormal)
+            return kind(policy, critic, module(1, "state_value"), **l2)
     return kind(stochastic(gaussian, modules.TanhNormal), critic, target_entropy=-ACTIONS, **l2)
 
 
@@ -136,7 +158,9 @@ def transitions(name, size):
 
 
 def total(out):
-    return sum(value for key, value in out.items() if key.startswith("loss"))
+    return sum(
+        value for key, value in out.items() if key.startswith("loss") and key != "loss_actor_bc"
+    )
 
 
 def make_step(name, size, work, library, compiled):
@@ -144,7 +168,7 @@ def make_step(name, size, work, library, compiled):
     batch = transitions(name, size)
     loss = (our_loss if library == "rlkit" else their_loss)(name, size)
     updaters = objectives if library == "rlkit" else pytest.importorskip("torchrl.objectives")
-    updater = None if name in ON_POLICY else updaters.SoftUpdate(loss, tau=0.005)
+    updater = None if name in (*ON_POLICY, "BC") else updaters.SoftUpdate(loss, tau=0.005)
     optimizer = torch.optim.Adam(loss.parameters(), 1e-5, fused=True)
     if library == "rlkit" and work == "update":
         learner = Learner(loss, optimizer, target_updater=updater, compile=compiled and "strict")
@@ -176,3 +200,57 @@ def test_loss(benchmark, name, size, work, mode, library):
     for _ in range(3):  # Compilation is not timed.
         step()
     assert total(benchmark(step)).isfinite()
+
+
+@pytest.mark.parametrize("name", ["BEAR", "PLAS"])
+@pytest.mark.parametrize("size", [64])
+def test_d3rlpy(benchmark, name, size):
+    """Its update on ready tensors. It has no fused Adam, and compiles only on a GPU."""
+    d3rlpy = pytest.importorskip("d3rlpy")
+    benchmark.group = f"{name} update, 2x{size}, batch {size}"
+    layers = d3rlpy.models.VectorEncoderFactory([size, size])
+    options = {"warmup_steps": 0}
+    for role in ("actor", "critic", "imitator"):
+        options |= {f"{role}_encoder_factory": layers, f"{role}_learning_rate": 1e-5}
+    if name == "BEAR":  # The paper has no temperature to learn.
+        options |= {"temp_learning_rate": 0.0, "initial_temperature": 1e-20}
+    algorithm = getattr(d3rlpy.algos, f"{name}Config")(**options).create("cpu:0")
+    algorithm.create_impl((OBSERVATIONS,), ACTIONS)
+    ours = transitions(name, size)
+    batch = d3rlpy.torch_utility.TorchMiniBatch(
+        observations=ours["observation"],
+        actions=ours["action"],
+        rewards=ours["next", "reward"],
+        next_observations=ours["next", "observation"],
+        next_actions=ours["action"],
+        returns_to_go=ours["next", "reward"],
+        terminals=ours["next", "terminated"].float(),
+        intervals=torch.ones(size, 1),
+        device="cpu:0",
+    )
+    assert math.isfinite(benchmark(algorithm.impl.update, batch, 1)["critic_loss"])
+
+
+class Products(TorchDispatchMode):
+    """Notes the matrix products that run under it."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        if name in ("mm", "addmm", "bmm", "baddbmm"):
+            self.calls.append((getattr(torch, name), [tensor.detach() for tensor in args]))
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["CQL", "IQL", "BEAR", "PLAS"])
+@pytest.mark.parametrize("size", [64])
+def test_matmuls(benchmark, name, size):
+    """The matrix products of one update alone: a floor under any implementation."""
+    benchmark.group = f"{name} update, 2x{size}, batch {size}"
+    step = make_step(name, size, "backward", "rlkit", compiled=False)
+    with Products() as products:
+        step()
+    assert benchmark(lambda: sum(len(product(*args)) for product, args in products.calls))

@@ -1,12 +1,16 @@
-"""Maths that several offline losses share."""
+"""What several offline losses share: a bounded multiplier, and a model of the data."""
+
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from rlkit._tensordicts import read
+from rlkit.modules._samples import checked_count
 from rlkit.modules.vae import ConditionalVAE
 from rlkit.objectives._rows import Rows
 from rlkit.objectives.base import checked
+from rlkit.objectives.off_policy import OffPolicyLoss
 
 
 def dual_ascent(
@@ -24,22 +28,43 @@ def dual_ascent(
     return multiplier.detach(), -multiplier * violation
 
 
-def mixed(values: Tensor, lmbda: Tensor) -> Tensor:
-    """`λ min + (1 - λ) max` of `values[..., critics]` (Fujimoto et al., 2019)."""
-    return lmbda * values.amin(-1) + (1 - lmbda) * values.amax(-1)
+class VAELoss(OffPolicyLoss):
+    """Models the stored actions with a VAE, and starts with `warmup_updates` of another phase.
 
+    That number is saved beside `updates`, so a restored loss never falls back into its warm-up.
+    """
 
-def checked_vae(vae: nn.Module) -> ConditionalVAE:
-    """`vae`, unless it is something else."""
-    if not isinstance(vae, ConditionalVAE):
-        raise TypeError(f"vae must be a ConditionalVAE, but got a {type(vae).__name__}.")
-    checked("vae", vae)
-    return vae
+    kl_weight: Tensor
+    lmbda: Tensor
+    _warmup_phase: ClassVar[str]
 
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.updates, self.warmup_updates])
 
-def vae_terms(rows: Rows, vae: ConditionalVAE, kl_weight: Tensor) -> dict[str, Tensor]:
-    """The term that fits `vae` to the stored actions, and its two parts."""
-    key = rows.owner.key("action")
-    errors = vae.errors(rows.batch, read(rows.batch, key).detach())
-    reconstruction, kl = (rows.mean(rows.exact(error, key)) for error in errors)
-    return {"loss_vae": reconstruction + kl_weight * kl, "reconstruction": reconstruction, "kl": kl}
+    def set_extra_state(self, state: Tensor) -> None:
+        self.warmup_updates = int(state[1])
+        super().set_extra_state(state[0])
+
+    def _add_vae(self, vae: nn.Module, warmup_updates: int, kl_weight: float, lmbda: float) -> None:
+        if not isinstance(vae, ConditionalVAE):
+            raise TypeError(f"vae must be a ConditionalVAE, but got a {type(vae).__name__}.")
+        checked("vae", vae)
+        self.vae = vae
+        self.warmup_updates = checked_count("warmup_updates", warmup_updates, least=0)
+        self._schedulable(kl_weight=kl_weight)
+        self._schedulable(lmbda=lmbda, at_most=1)
+        self._count(0)
+
+    def _vae_terms(self, rows: Rows) -> dict[str, Tensor]:
+        """The term that fits the VAE to the stored actions, and its two parts."""
+        key = self.key("action")
+        errors = self.vae.errors(rows.batch, read(rows.batch, key).detach())
+        error, kl = (rows.mean(rows.exact(each, key)) for each in errors)
+        return {"loss_vae": error + self.kl_weight * kl, "reconstruction": error, "kl": kl}
+
+    def _mixed(self, values: Tensor) -> Tensor:
+        """`λ min + (1 - λ) max` of `values[..., critics]` (Fujimoto et al., 2019)."""
+        return self.lmbda * values.amin(-1) + (1 - self.lmbda) * values.amax(-1)
+
+    def _phase_at(self, updates: int) -> str:
+        return self._warmup_phase if updates < self.warmup_updates else "all"

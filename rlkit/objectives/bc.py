@@ -73,9 +73,13 @@ class TD3BCLoss(TD3Loss):
 
     "loss_actor" is `-λ Q₁(s, π(s)) + mean (π(s) - a)²` with `λ = alpha / mean |Q₁|`, and comes
     with the reports "bc_loss" and "lmbd". All else is as in `TD3Loss`.
+
+    Where rewards are costs, the best data has values near 0, and so the largest λ although it
+    needs the smallest. `min_q_scale` is a floor under `mean |Q₁|` that prevents this.
     """
 
     alpha: Tensor
+    min_q_scale: Tensor
 
     def __init__(
         self,
@@ -83,6 +87,7 @@ class TD3BCLoss(TD3Loss):
         critics: CriticList,
         *,
         alpha: float = 2.5,
+        min_q_scale: float = 1e-8,
         gamma: float = 0.99,
         policy_noise: float = 0.2,
         noise_clip: float = 0.5,
@@ -101,11 +106,12 @@ class TD3BCLoss(TD3Loss):
             loss_function=loss_function,
         )
         self._schedulable(alpha=alpha)
+        self._schedulable(min_q_scale=min_q_scale, at_least=1e-8)
 
     def _actor_terms(self, rows: Rows) -> dict[str, Tensor]:
         action = self._act(self.actor, scratch(rows.batch))
         error, q = _action_error(rows, action, "l2"), self._judge(rows, action)
-        lmbd = self.alpha / rows.mean(q.detach().abs()).clamp_min(1e-8)
+        lmbd = self.alpha / rows.mean(q.detach().abs()).maximum(self.min_q_scale)
         return {"loss_actor": error - lmbd * rows.mean(q), "bc_loss": error, "lmbd": lmbd}
 
 

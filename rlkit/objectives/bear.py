@@ -13,7 +13,7 @@ from rlkit.modules.refinement import tanh_normal_head
 from rlkit.modules.vae import ConditionalVAE
 from rlkit.objectives._calls import Policy, action_keys, next_inputs, scratch, stochastic_stages
 from rlkit.objectives._critics import CriticList, Critics
-from rlkit.objectives._offline import checked_vae, dual_ascent, mixed, vae_terms
+from rlkit.objectives._offline import VAELoss, dual_ascent
 from rlkit.objectives._rows import Rows
 from rlkit.objectives.base import checked, distance
 from rlkit.objectives.off_policy import OffPolicyLoss
@@ -22,7 +22,7 @@ _KERNELS = {"laplacian": "l1", "gaussian": "l2"}
 _LOG_ALPHA_RANGE = (-5.0, 10.0)
 
 
-class BEARLoss(OffPolicyLoss):
+class BEARLoss(VAELoss):
     """BEAR (Kumar et al., 2019). The actor is a tanh-Normal, and acts through `BestSampleActor`.
 
     "loss_vae" fits the VAE to the data throughout. "loss_qvalue" backs up the best of
@@ -49,8 +49,7 @@ class BEARLoss(OffPolicyLoss):
     mmd_threshold: Tensor
     mmd_sigma: Tensor
     latent_clip: Tensor
-    kl_weight: Tensor
-    lmbda: Tensor
+    _warmup_phase = "warmup"
 
     def __init__(
         self,
@@ -73,7 +72,7 @@ class BEARLoss(OffPolicyLoss):
     ) -> None:
         super().__init__(gamma=gamma, loss_function=loss_function)
         self.actor, self.critics = checked("actor", actor), Critics(critics)
-        self.vae = checked_vae(vae)
+        self._add_vae(vae, warmup_updates, kl_weight, lmbda)
         bounds = tanh_normal_head(self, stochastic_stages(actor)[-1]).bounds
         if not (bounds.low.equal(vae.bounds.low) and bounds.high.equal(vae.bounds.high)):
             raise ValueError("The actor and the VAE differ in their bounds. Give both one spec.")
@@ -86,11 +85,8 @@ class BEARLoss(OffPolicyLoss):
         self.log_alpha, self.kernel = nn.Parameter(torch.tensor(math.log(alpha_init))), kernel
         self.num_mmd_samples = checked_count("num_mmd_samples", num_mmd_samples)
         self.num_target_samples = checked_count("num_target_samples", num_target_samples)
-        self.warmup_updates = checked_count("warmup_updates", warmup_updates, least=0)
-        self._schedulable(mmd_threshold=mmd_threshold, latent_clip=latent_clip, kl_weight=kl_weight)
+        self._schedulable(mmd_threshold=mmd_threshold, latent_clip=latent_clip)
         self._schedulable(mmd_sigma=mmd_sigma, at_least=1e-6)
-        self._schedulable(lmbda=lmbda, at_most=1)
-        self._count(0)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         rows = self._rows(batch)
@@ -99,9 +95,9 @@ class BEARLoss(OffPolicyLoss):
             policy = Policy(self.target_actor, after, len(rows.shape))
             actions = policy.sample(self.num_target_samples)[0]
             next_q = self.target_critics.score_each(rows, actions, at_next=True)
-            target = self._td_target(rows, mixed(next_q, self.lmbda).amax(0))
+            target = self._td_target(rows, self._mixed(next_q).amax(0))
         loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)
-        terms = {"loss_qvalue": loss_qvalue, **vae_terms(rows, self.vae, self.kl_weight)}
+        terms = {"loss_qvalue": loss_qvalue, **self._vae_terms(rows)}
 
         dist = Policy(self.actor, scratch(batch), len(rows.shape)).dist
         actions, _, pre_tanh = widened(dist, self.num_mmd_samples).draw_with_pre_tanh()
@@ -133,6 +129,3 @@ class BEARLoss(OffPolicyLoss):
         x, y = (samples.reshape(len(samples), *rows.shape, -1) for samples in (ours, theirs))
         square = similarity(x, x) + similarity(y, y) - 2 * similarity(x, y)
         return (square.clamp_min(0) + 1e-6).sqrt()
-
-    def _phase_at(self, updates: int) -> str:
-        return "warmup" if updates < self.warmup_updates else "all"

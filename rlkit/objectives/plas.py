@@ -5,16 +5,15 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._keys import show
-from rlkit.modules._samples import checked_count
 from rlkit.modules.vae import ConditionalVAE
 from rlkit.objectives._calls import evaluate, next_inputs, scratch
 from rlkit.objectives._critics import CriticList
-from rlkit.objectives._offline import checked_vae, mixed, vae_terms
+from rlkit.objectives._offline import VAELoss
 from rlkit.objectives.base import checked, outputs
 from rlkit.objectives.td3 import DeterministicLoss
 
 
-class PLASLoss(DeterministicLoss):
+class PLASLoss(VAELoss, DeterministicLoss):
     """PLAS (Zhou et al., 2020). It acts as `TensorDictSequential(actor, vae[, perturbation])`.
 
     The first `warmup_updates` have the phase "vae": they give "loss_vae", report "reconstruction"
@@ -28,8 +27,7 @@ class PLASLoss(DeterministicLoss):
     """
 
     target_perturbation: nn.Module
-    kl_weight: Tensor
-    lmbda: Tensor
+    _warmup_phase = "vae"
 
     def __init__(
         self,
@@ -45,7 +43,7 @@ class PLASLoss(DeterministicLoss):
         loss_function: str = "l2",
     ) -> None:
         super().__init__(actor, critics, gamma=gamma, loss_function=loss_function)
-        self.vae = checked_vae(vae)
+        self._add_vae(vae, warmup_updates, kl_weight, lmbda)
         if self._actor_writes != vae.latent_key:
             raise ValueError(
                 f"The actor of PLAS chooses the latent {show(vae.latent_key)}, but this one writes "
@@ -55,20 +53,16 @@ class PLASLoss(DeterministicLoss):
         self.perturbation = None if perturbation is None else checked("perturbation", perturbation)
         if perturbation is not None:
             self._add_targets("actor", "critics", "perturbation")
-        self.warmup_updates = checked_count("warmup_updates", warmup_updates, least=0)
-        self._schedulable(kl_weight=kl_weight)
-        self._schedulable(lmbda=lmbda, at_most=1)
-        self._count(0)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         rows = self._rows(batch)
         if self.phase == "vae":
-            return outputs(**vae_terms(rows, self.vae, self.kl_weight))
+            return outputs(**self._vae_terms(rows))
 
         with torch.no_grad():
             action = self._decoded(next_inputs(self.target_actor, batch), target=True)
             next_q = self.target_critics.score(rows, action, at_next=True)
-            target = self._td_target(rows, mixed(next_q, self.lmbda))
+            target = self._td_target(rows, self._mixed(next_q))
         loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)
         loss_actor = -rows.mean(self._judge(rows, self._decoded(scratch(batch), target=False)))
         return self._outputs(rows, td_error, loss_qvalue=loss_qvalue, loss_actor=loss_actor)
@@ -86,6 +80,3 @@ class PLASLoss(DeterministicLoss):
     @property
     def moves_targets(self) -> bool:
         return self.phase == "all"
-
-    def _phase_at(self, updates: int) -> str:
-        return "vae" if updates < self.warmup_updates else "all"

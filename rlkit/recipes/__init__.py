@@ -1,11 +1,12 @@
 """One short file per algorithm, made of public parts, to run as it is or to copy.
 
-Each has a `Config`, `defaults(env)` for the settings tuned for a task, `make_collector(config)`
-and `train(config)`.
+Each has a `Config`, `defaults(env)` for the settings tuned for a task, `train(config)`, and
+`make_collector(config)` or, if it learns from a dataset, `make_policy(config)`.
 """
 
 from rlkit.recipes.networks import make_network, policy_width
 from rlkit.recipes.off_policy import OffPolicyConfig, learn_from_replay
+from rlkit.recipes.offline import OfflineConfig, OfflineValueConfig, learn_from_dataset
 from rlkit.recipes.on_policy import OnPolicyConfig
 from rlkit.recipes.online import OnlineConfig, observed
 from rlkit.recipes.registry import ALGORITHMS, load_policy
@@ -13,8 +14,11 @@ from rlkit.recipes.registry import ALGORITHMS, load_policy
 __all__ = [
     "ALGORITHMS",
     "OffPolicyConfig",
+    "OfflineConfig",
+    "OfflineValueConfig",
     "OnPolicyConfig",
     "OnlineConfig",
+    "learn_from_dataset",
     "learn_from_replay",
     "load_policy",
     "make_network",

@@ -27,6 +27,7 @@ from rlkit.objectives import (
     DiscreteCQLLoss,
     PLASLoss,
     SoftUpdate,
+    TD3BCLoss,
 )
 from rlkit.specs import Bounded, Categorical, Unbounded
 from rlkit.training import Learner
@@ -220,6 +221,11 @@ def test_plas_trains_the_vae_first_and_then_all_but_the_vae(batch):
         )
     rest = {prefix + n for prefix in ("", "target_") for n in ("actor", "critics", "perturbation")}
     assert moved == [{"vae"}, {"vae"}, rest, rest]
+
+
+def test_td3bcs_weight_is_bounded_where_the_values_are_small(batch):
+    loss = TD3BCLoss(Actor(net(3, 2), BOX), critics(), alpha=3.0, min_q_scale=100.0)
+    assert loss(batch)["lmbd"].item() == pytest.approx(0.03)
 
 
 def own_gaussian():

@@ -1,0 +1,37 @@
+"""Behaviour cloning, for continuous or discrete actions: `rlkit train bc ENV --dataset PATH`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlkit.modules import Actor, StochasticActor
+from rlkit.objectives import BCLoss
+from rlkit.recipes import OfflineConfig, learn_from_dataset
+from rlkit.specs import Categorical
+from rlkit.training import Run
+
+
+@dataclass(kw_only=True)
+class Config(OfflineConfig):
+    """Behaviour cloning. The defaults depend on the env."""
+
+    algorithm = "bc"
+
+
+def defaults(env: str, **changes: Any) -> Config:
+    """The settings that are tuned for `env`, with `changes`."""
+    return Config.tuned(env, {}, **changes)
+
+
+def make_policy(config: Config) -> Actor | StochasticActor:
+    """An untrained classifier of discrete actions, or a regressor of continuous ones."""
+    spec = config.action_spec
+    if isinstance(spec, Categorical):
+        return StochasticActor(config.make_network(spec.n), spec, in_keys=config.in_keys)
+    return Actor(config.make_network(spec.shape.numel()), spec, in_keys=config.in_keys)
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, fill the run folder and return its summary."""
+    with Run(config) as run:
+        actor = make_policy(config)
+        return learn_from_dataset(run, BCLoss(actor), actor)

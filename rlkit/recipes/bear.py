@@ -1,0 +1,73 @@
+"""BEAR, which keeps to the support of its data: `rlkit train bear ENV --dataset PATH`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rlkit.modules import StochasticActor
+from rlkit.modules.refinement import BestSampleActor
+from rlkit.objectives import BEARLoss
+from rlkit.recipes import OfflineValueConfig, learn_from_dataset, policy_width
+from rlkit.training import Run
+
+
+@dataclass(kw_only=True)
+class Config(OfflineValueConfig):
+    """BEAR. The defaults depend on the env."""
+
+    algorithm = "bear"
+    action_kinds = ("continuous",)
+    may_be_zero = (*OfflineValueConfig.may_be_zero, "warmup", "kl_weight", "lmbda")
+
+    actor_lr_scale: float = 1 / 3
+    """The actor's learning rate as a multiple of lr."""
+    warmup: float = 0.04
+    """The share of the updates in which the actor only imitates."""
+    mmd_threshold: float = 0.05
+    """How far the actor may be from the data."""
+    kernel: Literal["laplacian", "gaussian"] = "laplacian"
+    """The kernel of that distance."""
+    mmd_sigma: float = 20.0
+    """Its width."""
+    kl_weight: float = 0.5
+    """The weight of the VAE's KL divergence."""
+    lmbda: float = 0.75
+    """The weight of the lower critic in the target."""
+    num_target_samples: int = 10
+    """Next actions, of which the target takes the best."""
+    num_samples: int = 10
+    """Actions, of which the policy takes the best."""
+
+
+_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"warmup": 0.1}}
+
+
+def defaults(env: str, **changes: Any) -> Config:
+    """The settings that are tuned for `env`, with `changes`."""
+    return Config.tuned(env, _TUNED, **changes)
+
+
+def make_policy(config: Config) -> BestSampleActor:
+    """An untrained stochastic actor, and the critic that chooses among its samples."""
+    spec = config.action_spec
+    actor = StochasticActor(config.make_network(policy_width(spec)), spec, in_keys=config.in_keys)
+    return BestSampleActor(actor, config.make_critic(), num_samples=config.num_samples)
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, fill the run folder and return its summary."""
+    with Run(config) as run:
+        policy = make_policy(config)
+        loss = BEARLoss(
+            policy.actor,
+            [policy.critic, config.make_critic()],
+            config.make_vae(),
+            warmup_updates=config.share_of_updates(config.warmup),
+            mmd_threshold=config.mmd_threshold,
+            kernel=config.kernel,
+            mmd_sigma=config.mmd_sigma,
+            num_target_samples=config.num_target_samples,
+            kl_weight=config.kl_weight,
+            lmbda=config.lmbda,
+            gamma=config.gamma,
+        )
+        return learn_from_dataset(run, loss, policy)

@@ -1,0 +1,76 @@
+"""Implicit Q-learning, continuous or discrete: `rlkit train iql ENV --dataset PATH`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from rlkit.modules import StochasticActor, ValueOperator
+from rlkit.objectives import IQLLoss
+from rlkit.recipes import OfflineValueConfig, learn_from_dataset, policy_width
+from rlkit.specs import Bounded
+from rlkit.training import Run
+
+
+@dataclass(kw_only=True)
+class Config(OfflineValueConfig):
+    """IQL. The defaults depend on the env."""
+
+    algorithm = "iql"
+    may_be_zero = (*OfflineValueConfig.may_be_zero, "temperature")
+
+    anneal_lr: bool = True
+    """Let the learning rates decay linearly to zero."""
+    reward_scale: float | None = None
+    """A factor on stored rewards. None makes the best and worst episodes 1000 apart."""
+    expectile: float = 0.7
+    """Which expectile of Q the state's value is. Nearer to 1 is nearer to the best action."""
+    temperature: float = 3.0
+    """The factor on advantages before they weight the imitation. 0 is behaviour cloning."""
+
+
+_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"reward_scale": 1.0}}
+
+
+def defaults(env: str, **changes: Any) -> Config:
+    """The settings that are tuned for `env`, with `changes`."""
+    return Config.tuned(env, _TUNED, **changes)
+
+
+def make_policy(config: Config) -> StochasticActor:
+    """An untrained actor. A continuous one is a Gaussian whose mean a tanh keeps within bounds."""
+    spec, keys = config.action_spec, config.in_keys
+    net = config.make_network(policy_width(spec, log_std=False))
+    if not isinstance(spec, Bounded):
+        return StochasticActor(net, spec, in_keys=keys)
+    # Under a tanh-Normal, stored actions on the bounds would outweigh all others.
+    return StochasticActor(_Within(net, spec), spec, "normal", in_keys=keys, log_std_init=0.0)
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, fill the run folder and return its summary."""
+    with Run(config) as run:
+        actor = make_policy(config)
+        loss = IQLLoss(
+            actor,
+            [config.make_critic() for _ in range(2)],
+            ValueOperator(config.make_network(1), config.in_keys),
+            expectile=config.expectile,
+            temperature=config.temperature,
+            gamma=config.gamma,
+        )
+        return learn_from_dataset(run, loss, actor)
+
+
+class _Within(nn.Module):
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, net: nn.Module, spec: Bounded) -> None:
+        super().__init__()
+        self.net = net
+        self.register_buffer("low", spec.low.flatten(), persistent=False)
+        self.register_buffer("high", spec.high.flatten(), persistent=False)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.low.lerp(self.high, (1 + self.net(*inputs).tanh()) / 2)

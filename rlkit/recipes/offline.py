@@ -1,0 +1,221 @@
+"""What the offline recipes share: settings, networks that standardise, and the loop."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.data import load_dataset
+from rlkit.modules import ValueOperator
+from rlkit.modules.vae import ConditionalVAE
+from rlkit.objectives import LossModule, SoftUpdate
+from rlkit.recipes._transitions import Transitions
+from rlkit.recipes.networks import make_network
+from rlkit.recipes.online import observed
+from rlkit.specs import Bounded, Categorical, Spec, Unbounded
+from rlkit.training import Learner, Run, RunConfig
+
+_STD_FLOOR = 1e-3  # Added to standard deviations, as in TD3+BC.
+_SMALL: dict[str, Any] = {
+    "updates": 5000, "hidden_sizes": (64, 64), "batch_size": 128, "lr": 3e-3, "anneal_lr": True,
+}  # fmt: skip
+
+
+@dataclass(kw_only=True)
+class OfflineConfig(RunConfig):
+    """The settings of a recipe that learns from a dataset, with methods that build its parts."""
+
+    action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
+    """The actions that the algorithm can take."""
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "Pendulum": _SMALL,
+        "CartPole": _SMALL,
+    }
+
+    dataset: str = ""
+    """What `load_dataset` reads: a folder, a file or a Minari id. It is required."""
+    updates: int = 1_000_000
+    """Updates to train for."""
+    batch_size: int = 256
+    """Transitions in each update."""
+    lr: float = 3e-4
+    """Adam's learning rate."""
+    anneal_lr: bool = False
+    """Let the learning rates decay linearly to zero."""
+    hidden_sizes: tuple[int, ...] = (256, 256)
+    """The hidden layers of each network."""
+    channels: tuple[int, ...] = (32, 64, 64)
+    """The convolutions, one to three, that images pass through first."""
+    normalize: bool = True
+    """Standardise real-valued observations by the dataset's statistics, inside the networks."""
+    clip_actions: bool = False
+    """Clip stored actions to the env's bounds, instead of refusing those that lie outside."""
+
+    @classmethod
+    def tuned(cls, env: str, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
+        """The settings that `table` has under the env's name, with `changes`."""
+        name = env.rpartition("-v")[0]
+        return cls(env=env, **{**cls.presets.get(name, {}), **table.get(name, {}), **changes})
+
+    @property
+    def in_keys(self) -> list[Any]:
+        """The keys of the env's observations."""
+        return list(self._specs[0])
+
+    @property
+    def action_spec(self) -> Spec:
+        """The spec of the env's action."""
+        return self._specs[1]
+
+    @cached_property
+    def _specs(self) -> tuple[dict[Any, Spec], Spec]:
+        with torch.random.fork_rng(devices=[]), self.make_env(1) as env:
+            seen, spec, kind = observed(env), env.action_spec, None
+        if isinstance(spec, Categorical) and not spec.shape:
+            kind = "discrete"
+        elif isinstance(spec, Bounded) and spec.dtype.is_floating_point:
+            kind = "continuous" if (spec.high - spec.low).isfinite().all() else None
+        if kind not in self.action_kinds or not isinstance(spec, Spec):
+            raise ValueError(
+                f"{self.algorithm} needs one {' or '.join(self.action_kinds)} action within finite "
+                f"bounds, but the action of {self.env} is {spec}."
+                + (" Use bc, cql or iql." if kind else "")
+            )
+        return seen, spec
+
+    def make_network(self, width: int, *more: Spec) -> nn.Module:
+        """A network from the observations, and a tensor for each of `more`, to `width` numbers."""
+        seen = self._specs[0]
+        inputs = [*seen.values(), *more]
+        net = make_network(inputs, width, self.hidden_sizes, channels=self.channels)
+        return _Standardized(seen, net) if self.normalize else net
+
+    def make_optimizer(self, loss: LossModule) -> torch.optim.Adam:
+        """Adam, on all that the loss trains."""
+        return torch.optim.Adam(loss.parameters(), self.lr)
+
+
+@dataclass(kw_only=True)
+class OfflineValueConfig(OfflineConfig):
+    """The settings of an offline recipe that has critics."""
+
+    may_be_zero: ClassVar[tuple[str, ...]] = ("seed", "gamma")
+    signed: ClassVar[tuple[str, ...]] = ("reward_shift",)
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        name: {**preset, "gamma": 0.98, "tau": 0.02}
+        for name, preset in OfflineConfig.presets.items()
+    }
+
+    gamma: float = 0.99
+    """The discount."""
+    tau: float = 0.005
+    """The share of the way that target networks move after an update."""
+    actor_lr_scale: float = 1.0
+    """The actor's learning rate as a multiple of lr."""
+    reward_shift: float = 0.0
+    """Added to stored rewards before they are scaled. It changes a task that can terminate."""
+    reward_scale: float | None = 1.0
+    """A factor on stored rewards. None makes the best and worst episodes 1000 apart."""
+
+    def share_of_updates(self, warmup: float) -> int:
+        """The length of a first phase that takes this share of the run."""
+        if warmup >= 1:
+            raise ValueError(f"warmup is a share of the updates, below 1, but got {warmup}.")
+        return int(warmup * self.updates)
+
+    def make_critic(self) -> ValueOperator:
+        """An estimate of Q that takes the action as an input."""
+        return ValueOperator(self.make_network(1, self.action_spec), [*self.in_keys, "action"])
+
+    def make_vae(self) -> ConditionalVAE:
+        """A model of the stored actions, with two latents for each of their elements."""
+        size = self.action_spec.shape.numel()
+        encoder = self.make_network(4 * size, Unbounded((size,)))
+        decoder = self.make_network(size, Unbounded((2 * size,)))
+        return ConditionalVAE(encoder, decoder, self.action_spec, in_keys=self.in_keys)
+
+    def make_optimizer(self, loss: LossModule) -> torch.optim.Adam:
+        actor: list[Tensor] = []
+        rest: list[Tensor] = []
+        for name, parameter in loss.named_parameters():
+            (actor if name.startswith(("actor.", "perturbation.")) else rest).append(parameter)
+        groups = [{"params": rest}, {"params": actor, "lr": self.lr * self.actor_lr_scale}]
+        return torch.optim.Adam([group for group in groups if group["params"]], self.lr)
+
+
+def learn_from_dataset(run: Run, loss: LossModule, policy: nn.Module) -> dict[str, Any]:
+    """Minimise `loss` on the run's dataset, and return the run's summary.
+
+    The run's settings are an `OfflineConfig`, and an `OfflineValueConfig` if the loss has targets.
+    `policy` is what acts, and is evaluated and saved. Networks from `config.make_network` get the
+    dataset's statistics here.
+    """
+    config = run.config
+    needed = OfflineValueConfig if loss.target_pairs() else OfflineConfig
+    if not isinstance(config, needed):
+        raise TypeError(f"The run needs an {needed.__name__}, but has a {type(config).__name__}.")
+    if not config.dataset:
+        raise ValueError(f"{config.algorithm} learns from a dataset. Name one with --dataset PATH.")
+    stored = load_dataset(config.dataset)
+    data = Transitions(stored, *config._specs, config.env, config.clip_actions)
+    parts, returns = nn.ModuleList([loss, policy]), data.returns()
+    scalers = [module for module in parts.modules() if isinstance(module, _Standardize)]
+    moments = {key: data.moments(key) for key in {scaler.key for scaler in scalers}}
+    for scaler in scalers:
+        scaler.fit(*moments[scaler.key])
+
+    parts.to(config.device)
+    updater, shift, scale = None, 0.0, 1.0
+    if isinstance(config, OfflineValueConfig):
+        spread = float(returns.max() - returns.min())
+        scale = config.reward_scale or (1000 / spread if spread else 1.0)
+        shift = config.reward_shift
+        updater = SoftUpdate(loss, tau=config.tau) if loss.target_pairs() else None
+    adam = config.make_optimizer(loss)
+    rates = [group["lr"] for group in adam.param_groups]
+    learner = Learner(loss, adam, target_updater=updater, compile=config.compile)
+
+    batches = data.batches(config.batch_size, config.device, shift, scale)
+    for _ in run.updates(config.updates, learner, policy):
+        if config.anneal_lr:
+            for group, rate in zip(adam.param_groups, rates, strict=True):
+                group["lr"] = rate * run.remaining
+        run.log(learner.step(next(batches)))
+    return run.finish(dataset_frames=len(data), dataset_return=returns.mean().item())
+
+
+class _Standardize(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, key: Any, spec: Spec) -> None:
+        super().__init__()
+        self.key = key
+        self.register_buffer("mean", torch.zeros(spec.shape, dtype=spec.dtype))
+        self.register_buffer("std", torch.ones(spec.shape, dtype=spec.dtype))
+
+    def fit(self, mean: Tensor, std: Tensor) -> None:
+        self.mean.copy_(mean)
+        self.std.copy_(std + _STD_FLOOR)
+
+    def forward(self, value: Tensor) -> Tensor:
+        return (value - self.mean) / self.std
+
+
+class _Standardized(nn.Module):
+    """Standardises the real-valued observations, which are the first inputs of `net`."""
+
+    def __init__(self, seen: Mapping[Any, Spec], net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+        self.scalers = nn.ModuleList(
+            _Standardize(key, spec) if spec.dtype.is_floating_point else nn.Identity()
+            for key, spec in seen.items()
+        )
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        seen = [scale(value) for scale, value in zip(self.scalers, inputs, strict=False)]
+        return self.net(*seen, *inputs[len(seen) :])

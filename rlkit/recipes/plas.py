@@ -1,0 +1,70 @@
+"""PLAS, which acts through a model of its data: `rlkit train plas ENV --dataset PATH`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensordict.nn import TensorDictSequential
+
+from rlkit.modules import Actor
+from rlkit.modules.refinement import ActionPerturbation
+from rlkit.objectives import PLASLoss
+from rlkit.recipes import OfflineValueConfig, learn_from_dataset
+from rlkit.training import Run
+
+
+@dataclass(kw_only=True)
+class Config(OfflineValueConfig):
+    """PLAS. The defaults depend on the env."""
+
+    algorithm = "plas"
+    action_kinds = ("continuous",)
+    may_be_zero = (*OfflineValueConfig.may_be_zero, "perturbation", "kl_weight", "lmbda")
+
+    actor_lr_scale: float = 1 / 3
+    """The actor's learning rate as a multiple of lr."""
+    warmup: float = 0.5
+    """The share of the updates that train the VAE, before all else."""
+    latent_limit: float = 2.0
+    """The limit of the latents that the actor chooses."""
+    perturbation: float = 0.0
+    """How far a further network may shift the action, relative to half its range."""
+    kl_weight: float = 0.5
+    """The weight of the VAE's KL divergence."""
+    lmbda: float = 0.75
+    """The weight of the lower critic in the target."""
+
+
+_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"warmup": 0.25, "kl_weight": 0.1}}
+
+
+def defaults(env: str, **changes: Any) -> Config:
+    """The settings that are tuned for `env`, with `changes`."""
+    return Config.tuned(env, _TUNED, **changes)
+
+
+def make_policy(config: Config) -> TensorDictSequential:
+    """An untrained actor of latents, the VAE that decodes them, and perhaps a perturbation."""
+    vae, spec, keys = config.make_vae(), config.action_spec, config.in_keys
+    net = config.make_network(vae.latent_size)
+    stages: list[Any] = [Actor(net, vae.latent_spec(config.latent_limit), in_keys=keys), vae]
+    if config.perturbation:
+        net = config.make_network(spec.shape.numel(), spec)
+        stages.append(ActionPerturbation(net, spec, limit=config.perturbation, in_keys=keys))
+    return TensorDictSequential(*stages)
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, fill the run folder and return its summary."""
+    with Run(config) as run:
+        policy: Any = make_policy(config)
+        loss = PLASLoss(
+            policy[0],
+            [config.make_critic() for _ in range(2)],
+            policy[1],
+            perturbation=policy[2] if config.perturbation else None,
+            warmup_updates=config.share_of_updates(config.warmup),
+            kl_weight=config.kl_weight,
+            lmbda=config.lmbda,
+            gamma=config.gamma,
+        )
+        return learn_from_dataset(run, loss, policy)

@@ -1,0 +1,60 @@
+"""TD3 that also imitates its data: `rlkit train td3bc ENV --dataset PATH`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlkit.modules import Actor
+from rlkit.objectives import TD3BCLoss
+from rlkit.recipes import OfflineValueConfig, learn_from_dataset
+from rlkit.training import Run
+
+
+@dataclass(kw_only=True)
+class Config(OfflineValueConfig):
+    """TD3+BC. The defaults depend on the env."""
+
+    algorithm = "td3bc"
+    action_kinds = ("continuous",)
+    may_be_zero = (*OfflineValueConfig.may_be_zero, "alpha", "policy_noise", "noise_clip")
+
+    alpha: float = 2.5
+    """The weight of the value against imitation."""
+    min_q_scale: float = 1e-8
+    """A floor under the mean absolute value, by which alpha is divided."""
+    policy_noise: float = 0.2
+    """The noise on the target's action, relative to half the action's range."""
+    noise_clip: float = 0.5
+    """Its limit."""
+    actor_delay: int = 2
+    """Updates of the critics for each one of the actor and the targets."""
+
+
+_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"alpha": 60.0, "min_q_scale": 200.0, "tau": 0.05}}
+
+
+def defaults(env: str, **changes: Any) -> Config:
+    """The settings that are tuned for `env`, with `changes`."""
+    return Config.tuned(env, _TUNED, **changes)
+
+
+def make_policy(config: Config) -> Actor:
+    """An untrained deterministic actor."""
+    spec = config.action_spec
+    return Actor(config.make_network(spec.shape.numel()), spec, in_keys=config.in_keys)
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, fill the run folder and return its summary."""
+    with Run(config) as run:
+        actor = make_policy(config)
+        loss = TD3BCLoss(
+            actor,
+            [config.make_critic() for _ in range(2)],
+            alpha=config.alpha,
+            min_q_scale=config.min_q_scale,
+            gamma=config.gamma,
+            policy_noise=config.policy_noise,
+            noise_clip=config.noise_clip,
+            actor_delay=config.actor_delay,
+        )
+        return learn_from_dataset(run, loss, actor)
