@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import CompositeDistribution, TensorDictSequential
 from torch import Tensor, nn
 
 from rlkit._keys import Key, Path, show, to_path
@@ -36,12 +36,18 @@ def next_inputs(module: nn.Module, batch: TensorDictBase) -> TensorDict:
     stages = list(flat_stages(module))
     while stages and not any(key[0] == "next" for key in out_keys(stages[-1])):
         stages.pop()
-    if stages:
+    if stages and not _keeps_stored_state(stages, batch):
         batch = scratch(batch)
         for stage in stages:
             batch = stage(batch)
     after: Any = read(batch, "next")
     return scratch(after, named=False)
+
+
+def _keeps_stored_state(stages: list[Any], batch: TensorDictBase) -> bool:
+    """Whether "next" may lie several steps ahead, and holds the state that has seen them all."""
+    states = [key for stage in stages for key in out_keys(stage) if key[0] == "next"]
+    return all(batch.get(key, None) is not None for key in [("next", "discount"), *states])
 
 
 def out_keys(module: Any) -> list[Path]:
@@ -117,10 +123,33 @@ def stochastic_stages(actor: nn.Module) -> list[Any]:
 
 def action_keys(actor: nn.Module) -> dict[str, Key]:
     """The keys "action" and "sample_log_prob" as far as a stochastic actor tells them."""
-    head = stochastic_stages(actor)[-1]
+    *before, head = stochastic_stages(actor)
+    if any(isinstance(stage, StochasticActor) for stage in before):
+        raise ValueError(
+            "The actor chains several StochasticActors, but a loss trains one. Give one of them a "
+            "Composite spec of all the actions, or build a loss for each."
+        )
+    keys = _head_keys(head)
+    for stage in list(flat_stages(actor))[len(before) + 1 :]:
+        for key in getattr(head, "action_keys", [keys.get("action")]):
+            if key in out_keys(stage):
+                raise ValueError(
+                    f"A {type(stage).__name__} changes {show(key)} after it was drawn, so the "
+                    "stored action would not be the distribution's. Let a bounded spec squash "
+                    "it, or change it in a transform of the env, such as ClipAction."
+                )
+    return keys
+
+
+def _head_keys(head: Any) -> dict[str, Key]:
     if isinstance(head, StochasticActor):
         return {"action": head.action_keys[0], "sample_log_prob": head.log_prob_key}
     last = head[-1] if isinstance(head, TensorDictSequential) else head
+    if getattr(last, "distribution_class", None) is CompositeDistribution:
+        raise TypeError(
+            "Losses do not take a CompositeDistribution. For several actions, give a "
+            "StochasticActor their Composite spec."
+        )
     written = out_keys(last)
     if len(written) > 1 and getattr(last, "return_log_prob", False):
         return {"action": written[0], "sample_log_prob": written[-1]}

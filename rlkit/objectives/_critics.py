@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Path
+from rlkit._keys import Path, show, to_path
 from rlkit.modules import EnsembleMLP, QValueActor
 from rlkit.modules._samples import repeated
 from rlkit.objectives._calls import (
@@ -66,6 +66,8 @@ class Critics(nn.ModuleList):
             inputs = next_inputs(critic, rows.batch) if at_next else scratch(rows.batch)
             for key, value in (action or {}).items():
                 inputs.set(key, value)
+            if action and frozen:
+                _check_reads(critic, list(action))
             key = value_key(critic, rows.owner.key("state_action_value"))
             value = evaluate(critic, inputs, key, frozen)
             if members and value.shape[-1] == 1:
@@ -94,14 +96,26 @@ class Critics(nn.ModuleList):
         return torch.cat(tables, -2)
 
 
+def _check_reads(critic: nn.Module, actions: list[Path]) -> None:
+    """Refuse a critic that would give the actor no gradient."""
+    read = [to_path(key) for key in getattr(critic, "in_keys", ())]
+    if read and not any(action[: len(key)] == key for action in actions for key in read):
+        raise ValueError(
+            f"A critic reads {show(*read)} but not {show(*actions)}, so the actor could not "
+            "learn from it. Add the action to its in_keys."
+        )
+
+
 def _members(critic: nn.Module) -> int:
     """The size of the ensemble inside `critic`, or 0."""
     return next((m.num_members for m in critic.modules() if isinstance(m, EnsembleMLP)), 0)
 
 
 def q_value_head(stages: Iterable[Any]) -> QValueActor | None:
-    """The last `QValueActor` among the stages of a chain."""
+    """The `QValueActor` among the stages of a chain."""
     heads = [stage for stage in stages if isinstance(stage, QValueActor)]
+    if len(heads) > 1:
+        raise ValueError("The chain has several QValueActors. Build a loss for each.")
     return heads[-1] if heads else None
 
 

@@ -7,10 +7,11 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlkit._keys import Keyed
+from rlkit._keys import Keyed, Path, show, to_path
 from rlkit._tensordicts import unchecked
 from rlkit.modules import ConvNet
 from rlkit.modules._schedulable import Schedulable
+from rlkit.modules.recurrent import Recurrent
 
 
 class LossModule(Keyed, Schedulable):
@@ -82,6 +83,22 @@ def checked(role: str, module: nn.Module) -> nn.Module:
                 "Call it once on a sample, such as env.fake_tensordict(), before building the loss."
             )
     return module
+
+
+def check_memories(policy: nn.Module, loss: nn.Module) -> None:
+    """Refuse a recurrent module that would read the state that another in `policy` stores."""
+    writers: dict[Path, nn.Module] = {}
+    parts = [part for name, part in loss.named_children() if not name.startswith("target_")]
+    for root in policy, *parts:
+        for module in root.modules():
+            for key in map(to_path, module.out_keys[1:] if isinstance(module, Recurrent) else ()):
+                if root is policy:
+                    writers.setdefault(key, module)
+                if writers.get(key, module) is not module:
+                    raise ValueError(
+                        f"Two recurrent modules keep their state at {show(key[1:])}, so one would "
+                        "start from the other's. Give each its own state_key, or share one module."
+                    )
 
 
 _DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {

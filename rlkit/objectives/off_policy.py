@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rlkit._keys import Key, show, to_key
 from rlkit._tensordicts import align, read
 from rlkit.objectives._rows import ROW_KEYS, STEP_KEYS, Rows
-from rlkit.objectives.base import LossModule, distance, distance_name, outputs
+from rlkit.objectives.base import LossModule, check_memories, distance, distance_name, outputs
 
 
 class OffPolicyLoss(LossModule):
@@ -47,6 +47,7 @@ class OffPolicyLoss(LossModule):
 
     def _add_targets(self, *names: str) -> None:
         """Give each of these submodules a frozen copy, `target_<name>`. Shared layers stay so."""
+        check_memories(getattr(self, "actor", None) or getattr(self, names[0]), self)
         copies = deepcopy([getattr(self, name) for name in names])
         for name, copy in zip(names, copies, strict=True):
             copy.zero_grad()

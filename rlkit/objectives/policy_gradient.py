@@ -10,7 +10,14 @@ from rlkit._keys import Key, show
 from rlkit._tensordicts import flatten, read
 from rlkit.objectives._calls import Policy, action_keys, evaluate, scratch, value_key
 from rlkit.objectives._rows import ROW_KEYS, STEP_KEYS, Rows
-from rlkit.objectives.base import LossModule, checked, distance, distance_name, outputs
+from rlkit.objectives.base import (
+    LossModule,
+    check_memories,
+    checked,
+    distance,
+    distance_name,
+    outputs,
+)
 
 
 class PolicyGradientLoss(LossModule):
@@ -42,6 +49,7 @@ class PolicyGradientLoss(LossModule):
         super().__init__()
         self.actor = checked("actor", actor)
         self.critic = None if critic is None else checked("critic", critic)
+        check_memories(actor, self)
         self.normalize_advantage = normalize_advantage
         self.loss_critic_type = distance_name(loss_critic_type)
         self._schedulable(entropy_coeff=entropy_coeff, critic_coeff=critic_coeff)

@@ -59,7 +59,8 @@ class Config(OffPolicyConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    "CartPole": {"v_min": 0.0, "v_max": 100.0},
+    # Long targets show the slow drift off the track, which short ones barely punish.
+    "CartPole": {"n_step": 20, "v_min": 0.0, "v_max": 100.0},
     "Acrobot": {"v_min": -100.0, "v_max": 0.0},
     "Atari": {
         "steps": 4, "lr": 1e-4, "anneal_lr": False, "adam_eps": 1.5e-4, "random_frames": 80_000,

@@ -87,7 +87,8 @@ class Config(RunConfig):
 
 def defaults(env: str, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
-    return Config(env=env, **changes)
+    tuned: dict[str, Any] = {"frames": 80_000} if env.startswith("mpe2/simple_spread") else {}
+    return Config(env=env, **tuned | changes)
 
 
 class CentralNet(MLP):

@@ -13,7 +13,7 @@ from rlkit.modules import ValueOperator
 from rlkit.objectives import SoftUpdate
 from rlkit.recipes.networks import is_image
 from rlkit.recipes.online import OnlineConfig, observed
-from rlkit.specs import Bounded, Categorical
+from rlkit.specs import Bounded, Categorical, Unbounded
 from rlkit.training import Run, world_size
 
 
@@ -61,7 +61,7 @@ class OffPolicyConfig(OnlineConfig):
         spec, kind = env.action_spec, None
         if isinstance(spec, Categorical) and not spec.shape:
             kind = "discrete"
-        elif isinstance(spec, Bounded) and spec.dtype.is_floating_point:
+        elif isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point:
             kind = "continuous"
         if kind not in self.action_kinds:
             env.close()
@@ -122,6 +122,14 @@ def learn_from_replay(
         raise ValueError(
             f"Nothing would be learned: updates start after random_frames={config.random_frames}, "
             f"but frames={config.frames}. Raise frames or lower random_frames."
+        )
+    frames = math.ceil(config.frames / world_size() / collector.frames_per_batch)
+    frames *= collector.frames_per_batch
+    if (frames - config.random_frames / world_size()) * config.updates_per_frame < 1:
+        collector.close()
+        raise ValueError(
+            f"Nothing would be learned: updates_per_frame={config.updates_per_frame} gives no "
+            f"update within frames={config.frames}. Raise either."
         )
     updater = target_updater or SoftUpdate(loss.to(config.device), tau=config.tau)
     learner = config.make_learner(loss, target_updater=updater)

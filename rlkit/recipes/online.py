@@ -10,9 +10,17 @@ from torch import Tensor, nn
 
 from rlkit._extras import installed, require
 from rlkit.collectors import Collector
-from rlkit.envs import EnvBase, MapTransform, RewardClipping, RewardSum, Transform, TransformedEnv
+from rlkit.envs import (
+    ActionMask,
+    EnvBase,
+    MapTransform,
+    RewardClipping,
+    RewardSum,
+    Transform,
+    TransformedEnv,
+)
 from rlkit.recipes.networks import make_network
-from rlkit.specs import Spec
+from rlkit.specs import Categorical, Spec
 from rlkit.training import DataParallelLearner, Learner, RunConfig, world_size
 
 _SUMS = ("episode_reward", "episode_cost")
@@ -97,6 +105,8 @@ class OnlineConfig(RunConfig):
     def make_transforms(self, env: EnvBase) -> list[Transform]:
         """The transforms for a raw env. `RewardSum` comes first, to report true returns."""
         transforms: list[Transform] = [RewardSum()]
+        if ("action_mask",) in observed(env) and isinstance(env.action_spec, Categorical):
+            transforms.append(ActionMask())  # So that random actions are legal too.
         if self.observe:
             transforms.append(_Observe(self.observe))
         if self.clip_rewards:

@@ -1,5 +1,6 @@
 """Soft actor-critic, for continuous or discrete actions: `rlkit train sac ENV`."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,13 @@ def make_collector(config: Config) -> Collector:
     """The env and an untrained stochastic actor."""
     env = config.make_training_env()
     inputs, spec = observed(env), env.action_spec
+    wanted = None if config.fixed_alpha else config.target_entropy
+    if isinstance(spec, Categorical) and wanted is not None and not 0 <= wanted <= math.log(spec.n):
+        env.close()
+        raise ValueError(
+            f"The entropy of {spec.n} choices lies from 0 to {math.log(spec.n):.3f}, so "
+            f"target_entropy={wanted} can never be met. Leave it out for half of that."
+        )
     net = config.make_network(inputs, policy_width(spec))
     return config.make_collector(env, StochasticActor(net, spec, in_keys=list(inputs)))
 

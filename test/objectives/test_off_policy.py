@@ -7,6 +7,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import (
+    CompositeDistribution,
     NormalParamExtractor,
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
@@ -449,6 +450,12 @@ def test_an_illegal_next_action_is_never_the_best(double, key):
     assert DQNLoss(actor, gamma=0.5, double_dqn=double)(batch)["td_error"].item() == 2
 
 
+def test_a_mask_that_the_network_works_out_holds_in_the_target():
+    rule = TensorDictModule(lambda seen: seen < 50, ["observation"], ["action_mask"])
+    actor = TensorDictSequential(rule, QValueActor(nn.Identity(), Categorical(2)))
+    assert DQNLoss(actor, gamma=0.5)(table([0.0], [100.0, 4.0]))["td_error"].item() == 2
+
+
 def test_discrete_sac_sums_over_legal_actions_only():
     batch = table([0.0], [100.0, 4.0]).set(("next", "action_mask"), [[False, True]])
     batch["action_mask"] = [[True, False]]
@@ -500,6 +507,13 @@ def test_sac_with_two_action_keys_equals_sac_with_one():
     assert_close(parts.target_entropy, whole.target_entropy)
     for term in ("loss_actor", "loss_qvalue"):
         assert_close(parts(batch)[term], expected[term])
+
+
+def test_a_critic_that_does_not_read_the_action_is_refused():
+    blind = ValueOperator(net(3, 1))
+    for loss in DDPGLoss(Actor(net(3, 2), BOX), blind), SACLoss(gaussian(), [*critics(1), blind]):
+        with pytest.raises(ValueError, match='reads "observation" but not "action"'):
+            loss(transitions(BOX))
 
 
 def test_a_stacked_ensemble_equals_a_list_of_its_members():
@@ -611,6 +625,24 @@ def test_a_fixed_alpha_is_no_parameter_and_can_be_scheduled():
 
 def gaussian():
     return StochasticActor(net(3, 4), BOX)
+
+
+def test_an_actor_whose_actions_are_not_its_last_distributions_is_refused():
+    squash = TensorDictModule(torch.tanh, ["action"], ["action"])
+    for actor in gaussian(), own_gaussian(net(3, 4), D.Normal):
+        with pytest.raises(ValueError, match='changes "action"'):
+            SACLoss(TensorDictSequential(actor, squash), critics())
+    with pytest.raises(ValueError, match="several StochasticActors"):
+        SACLoss(TensorDictSequential(gaussian(), gaussian()), critics())
+    with pytest.raises(ValueError, match="several QValueActors"):
+        DQNLoss(TensorDictSequential(chooser(), chooser(action_key="other")))
+    mixed = ProbabilisticTensorDictModule(
+        ["params"],
+        distribution_class=CompositeDistribution,
+        distribution_kwargs={"distribution_map": {"gear": D.Categorical, "pedal": D.Normal}},
+    )
+    with pytest.raises(TypeError, match="Composite spec"):
+        SACLoss(mixed, critics())
 
 
 def chooser(width=3, **options):

@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictSequential
 from torch.testing import assert_close
 
 from rlkit.collectors import Collector
-from rlkit.data import minibatches
+from rlkit.data import LazyTensorStorage, ReplayBuffer, SliceSampler, minibatches
 from rlkit.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv
 from rlkit.modules import (
     MLP,
@@ -17,7 +17,7 @@ from rlkit.modules import (
     StochasticActor,
     ValueOperator,
 )
-from rlkit.objectives import GAE, ClipPPOLoss
+from rlkit.objectives import GAE, ClipPPOLoss, DDPGLoss
 
 
 @pytest.fixture
@@ -47,6 +47,21 @@ def test_a_recurrent_policys_first_ratio_is_one(env, collect, kind):
             assert loss(part)["clip_fraction"] == 0
 
 
+def test_two_memories_may_not_share_a_state(env):
+    def chain(head, *memories):
+        return TensorDictSequential(*memories, head(MLP(3, 2), env.action_spec))
+
+    def critic(**keys):
+        return TensorDictSequential(GRUModule(3, 3, **keys), ValueOperator(MLP(3, 1)))
+
+    for kind, head in (ClipPPOLoss, StochasticActor), (DDPGLoss, Actor):
+        kind(chain(head, GRUModule(3, 3)), critic(state_key="critic_state"))
+        with pytest.raises(ValueError, match=r"recurrent_state.*state_key"):
+            kind(chain(head, GRUModule(3, 3)), critic())
+        with pytest.raises(ValueError, match="state_key"):
+            kind(chain(head, GRUModule(3, 3), GRUModule(3, 3)), critic(state_key="critic_state"))
+
+
 def test_drifting_noise_is_carried_within_episodes_only(env, collect):
     spec = env.action_spec
     policy = TensorDictSequential(Actor(MLP(3, 1), spec), OrnsteinUhlenbeckProcessModule(spec))
@@ -54,3 +69,21 @@ def test_drifting_noise_is_carried_within_episodes_only(env, collect):
     carried = batch["next", "action_noise"].roll(1, 1) * ~batch["is_init"]
     assert carried.any()
     assert_close(batch["action_noise"], carried)
+
+
+@pytest.mark.parametrize("slice_len", [None, 2])
+def test_an_n_step_target_remembers_the_steps_that_it_skips(env, slice_len):
+    memory = GRUModule(3, 8)
+    actor = TensorDictSequential(memory, Actor(MLP(8, 1), env.action_spec, in_keys=["features"]))
+    head = ValueOperator(MLP(9, 1), in_keys=["features", "action"])
+    batch = env.rollout(5, TensorDictSequential(actor, head))
+    sampler = slice_len and SliceSampler(slice_len=slice_len)
+    buffer = ReplayBuffer(LazyTensorStorage(10), sampler, 16, n_step=3, gamma=0.5)
+    buffer.extend(batch)
+    sample, q = buffer.sample(), batch["state_action_value"].squeeze(-1)
+    errors = DDPGLoss(actor, TensorDictSequential(memory, head))(sample)["td_error"]
+    rewards = batch["next", "reward"][:, :3, 0] @ torch.tensor([1.0, 0.5, 0.25])
+    first = sample["is_init"].squeeze(-1)
+    envs = (sample["observation"][first] == batch["observation"][1, 0]).all(-1).long()
+    assert first.any()
+    assert_close(errors[first], (rewards + q[:, 3] / 8 - q[:, 0]).abs()[envs])

@@ -4,6 +4,8 @@ import csv
 import json
 from dataclasses import replace
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -171,6 +173,27 @@ def test_clipping_changes_what_is_learned_but_not_what_is_reported(tiny, updates
         assert float(list(csv.DictReader(file))[-1]["train_return"]) < -200
 
 
+class OneLegalMove(gymnasium.Env):
+    observation_space = gymnasium.spaces.Dict(action_mask=gymnasium.spaces.MultiBinary(3))
+    action_space = gymnasium.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.legal = self.np_random.integers(3)
+        return {"action_mask": np.eye(3, dtype=np.int8)[self.legal]}, {}
+
+    def step(self, action):
+        assert action == self.legal
+        return self.reset()[0], 1.0, False, False, {}
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "sac", "ppo"])
+def test_no_action_is_illegal_under_a_gymnasium_mask(tiny, monkeypatch, algorithm):
+    spec = gymnasium.envs.registration.EnvSpec("Moves-v0", OneLegalMove, max_episode_steps=4)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert train(tiny(algorithm, spec.id))["eval_return"] == 4
+
+
 def test_a_policy_cannot_see_what_observe_hides(tiny):
     with collector_of(tiny("sac", PENDULUM, observe=(0, 1))) as collector:
         policy = collector.inference_policy()
@@ -230,6 +253,9 @@ def test_images_may_have_their_channels_last_and_come_with_vectors():
         ("td3", CARTPOLE, {}, "td3 needs one continuous action"),
         ("redq", CARTPOLE, {}, "redq needs one continuous action"),
         ("sac", PENDULUM, {"random_frames": 64}, "Nothing would be learned"),
+        ("dqn", CARTPOLE, {"updates_per_frame": 0.001}, "gives no update"),
+        ("sac", CARTPOLE, {"target_entropy": -1.0}, "from 0 to 0.693"),
+        ("sac", CARTPOLE, {"target_entropy": 3.0}, "from 0 to 0.693"),
         ("dqn", CARTPOLE, {"observe": (0, 4)}, r"observe=\(0, 4\)"),
         ("dqn", CARTPOLE, {"episodic_life": True}, "Atari"),
         ("dqn", CARTPOLE, {"distribution": "iqn"}, "distribution must be one of"),
@@ -245,6 +271,18 @@ def test_bad_settings_are_refused_before_a_folder_is_made(
     with pytest.raises(ValueError, match=message):
         train(tiny(algorithm, env, **changes))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "td3"])
+def test_a_continuous_action_may_be_unbounded(tiny, monkeypatch, algorithm):
+    def make():
+        env = gymnasium.make(PENDULUM).unwrapped
+        env.action_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,), np.float32)
+        return env
+
+    spec = gymnasium.envs.registration.EnvSpec("Free-v0", make, max_episode_steps=4)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert train(tiny(algorithm, spec.id))["updates"] == 6
 
 
 def test_flags_reach_the_run(tmp_path):
