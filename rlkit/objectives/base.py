@@ -1,5 +1,6 @@
 """What every loss shares."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,8 @@ from rlkit._tensordicts import unchecked
 from rlkit.modules import ConvNet
 from rlkit.modules._schedulable import Schedulable
 from rlkit.modules.recurrent import Recurrent
+
+_UPDATER_DUE = 100  # Updates after which targets that nothing moves are surely a mistake.
 
 
 class LossModule(Keyed, Schedulable):
@@ -26,7 +29,8 @@ class LossModule(Keyed, Schedulable):
     """
 
     # `forward` never reads the counter, so a graph need not be retraced when it changes.
-    _graph_ignore = ("updates",)
+    _graph_ignore = ("updates", "_has_updater")
+    _has_updater = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,6 +40,13 @@ class LossModule(Keyed, Schedulable):
     def advance(self) -> None:
         """Count one update, and set the phase of the next."""
         self._count(self.updates + 1)
+        if self.updates == _UPDATER_DUE and not self._has_updater and self.target_pairs():
+            warnings.warn(
+                f"This {type(self).__name__} has target networks, but no SoftUpdate or HardUpdate "
+                "was built on it. Unless you move them yourself, they keep their first weights: "
+                "pass target_updater=SoftUpdate(loss) to the Learner.",
+                stacklevel=2,
+            )
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each network that has a target, with that target. Target updaters work on these."""

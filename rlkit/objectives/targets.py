@@ -27,6 +27,7 @@ class TargetUpdater(Schedulable):
                 f"but got a {type(loss).__name__}."
             )
         vars(self)["loss"] = loss  # Not a submodule, or its weights would be saved twice.
+        loss._has_updater = True
         online, target = (nn.ModuleList(side) for side in zip(*pairs, strict=True))
         self._online, self._target = list(online.parameters()), list(target.parameters())
         # Buffers are looked up on each step, since moving a module replaces them.
