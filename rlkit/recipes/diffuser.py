@@ -1,0 +1,248 @@
+"""Decision Diffuser: `rlkit train diffuser ENV --dataset PATH`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from tensordict import TensorDictBase
+
+from rlkit.data import load_dataset
+from rlkit.data.windows import Windows, label_episodes
+from rlkit.modules import (
+    AutoregressiveInverseDynamics,
+    DecisionDiffuser,
+    DiffusionPlanner,
+    GaussianDiffusion,
+    InverseDynamics,
+    TemporalUNet,
+)
+from rlkit.objectives.diffuser import DecisionDiffuserLoss, EMAUpdate
+from rlkit.recipes._transitions import Transitions
+from rlkit.recipes.diffuser_plots import plot_plans
+from rlkit.recipes.offline import OfflineConfig
+from rlkit.training import Learner, Run
+
+_INVERSES = {"regression": InverseDynamics, "autoregressive": AutoregressiveInverseDynamics}
+_SMALL: dict[str, Any] = {
+    "updates": 3000, "batch_size": 128, "lr": 5e-3, "anneal_lr": True, "widths": (16, 32),
+    "kernel_size": 3, "context_dim": 32, "padding": "none", "ema_decay": 0.99, "compile": False,
+}  # fmt: skip
+_TUNED = {
+    "Ring": {
+        **_SMALL, "hidden_sizes": (32, 32), "horizon": 6, "stride": 10, "replan_every": 50,
+        "labels": ("constraint",), "satisfy": (0, 1), "guidance": 2.0, "temperature": 0.65,
+        "sample_steps": 8, "batch_size": 256,
+    },
+    "Pendulum": {
+        **_SMALL, "hidden_sizes": (64, 64), "horizon": 4, "stride": 4, "next_weight": 4.0,
+        "gamma": 0.98, "truncation": "extend", "sample_steps": 4, "target_return": 1.0,
+    },
+}  # fmt: skip
+
+
+@dataclass(kw_only=True)
+class Config(OfflineConfig):
+    """Decision Diffuser. The defaults depend on the env."""
+
+    algorithm = "diffuser"
+    action_kinds = ("continuous",)
+    curve_points = 5
+    may_be_zero = (
+        "seed", "gamma", "history", "condition_dropout", "ema_decay", "satisfy",
+        "avoid", "guidance", "temperature",
+    )  # fmt: skip
+    signed = ("termination_reward", "cost_limits", "target_return", "target_cost")
+    # These are not settings here: states are vectors, and are always scaled to [-1, 1].
+    channels: ClassVar[tuple[int, ...]] = ()  # type: ignore[misc]
+    normalize: ClassVar[bool] = True  # type: ignore[misc]
+
+    batch_size: int = 64
+    """Windows in each update."""
+    lr: float = 2e-4
+    """Adam's learning rate."""
+    hidden_sizes: tuple[int, ...] = (256, 256)
+    """The hidden layers of the inverse model."""
+    inverse: Literal["regression", "autoregressive"] = "regression"
+    """The kind of inverse model."""
+    horizon: int = 32
+    """The rows of a plan: a multiple of 2 ** (len(widths) - 1)."""
+    stride: int = 1
+    """Env steps from one row to the next."""
+    history: int = 0
+    """The rows of a plan that hold past states."""
+    padding: Literal["none", "hold", "ignore"] = "hold"
+    """Windows that outlast their episode are not drawn, hold its last state, or are masked."""
+    widths: tuple[int, ...] = (64, 128, 256)
+    """The channels at each level of the U-Net."""
+    kernel_size: int = 5
+    """The rows that a convolution sees."""
+    context_dim: int = 64
+    """The width of the embedding of the conditions."""
+    diffusion_steps: int = 100
+    """The length of the full chain."""
+    prediction: Literal["noise", "velocity"] = "velocity"
+    """What the U-Net predicts."""
+    condition_dropout: float = 0.25
+    """How often a window loses its labels."""
+    next_weight: float = 1.0
+    """The weight of the row that decides the action."""
+    ema_decay: float = 0.995
+    """The decay of the average of weights that acts."""
+
+    labels: tuple[Literal["return_to_go", "cost_to_go", "constraint"], ...] = ("return_to_go",)
+    """What the model is conditioned on."""
+    gamma: float = 0.99
+    """The discount of the return and cost labels."""
+    truncation: Literal["stop", "extend"] = "stop"
+    """Whether those labels stop at a time limit, or go on at the mean of the steps left."""
+    termination_reward: float = 0.0
+    """Added to the reward of a terminal step."""
+    cost_limits: tuple[float, ...] = ()
+    """Make the constraint label from episodes' costs: the first limit kept to, or else the last."""
+    num_constraints: int = 2
+    """Without cost_limits, the width of the dataset's own one-hot "constraint"."""
+
+    target_return: float | None = 0.9
+    """The return to ask for, from 0 (the lowest in the data) to 1 (the highest)."""
+    target_cost: float | None = 0.0
+    """The cost to ask for, on the same scale."""
+    satisfy: tuple[int, ...] = ()
+    """The constraints, from 0, that plans should all meet."""
+    avoid: tuple[int, ...] = ()
+    """The constraints that they should break."""
+    guidance: float = 1.2
+    """The weight of each condition. 1 is plain conditional sampling."""
+    temperature: float = 0.5
+    """A factor on the standard deviation of the sampler's noise."""
+    sample_steps: int | None = 20
+    """DDIM steps for a plan. None takes the full ancestral chain."""
+    warm_steps: int | None = None
+    """Start from the last plan, and take only this many of those steps."""
+    replan_every: int = 1
+    """The env steps for which a plan is followed."""
+
+    @property
+    def label_sizes(self) -> dict[str, int]:
+        """The width of each label in `labels`."""
+        classes = len(self.cost_limits) + 1 if self.cost_limits else self.num_constraints
+        return {name: classes if name == "constraint" else 1 for name in self.labels}
+
+
+def defaults(env: str, **changes: Any) -> Config:
+    """The settings that are tuned for `env`, with `changes`."""
+    return Config(env=env, **{**_TUNED.get(env.rpartition("-v")[0], {}), **changes})
+
+
+def make_model(config: Config) -> DecisionDiffuser:
+    """An untrained model for the env."""
+    specs = list(config._specs[0].values())
+    if len(specs) != 1 or len(specs[0].shape) != 1 or not specs[0].dtype.is_floating_point:
+        raise ValueError(
+            f"diffuser plans over one vector of real numbers, but {config.env} observes {specs}."
+        )
+    if config.inverse not in _INVERSES:
+        raise ValueError(f"inverse must be one of {list(_INVERSES)}, but got {config.inverse!r}.")
+    size, inverse = specs[0].shape[0], _INVERSES[config.inverse]
+    return DecisionDiffuser(
+        TemporalUNet(
+            size, config.widths, context_dim=config.context_dim, kernel_size=config.kernel_size
+        ),
+        inverse(size, config.action_spec, config.hidden_sizes),
+        horizon=config.horizon,
+        stride=config.stride,
+        history=config.history,
+        labels=config.label_sizes,
+        diffusion=GaussianDiffusion(config.diffusion_steps, prediction=config.prediction),
+    )
+
+
+def make_policy(config: Config, model: DecisionDiffuser | None = None) -> DiffusionPlanner:
+    """The planner that the settings describe, by default with an untrained model."""
+    classes = range(config.label_sizes.get("constraint", 0))
+    if odd := [index for index in (*config.satisfy, *config.avoid) if index not in classes]:
+        raise ValueError(
+            f"There is no constraint {odd[0]}: the model has {len(classes)}, counted from 0. See "
+            "--labels, --cost-limits and --num-constraints."
+        )
+
+    def one_hot(indices: tuple[int, ...]) -> list[dict[str, Any]]:
+        return [{"constraint": [index == each for each in classes]} for index in indices]
+
+    targets = {"return_to_go": config.target_return, "cost_to_go": config.target_cost}
+    wanted: list[dict[str, Any]] = [
+        {name: value}
+        for name, value in targets.items()
+        if name in config.labels and value is not None
+    ]
+    return DiffusionPlanner(
+        make_model(config) if model is None else model,
+        wanted + one_hot(config.satisfy),
+        negate=one_hot(config.avoid),
+        guidance=config.guidance,
+        temperature=config.temperature,
+        steps=config.sample_steps,
+        warm_steps=config.warm_steps,
+        replan_every=config.replan_every,
+        in_key=config.in_keys[0],
+    )
+
+
+def load_labelled(config: Config) -> tuple[TensorDictBase, float]:
+    """The columns of the dataset that the loss reads, and the mean return of its episodes."""
+    if not config.dataset:
+        raise ValueError("diffuser learns from a dataset. Name one with --dataset PATH.")
+    stored, key = load_dataset(config.dataset), config.in_keys[0]
+    checked = Transitions(stored, *config._specs, config.env, config.clip_actions)
+    data = label_episodes(
+        stored,
+        gamma=config.gamma,
+        truncation=config.truncation,
+        termination_reward=config.termination_reward,
+        cost_limits=config.cost_limits,
+    )
+    if missing := [name for name in config.labels if name not in data]:
+        raise ValueError(
+            f'The dataset gives no {missing[0]}. Costs come from its ("next", "cost"), and '
+            'constraints from its one-hot "constraint" or from --cost-limits. Or change --labels.'
+        )
+    data = data.select(key, ("next", *key), ("next", "done"), *config.labels)
+    data["action"] = config.action_spec.project(stored["action"].reshape(len(data), -1))
+    return data, checked.returns().mean().item()
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, fill the run folder, draw plans.png and return the summary."""
+    with Run(config) as run:
+        model, key = make_model(config), config.in_keys[0]
+        data, dataset_return = load_labelled(config)
+        model.fit(data, key)
+        windows = Windows(
+            data,
+            model.slice_len,
+            config.batch_size,
+            pad=config.padding != "none",
+            history=model.history,
+            stride=model.stride,
+            observation_key=key,
+            device=config.device,
+        )
+        loss = DecisionDiffuserLoss(
+            model.to(config.device),
+            condition_dropout=config.condition_dropout,
+            next_weight=config.next_weight,
+            padding=None if config.padding == "none" else config.padding,
+        ).set_keys(observation=key)
+        adam = torch.optim.Adam(loss.parameters(), config.lr)
+        average = EMAUpdate(loss, decay=config.ema_decay)
+        learner = Learner(
+            loss, adam, max_grad_norm=1.0, target_updater=average, compile=config.compile
+        )
+        planner = make_policy(config, loss.ema_model)
+
+        for _ in run.updates(config.updates, learner, planner, windows=windows):
+            if config.anneal_lr:
+                adam.param_groups[0]["lr"] = config.lr * min(1, 2 * run.remaining)
+            run.log(learner.step(windows.sample()))
+        summary = run.finish(dataset_frames=len(data), dataset_return=dataset_return)
+        plot_plans(config, planner, run.folder / "plans.png")
+        return summary

@@ -1,0 +1,167 @@
+import json
+from statistics import median
+
+import pytest
+import torch
+
+from rlkit.cli import main
+from rlkit.collectors import evaluate
+from rlkit.data import save_dataset
+from rlkit.envs import PendulumEnv
+from rlkit.envs.tasks.ring import RingEnv
+from rlkit.recipes import diffuser, load_policy
+from rlkit.recipes.registry import find_recipe
+
+TINY = {
+    "updates": 2, "batch_size": 4, "widths": (4,), "context_dim": 4, "sample_steps": 1,
+    "eval_episodes": 2, "compile": False, "progress": False,
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def _no_curve(monkeypatch):
+    monkeypatch.setattr(diffuser.Config, "curve_points", 0)
+
+
+@pytest.fixture(scope="module")
+def datasets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("datasets")
+    save_dataset(RingEnv.demonstrations(4, seed=0), folder / "ring")
+    swings = PendulumEnv(batch_size=3).rollout(200)
+    swings["next", "cost"] = (swings["action"].abs() > 1).float()
+    swings.names = None
+    save_dataset(swings.reshape(-1), folder / "pendulum")
+    return folder
+
+
+def test_the_command_trains_plots_and_reloads_without_the_dataset(tmp_path):
+    save_dataset(RingEnv.demonstrations(4, seed=0), tmp_path / "data")
+    flags = "--updates 2 --widths 4 --sample-steps 1 --eval-episodes 2 --no-compile --no-progress"
+    paths = ["--dataset", str(tmp_path / "data"), "--out", str(tmp_path / "run")]
+    assert main(["train", "diffuser", "Ring-v0", *flags.split(), *paths]) == 0
+    (tmp_path / "data").rename(tmp_path / "gone")
+    assert (tmp_path / "run" / "plans.png").read_bytes().startswith(b"\x89PNG")
+    assert json.loads((tmp_path / "run" / "summary.json").read_text())["dataset_frames"] == 200
+    planner, _ = load_policy(tmp_path / "run", satisfy=(0,), avoid=(1,), guidance=3.0)
+    assert (planner.guidance, planner._signs.tolist()) == (3, [-1, 1])
+
+
+def test_every_label_and_option_reaches_the_saved_planner(datasets, tmp_path):
+    options = {
+        "labels": ("return_to_go", "cost_to_go", "constraint"), "cost_limits": (90.0, 110.0),
+        "satisfy": (2,), "history": 1, "inverse": "autoregressive", "padding": "ignore",
+        "sample_steps": 1, "warm_steps": 1, "backend": "native",
+    }  # fmt: skip
+    paths = {"dataset": str(datasets / "pendulum"), "out": str(tmp_path)}
+    summary = diffuser.train(diffuser.defaults("Pendulum-v1", **TINY | options | paths))
+    planner, config = load_policy(tmp_path)
+    again = evaluate(config.make_env(2), planner, 2, seed=config.eval_seed)["return"]
+    assert again.mean().item() == pytest.approx(summary["eval_return"])
+    assert planner.model.labels.sizes == {"return_to_go": 1, "cost_to_go": 1, "constraint": 3}
+    assert planner.model.states.high[2] > 3
+    assert (tmp_path / "plans.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("env", "dataset", "changes", "message"),
+    [
+        ("Ring-v0", "", {}, "--dataset"),
+        ("Ring-v0", "pendulum", {}, "recorded in"),
+        ("Ring-v0", "ring", {"satisfy": (2,)}, "no constraint 2"),
+        ("Ring-v0", "ring", {"labels": ("cost_to_go",)}, "gives no cost_to_go"),
+        ("Ring-v0", "ring", {"num_constraints": 3}, r'"constraint" has shape \(200, 2\)'),
+        ("Ring-v0", "ring", {"widths": (4, 4, 4)}, "multiple of 4"),
+        ("Ring-v0", "ring", {"inverse": "bins"}, "inverse must be"),
+        ("CartPole-v1", "ring", {"backend": "native"}, "continuous"),
+    ],
+)
+def test_mistakes_are_named_before_a_folder_is_made(
+    datasets, tmp_path, env, dataset, changes, message
+):
+    paths = {"dataset": dataset and str(datasets / dataset), "out": str(tmp_path / "run")}
+    with pytest.raises(ValueError, match=message):
+        diffuser.train(diffuser.defaults(env, **TINY | changes | paths))
+    assert not (tmp_path / "run").exists()
+
+
+RING_CASES = {
+    "no condition": {"satisfy": ()},
+    "within": {"satisfy": (0,)},
+    "beyond": {"satisfy": (1,)},
+    "both": {},
+    "within, not beyond": {"satisfy": (0,), "avoid": (1,), "guidance": 1.0},
+    "beyond, not within": {"satisfy": (1,), "avoid": (0,), "guidance": 1.0},
+    "within, not beyond, default guidance": {"satisfy": (0,), "avoid": (1,)},
+    "both, full chain": {"sample_steps": None},
+}
+
+
+def ring_rates(run, **changes):
+    """Of 500 executed episodes, the percentages that end within, beyond, and both."""
+    planner, config = load_policy(run, **changes)
+    ends = []
+    for part in range(5):
+        env = config.make_env(100)
+        env.set_seed(config.eval_seed + part)
+        torch.manual_seed(config.eval_seed + part)
+        ends.append(env.rollout(50, planner)["next", "observation"][:, -1, :2].norm(dim=-1))
+    radius = torch.cat(ends)
+    within, beyond = radius <= 1, radius >= 0.7
+    return [met.sum().item() / 5 for met in (within, beyond, within & beyond)]
+
+
+@pytest.mark.slow
+def test_constraints_that_were_learned_apart_compose(tmp_path):
+    """`pytest -s` prints the table."""
+    found = {case: [] for case in RING_CASES}
+    for seed in range(3):
+        dataset, out = tmp_path / f"data-{seed}", tmp_path / f"run-{seed}"
+        save_dataset(RingEnv.demonstrations(seed=seed), dataset)
+        paths = {"dataset": str(dataset), "out": str(out)}
+        print(diffuser.train(diffuser.defaults("Ring-v0", seed=seed, progress=False, **paths)))
+        for case, changes in RING_CASES.items():
+            found[case].append(ring_rates(out, **changes))
+            print(f"seed {seed}, {case}: within, beyond, both = {found[case][-1]}", flush=True)
+    within, beyond, both = (
+        {case: median(rates[column] for rates in found[case]) for case in found}
+        for column in range(3)
+    )
+    assert min(within["within"], beyond["beyond"]) >= 99
+    assert both["both"] >= max(95, both["both, full chain"] - 2)
+    assert max(both["no condition"], both["within"], both["beyond"]) <= 60
+    assert max(beyond["within, not beyond"], within["beyond, not within"]) <= 5
+
+
+def pendulum_returns(dataset, out, seed):
+    """The mean returns of 100 episodes when asked for 0.6, 0.9 and 1, and that of the data."""
+    paths = {"dataset": str(dataset), "out": str(out)}
+    summary = diffuser.train(diffuser.defaults("Pendulum-v1", seed=seed, progress=False, **paths))
+    found = []
+    for target in (0.6, 0.9):
+        planner, config = load_policy(out, target_return=target)
+        played = evaluate(config.make_env(100), planner, 100, seed=config.eval_seed)
+        found.append(played["return"].mean().item())
+    return [*found, summary["eval_return"], summary["dataset_return"]]
+
+
+@pytest.mark.slow
+def test_on_mixed_data_the_return_follows_what_is_asked_for(tmp_path):
+    """The data is in equal parts from an untrained, a half-trained and a trained agent."""
+    half, trained, mixed = (str(tmp_path / name) for name in ("half", "trained", "mixed"))
+    quiet = ["--seed", "100", "--no-progress", "--out"]
+    for command in (
+        ["train", "sac", "Pendulum-v1", "--frames", "3500", "--no-compile", *quiet, half],
+        ["train", "sac", "Pendulum-v1", *quiet, trained],
+        ["collect", f"{trained}:untrained", half, trained, "--frames", "100000", *quiet, mixed],
+    ):
+        assert main(command) == 0
+    found, bc = [], find_recipe("bc")
+    for seed in range(3):
+        paths = {"dataset": mixed, "out": str(tmp_path / f"bc-{seed}")}
+        cloned = bc.train(bc.defaults("Pendulum-v1", seed=seed, progress=False, **paths))
+        found.append([*pendulum_returns(mixed, tmp_path / str(seed), seed), cloned["eval_return"]])
+    print("Asked for 0.6, 0.9 and 1; the data; bc:", *found, sep="\n")
+    low, middle, high, data, cloned = map(median, zip(*found, strict=True))
+    assert low < middle < high
+    assert high >= -220
+    assert high > max(data, cloned)
