@@ -177,7 +177,8 @@ def make_step(name, size, work, library, compiled):
     forward = torch.compile(loss) if compiled else loss
 
     def step():
-        out = forward(batch)
+        # TorchRL's discrete CQL leaves entries in the batch that hold on to its last graph.
+        out = forward(batch.copy() if name == "DiscreteCQL" else batch)
         if work != "forward":
             total(out).backward()
             if work == "update":

@@ -38,7 +38,9 @@ class Config(OfflineValueConfig):
     """Actions, of which the policy takes the best."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"warmup": 0.1}}
+_TUNED: dict[str, dict[str, Any]] = {
+    "Pendulum": {"warmup": 0.1, "mmd_threshold": 0.1, "gamma": 0.98}
+}
 
 
 def defaults(env: str, **changes: Any) -> Config:

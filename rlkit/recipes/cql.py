@@ -29,7 +29,7 @@ class Config(OfflineValueConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    "Pendulum": {"min_q_weight": 1.0, "num_random": 4},
+    "Pendulum": {"min_q_weight": 1.0, "num_random": 4, "actor_lr_scale": 1.0, "gamma": 0.98}
 }
 
 

@@ -29,7 +29,7 @@ class Config(OfflineValueConfig):
     """The factor on advantages before they weight the imitation. 0 is behaviour cloning."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"reward_scale": 1.0}}
+_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"expectile": 0.9, "temperature": 1.0}}
 
 
 def defaults(env: str, **changes: Any) -> Config:

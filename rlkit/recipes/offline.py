@@ -105,7 +105,7 @@ class OfflineValueConfig(OfflineConfig):
     may_be_zero: ClassVar[tuple[str, ...]] = ("seed", "gamma")
     signed: ClassVar[tuple[str, ...]] = ("reward_shift",)
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        name: {**preset, "gamma": 0.98, "tau": 0.02}
+        name: {**preset, "updates": 20_000, "tau": 0.05, "reward_scale": 0.1}
         for name, preset in OfflineConfig.presets.items()
     }
 

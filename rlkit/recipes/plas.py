@@ -34,7 +34,9 @@ class Config(OfflineValueConfig):
     """The weight of the lower critic in the target."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"warmup": 0.25, "kl_weight": 0.1}}
+_TUNED: dict[str, dict[str, Any]] = {
+    "Pendulum": {"warmup": 0.1, "kl_weight": 0.2, "latent_limit": 1.0, "actor_lr_scale": 0.1}
+}
 
 
 def defaults(env: str, **changes: Any) -> Config:
