@@ -142,7 +142,8 @@ class OfflineValueConfig(OfflineConfig):
         rest: list[Tensor] = []
         for name, parameter in loss.named_parameters():
             (actor if name.startswith(("actor.", "perturbation.")) else rest).append(parameter)
-        groups = [{"params": rest}, {"params": actor, "lr": self.lr * self.actor_lr_scale}]
+        groups: list[dict[str, Any]] = [{"params": rest}]
+        groups.append({"params": actor, "lr": self.lr * self.actor_lr_scale})
         return torch.optim.Adam([group for group in groups if group["params"]], self.lr)
 
 
