@@ -32,6 +32,7 @@ Changes = dict[Route, tuple[Any, bool]]
 _HANDLES = ("<physics>", "<generators>")
 _ALWAYS = (*STREAMS, "ALEInterface", "object")  # A constructor may leave these to chance.
 _OWNERS = (list, tuple, dict)
+_STANDARD = sys.stdlib_module_names
 _DEEPEST = 64
 
 
@@ -74,7 +75,7 @@ def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
         return
     module = kind.__module__ or ""
     # Files, processes and renderers belong to this process, and specs never change.
-    foreign = module.partition(".")[0] in sys.stdlib_module_names and kind is not SimpleNamespace
+    foreign = module.partition(".")[0] in _STANDARD and kind is not SimpleNamespace
     if foreign or module.endswith("rendering") or kind.__name__ in ("EnvSpec", "Tape"):
         return
     fields = getattr(value, "__dict__", None)
@@ -88,6 +89,25 @@ def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
 
 def _is_key(key: Any) -> bool:
     return type(key) in (str, int) or (type(key) is tuple and all(map(_is_key, key)))
+
+
+def _borrowed(found: dict[Route, tuple[Any, Any]]) -> set[Route]:
+    """The routes of new objects that were only picked: from a module, a class or a large table.
+
+    Another may have been picked here than when the state was saved, so none may be written into.
+    """
+    values = [value for value, _ in found.values()]
+    kinds = {base for value in values for base in type(value).__mro__}
+    kinds = {k for k in kinds if (k.__module__ or "").partition(".")[0] not in _STANDARD}
+    scopes = {*kinds, *(sys.modules[k.__module__] for k in kinds if k.__module__ in sys.modules)}
+    level = [dict(vars(scope)) for scope in scopes]
+    level += [value for value in values if type(value) in _OWNERS and len(value) > MOST_ITEMS]
+    listed: set[int] = set()
+    for _ in range(3):
+        tables = {id(table): table for table in level if type(table) in _OWNERS}.values()
+        level = [item for t in tables for item in (t.values() if type(t) is dict else t)]
+        listed.update(map(id, level))
+    return {r for r, (value, frozen) in found.items() if frozen == ("new",) and id(value) in listed}
 
 
 class Attributes:
@@ -165,7 +185,10 @@ class Attributes:
         wanted = sorted((at_first | changes).items(), key=lambda item: tag_of(item[1][0]) == "same")
         names = {frozen[1] for frozen, _ in changes.values() if tag_of(frozen) == "object"}
         alike = names <= self.objects.keys()
+        borrowed = _borrowed(found)
         for route, (frozen, kept) in wanted:
+            if any(route[:length] in borrowed for length in range(1, len(route))):
+                continue
             holder = holders.get(route if route[-1] in _HANDLES else route[:-1])
             now, tag = found.get(route, (None, NotPlain))[1], tag_of(frozen)
             if tag == "new" or (tag == "object" and not alike) or (now == frozen and tag != "same"):
@@ -186,7 +209,9 @@ class Attributes:
     def _thawed(self, route: Route, frozen: Any, kept: bool, found: dict[Route, Any]) -> Any:
         """Only an object that changed in place there does so here: it may be, or have, a view."""
         target, was = self.first.get(route, (None, None))
-        if tag_of(frozen) == "ALEInterface":
+        if tag_of(frozen) == "Enum":
+            target = target if tag_of(was) == "Enum" else found[route][0]
+        elif tag_of(frozen) == "ALEInterface":
             target = found[route][0]
         elif not kept or route[-1] in _HANDLES or layout_of(was) != layout_of(frozen):
             target = None

@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,8 @@ def read(value: Any) -> Any:
         return "Random", freeze((version, np.array(words), gauss))
     if isinstance(value, torch.Generator) and value.device.type == "cpu":
         return "torch", freeze(value.get_state().numpy())
+    if isinstance(value, Enum):
+        return "Enum", value.name
     if name == "ALEInterface":
         return name, value.cloneState(include_rng=True).serialize()
     return freeze(value)
@@ -68,6 +71,8 @@ def write(target: Any, frozen: Any) -> Any:
     if tag == "ALEInterface":
         target.restoreState(type(target.cloneState())(frozen[1]))
         return target
+    if tag == "Enum":  # No class is saved, so the member comes from that of `target`.
+        return getattr(type(target), "__members__", {})[frozen[1]]
     value = _thaw(frozen[1] if tag in STREAMS else frozen)
     if tag in ("Generator", "RandomState"):
         kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rlkit.envs.adapters.attributes import Attributes, Changes
+from rlkit.envs.adapters.frozen import tag_of
 from rlkit.envs.arrays import Mask, check_saved_from
 from rlkit.envs.seeds import later_seed
 
@@ -149,7 +150,7 @@ class Tape:
         events, actions, position = list(reversed(state["events"])), state["actions"], 0
         within = not events or events[-1][:2] != (0, "reset") or events[-1][3] is not None
         # A reset builds the objects that the anchor's values go into.
-        if within or any(frozen == ("new",) for frozen, _ in state["anchor"].values()):
+        if within or any(tag_of(value) in ("new", "Enum") for value, _ in state["anchor"].values()):
             reset(None, None)
         self.attributes.restore(state["anchor"])
         for number in range(state["steps"] + 1):

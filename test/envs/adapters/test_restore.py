@@ -1,4 +1,5 @@
 import copy
+import enum
 import importlib
 import itertools
 import os
@@ -115,6 +116,32 @@ class Weather(Opaque):
         return observation + np.float32(int.from_bytes(os.urandom(3)) / 2**24), *rest
 
 
+Side = enum.Enum("Side", ["SHORT", "FLAT", "LONG"], start=0)
+MARKETS = {"open": [SimpleNamespace(price=float(i), fees=[i]) for i in range(5)]}
+
+
+class Trader(gymnasium.Env):
+    """It points at objects that are not its own: members of an enum, and rows of tables."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (4,)), spaces.Discrete(3)
+
+    def __init__(self):
+        self.days = [SimpleNamespace(number=i) for i in range(300)]
+        self.side = self.last_side = None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.last_side, self.side, self.time = self.side or Side.FLAT, Side.FLAT, 0
+        self.market = MARKETS["open"][self.np_random.integers(5)]
+        self.day = self.days[self.np_random.integers(300)]
+        return self.step(1)[0], {}
+
+    def step(self, action):
+        self.side, self.time = list(Side)[action], self.time + 1
+        seen = np.float32([self.side.value, self.market.price, *self.market.fees, self.day.number])
+        return seen, float(self.last_side.value), self.time == 8, False, {}
+
+
 def gym(name, **options):
     if name.endswith("v5"):
         pytest.importorskip("mujoco")
@@ -199,6 +226,15 @@ def short_tapes(monkeypatch):
 @pytest.mark.parametrize("name", ENVS | ONLY_FROM_A_RESET)
 def test_a_simulator_goes_on_bit_for_bit(name, tmp_path, short_tapes):
     check_resume((ENVS | ONLY_FROM_A_RESET)[name], tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_objects_that_an_env_only_points_at_are_not_overwritten(seed, tmp_path, short_tapes):
+    envs, markets = [Trader(), Trader()], copy.deepcopy(MARKETS)
+    check_resume(partial(next, map(GymEnv, envs)), tmp_path, seed)
+    assert [(side.name, side.value) for side in Side] == [("SHORT", 0), ("FLAT", 1), ("LONG", 2)]
+    assert markets == MARKETS
+    assert all([day.number for day in env.days] == list(range(300)) for env in envs)
 
 
 @pytest.mark.parametrize("name", ["CartPole", "vector SAME_STEP", "async", "speaker"])
