@@ -13,6 +13,7 @@ import torch
 
 from rlkit._workers import shared
 from rlkit._workers.channel import Channel, Classes, loads
+from rlkit._workers.supervisor import outlive_sigterm
 
 # The subjects of messages that are not the name of a method.
 START, SHARE, RESULT, ERROR = "<start>", "<share>", "<result>", "<error>"
@@ -27,6 +28,7 @@ Builder = Callable[[Note], Any]
 
 def serve(connection: socket.socket, inherited: tuple[Builder, Classes] | None = None) -> None:
     """Answer the parent until it closes the connection."""
+    outlive_sigterm()
     torch.set_num_threads(1)
     torch.set_grad_enabled(True)
     seed_globals(np.random.SeedSequence())

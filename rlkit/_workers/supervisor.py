@@ -195,6 +195,16 @@ def _preload(parent: int, modules: list[str]) -> None:
     watcher.join()
 
 
+def outlive_sigterm() -> None:
+    """Slurm and systemd send it to every process of a job, whose parent needs us to save.
+
+    This is a handler, since the processes that an env starts would inherit `SIG_IGN`.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
+
+
 def _supervise(
     parent: int, ends: Sequence[socket.socket], work: Callable[[int, socket.socket], None] | None
 ) -> None:
@@ -205,6 +215,7 @@ def _supervise(
         if callable(signal.getsignal(number)) or number == getattr(signal, "SIGCHLD", None):
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    outlive_sigterm()
     running: dict[int, subprocess.Popen[bytes] | _Fork] = {}
 
     def report() -> None:

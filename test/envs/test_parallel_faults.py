@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import multiprocessing
 import os
 import shutil
 import signal
@@ -148,10 +149,23 @@ def test_a_death_or_a_hang_names_the_env_and_closes_everything(fault, error, mes
 def test_a_worker_that_was_killed_while_idle_is_named_with_its_envs():
     with batch() as env:
         pid = env.call("pid")[0]
-        os.kill(pid, signal.SIGTERM)
+        os.kill(pid, signal.SIGKILL)
         assert gone_in_five_seconds([pid])
-        with pytest.raises(RuntimeError, match=r"Worker 0 \(envs 0 to 2\) .*SIGTERM.*-15\)\. All"):
+        with pytest.raises(RuntimeError, match=r"Worker 0 \(envs 0 to 2\) .*SIGKILL.*-9\)\. All"):
             env.reset()
+
+
+def test_processes_that_an_env_starts_can_still_be_terminated():
+    def terminate_children():
+        forked = multiprocessing.get_context("fork").Process(target=time.sleep, args=(5,))
+        forked.start()
+        with subprocess.Popen(["sleep", "5"]) as launched:
+            time.sleep(0.2)
+            forked.terminate(), launched.terminate(), forked.join()
+        assert forked.exitcode == launched.returncode == -signal.SIGTERM
+
+    with ParallelEnv(1, lambda: GymEnv(Faulty(terminate_children)), start_method="fork") as env:
+        assert env.rollout(3).shape == (1, 3)
 
 
 def test_the_workers_go_if_their_supervisor_is_killed():

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from rlkit._workers.supervisor import Supervisor
 from rlkit.cli import main
 from rlkit.recipes.registry import find_recipe
 from rlkit.training import checkpoint
@@ -75,6 +76,32 @@ def test_a_resumed_run_equals_one_that_was_never_stopped(
         at_frame(frame, TERMINATE)
         with pytest.raises(SystemExit, match="143"):
             train(parts, resume=True)
+    at_frame(64, crash)  # It must not start again.
+    train(parts, resume=True)
+    assert_same_run(whole.out, parts.out)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_run_saves_when_its_workers_get_sigterm_too(tiny, at_frame, assert_same_run, monkeypatch):
+    """Slurm and systemd send it to every process of a job."""
+    options = {"start_method": "fork", "backend": "gymnasium"}
+    whole, parts = (tiny("impala", out=out, **options) for out in ("whole", "parts"))
+    train(whole)
+    supervisors, start = [], Supervisor.__init__
+
+    def spy(self, *arguments, **keywords):
+        start(self, *arguments, **keywords)
+        supervisors.append(self.process.pid)
+
+    def terminate_all():
+        os.killpg(supervisors[0], signal.SIGTERM)
+        TERMINATE()
+
+    monkeypatch.setattr(Supervisor, "__init__", spy)
+    at_frame(64, terminate_all)
+    with pytest.raises(SystemExit, match="143"):
+        train(parts)
     at_frame(64, crash)  # It must not start again.
     train(parts, resume=True)
     assert_same_run(whole.out, parts.out)
