@@ -15,8 +15,8 @@ from rlkit.training.history import History
 
 # An eager collector forgets "known" when it loads, and finds it out again with its next step.
 INCIDENTAL = ("train_seconds", "compile_seconds", "out", "saves", "known")
-# Unused entropy: in the container of the transforms, and in a simulator before its seed.
-UNUSED = ("transform._extra_state", "anchor")
+# Unused entropy: in a simulator before its seed.
+UNUSED = ("anchor",)
 
 
 @pytest.fixture

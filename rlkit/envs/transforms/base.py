@@ -212,5 +212,6 @@ class Compose(Transform):
         return self._list
 
     def _seed(self, seed: int) -> None:
+        super()._seed(seed)
         for member, own in zip(self._list, spawn_seeds(seed, len(self)), strict=True):
             member._seed(own)
