@@ -1,11 +1,12 @@
 """`rlkit plot RUN... [flags]`."""
 
+import warnings
 from pathlib import Path
 
 import tyro
 
 from rlkit._numbers import whole
-from rlkit.training.curves import bands, plot_bands, read_curve
+from rlkit.training.curves import NoValuesError, bands, plot_bands, read_curve
 from rlkit.training.files import unused
 
 
@@ -35,7 +36,17 @@ def _plot(
         raise ValueError("Name the runs to draw: rlkit plot RUN...")
     paths = {each.resolve(): each for given in runs for each in _expand(given)}
     smooth = whole("smooth", smooth)
-    found = bands([read_curve(path, metric, against, smooth) for path in paths.values()])
+    curves, empty = [], []
+    for path in paths.values():
+        try:
+            curves.append(read_curve(path, metric, against, smooth))
+        except NoValuesError as error:
+            empty.append(error)
+    if not curves:
+        raise empty[0]
+    for reason in empty:
+        warnings.warn(f"A run is left out: {reason}", stacklevel=1)
+    found = bands(curves)
     out = out or unused(Path("plot.png"))
     out = out if out.suffix else out.with_suffix(".png")
     out.parent.mkdir(parents=True, exist_ok=True)

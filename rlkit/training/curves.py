@@ -10,10 +10,15 @@ import numpy as np
 from rlkit._keys import suggest
 from rlkit.training.config import RunConfig
 from rlkit.training.metrics import read_metrics
-from rlkit.training.run_folder import read_settings
+from rlkit.training.run_folder import read_ranks, read_settings
 
 _RETURNS = {"frames": "train_return", "updates": "eval_return"}
 _STEPS = (*_RETURNS, "step")
+_SPEED = ("compile", "device", "threads")
+
+
+class NoValuesError(ValueError):
+    """A run has nothing to draw, as before its first episode has ended."""
 
 
 def plot_curve(rows: list[dict[str, float]], final: float, title: str, path: Path) -> None:
@@ -62,20 +67,23 @@ def read_curve(path: Path, metric: str | None, against: str | None, smooth: int)
     file = path
     if not path.is_file():
         algorithm, found = read_settings(path)
-        incidental = ("seed", "eval_episodes", "save_buffer", *RunConfig.may_change)
+        incidental = {"seed", "eval_episodes", "save_buffer", *RunConfig.may_change}
+        if "train_seconds" in (metric, against):
+            incidental -= {*_SPEED}
+        found["ranks"] = read_ranks(path)
         settings = {"algorithm": algorithm} | {n: found[n] for n in found if n not in incidental}
         file = path / "metrics.csv"
     wanted = [metric] if metric else list(_RETURNS.values())
-    rows = read_metrics(file, _STEPS, [*wanted, against or ""])
+    rows = read_metrics(file, _STEPS, [*wanted, against or ""]) if file.exists() else []
     if not rows:
-        raise ValueError(f"{file} has no rows yet.")
+        raise NoValuesError(f"{file} has no rows yet.")
     x = against or next(iter(rows[0]))
     y = next((name for name in wanted if any(name in row for row in rows)), wanted[0])
     points = np.array([(row[x], row[y]) for row in rows if x in row and y in row], float)
     if not len(points) or not (finite := np.isfinite(points).all(1)).any():
         known = list(dict.fromkeys(name for row in read_metrics(file, _STEPS) for name in row))
         name = y if x in known else x
-        raise ValueError(
+        raise NoValuesError(
             f"{file} has no values of {name}.{suggest(name, known)} It has {', '.join(known)}."
         )
     xs, ys = points[finite][points[finite, 0].argsort(kind="stable")].T

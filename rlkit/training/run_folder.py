@@ -51,6 +51,11 @@ def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:
     }
 
 
+def read_ranks(folder: Path) -> int:
+    """How many ranks trained the run in `folder`."""
+    return int(_read_config(folder).get("world_size", 1))
+
+
 def settings_of(config: RunConfig) -> dict[str, Any]:
     """The settings as config.json holds them. Whether to resume is no property of the run."""
     settings = {name: value for name, value in asdict(config).items() if name != "resume"}

@@ -41,6 +41,36 @@ def test_seeds_make_a_band_over_the_range_that_all_cover(make_run, capsys):
     assert [Image.open(name).height for name in ("plot.png", "plot-2.png")] == [960, 480]
 
 
+def test_runs_on_other_ranks_or_timed_another_way_are_not_seeds(make_run):
+    table = "frames,train_seconds,train_return\n1,2,3\n"
+    folders = [
+        make_run("a", table, compile=True),
+        make_run("b", table, compile=False, world_size=1),
+        make_run("c", table, compile=True, world_size=2),
+    ]
+
+    def labels(against):
+        return [b.label for b in bands([read_curve(f, None, against, 1) for f in folders])]
+
+    assert labels(None) == ["ppo, ranks=1", "ppo, ranks=2"]
+    assert labels("train_seconds") == [
+        "ppo, compile=True, ranks=1",
+        "ppo, compile=False, ranks=1",
+        "ppo, compile=True, ranks=2",
+    ]
+
+
+@pytest.mark.filterwarnings("default:.*left out")
+def test_runs_that_have_no_values_yet_are_named_and_left_out(make_run, capsys):
+    make_run("a", "frames,train_return\n1,2\n")
+    make_run("no-episode", "frames,loss\n1,2\n", seed=1)
+    (make_run("no-row", "", seed=2) / "metrics.csv").unlink()
+    assert main(["plot", "runs"]) == 0
+    out, err = capsys.readouterr()
+    assert "train_return 2 at 1 frames" in out
+    assert ("no-episode" in err, "no-row" in err, err.count("left out")) == (True, True, 2)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
