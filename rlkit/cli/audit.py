@@ -35,8 +35,10 @@ def _audit(
     if env is not None:
         with make_env(env) as made:
             spec = made.specs.action
-    count = 0
-    for name, data in (_saved_buffers(path) or {str(path): path}).items():
+    count, sources = 0, _saved_buffers(path)
+    for checkpoint in sorted(path.glob("ranks/*")) if sources else ():
+        sources |= _saved_buffers(checkpoint)
+    for name, data in (sources or {str(path): path}).items():
         findings = audit(data, action_spec=spec, max_episode_steps=max_episode_steps, ignore=ignore)
         summary = f"{len(findings) or 'No'} finding{'s' * (len(findings) != 1)} in {name}."
         print(*findings, summary, sep="\n")

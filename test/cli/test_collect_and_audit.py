@@ -182,5 +182,9 @@ def test_audit_finds_the_buffers_in_a_checkpoint(runs, tmp_path, capsys):
         assert (
             f"\"reward\") at row {slot}: it holds a NaN or an infinity.\n1 finding in 'bad'" in out
         )
+    save(tmp_path / "job" / "checkpoint", buffer=good)
+    save(tmp_path / "job" / "ranks" / "1-3", buffer=bad)
+    assert main(["audit", str(tmp_path / "job")]) == 1
+    assert "1 finding in 'buffer' of " + str(tmp_path / "job" / "ranks") in capsys.readouterr().out
     assert main(["audit", runs[0]]) == 1
     assert "has no replay buffer" in capsys.readouterr().err
