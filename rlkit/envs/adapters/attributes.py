@@ -100,7 +100,7 @@ def _borrowed(found: dict[Route, tuple[Any, Any]]) -> set[Route]:
     kinds = {base for value in values for base in type(value).__mro__}
     kinds = {k for k in kinds if (k.__module__ or "").partition(".")[0] not in _STANDARD}
     scopes = {*kinds, *(sys.modules[k.__module__] for k in kinds if k.__module__ in sys.modules)}
-    level = [dict(vars(scope)) for scope in scopes]
+    level: list[Any] = [dict(vars(scope)) for scope in scopes]
     level += [value for value in values if type(value) in _OWNERS and len(value) > MOST_ITEMS]
     listed: set[int] = set()
     for _ in range(3):
