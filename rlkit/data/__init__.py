@@ -13,6 +13,7 @@ from rlkit.data.samplers import (
     SliceSampler,
 )
 from rlkit.data.storages import LazyMemmapStorage, LazyTensorStorage, ListStorage
+from rlkit.data.windows import Windows, label_episodes
 
 __all__ = [
     "Finding",
@@ -24,8 +25,10 @@ __all__ = [
     "ReplayBuffer",
     "SamplerWithoutReplacement",
     "SliceSampler",
+    "Windows",
     "audit",
     "from_episodes",
+    "label_episodes",
     "load_dataset",
     "minibatches",
     "random_batches",

@@ -16,6 +16,7 @@ from rlkit.envs.serial import SerialEnv
 from rlkit.envs.tasks.circle import PointCircleEnv
 from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
 from rlkit.envs.tasks.navigation import NavigationEnv
+from rlkit.envs.tasks.ring import RingEnv
 from rlkit.envs.transforms.actions import ActionMask, ClipAction, FrameSkip, RescaleAction
 from rlkit.envs.transforms.base import Compose, Transform
 from rlkit.envs.transforms.env import TransformedEnv
@@ -58,6 +59,7 @@ __all__ = [
     "RewardClipping",
     "RewardScaling",
     "RewardSum",
+    "RingEnv",
     "Select",
     "SerialEnv",
     "StepCounter",

@@ -16,13 +16,18 @@ from rlkit.modules.operators import ValueOperator
 from rlkit.modules.planner import DiffusionPlanner
 from rlkit.modules.q_value import QValueActor
 from rlkit.modules.recurrent import GRUModule, LSTMModule
+from rlkit.modules.refinement import ActionPerturbation, BestSampleActor
 from rlkit.modules.unet import TemporalUNet
+from rlkit.modules.vae import ConditionalVAE
 
 __all__ = [
     "MLP",
+    "ActionPerturbation",
     "Actor",
     "AdditiveGaussianModule",
     "AutoregressiveInverseDynamics",
+    "BestSampleActor",
+    "ConditionalVAE",
     "ConvNet",
     "DecisionDiffuser",
     "DiffusionPlanner",

@@ -4,6 +4,7 @@ from rlkit.objectives.base import LossModule
 from rlkit.objectives.bc import BCLoss, TD3BCLoss
 from rlkit.objectives.bear import BEARLoss
 from rlkit.objectives.cql import CQLLoss, DiscreteCQLLoss
+from rlkit.objectives.diffuser import DecisionDiffuserLoss, EMAUpdate
 from rlkit.objectives.dqn import DistributionalDQNLoss, DQNLoss, QRDQNLoss
 from rlkit.objectives.estimators import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 from rlkit.objectives.iql import IQLLoss
@@ -25,9 +26,11 @@ __all__ = [
     "ClipPPOLoss",
     "DDPGLoss",
     "DQNLoss",
+    "DecisionDiffuserLoss",
     "DiscreteCQLLoss",
     "DiscreteSACLoss",
     "DistributionalDQNLoss",
+    "EMAUpdate",
     "GradientMultiplier",
     "HardUpdate",
     "IQLLoss",

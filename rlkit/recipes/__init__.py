@@ -4,6 +4,7 @@ Each has a `Config`, `defaults(env)` for the settings tuned for a task, `train(c
 `make_collector(config)` or, if it learns from a dataset, `make_policy(config)`.
 """
 
+from rlkit.recipes.collecting import collect_dataset
 from rlkit.recipes.networks import make_network, policy_width
 from rlkit.recipes.off_policy import OffPolicyConfig, learn_from_replay
 from rlkit.recipes.offline import OfflineConfig, OfflineValueConfig, learn_from_dataset
@@ -18,6 +19,7 @@ __all__ = [
     "OfflineValueConfig",
     "OnPolicyConfig",
     "OnlineConfig",
+    "collect_dataset",
     "learn_from_dataset",
     "learn_from_replay",
     "load_policy",
