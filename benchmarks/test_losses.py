@@ -17,8 +17,15 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlkit import objectives
-from rlkit.modules import MLP, Actor, EnsembleMLP, QValueActor, StochasticActor, ValueOperator
-from rlkit.modules.vae import ConditionalVAE
+from rlkit.modules import (
+    MLP,
+    Actor,
+    ConditionalVAE,
+    EnsembleMLP,
+    QValueActor,
+    StochasticActor,
+    ValueOperator,
+)
 from rlkit.specs import Bounded, Categorical
 from rlkit.training import Learner
 

@@ -202,8 +202,19 @@ UPDATES = [
         Comparison(f"Update: {name}", update(name), [eager_torchrl(name, 5)])
         for name in (
             *("A2C", "Reinforce", "ClipPPO", "KLPENPPO", "DQN", "DistributionalDQN"),
-            *("DiscreteSAC", "DDPG", "TD3", "REDQ"),
+            *("DiscreteSAC", "DDPG", "TD3", "REDQ", "CQL", "IQL"),
         )
+    ),
+    *(
+        Comparison(
+            f"Update: {name}",
+            update(name),
+            [
+                Peer("d3rlpy", f"test_losses.py::test_d3rlpy[64-{name}]", 3),
+                Peer("Its matrix products", f"test_losses.py::test_matmuls[64-{name}]"),
+            ],
+        )
+        for name in ("BEAR", "PLAS")
     ),
 ]
 

@@ -6,7 +6,7 @@ import torch
 import tyro
 
 from rlkit.envs.make import Backend
-from rlkit.recipes.collecting import collect_dataset
+from rlkit.recipes import collect_dataset
 
 
 def run(arguments: list[str]) -> None:

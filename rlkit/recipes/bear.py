@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rlkit.modules import StochasticActor
-from rlkit.modules.refinement import BestSampleActor
+from rlkit.modules import BestSampleActor, StochasticActor
 from rlkit.objectives import BEARLoss
 from rlkit.recipes import OfflineValueConfig, learn_from_dataset, policy_width
 from rlkit.training import Run

@@ -6,8 +6,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from tensordict import TensorDictBase
 
-from rlkit.data import load_dataset
-from rlkit.data.windows import Windows, label_episodes
+from rlkit.data import Windows, label_episodes, load_dataset
 from rlkit.modules import (
     AutoregressiveInverseDynamics,
     DecisionDiffuser,
@@ -16,7 +15,7 @@ from rlkit.modules import (
     InverseDynamics,
     TemporalUNet,
 )
-from rlkit.objectives.diffuser import DecisionDiffuserLoss, EMAUpdate
+from rlkit.objectives import DecisionDiffuserLoss, EMAUpdate
 from rlkit.recipes._transitions import Transitions
 from rlkit.recipes.diffuser_plots import plot_plans
 from rlkit.recipes.offline import OfflineConfig

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rlkit.envs.tasks.ring import RingEnv
+from rlkit.envs import RingEnv
 from rlkit.modules import DiffusionPlanner
 from rlkit.training import RunConfig
 

@@ -43,9 +43,12 @@ class Config(OnPolicyConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    "CartPole": {"frames": 200_000, "num_envs": 64, "steps": 12, "lr": 3e-3, "entropy_coeff": 0.0},
+    # Once the pole stays up the observations barely vary, and standardising them unsettles it.
+    "CartPole": {
+        "frames": 500_000, "num_envs": 64, "steps": 32, "lr": 3e-3, "normalize_observations": False,
+    },
     "Atari": {"num_envs": 32, "normalize_rewards": False},
-}
+}  # fmt: skip
 
 
 def defaults(env: str, **changes: Any) -> Config:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.data import load_dataset
-from rlkit.modules import ValueOperator
-from rlkit.modules.vae import ConditionalVAE
+from rlkit.modules import ConditionalVAE, ValueOperator
 from rlkit.objectives import LossModule, SoftUpdate
 from rlkit.recipes._transitions import Transitions
 from rlkit.recipes.networks import make_network

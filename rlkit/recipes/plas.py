@@ -5,8 +5,7 @@ from typing import Any
 
 from tensordict.nn import TensorDictSequential
 
-from rlkit.modules import Actor
-from rlkit.modules.refinement import ActionPerturbation
+from rlkit.modules import ActionPerturbation, Actor
 from rlkit.objectives import PLASLoss
 from rlkit.recipes import OfflineValueConfig, learn_from_dataset
 from rlkit.training import Run

@@ -2,8 +2,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from rlkit.data import LazyMemmapStorage, LazyTensorStorage
-from rlkit.data.windows import Windows, label_episodes
+from rlkit.data import LazyMemmapStorage, LazyTensorStorage, Windows, label_episodes
 from rlkit.training import load, save
 
 

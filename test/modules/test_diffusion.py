@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from rlkit.collectors import Collector, evaluate
-from rlkit.data.windows import Windows
+from rlkit.data import Windows
 from rlkit.envs import GymEnv, PendulumEnv
 from rlkit.modules import (
     AutoregressiveInverseDynamics,

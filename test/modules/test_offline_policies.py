@@ -7,9 +7,16 @@ from tensordict.nn import TensorDictModule, TensorDictSequential, set_interactio
 from torch import nn
 from torch.testing import assert_close
 
-from rlkit.modules import MLP, Actor, EnsembleMLP, StochasticActor, ValueOperator
-from rlkit.modules.refinement import ActionPerturbation, BestSampleActor
-from rlkit.modules.vae import ConditionalVAE
+from rlkit.modules import (
+    MLP,
+    ActionPerturbation,
+    Actor,
+    BestSampleActor,
+    ConditionalVAE,
+    EnsembleMLP,
+    StochasticActor,
+    ValueOperator,
+)
 from rlkit.specs import Bounded, Categorical, Composite
 
 BOX, BOTH = Bounded(-2.0, 2.0, (1,)), ["observation", "action"]

@@ -11,15 +11,15 @@ from torch import nn
 from rlkit import objectives
 from rlkit.modules import (
     MLP,
+    ActionPerturbation,
     Actor,
+    ConditionalVAE,
     EnsembleMLP,
     LSTMModule,
     QValueActor,
     StochasticActor,
     ValueOperator,
 )
-from rlkit.modules.refinement import ActionPerturbation
-from rlkit.modules.vae import ConditionalVAE
 from rlkit.specs import Bounded, Categorical, Composite
 
 ON_POLICY = ["A2CLoss", "ReinforceLoss", "ClipPPOLoss", "KLPENPPOLoss"]

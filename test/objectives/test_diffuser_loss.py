@@ -13,7 +13,7 @@ from rlkit.modules import (
     InverseDynamics,
     TemporalUNet,
 )
-from rlkit.objectives.diffuser import DecisionDiffuserLoss, EMAUpdate
+from rlkit.objectives import DecisionDiffuserLoss, EMAUpdate
 from rlkit.specs import Bounded
 from rlkit.training import Learner, load, save
 

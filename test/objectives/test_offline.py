@@ -17,9 +17,15 @@ from torch import distributions as D
 from torch import nn
 from torch.testing import assert_close
 
-from rlkit.modules import MLP, Actor, QValueActor, StochasticActor, ValueOperator
-from rlkit.modules.refinement import ActionPerturbation
-from rlkit.modules.vae import ConditionalVAE
+from rlkit.modules import (
+    MLP,
+    ActionPerturbation,
+    Actor,
+    ConditionalVAE,
+    QValueActor,
+    StochasticActor,
+    ValueOperator,
+)
 from rlkit.objectives import (
     BCLoss,
     BEARLoss,

@@ -7,8 +7,7 @@ import torch
 from rlkit.cli import main
 from rlkit.collectors import evaluate
 from rlkit.data import save_dataset
-from rlkit.envs import PendulumEnv
-from rlkit.envs.tasks.ring import RingEnv
+from rlkit.envs import PendulumEnv, RingEnv
 from rlkit.recipes import diffuser, load_policy
 from rlkit.recipes.registry import find_recipe
 

@@ -5,8 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from rlkit.data import load_dataset, save_dataset
-from rlkit.envs import check_env_specs, make_env
-from rlkit.envs.tasks.ring import RingEnv
+from rlkit.envs import RingEnv, check_env_specs, make_env
 
 
 def test_it_is_a_native_task():
