@@ -35,9 +35,9 @@ class Config(OnPolicyConfig):
     """How it moves."""
     multiplier_lr: float = 0.035
     """The step of the gradient multiplier."""
-    kp: float = 0.01
+    kp: float = 0.1
     """The PID multiplier's gain on the smoothed excess cost."""
-    ki: float = 0.001
+    ki: float = 0.01
     """Its gain on the sum of the excesses."""
     kd: float = 0.0
     """Its gain on their rise."""

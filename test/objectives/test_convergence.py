@@ -72,7 +72,10 @@ def test_q_learning(terminates, values, kind, width, head, rate, steps):
 @ends
 @pytest.mark.parametrize("kind", ["DDPGLoss", "TD3Loss", "SACLoss", "REDQLoss"])
 def test_continuous_critics(terminates, values, kind):
-    critics = [ValueOperator(lookup(1)) for _ in range(1 if kind == "DDPGLoss" else 2)]
+    keys = ["observation", "action"]
+    critics = [ValueOperator(lookup(1), keys) for _ in range(1 if kind == "DDPGLoss" else 2)]
+    for critic in critics:  # The action changes nothing here.
+        critic.net.register_forward_pre_hook(lambda net, inputs: inputs[:1])
     actor, options = Actor(lookup(1), BOX), {}
     if kind in ("SACLoss", "REDQLoss"):
         actor, options = StochasticActor(lookup(2), BOX), {"alpha_init": 0, "fixed_alpha": True}

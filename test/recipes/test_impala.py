@@ -11,6 +11,7 @@ from rlkit.recipes import impala, load_policy
 SMALL = {
     "frames": 96, "num_envs": 4, "steps": 4, "hidden_sizes": (8,), "eval_episodes": 2,
     "compile": False, "progress": False, "backend": "gymnasium", "start_method": "fork",
+    "normalize_observations": True,
 }  # fmt: skip
 
 
