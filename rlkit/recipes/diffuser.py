@@ -45,16 +45,16 @@ class Config(OfflineConfig):
 
     algorithm = "diffuser"
     action_kinds = ("continuous",)
-    curve_points = 5
     may_be_zero = (
-        "seed", "gamma", "history", "condition_dropout", "ema_decay", "satisfy",
-        "avoid", "guidance", "temperature",
+        *OfflineConfig.may_be_zero, "gamma", "history", "condition_dropout", "ema_decay",
+        "satisfy", "avoid", "guidance", "temperature",
     )  # fmt: skip
     signed = ("termination_reward", "cost_limits", "target_return", "target_cost")
     # These are not settings here: states are vectors, and are always scaled to [-1, 1].
     channels: ClassVar[tuple[int, ...]] = ()  # type: ignore[misc]
     normalize: ClassVar[bool] = True  # type: ignore[misc]
 
+    curve_points: int = 5
     batch_size: int = 64
     """Windows in each update."""
     lr: float = 2e-4

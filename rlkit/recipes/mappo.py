@@ -36,7 +36,7 @@ class Config(RunConfig):
     """MAPPO. The defaults depend on the env."""
 
     algorithm = "mappo"
-    may_be_zero = ("seed", "gamma", "lmbda", "entropy_coeff")
+    may_be_zero = (*RunConfig.may_be_zero, "gamma", "lmbda", "entropy_coeff")
 
     frames: int = 300_000
     """Env steps to train for, rounded up to whole batches."""

@@ -34,6 +34,7 @@ class OfflineConfig(RunConfig):
         "CartPole": _SMALL,
     }
 
+    curve_points: int = 10
     dataset: str = ""
     """What `load_dataset` reads: a folder, a file or a Minari id. It is required."""
     updates: int = 1_000_000
@@ -101,7 +102,7 @@ class OfflineConfig(RunConfig):
 class OfflineValueConfig(OfflineConfig):
     """The settings of an offline recipe that has critics."""
 
-    may_be_zero: ClassVar[tuple[str, ...]] = ("seed", "gamma")
+    may_be_zero: ClassVar[tuple[str, ...]] = (*OfflineConfig.may_be_zero, "gamma")
     signed: ClassVar[tuple[str, ...]] = ("reward_shift",)
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         name: {**preset, "updates": 20_000, "tau": 0.05, "reward_scale": 0.1}

@@ -34,7 +34,7 @@ _ATARI: dict[str, Any] = {
 class OnlineConfig(RunConfig):
     """The settings of a recipe that learns by acting, with methods that build its parts."""
 
-    may_be_zero: ClassVar[tuple[str, ...]] = ("seed", "gamma", "observe")
+    may_be_zero: ClassVar[tuple[str, ...]] = (*RunConfig.may_be_zero, "gamma", "observe")
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """Settings by the env's name that suit a whole family of algorithms."""
 

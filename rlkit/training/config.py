@@ -21,7 +21,7 @@ class RunConfig:
     """The base of a recipe's settings. Each field is also a flag of `rlkit train`."""
 
     algorithm: ClassVar[str] = "custom"
-    may_be_zero: ClassVar[tuple[str, ...]] = ("seed",)
+    may_be_zero: ClassVar[tuple[str, ...]] = ("seed", "curve_points")
     """The numbers that may be zero. Every other is positive, unless it is in `signed`."""
     signed: ClassVar[tuple[str, ...]] = ()
     may_change: ClassVar[tuple[str, ...]] = (
@@ -33,10 +33,6 @@ class RunConfig:
     """Those that it may raise, to train for longer."""
     data_parallel: ClassVar[bool] = False
     """Whether the recipe trains on several ranks. A class that names an algorithm starts at no."""
-    curve_points: ClassVar[int] = 10
-    """How often a run without a collector evaluates its policy for the curve. It may be zero."""
-    curve_episodes: ClassVar[int] = 5
-    """The episodes of each such evaluation, unless `eval_episodes` is fewer."""
 
     env: str
     """The env's id."""
@@ -62,6 +58,10 @@ class RunConfig:
     """Torch threads. Small networks are fastest on one."""
     eval_episodes: int = 100
     """Episodes of the final evaluation."""
+    curve_points: int = 0
+    """Small evaluations along the way, evenly spaced, for the curve."""
+    curve_episodes: int = 5
+    """The episodes of each, unless eval_episodes is fewer."""
     progress: bool = True
     """Show a progress bar."""
     profile: bool = False

@@ -14,6 +14,7 @@ from rlkit.training.run_folder import read_ranks, read_settings
 
 _RETURNS = {"frames": "train_return", "updates": "eval_return"}
 _STEPS = (*_RETURNS, "step")
+_INCIDENTAL = ("seed", "eval_episodes", "curve_points", "curve_episodes", "save_buffer")
 _SPEED = ("compile", "device", "threads")
 
 
@@ -26,11 +27,11 @@ def plot_curve(rows: list[dict[str, float]], final: float, title: str, path: Pat
     from matplotlib.figure import Figure
 
     x = next(iter(rows[-1]))
-    y, label = _RETURNS[x], "training episodes" if x == "frames" else "small evaluations"
-    points = [(row[x], row[y]) for row in rows if y in row]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot([x for x, _ in points], [y for _, y in points], label=label)
+    for y, label in [("train_return", "training episodes"), ("eval_return", "small evaluations")]:
+        if points := [(row[x], row[y]) for row in rows if y in row]:
+            axes.plot(*zip(*points, strict=True), label=label)
     axes.plot(rows[-1][x], final, "*", markersize=12, label=f"evaluation: {final:.1f}")
     axes.set(xlabel=x, ylabel="return", title=title)
     axes.grid(alpha=0.3)
@@ -67,7 +68,7 @@ def read_curve(path: Path, metric: str | None, against: str | None, smooth: int)
     file = path
     if not path.is_file():
         algorithm, found = read_settings(path)
-        incidental = {"seed", "eval_episodes", "save_buffer", *RunConfig.may_change}
+        incidental = {*_INCIDENTAL, *RunConfig.may_change}
         if "train_seconds" in (metric, against):
             incidental -= {*_SPEED}
         found["ranks"] = read_ranks(path)

@@ -108,12 +108,13 @@ class Run:
         self._remaining = 1 - history.done / total
         with self._bar(total, "frame") as bar:
             for batch in collector:
-                history.done = collector.frames * size
+                before, history.done = history.done, collector.frames * size
                 history.note_episodes(batch)
                 yield batch
                 self._remaining = 1 - history.done / total
-                if history.done - history.logged >= total / _ROWS or history.done >= total:
-                    self._add_row(bar)
+                found = self._small_evaluation(before, total)
+                if found or history.done - history.logged >= total / _ROWS or history.done >= total:
+                    self._add_row(bar, **found)
                 self._pause_point(total, moments)
 
     def updates(
@@ -122,23 +123,17 @@ class Run:
         """The numbers, from 0, of the updates still to do in a run that has no collector.
 
         `policy` is the live module, on raw observations. It, the learner and `others` are
-        checkpointed. The curve comes from a few small evaluations along the way.
+        checkpointed. The curve comes from `config.curve_points` small evaluations.
         """
-        total, config = whole("total", total), self.config
+        total = whole("total", total)
         if not self._start("updates", others, policy=policy, learner=learner):
             return
         history, moments = self._history, MomentSync()
-        episodes = min(config.curve_episodes, config.eval_episodes)
         with self._bar(total, "update") as bar:
             for number in range(history.done, total):
                 history.done, self._remaining = number + 1, 1 - number / total
                 yield number
-                if (
-                    history.done * config.curve_points // total
-                    > number * config.curve_points // total
-                ):
-                    with history.paused():
-                        found = means(play(config, policy, episodes, config.eval_seed + 1))
+                if found := self._small_evaluation(number, total):
                     history.recent = [found["eval_return"]]
                     self._add_row(bar, **found)
                 elif history.done * _ROWS // total > number * _ROWS // total:
@@ -199,6 +194,16 @@ class Run:
         for logger in self._loggers[1:]:  # metrics.csv has summary.json beside it.
             logger.log(final, self._history.done)
         return summary | facts
+
+    def _small_evaluation(self, before: int, total: int) -> dict[str, float]:
+        """The means of a few episodes, if a point of the curve has been passed since `before`."""
+        config, history = self.config, self._history
+        if history.done * config.curve_points // total == before * config.curve_points // total:
+            return {}
+        episodes = min(config.curve_episodes, config.eval_episodes)
+        with history.paused():
+            policy = self._with_policy()["policy"]
+            return means(play(config, policy, episodes, config.eval_seed + 1))
 
     def _entered(self) -> ExitStack:
         if self._stack is None or self._parts:

@@ -13,8 +13,9 @@ _EVALUATION_ENVS = 20
 
 def play(config: RunConfig, policy: Policy, episodes: int, seed: int) -> TensorDict:
     """What `evaluate` finds for a policy that takes raw observations, on a fresh env."""
+    gpus = [config.device] if torch.device(config.device).type == "cuda" else []
     with (
-        torch.random.fork_rng(devices=[]),
+        torch.random.fork_rng(devices=gpus),
         config.make_env(max(1, min(episodes, _EVALUATION_ENVS))) as env,
     ):
         return evaluate(env, policy, episodes, seed=seed)

@@ -13,13 +13,8 @@ from rlkit.recipes.registry import find_recipe
 
 TINY = {
     "updates": 2, "batch_size": 4, "widths": (4,), "context_dim": 4, "sample_steps": 1,
-    "eval_episodes": 2, "compile": False, "progress": False,
+    "eval_episodes": 2, "curve_points": 0, "compile": False, "progress": False,
 }  # fmt: skip
-
-
-@pytest.fixture(autouse=True)
-def _no_curve(monkeypatch):
-    monkeypatch.setattr(diffuser.Config, "curve_points", 0)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rlkit.cli import main
 from rlkit.data import from_episodes, load_dataset, save_dataset
 from rlkit.envs import GymEnv
-from rlkit.recipes import OfflineConfig, load_policy
+from rlkit.recipes import load_policy
 from rlkit.recipes.registry import find_recipe
 from rlkit.training import Learner
 
@@ -63,13 +63,12 @@ def datasets(tmp_path_factory):
 @pytest.fixture
 def tiny(datasets, tmp_path, monkeypatch):
     monkeypatch.setattr("rlkit.training.run.plot_curve", lambda *arguments: None)
-    monkeypatch.setattr(OfflineConfig, "curve_points", 1)
 
     def make(algorithm, env=REAL, data=None, **changes):
         settings = {
             "updates": 4, "batch_size": 8, "hidden_sizes": (8,), "channels": (2,), "lr": 0.01,
             "eval_episodes": 1, "compile": False, "progress": False, "out": str(tmp_path / "run"),
-            "dataset": str(datasets / env), "backend": "gymnasium",
+            "dataset": str(datasets / env), "backend": "gymnasium", "curve_points": 1,
         }  # fmt: skip
         if data is not None:
             save_dataset(data, tmp_path / "own")
@@ -245,12 +244,11 @@ def test_a_dataset_is_only_read_in_pieces(tiny, monkeypatch):
         {"obs": each, "actions": np.zeros((700, 2)), "rewards": reward * (number + 1)}
         for number, (each, reward) in enumerate(zip(seen, rewards, strict=True))
     )
-    config = tiny("bc", data=data)
+    config = tiny("bc", data=data, curve_points=0)
     mapped = load_dataset(config.dataset)
     monkeypatch.setattr("rlkit.recipes.offline.load_dataset", lambda path: mapped)
     monkeypatch.setattr("rlkit.recipes._transitions._PIECE", 300)
     monkeypatch.setattr("rlkit.training.Run.finish", lambda self, **extra: extra)
-    monkeypatch.setattr(OfflineConfig, "curve_points", 0)
     policy = find_recipe("bc").make_policy(config)
     monkeypatch.setattr(find_recipe("bc"), "make_policy", lambda config: policy)
     with Largest() as largest:

@@ -1,3 +1,4 @@
+import csv
 import subprocess
 import sys
 
@@ -40,6 +41,18 @@ def test_compiled_and_eager_runs_learn_the_same_weights(tmp_path, monkeypatch):
         weights.append([p.flatten().tolist() for p in load_policy(out)[0].parameters()])
     for eager, compiled in zip(*weights, strict=True):
         assert compiled == pytest.approx(eager, abs=1e-5)
+
+
+def test_small_evaluations_score_the_policy_and_leave_training_as_it_is(tmp_path):
+    settings = {**TINY, "compile": False, "eval_episodes": 2, "backend": "native"}
+    plain = ppo.train(ppo.defaults("Pendulum-v1", **settings, out=str(tmp_path / "a")))
+    watched = ppo.defaults("Pendulum-v1", **settings, curve_points=2, out=str(tmp_path / "b"))
+    assert ppo.train(watched)["eval_return"] == plain["eval_return"]
+    with (tmp_path / "b" / "metrics.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["eval_return"]]
+    assert [row["frames"] for row in rows] == ["16", "32"]
+    last = score(watched, load_policy(tmp_path / "a")[0], 2, watched.eval_seed + 1).mean()
+    assert float(rows[-1]["eval_return"]) == pytest.approx(last.item())
 
 
 @pytest.mark.slow

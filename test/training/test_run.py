@@ -21,8 +21,8 @@ from rlkit.training.scores import score
 @dataclass(kw_only=True)
 class Config(RunConfig):
     algorithm = "bc"
-    curve_points = 2
 
+    curve_points: int = 2
     updates: int = 10
 
 
