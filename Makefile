@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BASE ?= main
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow lint bench bench-peers bench-commits
+.PHONY: demo test test-slow lint bench bench-peers bench-commits notebooks tutorials
 
 demo: .venv/.core  ## Train PPO on CartPole
 	$(BIN)/rlkit train ppo CartPole-v1 --backend gymnasium --out $(DEMO_OUT)
@@ -20,6 +20,12 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+notebooks: .venv/.dev  ## Write each tutorial's notebook from its script
+	$(BIN)/python tutorials/build.py write
+
+tutorials: .venv/.dev  ## Execute the notebooks from the built wheel, in a fresh environment
+	$(BIN)/python tutorials/build.py run $(ARGS)
 
 bench: .venv/.dev  ## Every benchmark. Run nothing else meanwhile
 	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
