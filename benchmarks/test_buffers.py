@@ -12,10 +12,12 @@ import torch
 from tensordict import TensorDict
 
 import rlkit.data
+from benchmarks.harness.conditions import sized
 from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, minibatches
 from rlkit.training.checkpoint import save
 
 BATCH = 256
+TRANSITIONS, IMAGES = sized((1_000_000, 10_000), (1000, 300))
 STORAGES = {"list": "ListStorage", "tensor": "LazyTensorStorage", "memmap": "LazyMemmapStorage"}
 SAMPLERS = ["random", "epochs", "prioritized", "slices"]
 
@@ -32,15 +34,16 @@ def transitions(rows):
 @functools.cache
 def dataset(shape, episodes=False):
     if shape == "transitions":
-        return transitions(1_000_000)
-    pixels = torch.randint(256, (10_000, 3, 32, 32), dtype=torch.uint8)
-    data = TensorDict({"state": torch.randn(10_000, 5), "camera": {"pixels": pixels}}, [10_000])
+        return transitions(TRANSITIONS)
+    pixels = torch.randint(256, (IMAGES, 3, 32, 32), dtype=torch.uint8)
+    data = TensorDict({"state": torch.randn(IMAGES, 5), "camera": {"pixels": pixels}}, [IMAGES])
     if episodes:
-        data["next", "done"] = (torch.arange(10_000) % 100 == 99)[:, None]
+        data["next", "done"] = (torch.arange(IMAGES) % 100 == 99)[:, None]
     return data
 
 
-def empty(library, storage, sampler, rows, **options):
+def empty(library, storage, sampler, rows, device="cpu", **options):
+    """A tensor storage lies on the device, and the samples of any other are moved there."""
     if library == "rlkit":
         parts, make = rlkit.data, ReplayBuffer
     else:
@@ -52,7 +55,11 @@ def empty(library, storage, sampler, rows, **options):
         "prioritized": PrioritizedSampler,
         "slices": functools.partial(parts.SliceSampler, slice_len=BATCH // 8),
     }
-    storage = getattr(parts, STORAGES[storage])(rows)
+    place = {"device": device} if storage == "tensor" else {}
+    if not place and torch.device(device).type != "cpu":
+        moving = {"transform": lambda sample: sample.to(device)}
+        options |= {"device": device} if library == "rlkit" else moving
+    storage = getattr(parts, STORAGES[storage])(rows, **place)
     return make(storage=storage, sampler=samplers[sampler](), batch_size=BATCH, **options)
 
 
@@ -74,11 +81,12 @@ def pairs():
 
 
 @pytest.fixture(scope="module", params=pairs())
-def pair(request):
+def pair(request, device):
     shape, storage, sampler, library = request.param
     data = dataset(shape, episodes=sampler == "slices" and shape == "images")
     name = f"{shape}, {storage}, {sampler}"
-    return name, data, (library, storage, sampler), filled(library, storage, sampler, data)
+    parts = library, storage, sampler
+    return name, data, parts, filled(*parts, data, device=device)
 
 
 def test_sample(benchmark, pair):
@@ -94,13 +102,13 @@ def test_iterate(benchmark, pair):
     assert benchmark(lambda: sum(1 for _ in itertools.islice(epochs, 32))) == 32
 
 
-def test_populate(benchmark, pair):
+def test_populate(benchmark, pair, device):
     name, data, parts, _ = pair
     benchmark.group = f"populate in 10 writes: {name}"
     chunks = data.chunk(10)
 
     def populate():
-        buffer = empty(*parts, len(data))
+        buffer = empty(*parts, len(data), device)
         for chunk in chunks:
             buffer.extend(chunk)
         return len(buffer)
@@ -180,6 +188,7 @@ def test_growth(benchmark, sampler, rows):
     benchmark.group = f"one write and one sample as the buffer grows: {sampler}"
     chunk, step = dataset("transitions")[:100_000], transitions(1)
     filled("rlkit", "tensor", sampler, chunk)
+    rows = sized(rows, 20_000)
 
     def build():
         buffer = empty("rlkit", "tensor", sampler, rows)
@@ -196,7 +205,7 @@ def test_growth(benchmark, sampler, rows):
 @pytest.mark.benchmark(group="sample Atari stacks")
 @pytest.mark.parametrize("once", [False, True])
 def test_atari(benchmark, once):
-    envpool, rows = pytest.importorskip("envpool"), 10_000
+    envpool, rows = pytest.importorskip("envpool"), sized(10_000, 1000)
     pool = envpool.make_gymnasium("Breakout-v5", num_envs=4, episodic_life=True, seed=7)
     rng, keys = np.random.default_rng(0), ["pixels"] if once else []
 
@@ -216,7 +225,7 @@ def test_atari(benchmark, once):
         return buffer
 
     build(8, 2)
-    buffer, size = allocated(lambda: build(rows, 3000))
+    buffer, size = allocated(lambda: build(rows, rows * 3 // 10))
     benchmark.extra_info["bytes per row"] = size / rows
     benchmark(buffer.sample)
     assert 7056 < size / rows <= (7500 if once else 57_000)
@@ -243,7 +252,7 @@ def test_save(benchmark, tmp_path, way):
         tmp_path.mkdir()
 
     benchmark.pedantic(run, setup=clear, rounds=5)
-    assert sum(file.stat().st_size for file in tmp_path.iterdir()) >= 167_000_000
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) >= 167 * TRANSITIONS
     shutil.rmtree(tmp_path)
 
 

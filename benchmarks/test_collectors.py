@@ -4,11 +4,12 @@ import pytest
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 
+from benchmarks.harness.conditions import sized
 from rlkit.collectors import Collector
 from rlkit.envs import make_env
 from rlkit.modules import MLP, StochasticActor
 
-STEPS = 128
+STEPS = sized(128, 4)
 
 
 def time_batches(benchmark, collector, frames):
@@ -16,21 +17,22 @@ def time_batches(benchmark, collector, frames):
     assert benchmark.pedantic(next, (batches,), rounds=15, warmup_rounds=2).numel() == frames
 
 
-def time_ours(benchmark, env, net, frames, compile):
-    actor = StochasticActor(net, env.action_spec)
-    with Collector(env, actor, frames_per_batch=frames, compile=compile) as collector:
+def time_ours(benchmark, env, net, frames, compile, **options):
+    actor = StochasticActor(net, env.action_spec).to(env.device)
+    with Collector(env, actor, frames_per_batch=frames, compile=compile, **options) as collector:
         time_batches(benchmark, collector, frames)
     benchmark.extra_info["compile_seconds"] = collector.compile_seconds
 
 
 @pytest.mark.benchmark(group="Collector, 8 serial Pendulums")
 @pytest.mark.parametrize("compile", ["strict", False], ids=["compiled", "eager"])
-def test_rlkit(benchmark, compile):
-    time_ours(benchmark, make_env("Pendulum-v1", 8, "gymnasium"), MLP(3, 2), 8 * STEPS, compile)
+def test_rlkit(benchmark, compile, device):
+    env = make_env("Pendulum-v1", 8, "gymnasium", device=device)
+    time_ours(benchmark, env, MLP(3, 2), 8 * STEPS, compile)
 
 
 @pytest.mark.benchmark(group="Collector, 8 serial Pendulums")
-def test_torchrl(benchmark):
+def test_torchrl(benchmark, device):
     pytest.importorskip("torchrl")
     from torchrl import collectors, envs, modules
 
@@ -42,15 +44,28 @@ def test_torchrl(benchmark):
         distribution_class=modules.TanhNormal,
         distribution_kwargs={"low": -2.0, "high": 2.0},
         return_log_prob=True,
+    ).to(device)
+    collector = collectors.Collector(
+        env, actor, frames_per_batch=8 * STEPS, total_frames=-1, policy_device=device
     )
-    collector = collectors.Collector(env, actor, frames_per_batch=8 * STEPS, total_frames=-1)
     time_batches(benchmark, collector, 8 * STEPS)
     collector.shutdown()
 
 
 @pytest.mark.benchmark(group="Compiled collector, 32,768 frames of CartPole")
 @pytest.mark.parametrize(("backend", "num_envs"), [("native", 1024), ("envpool", 16)])
-def test_cartpole(benchmark, backend, num_envs):
+def test_cartpole(benchmark, backend, num_envs, device):
     if backend == "envpool":
         pytest.importorskip("envpool")
-    time_ours(benchmark, make_env("CartPole-v1", num_envs, backend), MLP(4, 2), 32_768, "strict")
+    env = make_env("CartPole-v1", num_envs, backend, device=device)
+    time_ours(benchmark, env, MLP(4, 2), sized(32_768, 2 * num_envs), "strict")
+
+
+@pytest.mark.benchmark(group="Collector, 32 steps of 65,536 native CartPoles")
+@pytest.mark.parametrize("mode", ["eager", "compiled", "captured"])
+def test_many_native_envs(benchmark, mode, device):
+    if mode == "captured" and device.type != "cuda":
+        pytest.skip("needs a GPU")
+    env = make_env("CartPole-v1", sized(65_536, 2), "native", device=device)
+    frames, compile = sized(32, 2) * env.batch_size.numel(), mode != "eager" and "strict"
+    time_ours(benchmark, env, MLP(4, 2), frames, compile, cudagraph=mode == "captured")

@@ -10,18 +10,16 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 
 import pytest
 
-BATCHES = 20
-FRAMES, UPDATES = BATCHES * 2048, BATCHES * 160  # Of each process.
-left_out = 0.0
+from benchmarks.harness.conditions import count_only, now, sized
 
-pytestmark = pytest.mark.benchmark(
-    group="PPO on HalfCheetah, two processes", timer=lambda: time.perf_counter() - left_out
-)
+BATCHES = sized(20, 1)
+FRAMES, UPDATES = BATCHES * 2048, BATCHES * 160  # Of each process.
+
+pytestmark = pytest.mark.benchmark(group="PPO on HalfCheetah, two processes")
 
 
 def rendezvous():
@@ -49,8 +47,7 @@ def test_two_processes(benchmark, case, tmp_path_factory):
         pytest.skip("needs two cores that it can pin processes to")
 
     def train():
-        global left_out
-        folder, began, job = tmp_path_factory.mktemp("runs"), time.perf_counter(), rendezvous()
+        folder, began, job = tmp_path_factory.mktemp("runs"), now(), rendezvous()
         with ExitStack() as stack:
             processes = []
             for index, core in enumerate((cores[0], cores[-1])):
@@ -63,7 +60,7 @@ def test_two_processes(benchmark, case, tmp_path_factory):
                 stack.callback(process.kill)
             assert [process.wait() for process in processes] == [0, 0]
         summaries = [json.loads(path.read_text()) for path in folder.glob("*/summary.json")]
-        left_out += time.perf_counter() - began - max(each["train_seconds"] for each in summaries)
+        count_only(max(each["train_seconds"] for each in summaries), since=began)
         return summaries
 
     summaries = benchmark.pedantic(train, rounds=3)

@@ -7,8 +7,16 @@ import torch
 from tensordict import TensorDict
 
 import rlkit.envs
+from benchmarks.harness.conditions import sized
 
-STEPS = 500
+STEPS = sized(500, 3)
+STEP_OPTIONS = {
+    "default": {},
+    "drop_other": {"keep_other": False},
+    "keep_reward": {"exclude_reward": False},
+    "drop_done": {"exclude_done": True},
+    "keep_action": {"exclude_action": False},
+}
 
 
 @pytest.fixture(params=["rlkit", "torchrl"])
@@ -75,18 +83,28 @@ def test_raw_envpool(benchmark):
     time_steps(benchmark, pool, np.random.default_rng(0).uniform(-1, 1, (STEPS, 16, 6)))
 
 
+@pytest.mark.benchmark(group="Native, 1,024 Pendulums")
+def test_native_env(benchmark, device):
+    time_rollout(benchmark, rlkit.envs.PendulumEnv(batch_size=1024, device=device))
+
+
+@pytest.mark.parametrize("option", STEP_OPTIONS)
 @pytest.mark.parametrize("group", [(), ("agents",)], ids=["flat", "nested"])
-def test_step_mdp(benchmark, envs, group):
+def test_step_mdp(benchmark, envs, group, option, device):
     def key(name):
         return (*group, name) if group else name
 
     def entries(*names):
-        return TensorDict({key(name): torch.zeros(8, 1) for name in names}, [8])
+        return TensorDict({key(name): torch.zeros(8, 1, device=device) for name in names}, [8])
 
     flags = ("done", "terminated", "truncated")
-    td = entries("observation", "action").set("next", entries("observation", "reward", *flags))
+    after = entries("observation", "reward", *flags)
+    td = entries("observation", "action", "other").set("next", after)
     keys = {"action_keys": key("action"), "reward_keys": key("reward")}
     keys = {**keys, "done_keys": list(map(key, flags))} if group else {}
-    benchmark.group = f"step_mdp, {'nested' if group else 'flat'}"
-    root = benchmark(envs.step_mdp, td, **keys)
-    assert set(root.keys(True, True)) == set(map(key, ("observation", *flags)))
+    benchmark.group = f"step_mdp, {'nested' if group else 'flat'}, {option}"
+    root = benchmark(envs.step_mdp, td, **keys, **STEP_OPTIONS[option])
+    kept = {"observation", "other", *flags}
+    kept ^= {"done", "terminated", "truncated"} if option == "drop_done" else set()
+    kept ^= {option.partition("_")[2]} & {"other", "reward", "action"}
+    assert set(root.keys(True, True)) == set(map(key, kept))

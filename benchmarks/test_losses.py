@@ -4,26 +4,37 @@ Both libraries get the same networks, squared errors and fused Adam. Delayed act
 every step, since TorchRL's losses always compute that term. TorchRL has no QR-DQN, and its
 CQL adds a term that rlkit lacks, "loss_actor_bc", which is left out of the backward pass. BEAR and
 PLAS, which TorchRL lacks too, are timed after their warm-ups beside d3rlpy, if that is installed.
+On a GPU, "captured" is a compiled update inside a CUDA graph: for TorchRL, by `CudaGraphModule`.
 """
 
 import math
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule, set_interaction_type
+from tensordict.nn import (
+    CudaGraphModule,
+    NormalParamExtractor,
+    TensorDictModule,
+    set_interaction_type,
+)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.harness.conditions import sized
 from rlkit import objectives
 from rlkit.modules import (
     MLP,
     Actor,
     ConditionalVAE,
+    DecisionDiffuser,
     EnsembleMLP,
+    InverseDynamics,
     QValueActor,
     StochasticActor,
+    TemporalUNet,
     ValueOperator,
 )
 from rlkit.specs import Bounded, Categorical
@@ -32,9 +43,10 @@ from rlkit.training import Learner
 OBSERVATIONS, ACTIONS, ATOMS = 17, 6, 51
 BOX, CHOICE = Bounded(-1.0, 1.0, (ACTIONS,)), Categorical(ACTIONS)
 SUPPORT, BOTH = torch.linspace(-10, 10, ATOMS), ["observation", "action"]
-ON_POLICY = ["A2C", "Reinforce", "ClipPPO", "KLPENPPO"]
+ON_POLICY = ["A2C", "Reinforce", "ClipPPO", "KLPENPPO", "PPOLagrangian"]
 DISCRETE = ["DQN", "DistributionalDQN", "QRDQN", "DiscreteSAC", "DiscreteCQL"]
-OFFLINE = ["BC", "TD3BC", "CQL", "IQL", "BEAR", "PLAS"]
+OFFLINE = ["BC", "TD3BC", "CQL", "IQL", "BEAR", "PLAS", "DecisionDiffuser"]
+HORIZON = 8
 CASES = [(name, 64) for name in (*ON_POLICY, *DISCRETE, "DDPG", "TD3", "REDQ", "SAC", *OFFLINE)]
 CASES.append(("SAC", 256))  # The number is both the width of the two layers and the batch size.
 
@@ -47,6 +59,9 @@ def our_loss(name, size):
     pair = [ValueOperator(net(1, OBSERVATIONS + ACTIONS), BOTH) for _ in range(2)]
     if name in ON_POLICY:
         actor = StochasticActor(net(2 * ACTIONS), BOX, "normal", return_params=name == "KLPENPPO")
+        if name == "PPOLagrangian":
+            cost_critic = ValueOperator(net(1), out_keys=["cost_value"])
+            return kind(actor, ValueOperator(net(1)), cost_critic, cost_limit=25.0)
         return kind(actor, ValueOperator(net(1)))
     match name:
         case "DQN" | "DiscreteCQL":
@@ -73,6 +88,11 @@ def our_loss(name, size):
             if name == "PLAS":
                 actor = Actor(net(2 * ACTIONS), vae.latent_spec())
             return kind(actor, pair, vae, warmup_updates=0)
+        case "DecisionDiffuser":
+            denoiser = TemporalUNet(OBSERVATIONS, widths=(size // 2, size))
+            inverse = InverseDynamics(OBSERVATIONS, BOX, [size, size])
+            model = DecisionDiffuser(denoiser, inverse, horizon=HORIZON, labels={"return_to_go": 1})
+            return kind(model)
         case "REDQ":
             ten = EnsembleMLP(OBSERVATIONS + ACTIONS, 1, [size, size], num_members=10)
             actor = StochasticActor(net(2 * ACTIONS), BOX)
@@ -95,7 +115,7 @@ def their_loss(name, size):
     peer = pytest.importorskip("torchrl.objectives")
     from torchrl import modules
 
-    if name in ("QRDQN", "BEAR", "PLAS"):
+    if name in ("QRDQN", "BEAR", "PLAS", "PPOLagrangian", "DecisionDiffuser"):
         pytest.skip(f"TorchRL has no {name}")
 
     def module(outputs, *out_keys, tail=(), in_keys=("observation",)):
@@ -159,8 +179,13 @@ def transitions(name, size):
         with torch.no_grad(), set_interaction_type("random"):
             our_loss(name, size).actor(batch)
         batch["advantage"], batch["value_target"] = torch.randn(2, size, 1)
+        if name == "PPOLagrangian":
+            batch["cost_advantage"], batch["cost_value_target"] = torch.randn(2, size, 1)
         if name == "KLPENPPO":
             batch["loc"], batch["scale"] = batch["action_loc"], batch["action_scale"]
+    if name == "DecisionDiffuser":
+        steps = [transitions("BC", size) for _ in range(HORIZON - 1)]
+        batch = torch.stack(steps, 1).set("return_to_go", torch.rand(size, HORIZON - 1, 1))
     return batch
 
 
@@ -170,20 +195,26 @@ def total(out):
     )
 
 
-def make_step(name, size, work, library, compiled):
+def make_step(name, size, work, library, mode, device="cpu"):
     """A function that does `work` once and returns the loss's outputs."""
-    batch = transitions(name, size)
-    loss = (our_loss if library == "rlkit" else their_loss)(name, size)
+    compiled, captured = mode != "eager", mode == "captured"
+    batch = transitions(name, size).to(device)
+    loss = (our_loss if library == "rlkit" else their_loss)(name, size).to(device)
     updaters = objectives if library == "rlkit" else pytest.importorskip("torchrl.objectives")
-    updater = None if name in (*ON_POLICY, "BC") else updaters.SoftUpdate(loss, tau=0.005)
-    optimizer = torch.optim.Adam(loss.parameters(), 1e-5, fused=True)
+    if name == "DecisionDiffuser":
+        updater = objectives.EMAUpdate(loss)
+    else:
+        updater = None if name in (*ON_POLICY, "BC") else updaters.SoftUpdate(loss, tau=0.005)
+    capturable = captured and library == "torchrl"
+    optimizer = torch.optim.Adam(loss.parameters(), 1e-5, fused=True, capturable=capturable)
     if library == "rlkit" and work == "update":
-        learner = Learner(loss, optimizer, target_updater=updater, compile=compiled and "strict")
+        options = {"compile": compiled and "strict", "cudagraph": captured}
+        learner = Learner(loss, optimizer, target_updater=updater, **options)
         return lambda: learner.step(batch)
     torch.compiler.reset()
     forward = torch.compile(loss) if compiled else loss
 
-    def step():
+    def step(batch):
         # TorchRL's discrete CQL leaves entries in the batch that hold on to its last graph.
         out = forward(batch.copy() if name == "DiscreteCQL" else batch)
         if work != "forward":
@@ -193,19 +224,21 @@ def make_step(name, size, work, library, compiled):
                 if updater is not None:
                     updater.step()
             optimizer.zero_grad()
-        return out
+        return out.detach() if captured else out
 
-    return step
+    return partial(CudaGraphModule(step, warmup=3) if captured else step, batch)
 
 
 @pytest.mark.parametrize("library", ["rlkit", "torchrl"])
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("mode", ["eager", "compiled", "captured"])
 @pytest.mark.parametrize("work", ["forward", "backward", "update"])
 @pytest.mark.parametrize(("name", "size"), CASES)
-def test_loss(benchmark, name, size, work, mode, library):
+def test_loss(benchmark, name, size, work, mode, library, device):
+    if mode == "captured" and (device.type, work) != ("cuda", "update"):
+        pytest.skip("only whole updates are captured, on a GPU")
     benchmark.group = f"{name} {work}, 2x{size}, batch {size}"
-    step = make_step(name, size, work, library, mode == "compiled")
-    for _ in range(3):  # Compilation is not timed.
+    step = make_step(name, size, work, library, mode, device)
+    for _ in range(sized(5, 0)):  # Compilation is not timed.
         step()
     assert total(benchmark(step)).isfinite()
 
@@ -258,7 +291,7 @@ class Products(TorchDispatchMode):
 def test_matmuls(benchmark, name, size):
     """The matrix products of one update alone: a floor under any implementation."""
     benchmark.group = f"{name} update, 2x{size}, batch {size}"
-    step = make_step(name, size, "backward", "rlkit", compiled=False)
+    step = make_step(name, size, "backward", "rlkit", "eager")
     with Products() as products:
         step()
     assert benchmark(lambda: sum(len(product(*args)) for product, args in products.calls))

@@ -15,12 +15,13 @@ import pytest
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 
+from benchmarks.harness.conditions import sized
 from rlkit.collectors import Collector, MultiCollector
 from rlkit.envs import GymEnv, SerialEnv
 from rlkit.modules import MLP, ConvNet, StochasticActor
 
-ENVS, WORKERS, BATCHES = 8, 2, 8
-STEPS = {"HalfCheetah": 64, "Pong": 16}
+ENVS, WORKERS, BATCHES = sized((8, 2, 8), (2, 2, 1))
+STEPS = {"HalfCheetah": sized(64, 2), "Pong": sized(16, 2)}
 KINDS = ["single", "sync", "async"]
 
 

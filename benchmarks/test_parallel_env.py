@@ -11,9 +11,10 @@ import gymnasium
 import numpy as np
 import pytest
 
+from benchmarks.harness.conditions import sized
 from rlkit.envs import GymEnv, ParallelEnv
 
-ENVS, STEPS, SLOW_STEPS = 8, 400, 500
+ENVS, STEPS, SLOW_STEPS = sized((8, 400, 500), (2, 3, 3))
 pendulum = partial(GymEnv, "Pendulum-v1")
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks.harness.conditions import sized
 from rlkit import returns
 
 FUNCTIONS = {
@@ -15,11 +16,11 @@ FUNCTIONS = {
 THEIR_NAMES = {"value": "state_value", "next_value": "next_state_value"}
 
 
-def inputs(name, shape, per_step):
-    reward, value, next_value, log_pi, log_mu = torch.randn(5, *shape, 1)
-    done = torch.rand(*shape, 1) < 0.1
+def inputs(name, shape, per_step, device):
+    reward, value, next_value, log_pi, log_mu = torch.randn(5, *shape, 1, device=device)
+    done = torch.rand(*shape, 1, device=device) < 0.1
     given = {"reward": reward, "next_value": next_value, "done": done, "terminated": done}
-    given["gamma"] = torch.full((*shape, 1), 0.99) if per_step else 0.99
+    given["gamma"] = torch.full_like(reward, 0.99) if per_step else 0.99
     if name in ("gae", "vtrace"):
         given["value"] = value
     if name in ("gae", "td_lambda_return"):
@@ -33,9 +34,9 @@ def inputs(name, shape, per_step):
 @pytest.mark.parametrize("discount", ["scalar", "tensor"])
 @pytest.mark.parametrize("shape", [(300, 500), (32, 512), (1, 512)], ids="{0[0]}x{0[1]}".format)
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_returns(benchmark, name, shape, discount, library):
+def test_returns(benchmark, name, shape, discount, library, device):
     benchmark.group = f"{name} {shape[0]}x{shape[1]}, {discount} discount"
-    given = inputs(name, shape, discount == "tensor")
+    given = inputs(name, sized(shape, (2, 8)), discount == "tensor", device)
     ours = getattr(returns, name)
     expected = ours(**given)
     if library == "rlkit":

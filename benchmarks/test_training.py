@@ -9,43 +9,33 @@ import math
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from benchmarks.baselines import stable_baselines
+from benchmarks.harness.conditions import count_only, now, sized
 from rlkit.recipes import ppo, sac
 
 CARTPOLE = {  # As in rl-baselines3-zoo.
-    "frames": 100_000, "num_envs": 8, "steps": 32, "epochs": 20, "minibatch_size": 256, "lr": 1e-3,
-    "gamma": 0.98, "lmbda": 0.8, "anneal_clip": True,
+    "frames": sized(100_000, 256), "num_envs": 8, "steps": 32, "epochs": 20, "minibatch_size": 256,
+    "lr": 1e-3, "gamma": 0.98, "lmbda": 0.8, "anneal_clip": True,
 }  # fmt: skip
 CHEETAH = {
-    "frames": 20_480, "num_envs": 8, "steps": 256, "epochs": 10, "minibatch_size": 64, "lr": 3e-4,
-    "gamma": 0.99, "lmbda": 0.95, "anneal_clip": False,
+    "frames": sized(20_480, 64), "num_envs": 8, "steps": sized(256, 8), "epochs": 10,
+    "minibatch_size": 64, "lr": 3e-4, "gamma": 0.99, "lmbda": 0.95, "anneal_clip": False,
 }  # fmt: skip
 PPO = {"CartPole-v1": CARTPOLE, "HalfCheetah-v5": CHEETAH}
 LIBRARIES = ["rlkit", "sb3", "script"]
-
-
-class Clock:
-    """The benchmark's timer. It can be set back by the time that is not training."""
-
-    left_out = 0.0
-
-    @classmethod
-    def now(cls):
-        return time.perf_counter() - cls.left_out
 
 
 def time_training(benchmark, train, work):
     """`train()` returns the frames, the updates and the seconds of training."""
 
     def one_run():
-        start = time.perf_counter()
+        start = now()
         frames, updates, seconds, *_ = train()
-        Clock.left_out += time.perf_counter() - start - seconds
+        count_only(seconds, since=start)
         return frames, updates
 
     assert benchmark.pedantic(one_run, rounds=3) == work
@@ -61,7 +51,6 @@ def ours(benchmark, folders, recipe, env, **settings):
     return summary["frames"], summary["updates"], summary["train_seconds"]
 
 
-@pytest.mark.benchmark(timer=Clock.now)
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("env", PPO)
 def test_ppo(benchmark, env, library, tmp_path_factory):
@@ -85,13 +74,13 @@ def test_ppo(benchmark, env, library, tmp_path_factory):
     )
 
 
-@pytest.mark.benchmark(timer=Clock.now)
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("width", [256, 64])
 def test_sac(benchmark, width, library, tmp_path_factory):
     """One env, and an update after each step. The batch is as large as a layer is wide."""
     benchmark.group = f"SAC on Pendulum, 2x{width}"
-    settings = {"frames": 1100, "random_frames": 100, "batch_size": width, "lr": 1e-3}
+    frames = sized(1100, 103)
+    settings = {"frames": frames, "random_frames": 100, "batch_size": width, "lr": 1e-3}
 
     def train():
         if library == "sb3":
@@ -105,7 +94,7 @@ def test_sac(benchmark, width, library, tmp_path_factory):
         plain |= {"hidden_sizes": (width, width), "backend": "gymnasium"}
         return ours(benchmark, tmp_path_factory, sac, "Pendulum-v1", **settings, **plain)
 
-    time_training(benchmark, train, (1100, 1000))
+    time_training(benchmark, train, (frames, frames - 100))
 
 
 def run_python(folder, *arguments, **variables):
@@ -135,10 +124,11 @@ def test_process(benchmark, way, tmp_path_factory):
         cache = (
             {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TMPDIR": str(folder)} if way == "cold" else {}
         )
-        return run_python(folder, "-m", "rlkit", "train", "ppo", "CartPole-v1", **cache)
+        command = "rlkit", "train", "ppo", "CartPole-v1", "--frames", str(CARTPOLE["frames"])
+        return run_python(folder, "-m", *command, **cache)
 
     output = benchmark.pedantic(run, rounds=2, warmup_rounds=int(way == "warm"))
-    assert b"100,096 frames" in output
+    assert f"{math.ceil(CARTPOLE['frames'] / 256) * 256:,} frames".encode() in output
 
 
 @pytest.mark.benchmark(group="Importing")

@@ -128,8 +128,10 @@ ENVS = [
         [Peer("Raw EnvPool", "test_envs.py::test_raw_envpool", 0.9)],
         per=500,
     ),
-    beside_torchrl("`step_mdp`, flat keys", "test_envs.py::test_step_mdp[{}-flat]", 1.5),
-    beside_torchrl("`step_mdp`, nested keys", "test_envs.py::test_step_mdp[{}-nested]", 1.5),
+    beside_torchrl("`step_mdp`, flat keys", "test_envs.py::test_step_mdp[{}-flat-default]", 1.5),
+    beside_torchrl(
+        "`step_mdp`, nested keys", "test_envs.py::test_step_mdp[{}-nested-default]", 1.5
+    ),
 ]
 
 COLLECTORS = [
@@ -202,7 +204,7 @@ UPDATES = [
         Comparison(f"Update: {name}", update(name), [eager_torchrl(name, 5)])
         for name in (
             *("A2C", "Reinforce", "ClipPPO", "KLPENPPO", "DQN", "DistributionalDQN"),
-            *("DiscreteSAC", "DDPG", "TD3", "REDQ", "CQL", "IQL"),
+            *("DiscreteSAC", "DDPG", "TD3", "REDQ", "BC", "TD3BC", "CQL", "DiscreteCQL", "IQL"),
         )
     ),
     *(
@@ -218,4 +220,10 @@ UPDATES = [
     ),
 ]
 
-COMPARISONS = [*TRAINING, *ENVS, *COLLECTORS, *BUFFERS, *RETURNS, *UPDATES]
+PLANNING = Comparison(
+    "Planning: an action of the Decision Diffuser, in few steps",
+    "test_diffuser.py::test_acting[1-few-steps]",
+    [Peer("The full chain", "test_diffuser.py::test_acting[1-full-chain]", 10)],
+)
+
+COMPARISONS = [*TRAINING, *ENVS, *COLLECTORS, *BUFFERS, *RETURNS, *UPDATES, PLANNING]

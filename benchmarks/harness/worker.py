@@ -4,11 +4,12 @@ Its `benchmark` fixture stands in for pytest-benchmark's, so the same files serv
 """
 
 import os
-import time
 from multiprocessing.connection import Connection
 
 import pytest
 from _pytest.runner import runtestprotocol
+
+from benchmarks.harness import conditions
 
 ROUNDS, SECONDS_PER_ROUND = 31, 0.02  # For a case that does not say how to time it.
 
@@ -21,8 +22,8 @@ class Turns:
 
     def __call__(self, target, *args, **kwargs):
         target(*args, **kwargs)
-        calls, start = 0, time.perf_counter()
-        while time.perf_counter() < start + SECONDS_PER_ROUND:
+        calls, start = 0, conditions.now()
+        while conditions.now() < start + SECONDS_PER_ROUND:
             target(*args, **kwargs)
             calls += 1
         return self.pedantic(target, args, kwargs, rounds=ROUNDS, iterations=calls)
@@ -50,7 +51,7 @@ class Turns:
 @pytest.fixture
 def benchmark(request):
     marker = request.node.get_closest_marker("benchmark")
-    turns = Turns((marker.kwargs if marker else {}).get("timer", time.perf_counter))
+    turns = Turns((marker.kwargs if marker else {}).get("timer", conditions.now))
     request.node.extra_info = turns.extra_info
     return turns
 

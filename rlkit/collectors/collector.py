@@ -89,6 +89,12 @@ class Collector:
         return bool(used) and all(graph.compiled for graph in used)
 
     @property
+    def captured(self) -> bool:
+        """Whether all of that code runs as CUDA graphs."""
+        used = (graph for graph in self._graphs.values() if graph.compile_seconds)
+        return self.compiled and all(graph.captured for graph in used)
+
+    @property
     def compile_seconds(self) -> float:
         """The time spent on tracing, compiling and checking so far."""
         return sum(graph.compile_seconds for graph in self._graphs.values())

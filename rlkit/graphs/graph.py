@@ -96,6 +96,13 @@ class Graph:
         """Whether compiled code has run, and still does."""
         return self._calls > 0 and not self.eager
 
+    @property
+    def captured(self) -> bool:
+        """Whether all of that code runs as CUDA graphs."""
+        codes = [p.code for by in self._programs.values() for each in by.values() for p in each]
+        replayed = all(isinstance(code, capture.Replay) for code in codes)
+        return self.compiled and self._cudagraph and replayed
+
     @contextmanager
     def pinned(self) -> Iterator[None]:
         """Promise that no Python value in `watch` changes, so that only the first call checks."""

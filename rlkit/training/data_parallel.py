@@ -74,6 +74,11 @@ class DataParallelLearner(Learner):
         """Whether updates have run as compiled code, and still do."""
         return self._graph.compiled and not self._second_graph.eager
 
+    @property
+    def captured(self) -> bool:
+        """Whether both halves run as CUDA graphs."""
+        return self._graph.captured and self._second_graph.captured
+
     def _copy_first_rank(self) -> None:
         stepped = (p for each in self._optimizers for g in each.param_groups for p in g["params"])
         found = (*self.loss.parameters(), *self.loss.buffers(), *stepped)

@@ -102,6 +102,11 @@ class Learner:
         return self._graph.compiled
 
     @property
+    def captured(self) -> bool:
+        """Whether they run as CUDA graphs."""
+        return self._graph.captured
+
+    @property
     def compile_seconds(self) -> float:
         """The time spent on tracing, compiling and checking."""
         return self._graph.compile_seconds

@@ -148,7 +148,9 @@ def test_captured_equals_eager(backend, monkeypatch):
         collector = pendulum(backend, **options)
         collector.env.to("cuda").set_seed(0)
         collector.policy.to("cuda")
-        return take(collector, 4)
+        batches = take(collector, 4)
+        assert collector.captured == options.get("cudagraph", False)
+        return batches
 
     eager = collect()
     for cudagraph in (False, True):

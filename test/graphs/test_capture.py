@@ -99,7 +99,7 @@ def test_each_variant_is_captured_once_unless_the_user_opts_out(captures):
     for cudagraph in (False, True):
         graph = Graph(lambda leaves, n: {Y: leaves[X] * n}, cudagraph=cudagraph)
         assert [graph({X: torch.ones(())}, n)[Y] for n in (2, 3, 2, 3)] == [2, 3, 2, 3]
-        assert len(captures) == 2 * cudagraph
+        assert (len(captures), graph.captured) == (2 * cudagraph, cudagraph)
 
 
 def refusing(code, arguments):
@@ -120,7 +120,7 @@ def test_a_failed_capture_warns_once_and_runs_compiled(capturer, cause, monkeypa
     with pytest.warns(RuntimeWarning, match=f"No CUDA graph.*{cause}") as caught:
         got = history(graph, module, "cpu")
     torch.testing.assert_close(got, history(twin, twin, "cpu"))
-    assert (len(caught), graph.compiled) == (1, True)
+    assert (len(caught), graph.compiled, graph.captured) == (1, True, False)
 
 
 def test_literals_are_moved_to_the_device_once(monkeypatch):

@@ -1,5 +1,7 @@
 """What every loss must do."""
 
+from contextlib import ExitStack, contextmanager
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -248,6 +250,16 @@ def test_compiles_whole_through_autograd(name, make_case, options):
     compile_whole(make_case(name, warmup=1, **options), "aot_eager")
 
 
+@contextmanager
+def never_waiting(enabled):
+    """Makes it an error for the host to wait for the GPU."""
+    with ExitStack() as stack:
+        if enabled:
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
+
+
 def train(case, device="cpu", **options):
     """Five updates, so that each phase is both recorded and replayed."""
     batches = [case.batch(3, 4, seed=seed).to(device) for seed in range(5)]
@@ -256,8 +268,10 @@ def train(case, device="cpu", **options):
     torch.manual_seed(3)
     for update, batch in enumerate(batches):
         case.schedule(0.9 - 0.1 * update)
-        outs.append(dict(learner.step(batch)))
+        with never_waiting(learner.captured and update == 4):
+            outs.append(dict(learner.step(batch)))
     assert learner.compiled == bool(options.get("compile"))
+    assert learner.captured == options.get("cudagraph", False)
     return outs, dict(case.loss.state_dict())
 
 
@@ -296,9 +310,18 @@ def test_a_recurrent_inductor_learner_equals_an_eager_one(make_case, monkeypatch
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("cudagraph", [False, True])
-def test_compiled_and_captured_learners_equal_an_eager_one(name, make_case, cudagraph, monkeypatch):
+def test_compiled_and_captured_learners_equal_an_eager_one(name, make_case, monkeypatch):
     monkeypatch.delenv("RLKIT_BACKEND", raising=False)
+    for cudagraph in (False, True):
+        assert_compiled_equals_eager(
+            lambda: make_case(name, warmup=2), {"device": "cuda"}, cudagraph=cudagraph
+        )
+
+
+@pytest.mark.cuda
+def test_a_captured_recurrent_learner_equals_an_eager_one(make_case, monkeypatch):
+    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
+    shared = {"updater": HardUpdate, "device": "cuda"}
     assert_compiled_equals_eager(
-        lambda: make_case(name, warmup=2), {"device": "cuda"}, cudagraph=cudagraph
+        lambda: make_case("DQNLoss", recurrent=True), shared, cudagraph=True
     )

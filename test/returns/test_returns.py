@@ -86,6 +86,13 @@ def test_gae_equals_its_definition(length, per_step):
     assert_close(target, advantage + data["value"])
 
 
+@pytest.mark.cuda
+def test_gae_on_a_gpu_equals_its_definition():
+    data = steps(3, 13)
+    advantage, _ = gae(**{name: x.cuda() for name, x in data.items()}, gamma=0.9, lmbda=0.7)
+    assert_close(advantage, forward_sum(data, 0.9, 0.7).cuda())
+
+
 @both_scans
 @pytest.mark.parametrize(
     ("function", "lmbda"),

@@ -322,3 +322,30 @@ def test_under_torchrun_a_killed_rank_fails_the_job_which_then_resumes(tmp_path,
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     summary = json.loads((tmp_path / "parts" / "summary.json").read_text())
     assert (summary["compiled"], summary["frames"]) == (True, 8192)
+
+
+@pytest.mark.cuda
+def test_one_rank_on_nccl_equals_a_learner(tmp_path, monkeypatch):
+    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+
+    class Fit(nn.Linear):
+        def forward(self, td):
+            return TensorDict(loss=(super().forward(td["x"]) - 1).square().mean())
+
+    def weights(kind, **options):
+        torch.manual_seed(0)
+        loss = Fit(3, 1).cuda()
+        learner = kind(loss, torch.optim.Adam(loss.parameters(), 0.1), **options)
+        for _ in range(4):
+            learner.step(TensorDict(x=torch.randn(8, 3, device="cuda"), batch_size=[8]))
+        assert learner.captured == bool(options)
+        return loss.state_dict()
+
+    store = f"file://{tmp_path / 'store'}"
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl", store, rank=0, world_size=1)
+    try:
+        torch.testing.assert_close(weights(DataParallelLearner, compile="strict"), weights(Learner))
+    finally:
+        torch.distributed.destroy_process_group()

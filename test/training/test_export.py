@@ -268,6 +268,16 @@ def test_a_bare_actor_takes_the_transforms_of_its_env_and_stays_as_it_was(tmp_pa
         assert not any(each.file_size for each in pickled)
 
 
+@pytest.mark.cuda
+def test_a_policy_on_a_gpu_is_exported_for_the_cpu(tmp_path):
+    _, env, actor, _ = normalised()
+    env.to("cuda").rollout(30, actor.cuda(), break_when_any_done=False)
+    export_policy(actor, tmp_path / "a.pt2", env)
+    seen, raw = env.eval().reset(seed=0), pendulums().reset(seed=0)["observation"]
+    action = torch.export.load(tmp_path / "a.pt2").module()(observation=raw)["action"]
+    torch.testing.assert_close(action, 2 * actor(seen)["action"].cpu())
+
+
 def test_the_description_lists_every_input_and_output(tmp_path):
     env = sensors()
     head = QValueActor(MLP(4, 5, []), env.action_spec, in_keys=["features"])

@@ -148,6 +148,17 @@ def test_traced_equals_eager(wrap, backend, World, reacting, assert_same, monkey
     assert_same(*batches)
 
 
+@pytest.mark.cuda
+def test_captured_on_a_gpu_equals_eager_on_the_cpu(
+    wrap, World, reacting, run, assert_same, monkeypatch
+):
+    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+    env = wrap(World(device="cuda"))
+    collector = Collector(env, reacting(env), frames_per_batch=24, compile="strict")
+    assert_same(next(iter(collector)).exclude("collector").cpu(), run(wrap(World())))
+    assert collector.captured
+
+
 def test_no_value_is_read(wrap, World):
     data = wrap(World(device="meta")).rollout(2, break_when_any_done=False)
     assert all(value.is_meta for value in flatten(data).values())
