@@ -7,6 +7,8 @@ import torch
 
 from benchmarks.harness import conditions
 
+collect_ignore = ["baselines", "harness"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tensors and networks are, as in cuda")
