@@ -3,5 +3,6 @@
 from rlkit.collectors.collector import Collector
 from rlkit.collectors.evaluation import evaluate
 from rlkit.collectors.multi import MultiCollector
+from rlkit.envs.transforms.inference import InferencePolicy
 
-__all__ = ["Collector", "MultiCollector", "evaluate"]
+__all__ = ["Collector", "InferencePolicy", "MultiCollector", "evaluate"]

@@ -33,14 +33,13 @@ class NavigationEnv(TimedEnv):
     def __init__(
         self,
         *,
-        n_agents: int = 3,
+        num_agents: int = 3,
         collision_penalty: float = 0.5,
         max_episode_steps: int = 50,
         batch_size: Shape = (),
         device: torch.device | str = "cpu",
     ) -> None:
-        n_agents = whole("n_agents", n_agents, 2)
-        n = n_agents
+        n = whole("num_agents", num_agents, 2)
 
         def agents(name: str, spec: Spec) -> Composite:
             return Composite(agents=Composite({name: spec}, shape=n))
@@ -53,7 +52,7 @@ class NavigationEnv(TimedEnv):
             batch_size=batch_size,
             device=device,
         )
-        self.n_agents, self.collision_penalty = n, collision_penalty
+        self.num_agents, self.collision_penalty = n, collision_penalty
         for name in ("position", "velocity", "goal"):
             self.register_state(name, Unbounded((n, 2)))
 
@@ -74,7 +73,7 @@ class NavigationEnv(TimedEnv):
 
     def _offsets(self) -> Tensor:
         """From each agent to the others, starting with the next: `[*batch, n, n - 1, 2]`."""
-        others = [self.position.roll(-shift, -2) for shift in range(1, self.n_agents)]
+        others = [self.position.roll(-shift, -2) for shift in range(1, self.num_agents)]
         return torch.stack(others, -2) - self.position.unsqueeze(-2)
 
     def _view(self, offsets: Tensor) -> dict[Key, Tensor]:

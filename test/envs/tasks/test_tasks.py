@@ -135,7 +135,7 @@ def test_the_script_reaches_the_goals_and_avoids_collisions():
     assert (env.goal - env.position).norm(dim=-1).median() < 0.01
 
 
-@pytest.mark.parametrize("option", [{"n_agents": 1}, {"max_episode_steps": 0}])
+@pytest.mark.parametrize("option", [{"num_agents": 1}, {"max_episode_steps": 0}])
 def test_bad_options_are_refused(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         NavigationEnv(**option)
