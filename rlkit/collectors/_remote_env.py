@@ -10,7 +10,7 @@ from rlkit._workers.channel import dumps
 from rlkit.envs import EnvBase, Transform
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.serial import Members, check_alike
-from rlkit.envs.transforms.inference import _check_members
+from rlkit.envs.transforms.inference import check_members
 
 
 class Description(NamedTuple):
@@ -37,7 +37,7 @@ def describe(env: EnvBase, members: Members, whole: bool) -> Description:
                 "cannot be merged with the other workers'. Put it around the batch instead."
             )
     try:
-        _check_members(env)
+        check_members(env)
         dumps(chain)
     except ValueError as error:
         flaw = str(error)

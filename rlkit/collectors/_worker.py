@@ -1,6 +1,5 @@
 """A `Collector` in a worker process, which gathers its part of each batch to order."""
 
-import copy
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from rlkit.collectors.collector import Collector
 from rlkit.envs.parallel import adopt_gym_registry
 from rlkit.envs.runner import Policy
 from rlkit.envs.serial import Factory, Members
-from rlkit.envs.state import rehearsal
+from rlkit.envs.state import check_fits
 
 NEWS: Path = ("<news>",)
 """The key, in a part, of what the normalisers have seen in it."""
@@ -191,12 +190,7 @@ class Worker:
 
     def check_state(self, state: dict[str, Any]) -> None:
         """Raise if `set_state` would, and change nothing."""
-        before = copy.deepcopy(self.env.state_dict())
-        with rehearsal():
-            try:
-                self.env.load_state_dict(state["env"])
-            finally:
-                self.env.load_state_dict(before)
+        check_fits(self.env, state["env"])
 
     def set_state(self, state: dict[str, Any]) -> bool:
         """The inverse of `get_state`. Returns whether the episodes go on."""

@@ -11,7 +11,7 @@ from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict, Tensor
 from torch import Tensor
 
 from rlkit._keys import Path, show
-from rlkit._tensordicts import Groups, build, entries, flatten, groups_of
+from rlkit._tensordicts import Groups, Leaves, build, entries, flatten, groups_of
 
 Columns = dict[Path, Any]
 """Each column is a tensor or, where its rows do not stack, a numpy array of objects."""
@@ -117,6 +117,18 @@ def whole(data: TensorDictBase) -> Columns:
             "keys, shapes or dtypes differ. Pad the parts, or put each kind under a key of its own."
         )
     return flatten(data)
+
+
+def tensors(data: TensorDictBase, who: str) -> Leaves:
+    """As `whole`, for `who`, which takes nothing but tensors."""
+    leaves = whole(data)
+    for path, leaf in leaves.items():
+        if not isinstance(leaf, Tensor):
+            raise TypeError(
+                f"{show(path)} is a {type(leaf).__name__}, but {who} takes tensors only. "
+                "Leave it out with data.exclude(...)."
+            )
+    return leaves
 
 
 def time_last(data: TensorDictBase) -> tuple[TensorDictBase, int]:

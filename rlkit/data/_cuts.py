@@ -11,8 +11,7 @@ from rlkit._keys import Path
 from rlkit.data._checks import as_array
 from rlkit.data._columns import Batch, Columns
 from rlkit.data._contents import Contents
-
-_FLAGS = ("done", "terminated", "truncated")
+from rlkit.data._rows import FLAGS
 
 
 def truncate(contents: Contents, traj_ids: Any, key: Callable[[str], Path]) -> None:
@@ -21,9 +20,9 @@ def truncate(contents: Contents, traj_ids: Any, key: Callable[[str], Path]) -> N
     for slot in _last_steps(contents, traj_ids, key("traj_ids")):
         slots = np.array([slot])
         row = storage._take(slots)
-        if _cut(row, *map(key, _FLAGS)):
+        if _cut(row, *map(key, FLAGS)):
             for group in {path[:-1] for path in row if len(path) > 2 and path[0] == "next"}:
-                if _cut(row, *((*group, name) for name in _FLAGS)) and (*group, "active") in row:
+                if _cut(row, *((*group, name) for name in FLAGS)) and (*group, "active") in row:
                     row[*group, "active"].zero_()
             batch = Batch(row, (1,), storage._groups_at(slots, row))
             storage._put(slots, storage._stage(batch))

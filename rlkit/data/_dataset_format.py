@@ -19,6 +19,7 @@ from typing import IO, Any
 import torch
 from tensordict import TensorDict
 
+from rlkit._disk import sync_file, sync_folder
 from rlkit._keys import Path, show, to_path
 from rlkit._tensordicts import Groups, Leaves, build
 from rlkit.data import _rows
@@ -47,14 +48,6 @@ def refuse_used(folder: pathlib.Path) -> None:
         )
 
 
-def _sync(path: pathlib.Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 @contextmanager
 def new_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
     """A folder to fill, which becomes `folder` if all goes well and is removed if not."""
@@ -67,15 +60,14 @@ def new_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
         yield pending
         for file in pending.rglob("*"):
             if file.is_file():
-                _sync(file)
+                sync_file(file)
     except BaseException as error:
         shutil.rmtree(pending, ignore_errors=True)
         if isinstance(error, OSError):
             error.add_note(f"Nothing was saved to {folder}.")
         raise
-    with suppress(OSError):  # Not every system can sync a folder, or rename onto an empty one.
-        _sync(pending)
-    with suppress(OSError):
+    sync_folder(pending)
+    with suppress(OSError):  # Not every system can rename onto an empty folder.
         target.rmdir()
     try:
         pending.rename(target)
@@ -85,8 +77,7 @@ def new_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
             f"The dataset is complete in {pending}, but could not be renamed to {folder}: "
             f"{error.strerror}. Rename it yourself.",
         ) from error
-    with suppress(OSError):
-        _sync(target.parent)
+    sync_folder(target.parent)
 
 
 def write(

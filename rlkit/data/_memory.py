@@ -83,7 +83,7 @@ def free_memory() -> float:
     return free
 
 
-def _amount(size: float) -> str:
+def amount(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.3g} MB"
 
 
@@ -93,8 +93,8 @@ def shortage(sizes: Mapping[str, int], free: float, where: str) -> str | None:
         return None
     largest = max(sizes, key=sizes.__getitem__)
     return (
-        f"The buffer needs {_amount(sum(sizes.values()))} {where} ({_amount(sizes[largest])} for "
-        f"{largest}), but {_amount(free)} is free. Lower the capacity, keep observations once "
+        f"The buffer needs {amount(sum(sizes.values()))} {where} ({amount(sizes[largest])} for "
+        f"{largest}), but {amount(free)} is free. Lower the capacity, keep observations once "
         "with store_once=, or use a LazyMemmapStorage whose scratch_dir is on a large disk."
     )
 
@@ -125,7 +125,7 @@ def file_bytes(size: int, folder: Path) -> Tensor:
         except OSError as error:
             raise OSError(
                 error.errno or errno.ENOSPC,
-                f"Could not reserve {_amount(size)} in {folder}: {error.strerror}. Lower the "
+                f"Could not reserve {amount(size)} in {folder}: {error.strerror}. Lower the "
                 "capacity, or choose a scratch_dir on a larger disk.",
             ) from error
         return torch.from_numpy(np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8))

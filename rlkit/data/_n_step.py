@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from rlkit._keys import Path, show
-from rlkit.data._checks import as_array, positive, within
+from rlkit._numbers import whole
+from rlkit.data._checks import as_array, within
 from rlkit.data._columns import Batch, Columns
 from rlkit.data._contents import Contents
-
-_FLAGS = ("done", "terminated", "truncated")
+from rlkit.data._rows import FLAGS
 
 
 class NStep:
     """Replaces `"next"` with what follows up to `steps` steps of the same episode."""
 
     def __init__(self, steps: int, gamma: float) -> None:
-        self.steps, self.gamma = positive("n_step", steps), within("gamma", gamma, 0, 1)
+        self.steps, self.gamma = whole("n_step", steps), within("gamma", gamma, 0, 1)
         self._powers = self.gamma ** np.arange(self.steps + 1)
 
     def check(self, batch: Batch, key: Callable[[str], Path]) -> None:
@@ -38,7 +38,7 @@ class NStep:
 
         def wanted(path: Path) -> bool:
             if path[0] == "next":
-                return self._is_reward(path, named) or (len(path) > 2 and path[-1] in _FLAGS)
+                return self._is_reward(path, named) or (len(path) > 2 and path[-1] in FLAGS)
             return len(path) > 1 and path[-1] == "active"
 
         along = contents.storage._take(window, wanted)
@@ -46,7 +46,7 @@ class NStep:
         # ends. Its target then has its true final observation, and the others' are just shorter.
         for path, flags in along.items():
             active = along.get((*path[1:-1], "active"))
-            if path[-1] in _FLAGS and isinstance(flags, Tensor):
+            if path[-1] in FLAGS and isinstance(flags, Tensor):
                 ends = as_array(flags if active is None else flags.logical_and(active))
                 ended = np.logical_or.accumulate(ends.reshape(*taken.shape, -1).any(-1), 1)
                 taken[:, 1:] &= ~ended[:, :-1]

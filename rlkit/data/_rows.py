@@ -27,6 +27,7 @@ TRAJ_IDS: Path = ("collector", "traj_ids")
 DONE: Path = ("next", "done")
 TERMINATED: Path = ("next", "terminated")
 TRUNCATED: Path = ("next", "truncated")
+FLAGS = ("done", "terminated", "truncated")
 
 CHUNK_BYTES = 16 << 20
 # Without it, Linux refuses a private mapping that is larger than RAM.
@@ -104,8 +105,8 @@ def check_disk(sizes: Mapping[str, int], folder: pathlib.Path, way_out: str) -> 
     if total > free:
         largest = max(sizes, key=sizes.__getitem__)
         raise OSError(
-            f"The dataset needs {_memory._amount(total)} ({_memory._amount(sizes[largest])} for "
-            f"{largest}), but {folder} has {_memory._amount(free)} free. {way_out}"
+            f"The dataset needs {_memory.amount(total)} ({_memory.amount(sizes[largest])} for "
+            f"{largest}), but {folder} has {_memory.amount(free)} free. {way_out}"
         )
 
 

@@ -15,7 +15,7 @@ from rlkit._keys import show
 from rlkit._tensordicts import Groups, Leaves, groups_of
 from rlkit.data import _rows
 from rlkit.data._checks import as_array
-from rlkit.data._columns import ITEM, time_last, whole
+from rlkit.data._columns import ITEM, tensors, time_last
 from rlkit.data._frames import Frames
 from rlkit.data._memory import Block
 from rlkit.data.buffer import ReplayBuffer
@@ -64,13 +64,7 @@ def of_tensordict(data: Any) -> list[Stream]:
             "The TensorDict has no batch dimension. Give it a batch_size, [steps] or [envs, time]."
         )
     data, time = time_last(data)
-    leaves, groups = whole(data), groups_of(data)
-    for path, leaf in leaves.items():
-        if not isinstance(leaf, Tensor):
-            raise TypeError(
-                f"{show(path)} is a {type(leaf).__name__}, but transitions hold tensors only. "
-                "Leave it out with data.exclude(...)."
-            )
+    leaves, groups = tensors(data, "a dataset or an audit"), groups_of(data)
 
     def stream(env: tuple[int, ...]) -> Stream:
         def read(start: int, stop: int) -> Leaves:

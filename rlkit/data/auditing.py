@@ -8,6 +8,7 @@ from typing import get_args
 from tensordict import TensorDictBase
 
 from rlkit._keys import Path, show, suggest
+from rlkit._numbers import whole
 from rlkit.data import _dataset_format, _minari, _rows
 from rlkit.data._audit import steps
 from rlkit.data._audit.findings import Finding, Kind, Report
@@ -15,7 +16,6 @@ from rlkit.data._audit.resets import Resets
 from rlkit.data._audit.time_limits import TimeLimits
 from rlkit.data._audit.twins import Twins
 from rlkit.data._audit.windows import windows
-from rlkit.data._checks import positive
 from rlkit.data._streams import Stream, streams_of
 from rlkit.data.buffer import ReplayBuffer
 from rlkit.data.datasets import load_dataset
@@ -55,7 +55,7 @@ def audit(
                 f"{', '.join(kinds)}."
             )
     if max_episode_steps is not None:
-        max_episode_steps = positive("max_episode_steps", max_episode_steps)
+        max_episode_steps = whole("max_episode_steps", max_episode_steps)
     if isinstance(data, str | os.PathLike):
         source = pathlib.Path(data).expanduser()
         if (source / _dataset_format.MANIFEST).is_file():

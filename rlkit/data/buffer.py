@@ -10,18 +10,20 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit._keys import Key, Keyed, show, to_path, to_paths
+from rlkit._keys import Key, Keyed, show, to_paths
+from rlkit._numbers import whole
 from rlkit.data import _columns
-from rlkit.data._checks import as_array, check_priorities, check_slots, positive
+from rlkit.data._checks import as_array, check_priorities, check_slots
 from rlkit.data._contents import Contents
 from rlkit.data._cuts import truncate
 from rlkit.data._n_step import NStep
 from rlkit.data._prefetch import Prefetcher, Sample
 from rlkit.data._ring import Ring
+from rlkit.data._step_keys import DEFAULT_KEYS, StepKeys
 from rlkit.data.samplers import Draw, RandomSampler, Sampler, SliceSampler
 from rlkit.data.storages import ListStorage, Storage
 
-_UNDER_NEXT = ("reward", "done", "terminated", "truncated", "discount")
+_CPU = torch.device("cpu")
 
 
 class ReplayBuffer(Keyed):
@@ -51,10 +53,7 @@ class ReplayBuffer(Keyed):
     ([4, 5, 2, 3], (8,))
     """
 
-    default_keys: ClassVar[Mapping[str, Key]] = {
-        **{name: name for name in (*_UNDER_NEXT, "is_init", "index", "priority_weight", "mask")},
-        "traj_ids": ("collector", "traj_ids"),
-    }
+    default_keys: ClassVar[Mapping[str, Key]] = DEFAULT_KEYS
 
     def __init__(
         self,
@@ -72,7 +71,7 @@ class ReplayBuffer(Keyed):
     ) -> None:
         sampler = RandomSampler() if sampler is None else sampler
         _check_parts(storage, sampler)
-        if positive("n_step", n_step) > 1 and gamma is None:
+        if whole("n_step", n_step) > 1 and gamma is None:
             raise ValueError(f"n_step={n_step} needs gamma: pass the discount that the loss uses.")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, but got {type(transform).__name__}.")
@@ -87,7 +86,7 @@ class ReplayBuffer(Keyed):
         self.batch_size = None if batch_size is None else sampler._check_batch_size(batch_size)
         self.device = storage.device if device is None else torch.empty(0, device=device).device
         self._n_step = None if gamma is None else NStep(n_step, gamma)
-        self._prefetcher = Prefetcher(positive("prefetch", prefetch)) if prefetch else None
+        self._prefetcher = Prefetcher(whole("prefetch", prefetch)) if prefetch else None
         self._rng = np.random.default_rng(
             int(torch.randint(2**62, ())) if seed is None else int(seed) % 2**64
         )
@@ -95,8 +94,8 @@ class ReplayBuffer(Keyed):
         self._ring = Ring(storage.max_size, linked=linked)
         self._contents = Contents(storage, self._ring, once)
         self._lock, self._closed = threading.RLock(), False
-        self._traj_key = sampler._traj_key if isinstance(sampler, SliceSampler) else None
-        self.set_keys(**({"traj_ids": self._traj_key} if self._traj_key else {}))
+        traj_key = sampler._traj_key if isinstance(sampler, SliceSampler) else None
+        self.set_keys(**({"traj_ids": traj_key} if traj_key else {}))
         sampler._attach(self._ring)
         storage._in_use = True
 
@@ -105,17 +104,7 @@ class ReplayBuffer(Keyed):
         if len(self):
             raise ValueError("The buffer has indexed its rows. Call set_keys before writing.")
         super().set_keys(**keys)
-        self._paths = {name: self.key(name) for name in self.default_keys}
-        for name in _UNDER_NEXT:
-            if self._paths[name][0] != "next":
-                self._paths[name] = ("next", *self._paths[name])
-        # A default key may be absent, but a mistyped one would silently join episodes.
-        reads = ("done", "terminated", "truncated", "is_init", "traj_ids", "reward")
-        self._required = [
-            name
-            for name in (reads if self._n_step else reads[:-1])
-            if self._paths[name][name in _UNDER_NEXT :] != to_path(self.default_keys[name])
-        ]
+        self._keys = StepKeys(self.key, self.sampler, self._n_step)
         return self
 
     def __len__(self) -> int:
@@ -148,29 +137,12 @@ class ReplayBuffer(Keyed):
         if not batch.columns:
             raise ValueError("The data holds no tensor, so there is nothing to store.")
         if self._ring.linked:
-            self._check_steps(batch)
+            self._keys.check(batch)
         with self._lock:
             self._settle()
             slots = self._ring.slots_for(batch.shape)
-            self.sampler._written(self._contents.write(batch, slots, self._paths.__getitem__))
+            self.sampler._written(self._contents.write(batch, slots, self._keys))
         return slots if batch.time == -1 else np.moveaxis(slots, -1, batch.time)
-
-    def _check_steps(self, batch: _columns.Batch) -> None:
-        if self._traj_key:
-            batch.tensor(self._paths["traj_ids"], "SliceSampler's traj_key")
-        for name in self._required:
-            batch.tensor(self._paths[name], f"set_keys({name}=...)")
-        if self._n_step:
-            self._n_step.check(batch, self._paths.__getitem__)
-        if isinstance(batch.groups, np.ndarray) and any(() in g for g in batch.groups.flat):
-            raise ValueError("Slices and n-step targets need items that are single steps.")
-        padded = isinstance(self.sampler, SliceSampler) and self.sampler._pad
-        for name, written in (("discount", self._n_step), ("mask", padded)):
-            if written and self._paths[name] in batch.columns:
-                raise ValueError(
-                    f"The data holds {show(self._paths[name])}, which samples would overwrite. "
-                    f"Rename it, or choose another key with buffer.set_keys({name}=...)."
-                )
 
     def sample(self, batch_size: int | None = None, *, return_info: bool = False) -> Any:
         """Draw a batch. With `return_info`, also a dict of `index` and what the sampler adds."""
@@ -210,7 +182,7 @@ class ReplayBuffer(Keyed):
 
     def _gather(self, draw: Draw) -> tuple[_columns.Columns, Any]:
         if self._n_step:
-            columns = self._n_step.take(self._contents, draw.slots, self._paths.__getitem__)
+            columns = self._n_step.take(self._contents, draw.slots, self._keys)
         else:
             columns = self._contents.take(draw.slots)
         return columns, self.storage._groups_at(draw.slots, columns)
@@ -220,11 +192,8 @@ class ReplayBuffer(Keyed):
         for name, extra in draw.extras.items():
             extras[name] = torch.from_numpy(extra)
         if self.device is not None and not (self.device == self.storage.device == _CPU):
-            columns, extras = (
-                _columns.moved(columns, self.device),
-                _columns.moved(extras, self.device),
-            )
-        named = {self._paths[name]: extra for name, extra in extras.items()}
+            columns, extras = (_columns.moved(each, self.device) for each in (columns, extras))
+        named = {self._keys(name): extra for name, extra in extras.items()}
         names = (None, "time") if draw.slots.ndim == 2 else None
         data = _columns.assemble(columns, named, draw.slots.shape, groups, self.device, names)
         if self.transform is not None and (data := self.transform(data)) is None:
@@ -274,7 +243,7 @@ class ReplayBuffer(Keyed):
         """
         with self._lock:
             self._settle()
-            truncate(self._contents, traj_ids, self._paths.__getitem__)
+            truncate(self._contents, traj_ids, self._keys)
 
     def _settle(self) -> None:
         """Make sure, under the lock, that rows may be changed."""
@@ -364,9 +333,6 @@ class ReplayBuffer(Keyed):
                 queued = []
             if self._prefetcher:
                 self._prefetcher.load(queued, self.device)
-
-
-_CPU = torch.device("cpu")
 
 
 def _check_parts(storage: Storage, sampler: Sampler) -> None:

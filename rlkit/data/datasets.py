@@ -10,9 +10,9 @@ from typing import Any, Literal
 from tensordict import TensorDict, TensorDictBase
 
 from rlkit._keys import show
+from rlkit._numbers import whole
 from rlkit._tensordicts import build, flatten
 from rlkit.data import _dataset_format, _minari, _rows, _sources
-from rlkit.data._checks import positive
 from rlkit.data._episodes import Episodes
 from rlkit.data._reading import Reader
 from rlkit.data._streams import of_tensordict, streams_of
@@ -143,7 +143,7 @@ def _reader(
     if not isinstance(keys, Mapping) or {type(n) for pair in keys.items() for n in pair} - {str}:
         raise TypeError(f"keys maps roles to names, as in {{'action': 'a'}}, but got {keys!r}.")
     if max_episode_steps is not None:
-        max_episode_steps = positive("max_episode_steps", max_episode_steps)
+        max_episode_steps = whole("max_episode_steps", max_episode_steps)
     return Reader(keys, max_episode_steps, check, _rows.Scratch(scratch_dir))
 
 

@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
 
-from rlkit._keys import show
+from rlkit._numbers import whole
 from rlkit._tensordicts import build, groups_of
-from rlkit.data._checks import positive
-from rlkit.data._columns import whole
+from rlkit.data._columns import tensors
 from rlkit.data._memory import Block
 
 
@@ -31,15 +29,9 @@ def random_batches(
             f"random_batches needs a flat batch with rows, but its size is {tuple(data.shape)}. "
             "Flatten a rollout with data.reshape(-1)."
         )
-    blocks = {}
-    for path, leaf in whole(data).items():
-        if not isinstance(leaf, Tensor):
-            raise TypeError(
-                f"{show(path)} is a {type(leaf).__name__}, but random_batches holds tensors only. "
-                "Leave it out with data.exclude(...)."
-            )
-        blocks[path] = Block(leaf.contiguous())  # Numpy would copy any other for each draw.
-    rows, shape = len(data), torch.Size([positive("size", size)])
+    # NumPy would copy a column that is not contiguous for each draw.
+    blocks = {p: Block(leaf.contiguous()) for p, leaf in tensors(data, "random_batches").items()}
+    rows, shape = len(data), torch.Size([whole("size", size)])
     groups, device = groups_of(data), data.device
     where = "cpu" if generator is None else generator.device
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlkit._keys import Key, to_path
-from rlkit.data._checks import as_array, positive, within
+from rlkit._numbers import whole
+from rlkit.data._checks import as_array, within
 from rlkit.data._memory import zeros
 from rlkit.data._ring import Ring, kernels
 from rlkit.data._sum_tree import SumTree
@@ -30,7 +31,7 @@ class Sampler(ABC):
         self._ring = ring
 
     def _check_batch_size(self, batch_size: int) -> int:
-        return positive("batch_size", batch_size)
+        return whole("batch_size", batch_size)
 
     @abstractmethod
     def _draw(self, batch_size: int, rng: np.random.Generator) -> Draw:
@@ -211,7 +212,7 @@ class SliceSampler(_TreeSampler):
         eps: float = 1e-8,
     ) -> None:
         super().__init__(alpha, beta, eps)
-        self._slice_len, self._pad = positive("slice_len", slice_len), pad
+        self._slice_len, self._pad = whole("slice_len", slice_len), pad
         self._traj_key = None if traj_key is None else to_path(traj_key)
 
     @property
@@ -220,7 +221,7 @@ class SliceSampler(_TreeSampler):
         return self._slice_len
 
     def _check_batch_size(self, batch_size: int) -> int:
-        if positive("batch_size", batch_size) % self._slice_len:
+        if whole("batch_size", batch_size) % self._slice_len:
             raise ValueError(
                 f"batch_size counts frames, so it must be a multiple of slice_len="
                 f"{self._slice_len}, but got {batch_size}."

@@ -16,9 +16,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit._keys import Path, show
+from rlkit._numbers import whole
 from rlkit._tensordicts import Groups
 from rlkit.data import _memory
-from rlkit.data._checks import positive
 from rlkit.data._columns import ABSENT, Batch, Columns, Row, collate, label, objects, own
 from rlkit.data._memory import Block
 from rlkit.data._step_writer import StepWriter
@@ -54,7 +54,7 @@ class Storage(ABC):
     """Slots for `max_size` rows."""
 
     def __init__(self, max_size: int) -> None:
-        self.max_size = positive("max_size", max_size)
+        self.max_size = whole("max_size", max_size)
         self.device: torch.device | None = None
         self._in_use = False
         self._clear()

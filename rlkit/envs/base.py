@@ -17,7 +17,7 @@ from rlkit.envs.runner import Policy, Runner, follow
 from rlkit.envs.seeds import check_seed, stream_seed
 from rlkit.envs.state import Stateful, is_spared, restore_generator, seeded_by_entropy
 from rlkit.specs import Composite, Spec, Unbounded
-from rlkit.specs.leaves import Shape, to_size
+from rlkit.specs.base import Shape, to_size
 
 if TYPE_CHECKING:
     from rlkit.envs.transforms.base import Transform

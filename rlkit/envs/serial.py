@@ -1,6 +1,5 @@
 """A batch of envs that are stepped in turn."""
 
-import copy
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator
 from rlkit.envs.base import EnvBase, check_is_env
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.seeds import spawn_seeds
-from rlkit.envs.state import rehearsal, scoring
+from rlkit.envs.state import check_fits, scoring
 
 if TYPE_CHECKING:
     from rlkit.envs.transforms.base import Transform
@@ -259,12 +258,7 @@ class TensorSimulator(Simulator):
     def check_state(self, state: dict[str, Any]) -> None:
         if not isinstance(state, dict) or "just_reset" not in state:
             raise ValueError(f"The saved env had other members than this batch of {self.name}.")
-        before = copy.deepcopy(self.env.state_dict())
-        with rehearsal():
-            try:
-                self.env.load_state_dict(state["env"])
-            finally:
-                self.env.load_state_dict(before)
+        check_fits(self.env, state["env"])
 
     def set_state(self, state: dict[str, Any]) -> str | None:
         self.env.load_state_dict(state["env"])

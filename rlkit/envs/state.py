@@ -1,5 +1,6 @@
 """Registered state: per-env tensors that are saved, moved, traced and merged on reset."""
 
+import copy
 import pickle
 import zlib
 from collections.abc import Callable, Iterator
@@ -80,6 +81,16 @@ def rehearsal() -> Iterator[list[object]]:
         _SPARED.reset(token)
 
 
+def check_fits(env: nn.Module, state: dict[str, Any]) -> None:
+    """Raise if `env.load_state_dict(state)` would, and change nothing."""
+    before = copy.deepcopy(env.state_dict())
+    with rehearsal():
+        try:
+            env.load_state_dict(state)
+        finally:
+            env.load_state_dict(before)
+
+
 def is_spared(part: object) -> bool:
     """Whether this is a `rehearsal`, which is then told of `part`."""
     if (spared := _SPARED.get()) is not None:
@@ -93,9 +104,8 @@ class Stateful(nn.Module):
     def __init__(self, batch_size: torch.Size, device: torch.device) -> None:
         super().__init__()
         self._state_specs: dict[str, Spec] = {}
-        self._plain_state: dict[
-            str, set[str]
-        ] = {}  # By method, the attributes it was seen to change.
+        # By method, the attributes that it was seen to change.
+        self._plain_state: dict[str, set[str]] = {}
         self.batch_size = batch_size
         self.device = device
         self.rng = seeded_by_entropy(device)

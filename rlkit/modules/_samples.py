@@ -6,8 +6,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from rlkit._numbers import whole
 from rlkit._tensordicts import entries, unchecked
 from rlkit.modules.distributions import Normal, TanhNormal
+
+checked_count = whole
 
 
 def repeated(td: TensorDictBase, n: int, named: bool = True) -> TensorDict:
@@ -33,10 +36,3 @@ def widened(dist: Normal | TanhNormal, n: int) -> Any:
     if isinstance(dist, TanhNormal):
         return TanhNormal(loc, normal.scale, dist.low, dist.high, **options)
     return Normal(loc, normal.scale, **options)
-
-
-def checked_count(name: str, count: int, least: int = 1) -> int:
-    """`count`, unless it is not a whole number of at least `least`."""
-    if count < least or count != int(count):
-        raise ValueError(f"{name} must be a whole number, at least {least}, but got {count}.")
-    return int(count)

@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlkit._keys import Key, Path, show
+from rlkit._numbers import whole
 from rlkit._tensordicts import align, read
 from rlkit.modules._actions import (
     Bounds,
@@ -36,9 +37,8 @@ class Exploration(Schedulable, TensorDictModuleBase):
         self, key: Path, name: str, ends: tuple[float, float], steps: int, at_most: float
     ) -> None:
         super().__init__()
-        if steps < 1:
-            raise ValueError(f"annealing_num_steps must be at least 1, but got {steps}.")
-        self._key, self._name, self._ends, self.annealing_num_steps = key, name, ends, steps
+        self._key, self._name, self._ends = key, name, ends
+        self.annealing_num_steps = whole("annealing_num_steps", steps)
         self._schedulable(at_most=at_most, **{name: ends[1]})  # so that both ends are checked
         setattr(self, name, ends[0])
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))

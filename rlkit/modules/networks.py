@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from rlkit._numbers import whole
 from rlkit.modules.mlp import MLP, concatenate, layer_sizes
 
 
@@ -126,8 +127,7 @@ class EnsembleMLP(nn.Module):
         activation: Callable[[], nn.Module] = nn.ReLU,
     ) -> None:
         super().__init__()
-        if num_members < 1:
-            raise ValueError(f"num_members must be at least 1, but got {num_members}.")
+        num_members = whole("num_members", num_members)
         sizes = layer_sizes(in_features, hidden_sizes, out_features)
         self.in_features, self.out_features, self.num_members = sizes[0], sizes[-1], num_members
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()

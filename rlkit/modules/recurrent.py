@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rlkit._keys import Key, Path, show, to_path
+from rlkit._numbers import whole
 from rlkit._tensordicts import align, read
 from rlkit.modules._actions import suffixed
 from rlkit.modules.mlp import concatenate
@@ -43,15 +44,11 @@ class Recurrent(TensorDictModuleBase):
         state_key: Key | None = None,
     ) -> None:
         super().__init__()
-        if min(input_size, hidden_size, num_layers) < 1:
-            raise ValueError(
-                "input_size, hidden_size and num_layers must be at least 1, "
-                f"but are {input_size}, {hidden_size} and {num_layers}."
-            )
-        self.input_size, self.hidden_size = input_size, hidden_size
+        self.input_size = whole("input_size", input_size)
+        self.hidden_size = whole("hidden_size", hidden_size)
         # torch's cells hold the weights, but their fused kernels do not trace on every device.
-        widths = [input_size, *[hidden_size] * (num_layers - 1)]
-        self.cells = nn.ModuleList(self._cell_type(width, hidden_size) for width in widths)
+        widths = [self.input_size, *[self.hidden_size] * (whole("num_layers", num_layers) - 1)]
+        self.cells = nn.ModuleList(self._cell_type(width, self.hidden_size) for width in widths)
         self._in, self._out = to_path(in_key), to_path(out_key)
         state = to_path(state_key or (*self._out[:-1], "recurrent_state"))
         self._states = [suffixed(state, suffix) for suffix in self._state_suffixes]

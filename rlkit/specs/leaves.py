@@ -1,116 +1,14 @@
-"""Specs of single tensors."""
+"""The kinds of spec of a single tensor."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
-Shape = int | Sequence[int]
-Device = torch.device | str | None
-
-
-def to_size(shape: Shape) -> torch.Size:
-    """Spell a shape as a `torch.Size`. A lone number is one dimension."""
-    size = torch.Size([int(shape)] if isinstance(shape, int | np.integer) else map(int, shape))
-    if any(length < 0 for length in size):
-        raise ValueError(f"A shape cannot hold a negative length, but got {tuple(size)}.")
-    return size
-
-
-class Immutable:
-    """Refuses assignment, so that envs, transforms and modules can share an instance."""
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"Specs are immutable: build a new one rather than set {name!r}.")
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "Immutable":
-        return self
-
-
-class Spec(Immutable, ABC):
-    """The shape, dtype and range of one tensor. Methods accept any leading batch dimensions."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-
-    def __init__(self, shape: Shape, dtype: torch.dtype, **fields: Any) -> None:
-        if not isinstance(dtype, torch.dtype):
-            raise TypeError(f"dtype must be a torch dtype such as torch.float32, not {dtype!r}.")
-        vars(self).update(fields, shape=to_size(shape), dtype=dtype)
-
-    def rand(
-        self, batch: Shape = (), *, generator: Generator | None = None, device: Device = None
-    ) -> Tensor:
-        """A random `[*batch, *shape]` value: uniform where the range is finite."""
-        if device is None and generator is not None:
-            device = generator.device
-        return self._rand(to_size(batch) + self.shape, generator=generator, device=device)
-
-    def zero(self, batch: Shape = (), *, device: Device = None) -> Tensor:
-        """Zeros of shape `[*batch, *shape]`, whether or not zero is in range."""
-        return torch.zeros(to_size(batch) + self.shape, dtype=self.dtype, device=device)
-
-    def is_in(self, value: Tensor) -> bool:
-        """Whether `value` has this dtype, ends in this shape and is in range. NaN never is."""
-        fits = isinstance(value, Tensor) and value.dtype == self.dtype and self._ends(value)
-        return fits and bool(self.in_range(value).all())
-
-    def project(self, value: Tensor) -> Tensor:
-        """The nearest value in range, as a new tensor of this dtype."""
-        if not self._ends(value):
-            raise ValueError(f"Shape {tuple(value.shape)} does not end in the shape of {self}.")
-        value = self._project(value)
-        if value.is_floating_point() and not self.dtype.is_floating_point:
-            value = value.round()
-        return value.to(self.dtype)
-
-    @abstractmethod
-    def in_range(self, value: Tensor) -> Tensor:
-        """Which elements of `value` are in range. Unlike `is_in`, it can be traced."""
-
-    @abstractmethod
-    def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor: ...
-
-    @abstractmethod
-    def _rand_log_prob(self, value: Tensor) -> Tensor:
-        """The log-density of `value` under `rand`, as terms that are still to be summed."""
-
-    @abstractmethod
-    def _project(self, value: Tensor) -> Tensor: ...
-
-    def _ends(self, value: Tensor) -> bool:
-        extra = value.ndim - len(self.shape)
-        return extra >= 0 and value.shape[extra:] == self.shape
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            type(other) is type(self)
-            and (self.shape, self.dtype) == (other.shape, other.dtype)
-            and all(
-                torch.equal(mine, theirs) if isinstance(mine, Tensor) else mine == theirs
-                for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
-            )
-        )
-
-    def __hash__(self) -> int:
-        return hash((type(self), self.shape, self.dtype))
-
-    def __repr__(self) -> str:
-        fields = (f"{name.lstrip('_')}={_brief(value)}" for name, value in vars(self).items())
-        return f"{type(self).__name__}({', '.join(fields)})"
-
-
-def _brief(value: object) -> str:
-    if isinstance(value, Tensor):
-        distinct = value.unique()
-        if len(distinct) == 1:
-            return str(distinct.numpy()[0])
-        return np.array2string(value.numpy(), separator=", ", threshold=8).replace("\n", "")
-    return str(tuple(value) if isinstance(value, torch.Size) else value)
+from rlkit._numbers import whole
+from rlkit.specs.base import Shape, Spec, brief, to_size
 
 
 def _spread(name: str, value: Any, shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -171,7 +69,7 @@ class Bounded(Spec):
         size = to_size(shape)
         low, high = _spread("low", low, size, dtype), _spread("high", high, size, dtype)
         if not (low <= high).all():
-            raise ValueError(f"low ({_brief(low)}) must not exceed high ({_brief(high)}).")
+            raise ValueError(f"low ({brief(low)}) must not exceed high ({brief(high)}).")
         super().__init__(size, dtype, _low=low, _high=high)
 
     @property
@@ -234,7 +132,7 @@ class Categorical(Spec):
     def __init__(
         self, n: int, shape: Shape = (), dtype: torch.dtype = torch.int64, *, start: int = 0
     ) -> None:
-        super().__init__(shape, dtype, n=_choices(n), start=int(start))
+        super().__init__(shape, dtype, n=whole("n", n), start=int(start))
 
     def in_range(self, value: Tensor) -> Tensor:
         return (value >= 0) & (value <= self.n - 1)
@@ -251,12 +149,6 @@ class Categorical(Spec):
 
 def _uniform(choices: int, like: Tensor) -> Tensor:
     return torch.full(like.shape, -math.log(choices), device=like.device)
-
-
-def _choices(n: int) -> int:
-    if n != int(n) or n < 1:
-        raise ValueError(f"n must be a whole number of choices, at least 1, but got {n}.")
-    return int(n)
 
 
 class MultiCategorical(Spec):
@@ -280,7 +172,7 @@ class MultiCategorical(Spec):
         size = to_size(np.shape(nvec) if shape is None else shape)
         nvec = _spread("nvec", nvec, size, torch.int64)
         if (nvec < 1).any():
-            raise ValueError(f"Every entry of nvec must be at least 1, but got {_brief(nvec)}.")
+            raise ValueError(f"Every entry of nvec must be at least 1, but got {brief(nvec)}.")
         super().__init__(size, dtype, _nvec=nvec, _start=_spread("start", start, size, torch.int64))
 
     @property
@@ -317,7 +209,7 @@ class OneHot(Spec):
     n: int
 
     def __init__(self, n: int, shape: Shape | None = None, dtype: torch.dtype = torch.bool) -> None:
-        super().__init__(n if shape is None else shape, dtype, n=_choices(n))
+        super().__init__(n if shape is None else shape, dtype, n=whole("n", n))
         if self.shape[-1:] != (n,):
             raise ValueError(f"The shape of OneHot({n}) must end in {n}, not {tuple(self.shape)}.")
 

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rlkit._disk import sync_folder
+
 MANIFEST = "checkpoint.json"
 FORMAT = "rlkit-checkpoint"
 VERSION = 1
@@ -85,15 +87,6 @@ def check_replaceable(folder: Path) -> None:
         )
 
 
-def _sync(folder: Path) -> None:
-    with suppress(OSError):  # Not every system can open or sync a folder.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def commit(folder: Path, content: dict[str, Any]) -> None:
     """Make the files that `content` names the checkpoint, in one atomic step."""
     manifest = {"format": FORMAT, "version": VERSION, **content}
@@ -102,10 +95,10 @@ def commit(folder: Path, content: dict[str, Any]) -> None:
         stream.write(json.dumps({**manifest, "crc32": _checksum(manifest)}).encode())
         stream.flush()
         os.fsync(stream.fileno())
-    _sync(folder)
+    sync_folder(folder)
     os.replace(pending, folder / MANIFEST)
-    _sync(folder)
-    _sync(folder.parent)
+    sync_folder(folder)
+    sync_folder(folder.parent)
 
 
 def sweep(folder: Path) -> None:

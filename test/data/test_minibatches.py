@@ -56,7 +56,7 @@ def test_sequences_are_runs_of_one_env(batch):
     ("options", "error", "message"),
     [
         ({"size": 0}, ValueError, "size"),
-        ({"size": 2.5}, TypeError, "size"),
+        ({"size": 2.5}, ValueError, "size"),
         ({"size": 4, "epochs": 0}, ValueError, "epochs"),
         ({"size": 25, "drop_last": True}, ValueError, "24 frames"),
         ({"size": 8, "seq_len": 4}, ValueError, "6 time steps"),

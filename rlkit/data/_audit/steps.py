@@ -7,8 +7,8 @@ import torch
 
 from rlkit._keys import Path, show
 from rlkit.data._audit.findings import Report
-from rlkit.data._audit.windows import FLAGS, Window, differ
-from rlkit.data._rows import DONE, EPISODE, IS_INIT, TRAJ_IDS, not_finite
+from rlkit.data._audit.windows import Window, differ
+from rlkit.data._rows import DONE, EPISODE, FLAGS, IS_INIT, TRAJ_IDS, not_finite
 from rlkit.data._streams import Stream
 from rlkit.specs import Spec
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from rlkit._keys import Path
 from rlkit.data._checks import as_array
-from rlkit.data._rows import DONE, EPISODE, IS_INIT, TERMINATED, TRAJ_IDS, TRUNCATED
+from rlkit.data._rows import DONE, EPISODE, FLAGS, IS_INIT, TERMINATED, TRAJ_IDS, TRUNCATED
 from rlkit.data._streams import Stream, flag
 
-FLAGS = ("done", "terminated", "truncated")
 _NOT_OBSERVED = (*FLAGS, "active", "is_init", "reward", "cost", "discount", "action")
 
 

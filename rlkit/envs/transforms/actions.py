@@ -152,8 +152,7 @@ class FrameSkip(Transform):
 
     def __init__(self, frame_skip: int) -> None:
         super().__init__()
-        frame_skip = whole("frame_skip", frame_skip)
-        self._repeats = frame_skip
+        self._repeats = whole("frame_skip", frame_skip)
 
     @property
     def frame_skip(self) -> int:

@@ -33,7 +33,7 @@ class InferencePolicy(nn.Module):
     def __init__(self, policy: Policy, env: EnvBase, *, _start: int = 0) -> None:
         super().__init__()
         if not _start:
-            _check_members(env)
+            check_members(env)
         chain = env._transforms()
         # The chain is cut where `TransformedEnv` cuts it, and another module takes the rest.
         cuts = (
@@ -228,7 +228,7 @@ class _Hold(nn.Module):
         return members
 
 
-def _check_members(env: EnvBase) -> None:
+def check_members(env: EnvBase) -> None:
     """Transforms inside a batch can go with the policy only if they are all the same."""
     while isinstance(env, TransformedEnv):
         env = env.base_env

@@ -79,10 +79,9 @@ class CatFrames(KeyedTransform):
         padding_value: float = 0,
     ) -> None:
         super().__init__(in_keys, out_keys)
-        N = whole("N", N)
         if padding not in ("same", "constant"):
             raise ValueError(f'padding is "same" or "constant", but got {padding!r}.')
-        self.N, self.dim = N, _from_the_end("dim", dim)
+        self.N, self.dim = whole("N", N), _from_the_end("dim", dim)
         self.padding, self.padding_value = padding, padding_value
 
     def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
@@ -148,11 +147,8 @@ class CatTensors(Transform):
     ) -> None:
         super().__init__()
         self.in_keys = None if in_keys is None else to_paths(in_keys)
-        self.out_key, self.dim, self.del_keys = (
-            to_path(out_key),
-            _from_the_end("dim", dim),
-            del_keys,
-        )
+        self.out_key, self.del_keys = to_path(out_key), del_keys
+        self.dim = _from_the_end("dim", dim)
         self._keys = self.in_keys or []
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
