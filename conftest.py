@@ -1,13 +1,20 @@
 """Settings shared by the tests, the doctests and the benchmarks."""
 
+import multiprocessing
 import os
+import sys
 
 import pytest
 import torch
 
+from rlkit._workers import pool
+
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 torch.set_num_threads(1)
+
+# These name signals at import that Windows lacks, and read /proc.
+collect_ignore_glob = [] if sys.platform == "linux" else ["test/*_faults.py"]
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +32,20 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=sys.platform != "linux", scope="session")
+def _skip_forks():
+    """Tests fork because it is quick. Windows cannot, and macOS cannot safely."""
+
+    def skip():
+        pytest.skip("it forks, which is tested on Linux only")
+
+    def get_context(method=None, known=multiprocessing.get_context):
+        return skip() if method == "fork" else known(method)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fork", skip, raising=False)
+        patch.setattr(multiprocessing, "get_context", get_context)
+        patch.setattr(pool, "START_METHODS", ("forkserver", "spawn", "fork"))
+        yield

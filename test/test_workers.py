@@ -169,6 +169,7 @@ def test_workers_that_hang_or_fail_in_closing_are_ended_with_a_warning(monkeypat
         pool.close()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there the memory is not a file")
 def test_memory_that_cannot_be_reserved_is_refused(monkeypatch):
     with pytest.raises(MemoryError, match=r"need 1,073,741,824\.0 MiB"):
         shared.SharedArrays({"huge": ((2**50,), np.uint8)})
@@ -181,6 +182,7 @@ def test_memory_that_cannot_be_reserved_is_refused(monkeypatch):
         shared.SharedArrays({"small": ((2**20,), np.uint8)})
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there the memory is not a file")
 def test_memory_is_shared_where_there_is_no_dev_shm(monkeypatch, tmp_path):
     monkeypatch.setattr(shared, "_FOLDER", str(tmp_path / "absent"))
     layout = {"x": ((2,), np.int32)}

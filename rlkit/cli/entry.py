@@ -1,6 +1,7 @@
 """Choosing a command, and turning its errors into messages."""
 
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -26,6 +27,8 @@ _EXPECTED = (ValueError, KeyError, TypeError, ImportError, OSError, RuntimeError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status. `RLKIT_TRACEBACK=1` shows tracebacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # A pipe on Windows cannot take the help's λ.
     command, *rest = list(sys.argv[1:] if argv is None else argv) or [""]
     if command in ("-h", "--help", "--version"):
         print(f"rlkit {__version__}" if command == "--version" else _USAGE)

@@ -12,10 +12,10 @@ from rlkit.training.scores import score
 
 def run(arguments: list[str]) -> None:
     """Parse the flags and evaluate."""
-    tyro.cli(_evaluate, args=arguments, prog="rlkit eval")
+    tyro.cli(_eval, args=arguments, prog="rlkit eval")
 
 
-def _evaluate(
+def _eval(
     folder: Path,
     /,
     episodes: int | None = None,

@@ -101,7 +101,10 @@ def out_of_range(path: Path, spec: Spec, action: Tensor | None = None) -> ValueE
         message += f": it holds {value.item():g}"
         if not value.isfinite():
             return ValueError(f"{message}. The policy's weights or inputs are not finite.")
-    hint = " Squash it in the policy, or add the ClipAction transform."
+    hint = (
+        " That is after any transforms, such as RescaleAction. Squash it in the policy, or add "
+        "the ClipAction transform."
+    )
     return ValueError(f"{message}.{hint if isinstance(spec, Bounded) else ''}")
 
 

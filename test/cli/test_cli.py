@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import shutil
 import subprocess
@@ -125,3 +126,10 @@ def test_a_damaged_run_is_explained(run, edit, message, capsys, tmp_path):
 def test_help_shows_the_defaults_that_are_tuned_for_the_env(capsys):
     assert main(["train", "ppo", "CartPole-v1", "--help"]) == 0
     assert "0.98" in capsys.readouterr().out
+
+
+def test_help_fits_a_pipe_that_has_no_greek_letters(monkeypatch):
+    pipe = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", pipe)
+    assert main(["train", "ppo", "CartPole-v1", "--help"]) == 0
+    assert b"GAE's ?" in pipe.buffer.getvalue()

@@ -242,7 +242,8 @@ def test_an_empty_buffer_cannot_be_sampled(storage, sampler):
     ("build", "error", "message"),
     [
         (lambda: ListStorage(0), ValueError, "max_size"),
-        (lambda: LazyTensorStorage(1e6), TypeError, "max_size"),
+        (lambda: LazyTensorStorage(0.5), ValueError, "max_size"),
+        (lambda: LazyTensorStorage(True), ValueError, "max_size"),
         (lambda: PrioritizedSampler(alpha=-1), ValueError, "alpha"),
         (lambda: PrioritizedSampler(beta=float("nan")), ValueError, "beta"),
         (lambda: ReplayBuffer(100), TypeError, "storage"),
@@ -377,3 +378,9 @@ def test_a_plain_buffer_does_not_import_numba():
         "b.extend(torch.ones(2)); b.sample(1); sys.exit('numba' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_sizes_may_be_written_as_floats(steps):
+    buffer = ReplayBuffer(LazyTensorStorage(1e3), batch_size=4.0)
+    buffer.extend(steps([7]))
+    assert buffer.sample()["id"].tolist() == [7] * 4

@@ -1,12 +1,14 @@
 import signal
 from types import SimpleNamespace
 
+import pytest
 from gymnasium.envs.classic_control import PendulumEnv
 
 from rlkit.recipes import sac
 from rlkit.training import Learner, profiling
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="Windows has no timer signal")
 def test_time_is_charged_to_the_part_that_spends_it(tmp_path, monkeypatch):
     """The profile's clock moves only in the simulator and the update, which then ask for a look."""
     now = [0.0]

@@ -11,7 +11,8 @@ def as_gymnasium(env: EnvBase) -> Any:
     """`env` as a `gymnasium.Env`, or a batch as a `VectorEnv` that resets in the same step.
 
     Observations are a `Dict` unless `"observation"` is the only one, and likewise actions. The
-    env must have a single reward. A cost goes into `info`. Closing the result closes `env`.
+    env must have a single reward. A cost goes into `info`. It renders if the simulator has a
+    `render_mode`. Closing the result closes `env`.
 
     >>> from rlkit.envs import CartPoleEnv
     >>> gym_env = as_gymnasium(CartPoleEnv())

@@ -60,6 +60,28 @@ class _Translator:
             return {}
         return {"cost": outcome[COST].squeeze(-1).numpy(force=True)[()]}
 
+    def rendering(self) -> tuple[str | None, dict[str, Any]]:
+        """The `render_mode` of what is inside the env, if it has one, and the metadata for it."""
+        mode, metadata = (self._setting(name) for name in ("render_mode", "metadata"))
+        rate = {"render_fps": metadata["render_fps"]} if "render_fps" in (metadata or ()) else {}
+        return mode, {"render_modes": [mode], **rate} if mode else {"render_modes": []}
+
+    def _setting(self, name: str) -> Any:
+        try:
+            found = self.env._lookup(name)
+            return found()[0] if callable(found) else found  # A container asks its members.
+        except AttributeError:
+            return None
+
+    def render(self, mode: str | None) -> Any:
+        """What the simulator renders."""
+        if mode is None:
+            raise ValueError(
+                'The env has no render_mode. Make it as in GymEnv(id, render_mode="rgb_array"), or '
+                "give your own env that attribute and a method render()."
+            )
+        return self.env._lookup("render")()
+
 
 def _codec(name: str, specs: Composite) -> Codec:
     root = (name,) if list(specs) == [name] else ()
@@ -73,6 +95,7 @@ class GymView(gymnasium.Env[Any, Any]):
         self.rlkit_env, self._translator = env, _Translator(env)
         self.observation_space = self._translator.observation.space
         self.action_space = self._translator.action.space
+        self.render_mode, self.metadata = self._translator.rendering()
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -87,6 +110,9 @@ class GymView(gymnasium.Env[Any, Any]):
         info = translator.info(outcome)
         return translator.observe(outcome), float(reward), bool(terminated), bool(truncated), info
 
+    def render(self) -> Any:
+        return self._translator.render(self.render_mode)
+
     def close(self) -> None:
         self.rlkit_env.close()
 
@@ -97,7 +123,8 @@ class VectorView(VectorEnv[Any, Any, Any]):
     def __init__(self, env: EnvBase) -> None:
         self.rlkit_env, self._translator = env, _Translator(env)
         self.num_envs = env.batch_size[0]
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.render_mode, self.metadata = self._translator.rendering()
+        self.metadata["autoreset_mode"] = AutoresetMode.SAME_STEP
         self.single_observation_space = self._translator.observation.space
         self.single_action_space = self._translator.action.space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
@@ -124,6 +151,9 @@ class VectorView(VectorEnv[Any, Any, Any]):
             info |= {"_final_obs": done, "_final_info": done}
         reward, terminated, truncated = translator.results(outcome)
         return translator.observe(flatten(root)), reward, terminated, truncated, info
+
+    def render(self) -> tuple[Any, ...]:
+        return tuple(self._translator.render(self.render_mode))
 
     def close_extras(self, **options: Any) -> None:
         self.rlkit_env.close()

@@ -13,9 +13,11 @@ from rlkit.envs import (
     PendulumEnv,
     Rename,
     RescaleAction,
+    SerialEnv,
     StepCounter,
     TransformedEnv,
     as_gymnasium,
+    spawn_seeds,
 )
 from rlkit.specs import Bounded, Categorical, Composite, OneHot
 
@@ -133,3 +135,22 @@ def test_stable_baselines_learns_on_it():
     sb3 = pytest.importorskip("stable_baselines3")
     model = sb3.PPO("MlpPolicy", as_gymnasium(CartPoleEnv()), n_steps=512, seed=4).learn(8192)
     assert np.mean([episode["r"] for episode in model.ep_info_buffer][-10:]) > 80  # Random: 22.
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_frames_come_from_the_simulator_under_transforms_and_batches(batched):
+    def make():
+        return GymEnv("CartPole-v1", render_mode="rgb_array")
+
+    view = as_gymnasium(TransformedEnv(SerialEnv(2, make) if batched else make(), StepCounter()))
+    view.reset(seed=0)
+    assert (view.render_mode, view.metadata["render_fps"]) == ("rgb_array", 50)
+    plain = gymnasium.make("CartPole-v1", render_mode="rgb_array")
+    plain.reset(seed=spawn_seeds(0, 2)[1] if batched else 0)
+    assert np.array_equal(view.render()[1] if batched else view.render(), plain.render())
+
+
+@pytest.mark.parametrize("make", [CartPoleEnv, lambda: SerialEnv(2, CartPoleEnv)])
+def test_an_env_without_a_render_mode_says_how_to_get_one(make):
+    with pytest.raises(ValueError, match='render_mode="rgb_array"'):
+        as_gymnasium(make()).render()

@@ -117,7 +117,7 @@ def test_actions_are_rescaled_exactly_at_the_ends_and_clipped_on_request():
     assert received(env, torch.zeros(3)).equal(spec.low)
     assert received(env, torch.full((3,), 10.0)).equal(spec.high)
     assert received(env, torch.full((3,), 5.0)).tolist() == pytest.approx([0.4, 498.5, 5])
-    with pytest.raises(ValueError, match="outside"):
+    with pytest.raises(ValueError, match=r"holds 0\.76\. That is after .*RescaleAction"):
         received(env, torch.full((3,), 11.0))
     clipped = TransformedEnv(env, ClipAction())
     td = clipped.step(clipped.reset().set("action", torch.full((3,), 11.0)))
