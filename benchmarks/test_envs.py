@@ -101,7 +101,8 @@ def test_step_mdp(benchmark, envs, group, option, device):
     after = entries("observation", "reward", *flags)
     td = entries("observation", "action", "other").set("next", after)
     keys = {"action_keys": key("action"), "reward_keys": key("reward")}
-    keys = {**keys, "done_keys": list(map(key, flags))} if group else {}
+    keys["done_keys"] = list(map(key, flags))  # TorchRL's default is "done" alone.
+    keys = keys if group or option == "drop_done" else {}
     benchmark.group = f"step_mdp, {'nested' if group else 'flat'}, {option}"
     root = benchmark(envs.step_mdp, td, **keys, **STEP_OPTIONS[option])
     kept = {"observation", "other", *flags}

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.util
-import inspect
 import os
 import platform
 import shutil
@@ -29,6 +28,7 @@ _OPTIONS = {
     "emulate_precision_casts": True,  # Round as eager code does under autocast.
 }
 _CPU_OPTIONS = {**_OPTIONS, "cpp_wrapper": True}
+_CPU_PASS = {"_pre_fusion_custom_pass": rewrites.redirect_matmuls}
 
 
 def chosen() -> str:
@@ -80,7 +80,7 @@ def _compile(trace: Trace, on_cpu: bool, library: Path) -> Code:
         fx.GraphModule({}, graph),
         examples,
         inner_compile=compile_inner,
-        config_patches=dict(_CPU_OPTIONS if on_cpu else _OPTIONS),
+        config_patches=_CPU_OPTIONS | _CPU_PASS if on_cpu else dict(_OPTIONS),
         decompositions=rewrites.table() if on_cpu else None,
     )
     # Where torch's Python wrappers have nothing to add to the C++ entry point, go around them.
@@ -133,14 +133,9 @@ def _library_path(trace: Trace) -> Path:
     torch_build = torch.__version__, torch.version.git_version, torch.__file__
     modes = torch.get_num_threads(), torch.get_default_dtype()
     modes += (torch.are_deterministic_algorithms_enabled(),)  # type: ignore[assignment]
-    compiler = _CPU_OPTIONS, _rewrites()
+    compiler = _CPU_OPTIONS, rewrites.version()
     key = trace.fingerprint(), compiler, settings, torch_build, modes, sys.version, _processor()
     return Path(folder, "rlkit", hashlib.sha256(repr(key).encode()).hexdigest() + ".so")
-
-
-@cache
-def _rewrites() -> str:
-    return inspect.getsource(rewrites)
 
 
 @cache

@@ -1,9 +1,13 @@
-"""A float32 tanh that Inductor turns into quicker CPU code.
+"""Quicker CPU code than Inductor's own for small networks: a float32 tanh, and matrix products.
 
 In a small network the libraries' tanh costs as much as the matrix product before it.
 """
 
+import inspect
+import sys
 from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import torch
@@ -14,6 +18,25 @@ from torch import Tensor
 _P = (1.0, 0.133826852, 0.0034974555, 2.06357872e-05, 1.33842413e-08)
 _Q = (1.0, 0.467160076, 0.0258843526, 0.000328851398, 7.79022912e-07)
 _FLAT = 9.02
+
+
+@cache
+def version() -> str:
+    """A text that changes whenever a rewrite does."""
+    return inspect.getsource(sys.modules[__name__]) + _matmul_header()
+
+
+def _matmul_header() -> str:
+    return files(__package__).joinpath("matmul.h").read_text("utf-8")
+
+
+def redirect_matmuls(nodes: list[Any]) -> list[Any]:
+    """A pass over Inductor's schedule that leaves it alone, and puts `matmul.h` atop the C++."""
+    from torch._inductor.virtualized import V
+
+    if torch.get_num_threads() == 1 and any(node.is_extern() for node in nodes):
+        V.graph.wrapper_code.header.splice(_matmul_header())
+    return nodes
 
 
 def table() -> dict[Any, Callable[..., Any]]:

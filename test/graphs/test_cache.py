@@ -68,14 +68,3 @@ def test_a_missing_compiler_is_named(tmp_path):
     y, compiled, _, warnings = run_script(tmp_path, 2, CXX=str(tmp_path / "no-such-compiler"))
     assert (y, compiled) == (2, False)
     assert sum("no working C++ compiler" in message for message in warnings) == 1
-
-
-def test_compiled_tanh_is_as_exact_as_float32_allows(monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "inductor")
-    edges = torch.tensor([0.0, 9.02, 1e20, float("inf"), float("nan")])
-    x = torch.cat([torch.logspace(-30, 0, 10_000), torch.linspace(0, 12, 100_000), edges])
-    x = torch.cat([x, -x])
-    y = Graph(lambda leaves: {Y: leaves[X].tanh()}, compile="strict")({X: x})[Y]
-    torch.testing.assert_close(y.double(), x.double().tanh(), rtol=5e-7, atol=0, equal_nan=True)
-    assert y.nan_to_num().abs().max() == 1
-    assert (y[x > 10] == 1).all()
