@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BASE ?= main
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow lint bench bench-peers bench-commits notebooks tutorials
+.PHONY: demo test test-slow test-wheel lint docs api wheel bench bench-peers bench-commits notebooks tutorials
 
 demo: .venv/.core  ## Train PPO on CartPole
 	$(BIN)/rlkit train ppo CartPole-v1 --backend gymnasium --out $(DEMO_OUT)
@@ -14,6 +14,18 @@ test: .venv/.dev  ## The quick tests, with coverage
 
 test-slow: .venv/.dev  ## Learning runs and other long tests
 	$(BIN)/pytest -m slow
+
+test-wheel: .venv/.dev  ## Install the wheel and a git URL afresh, and use them outside the checkout
+	$(BIN)/pytest -m release test/test_release.py $(ARGS)
+
+wheel: .venv/.dev  ## Build the source archive, and the wheel from it, in dist/
+	$(BIN)/python -m build
+
+api: .venv/.dev  ## Accept the public API as it is now
+	$(BIN)/python test/test_public_api.py
+
+docs: .venv/.dev  ## The manual and the API reference, in build/site
+	$(BIN)/mkdocs build
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -44,5 +56,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,envpool,marl,mujoco,offline,onnx,peers,tensorboard,video,wandb]'
+	$(INSTALL) --editable '.[dev,docs,envpool,marl,mujoco,offline,onnx,peers,tensorboard,video,wandb]'
 	touch $@ .venv/.core
