@@ -1,0 +1,71 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: tests-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  checks:
+    name: Linux, pinned torch, with lint
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: bash .ci/run
+
+  others:
+    name: ${{ matrix.os }}, ${{ matrix.torch || 'pinned torch' }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {os: ubuntu-latest, torch: "torch==2.11.*"}
+          - {os: ubuntu-latest, torch: torch}
+          - {os: macos-latest, torch: ""}
+          - {os: windows-latest, torch: ""}
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - name: Let go of the pin on torch
+        if: matrix.torch
+        run: sed -i '/^torch==/d' constraints.txt
+      # Tests that need EnvPool or a peer skip without it.
+      - name: Install
+        env:
+          TORCH: ${{ matrix.torch || 'torch' }}
+        run: >-
+          python -m pip install --constraint constraints.txt "$TORCH"
+          --editable '.[dev,marl,mujoco,offline,onnx,tensorboard,video,wandb]'
+      - name: Install EnvPool
+        if: runner.os == 'Linux'
+        run: python -m pip install --constraint constraints.txt envpool
+      # Inductor needs MSVC on the path.
+      - uses: ilammy/msvc-dev-cmd@v1
+        if: runner.os == 'Windows'
+      - run: python -m pytest --numprocesses 2 --dist loadfile
