@@ -5,6 +5,14 @@ import numpy as np
 from numpy import ndarray
 
 
+@numba.njit(inline="always")
+def _select(condition: bool, yes: float, no: float) -> float:  # pragma: no cover
+    """A choice made of bit masks. Episodes end at random, so a branch would be mispredicted."""
+    mask = -np.int64(condition)
+    bits = np.float64(yes).view(np.int64) & mask | np.float64(no).view(np.int64) & ~mask
+    return np.int64(bits).view(np.float64)
+
+
 @numba.njit(cache=True, nogil=True, fastmath={"contract"})
 def scan(
     out: ndarray,
@@ -29,9 +37,8 @@ def scan(
             for back in range(steps):
                 at = np.uint64(((o + 1) * steps - 1 - back) * inner + i)
                 discount, ahead = gamma[at * gamma_stride], bootstrap[at]
-                if done[at] | terminated[at] | (back == 0):
-                    carry = gain[at] + (0.0 if terminated[at] else discount * ahead)
-                else:
-                    decay = discount * trace[at * trace_stride]
-                    carry = gain[at] + discount * keep * ahead + decay * carry
+                cut = done[at] | terminated[at] | (back == 0)
+                alone = _select(terminated[at], 0.0, discount * ahead * _select(cut, 1.0, keep))
+                alone += gain[at]
+                carry = _select(cut, alone, alone + discount * trace[at * trace_stride] * carry)
                 out[at] = carry
