@@ -1,8 +1,12 @@
 """A worker's life: make one object, call its methods on request, and close it."""
 
 import faulthandler
+import os
 import random
+import select
 import socket
+import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +22,7 @@ from rlkit._workers.supervisor import outlive_sigterm
 # The subjects of messages that are not the name of a method.
 START, SHARE, RESULT, ERROR = "<start>", "<share>", "<result>", "<error>"
 NOWHERE = -1
+_AWAKE = 3e-4  # Seconds. A worker whose last request came this soon expects the next as soon.
 
 Note = Callable[[int], None]
 """Tells the parent which item a worker is busy with, in case it dies or hangs there."""
@@ -36,11 +41,29 @@ def serve(connection: socket.socket, inherited: tuple[Builder, Classes] | None =
     worker = _Worker(Channel(connection), inherited)
     try:
         with suppress(EOFError, ConnectionError):
+            in_a_loop = False
             while True:
-                worker.answer(*worker.channel.receive())
+                idle_since = time.perf_counter()
+                if in_a_loop:
+                    _stay_awake(connection, idle_since + _AWAKE)
+                request = worker.channel.receive()
+                in_a_loop = time.perf_counter() < idle_since + _AWAKE
+                worker.answer(*request)
     finally:
         if worker.target is not None:
             worker.target.close()
+
+
+def _stay_awake(connection: socket.socket, until: float) -> None:
+    """Wait for a request without sleeping, but give way to any other work on this core.
+
+    A core that has gone idle is slow to wake, and a virtual one is slower.
+    """
+    if sys.platform == "linux":
+        poll = select.poll()
+        poll.register(connection, select.POLLIN)
+        while not poll.poll(0) and time.perf_counter() < until:
+            os.sched_yield()
 
 
 def seed_globals(sequence: np.random.SeedSequence) -> None:
