@@ -38,7 +38,7 @@ class RunningMoments(nn.Module):
     def update(self, samples: Tensor, mask: Tensor | None = None) -> None:
         """Add `[*batch, *shape]` samples, but none that is non-finite or off in `mask[*batch]`."""
         if _readable(samples):
-            _update(self.count, self.mean.numpy(), self.var.numpy(), samples.numpy(), mask)
+            _update(*self._arrays(), samples.numpy(), mask)
             return
         samples = samples.detach().reshape(-1, *self.mean.shape).double()
         keep = samples.isfinite().reshape(len(samples), -1).all(1)
@@ -66,9 +66,9 @@ class RunningMoments(nn.Module):
     ) -> Tensor:
         """`(value - mean) / sqrt(var + eps)` within `±limit`, after an `update` if `learn`."""
         if _readable(value):
-            array, mean, var = value.numpy(), self.mean.numpy(), self.var.numpy()
+            array, (count, mean, var) = value.numpy(), self._arrays()
             if learn:
-                _update(self.count, mean, var, array, mask)
+                _update(count, mean, var, array, mask)
             scaled = (array - mean if centre else array) / np.sqrt(var + eps)
             dtype = array.dtype if array.dtype.kind == "f" else np.float32
             return torch.from_numpy(
@@ -81,6 +81,11 @@ class RunningMoments(nn.Module):
         ).sqrt()
         kind = value.dtype if value.is_floating_point() else torch.float32
         return result.clamp(-limit, limit).to(kind)
+
+    def _arrays(self) -> list[Any]:
+        """Views of the count, the mean and the variance. A module's attributes are slow to find."""
+        buffers: Any = self._buffers
+        return [buffers["count"].numpy(), buffers["mean"].numpy(), buffers["var"].numpy()]
 
 
 class MomentSync:
@@ -156,15 +161,15 @@ def _readable(value: Tensor) -> bool:
     return plain and not is_tracing()
 
 
-def _update(count: Tensor, mean: Any, var: Any, samples: Any, mask: Tensor | None) -> None:
+def _update(count: Any, mean: Any, var: Any, samples: Any, mask: Tensor | None) -> None:
     if mask is not None or 0 in np.isfinite(samples).tobytes():
         samples = samples.reshape(-1, *mean.shape)
         keep = np.isfinite(samples).reshape(len(samples), -1).all(1)
         samples = samples[keep if mask is None else keep & mask.numpy().reshape(-1)]
     if not samples.size:
         return
-    added, total = samples.size // mean.size, count.numpy()
-    total[()] = new_total = total.item() + added
+    added = samples.size // mean.size
+    count[()] = new_total = count.item() + added
     if samples.ndim == mean.ndim:
         _merge(mean, var, samples, 0.0, added / new_total)
     else:

@@ -119,7 +119,8 @@ def train(config: Config) -> dict[str, Any]:
             if config.anneal_clip:
                 loss.clip_epsilon.fill_(config.clip_epsilon * run.remaining)
             for _ in range(rounds):
-                passes = minibatches(gae(batch), size, epochs, seq_len=seq_len)
+                rows = gae(batch).exclude("next", "collector")  # The loss reads neither.
+                passes = minibatches(rows, size, epochs, seq_len=seq_len)
                 for minibatch in pool_advantages(loss, passes):
                     run.log(learner.step(minibatch))
         return run.finish()

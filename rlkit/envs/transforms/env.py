@@ -59,9 +59,11 @@ class TransformedEnv(EnvBase):
     def _restart(self, mask: Tensor | None) -> Leaves:
         td = self._inner._build(self._inner._restart(mask))
         rows = self._all_rows() if mask is None else mask
+        if mask is not None and mask.numel() == 1 and not self._is_native() and mask:
+            mask = None  # There is no other row to keep.
         for member, inside, outside in self._links:
             if is_builtin(member.on_reset):
-                td = member._reset_rows(td, rows)
+                td = member.on_reset(td, rows) if mask is None else member._reset_rows(td, rows)
                 continue
             result = member._reset_rows(self._grouped(flatten(td), inside), rows)
             who = f"{type(member).__name__}.on_reset"
