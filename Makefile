@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BASE ?= main
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow test-wheel lint docs api wheel bench bench-peers bench-commits notebooks tutorials
+.PHONY: demo test test-slow test-wheel lint docs api wheel bench bench-check bench-peers bench-commits notebooks tutorials
 
 demo: .venv/.core  ## Train PPO on CartPole
 	$(BIN)/rlkit train ppo CartPole-v1 --backend gymnasium --out $(DEMO_OUT)
@@ -41,6 +41,9 @@ tutorials: .venv/.dev  ## Execute the notebooks from the built wheel, in a fresh
 
 bench: .venv/.dev  ## Every benchmark. Run nothing else meanwhile
 	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
+
+bench-check: .venv/.dev  ## Every benchmark once, tiny and untimed
+	$(BIN)/pytest benchmarks --tiny -m '' --numprocesses 2 --dist worksteal --quiet
 
 bench-peers: .venv/.dev  ## One table of ratios
 	$(BIN)/python -m benchmarks.harness.peers $(ARGS)
