@@ -14,6 +14,7 @@ from rlkit._tracing import is_tracing
 from rlkit.modules import Distribution, Normal, StochasticActor, TanhNormal
 from rlkit.modules._samples import widened
 from rlkit.modules.exploration import Exploration
+from rlkit.objectives._rows import Rows
 
 
 def scratch(td: TensorDictBase, named: bool = True) -> TensorDict:
@@ -31,12 +32,13 @@ def scratch(td: TensorDictBase, named: bool = True) -> TensorDict:
     return unchecked(content, td.batch_size, td.device, names)
 
 
-def next_inputs(module: nn.Module, batch: TensorDictBase) -> TensorDict:
+def next_inputs(module: nn.Module, rows: Rows) -> TensorDict:
     """A scratch copy of "next" to call `module` on, with its own recurrent state if it has one."""
+    batch = rows.batch
     stages = list(flat_stages(module))
     while stages and not any(key[0] == "next" for key in out_keys(stages[-1])):
         stages.pop()
-    if stages and not _keeps_stored_state(stages, batch):
+    if stages and not _keeps_stored_state(stages, rows):
         batch = scratch(batch)
         for stage in stages:
             batch = stage(batch)
@@ -44,10 +46,11 @@ def next_inputs(module: nn.Module, batch: TensorDictBase) -> TensorDict:
     return scratch(after, named=False)
 
 
-def _keeps_stored_state(stages: list[Any], batch: TensorDictBase) -> bool:
+def _keeps_stored_state(stages: list[Any], rows: Rows) -> bool:
     """Whether "next" may lie several steps ahead, and holds the state that has seen them all."""
     states = [key for stage in stages for key in out_keys(stage) if key[0] == "next"]
-    return all(batch.get(key, None) is not None for key in [("next", "discount"), *states])
+    discount = ("next", *rows.owner.key("discount"))
+    return all(rows.batch.get(key, None) is not None for key in [discount, *states])
 
 
 def out_keys(module: Any) -> list[Path]:

@@ -63,7 +63,7 @@ class Critics(nn.ModuleList):
             action = {rows.owner.key("action"): action}
         columns = []
         for critic, members in zip(self, self._stacked, strict=True):
-            inputs = next_inputs(critic, rows.batch) if at_next else scratch(rows.batch)
+            inputs = next_inputs(critic, rows) if at_next else scratch(rows.batch)
             for key, value in (action or {}).items():
                 inputs.set(key, value)
             if action and frozen:
@@ -86,7 +86,7 @@ class Critics(nn.ModuleList):
         """The values of all `n` discrete actions, as `[*rows, critics, n]`."""
         tables = []
         for critic, members in zip(self, self._stacked, strict=True):
-            inputs = next_inputs(critic, rows.batch) if at_next else scratch(rows.batch)
+            inputs = next_inputs(critic, rows) if at_next else scratch(rows.batch)
             key = value_key(critic, rows.owner.key("action_value"))
             table = action_scores(critic, inputs, key)
             if members:

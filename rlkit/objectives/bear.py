@@ -91,7 +91,7 @@ class BEARLoss(VAELoss):
     def forward(self, batch: TensorDictBase) -> TensorDict:
         rows = self._rows(batch)
         with torch.no_grad():
-            after = next_inputs(self.target_actor, batch)
+            after = next_inputs(self.target_actor, rows)
             policy = Policy(self.target_actor, after, len(rows.shape))
             actions = policy.sample(self.num_target_samples)[0]
             next_q = self.target_critics.score_each(rows, actions, at_next=True)

@@ -93,7 +93,7 @@ class CQLLoss(SACLoss):
         rows, alpha = self._rows(batch), self.alpha
         policy = self._policy(rows, scratch(batch))
         with torch.no_grad():
-            next_policy = self._policy(rows, next_inputs(self.actor, batch))
+            next_policy = self._policy(rows, next_inputs(self.actor, rows))
             action, log_prob = self._draw(rows, next_policy)
             next_q = self.target_critics.score(rows, action, at_next=True).amin(-1)
             soft_q = next_q if self.deterministic_backup else next_q - alpha * log_prob

@@ -70,10 +70,10 @@ class QLearningLoss(OffPolicyLoss):
     def _best_next(self, rows: Rows) -> Tensor:
         """The target's scores of the greedy action, which double DQN lets the online net pick."""
         target, online = self.target_value_network, self.value_network
-        after = next_inputs(target, rows.batch)  # An earlier stage may add the mask to it.
+        after = next_inputs(target, rows)  # An earlier stage may add the mask to it.
         judged = scores = self._scores(rows, target, after)
         if self.double_dqn:
-            judged = self._scores(rows, online, next_inputs(online, rows.batch))
+            judged = self._scores(rows, online, next_inputs(online, rows))
         values = self._expectation(judged)
         return self._select(scores, greedy(values, self._legal(after, values)))
 

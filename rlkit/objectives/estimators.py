@@ -50,8 +50,8 @@ class ValueEstimator(Keyed, Schedulable):
             )
         time_dim = batch.names.index("time") if "time" in batch.names else batch.ndim - 1
         reward = read(batch, ("next", *self.key("reward")))
-        value, next_value = self._values(batch, reward)
         names = [name for name in self.default_keys if name != "mask"]
+        value, next_value = self._values(Rows(self, batch, names), reward)
         rows = Rows(self, batch, names, like=(value, reward))
         done = rows.flag("done")
         if rows.valid is not None and self._needs_time:
@@ -73,11 +73,11 @@ class ValueEstimator(Keyed, Schedulable):
         batch.set(self.key("value_target"), rows.clean(target))
         return batch if self.value_network is None else batch.set(self.key("value"), value)
 
-    def _values(self, batch: TensorDictBase, reward: Tensor) -> tuple[Tensor, Tensor]:
-        critic, key = self.value_network, self.key("value")
+    def _values(self, rows: Rows, reward: Tensor) -> tuple[Tensor, Tensor]:
+        batch, critic, key = rows.batch, self.value_network, self.key("value")
         if critic is not None:
             value = evaluate(critic, scratch(batch), key)
-            return value, evaluate(critic, next_inputs(critic, batch), key)
+            return value, evaluate(critic, next_inputs(critic, rows), key)
         if batch.get(key, None) is None and batch.get(("next", *key), None) is None:
             return torch.zeros_like(reward), torch.zeros_like(reward)
         return read(batch, key), read(batch, ("next", *key))

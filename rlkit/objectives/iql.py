@@ -57,7 +57,7 @@ class IQLLoss(OffPolicyLoss):
     def forward(self, batch: TensorDictBase) -> TensorDict:
         rows, key = self._rows(batch), self.key("action")
         with torch.no_grad():
-            next_value = self._value(rows, next_inputs(self.value_network, batch))
+            next_value = self._value(rows, next_inputs(self.value_network, rows))
             target = self._td_target(rows, next_value)
             q = self.target_critics.score(rows).amin(-1)
         loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)

@@ -60,7 +60,7 @@ class PLASLoss(VAELoss, DeterministicLoss):
             return outputs(**self._vae_terms(rows))
 
         with torch.no_grad():
-            action = self._decoded(next_inputs(self.target_actor, batch), target=True)
+            action = self._decoded(next_inputs(self.target_actor, rows), target=True)
             next_q = self.target_critics.score(rows, action, at_next=True)
             target = self._td_target(rows, self._mixed(next_q))
         loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)

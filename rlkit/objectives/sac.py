@@ -110,7 +110,7 @@ class SACLoss(SoftLoss):
     def forward(self, batch: TensorDictBase) -> TensorDict:
         rows, alpha = self._rows(batch), self.alpha
         with torch.no_grad():
-            action, log_prob = self._draw(rows, self._policy(rows, next_inputs(self.actor, batch)))
+            action, log_prob = self._draw(rows, self._policy(rows, next_inputs(self.actor, rows)))
             next_q = self._target_q(self.target_critics.score(rows, action, at_next=True))
             target = self._td_target(rows, next_q - alpha * log_prob)
         loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)
@@ -255,7 +255,7 @@ class DiscreteSACLoss(SoftLoss):
         log_pi = self._log_probs(rows, scratch(batch))
         n = log_pi.shape[-1]
         with torch.no_grad():
-            next_log_pi = self._log_probs(rows, next_inputs(self.actor, batch))
+            next_log_pi = self._log_probs(rows, next_inputs(self.actor, rows))
             next_q = self.target_critics.tabulate(rows, n, at_next=True).amin(-2)
             next_value = (next_log_pi.exp() * (next_q - alpha * next_log_pi)).sum(-1)
             target = self._td_target(rows, next_value)

@@ -53,7 +53,7 @@ class DeterministicLoss(OffPolicyLoss):
         return deterministic_action(actor, inputs, self._actor_writes)
 
     def _next_action(self, rows: Rows) -> Tensor:
-        return self._act(self.target_actor, next_inputs(self.target_actor, rows.batch))
+        return self._act(self.target_actor, next_inputs(self.target_actor, rows))
 
     def _actor_loss(self, rows: Rows) -> Tensor:
         return -rows.mean(self._judge(rows, self._act(self.actor, scratch(rows.batch))))

@@ -71,8 +71,8 @@ def test_drifting_noise_is_carried_within_episodes_only(env, collect):
     assert_close(batch["action_noise"], carried)
 
 
-@pytest.mark.parametrize("slice_len", [None, 2])
-def test_an_n_step_target_remembers_the_steps_that_it_skips(env, slice_len):
+@pytest.mark.parametrize(("slice_len", "key"), [(None, "discount"), (2, "discount"), (2, "shrink")])
+def test_an_n_step_target_remembers_the_steps_that_it_skips(env, slice_len, key):
     memory = GRUModule(3, 8)
     actor = TensorDictSequential(memory, Actor(MLP(8, 1), env.action_spec, in_keys=["features"]))
     head = ValueOperator(MLP(9, 1), in_keys=["features", "action"])
@@ -81,7 +81,9 @@ def test_an_n_step_target_remembers_the_steps_that_it_skips(env, slice_len):
     buffer = ReplayBuffer(LazyTensorStorage(10), sampler, 16, n_step=3, gamma=0.5)
     buffer.extend(batch)
     sample, q = buffer.sample(), batch["state_action_value"].squeeze(-1)
-    errors = DDPGLoss(actor, TensorDictSequential(memory, head))(sample)["td_error"]
+    sample["next", key] = sample.pop(("next", "discount"))
+    loss = DDPGLoss(actor, TensorDictSequential(memory, head)).set_keys(discount=key)
+    errors = loss(sample)["td_error"]
     rewards = batch["next", "reward"][:, :3, 0] @ torch.tensor([1.0, 0.5, 0.25])
     first = sample["is_init"].squeeze(-1)
     envs = (sample["observation"][first] == batch["observation"][1, 0]).all(-1).long()
