@@ -57,6 +57,14 @@ class Config(OffPolicyConfig):
     num_quantiles: int = 10
     """The quantiles of QR-DQN."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.target_period and self.tau != OffPolicyConfig.tau:
+            raise ValueError(
+                f"tau={self.tau} would have no effect, as the target network is copied every "
+                f"target_period={self.target_period} updates. Set target_period to None."
+            )
+
 
 _TUNED: dict[str, dict[str, Any]] = {
     # Long targets show the slow drift off the track, which short ones barely punish.

@@ -98,6 +98,12 @@ class OnlineConfig(RunConfig):
     def make_training_env(self) -> EnvBase:
         """The seeded env, with its transforms."""
         raw = self.make_env(self.num_envs, training=True)
+        if ("reward",) not in raw.specs.reward.leaves():
+            raw.close()
+            raise ValueError(
+                f"{self.algorithm} trains one agent, but {self.env} rewards groups of them. "
+                "Use mappo."
+            )
         env = TransformedEnv(raw, *self.make_transforms(raw))
         env.set_seed(self.rank_seed)
         return env

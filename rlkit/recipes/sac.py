@@ -18,10 +18,11 @@ class Config(OffPolicyConfig):
 
     algorithm = "sac"
     data_parallel = True
+    may_be_zero = (*OffPolicyConfig.may_be_zero, "alpha_init")
     signed = ("target_entropy",)
 
     alpha_init: float = 1.0
-    """The first temperature."""
+    """The first temperature. A fixed one may be 0."""
     fixed_alpha: bool = False
     """Keep the temperature as it is, and ignore the entropy target."""
     target_entropy: float | None = None

@@ -78,7 +78,7 @@ CASES = [
     ("ddpg", PENDULUM, {"noise": "ou"}, "DDPGLoss"),
     ("td3", PENDULUM, {"prioritized": True, "backend": "gymnasium"}, "TD3Loss"),
     ("sac", PENDULUM, {"target_entropy": -0.5, "observe": (0, 1)}, "SACLoss"),
-    ("sac", CARTPOLE, {"fixed_alpha": True}, "DiscreteSACLoss"),
+    ("sac", CARTPOLE, {"fixed_alpha": True, "alpha_init": 0.0}, "DiscreteSACLoss"),
     ("redq", PENDULUM, {"num_critics": 3}, "REDQLoss"),
     ("a2c", PENDULUM, {}, "A2CLoss"),
     ("reinforce", CARTPOLE, {}, "ReinforceLoss"),
@@ -262,6 +262,9 @@ def test_images_may_have_their_channels_last_and_come_with_vectors():
         ("dqn", CARTPOLE, {"distribution": "c51", "v_min": 200.0}, "rising"),
         ("dqn", CARTPOLE, {"hidden_sizes": ()}, "hidden_sizes is empty"),
         ("dqn", PONG, {"channels": (2, 2, 2, 2)}, "one to three"),
+        ("dqn", CARTPOLE, {"tau": 0.1}, "Set target_period to None"),
+        ("sac", CARTPOLE, {"alpha_init": 0.0}, "or 0 with fixed_alpha"),
+        ("ppo", "Navigation-v0", {"backend": "native"}, "trains one agent.*Use mappo"),
         ("ppo", CARTPOLE, {"recurrent": "lstm", "seq_len": 3}, "seq_len=3 must divide"),
     ],
 )
