@@ -219,7 +219,7 @@ def test_atari_is_learned_from_bytes(tiny, updates, monkeypatch, algorithm, chan
     monkeypatch.setattr("rlkit.training.run.play", lambda *arguments: result)
     config = tiny(algorithm, PONG, frames=32, **changes)
     train(config)
-    frames = updates[-1]["batch"]["next", "observation"]
+    frames = updates[-1]["batch"]["observation"]
     assert (frames.dtype, frames.shape) == (torch.uint8, (8, 4, 84, 84))
     policy = load_policy(config.out)[0]
     assert any(isinstance(module, ConvNet) for module in policy.modules())
