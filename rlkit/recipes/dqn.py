@@ -1,7 +1,7 @@
 """Deep Q-learning, with C51 and QR-DQN: `rlkit train dqn ENV`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -22,6 +22,7 @@ class Config(OffPolicyConfig):
     action_kinds = ("discrete",)
     may_be_zero = (*OffPolicyConfig.may_be_zero, "eps_end")
     signed = ("v_min", "v_max")
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}  # The family's are for continuous actions.
 
     frames: int = 100_000
     num_envs: int = 8
