@@ -73,3 +73,12 @@ def test_halfcheetah_runs_fast_and_scores_the_same_in_a_new_process(tmp_path):
     last = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]
     noise = summary["eval_return_std"] * (2 / summary["eval_episodes"]) ** 0.5
     assert float(last) == pytest.approx(summary["eval_return"], abs=3 * noise)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "reach"), [("HalfCheetah-v5", 4000), ("Hopper-v5", 2000), ("Walker2d-v5", 2800)]
+)
+def test_the_mean_of_three_seeds_runs_well(env, reach, tmp_path):
+    configs = [ppo.defaults(env, seed=seed, out=str(tmp_path / str(seed))) for seed in range(3)]
+    assert sum(ppo.train(config)["eval_return"] for config in configs) / 3 >= reach
