@@ -41,6 +41,7 @@ plugins:
 
 nav:
   - index.md
+  - tutorials.md
   - Envs:
       - transitions.md
       - envs.md
