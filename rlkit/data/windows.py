@@ -3,13 +3,16 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Key, show, to_path, to_paths
 from rlkit._numbers import whole
-from rlkit._tensordicts import read
+from rlkit._tensordicts import build, flatten, groups_of, read
+from rlkit.data._columns import moved, tensors
+from rlkit.data._memory import Block
 from rlkit.data.buffer import ReplayBuffer
 from rlkit.data.samplers import SliceSampler
 from rlkit.data.storages import LazyTensorStorage, Storage
@@ -32,7 +35,8 @@ def label_episodes(
 
     "return_to_go" is the discounted sum of rewards, and "cost_to_go" that of costs, if there are
     any. With `cost_limits`, "constraint" is one-hot: it marks the first limit that the episode's
-    total cost keeps to, or else its last entry. Both keys lie under "next".
+    total cost keeps to, or else its last entry. Both keys lie under "next". Only the rewards,
+    costs, flags and episode ids are read, so the data may be larger than memory.
 
     Args:
         truncation: What follows a time limit. With "stop", as in the paper, nothing does, so if
@@ -91,15 +95,16 @@ class Windows:
     Its `state_dict` is its generator, so a checkpoint does not repeat the data.
 
     Args:
-        data: Episodes one after another, as `load_dataset` and `label_episodes` give them. All of
-            it is copied, so select the keys that the loss reads.
+        data: Episodes one after another, as `load_dataset` and `label_episodes` give them. It is
+            read in place, so it may be mapped from a disk and larger than memory. Every key is
+            drawn, so select those that the loss reads.
         slice_len: Steps in a window: `model.slice_len`.
         batch_size: Windows in a sample.
         pad: Let windows outlast their episode, as in `SliceSampler`. Without it, no window starts
             in an episode's last `slice_len - 1` steps.
         history: Add "history" to each step: this many earlier observations, `stride` steps apart,
             oldest first. Before an episode's start, they repeat its first.
-        storage: By default in memory. A `LazyMemmapStorage(len(data))` keeps the copy on disk.
+        storage: Copy the data into this, and draw from there: a GPU's memory, or a faster disk.
         seed: Of the generator. By default it is drawn from torch's global one.
         device: Where samples are delivered.
     """
@@ -119,31 +124,45 @@ class Windows:
         device: torch.device | str | None = None,
     ) -> None:
         ends, history = _ends(data), whole("history", history, 0)
-        storage = LazyTensorStorage(len(data)) if storage is None else storage
+        rows = data.copy().set(_END, ends)
+        self._groups, self._in_place = groups_of(rows), {}
+        if storage is None:
+            # The buffer only chooses the rows. It gets "mask" so that it can refuse a clash.
+            storage, held = LazyTensorStorage(len(data)), (_END, "mask")
+            columns = tensors(rows.exclude(*held), "Windows")
+            self._in_place = {path: Block(leaf.contiguous()) for path, leaf in columns.items()}
+            rows = rows.select(*held, strict=False)
         if storage.max_size < len(data):
             raise ValueError(f"The data has {len(data)} rows, but the storage {storage.max_size}.")
         sampler = SliceSampler(slice_len=slice_len, pad=pad)
         frames = whole("batch_size", batch_size) * sampler.slice_len
-        self.buffer = ReplayBuffer(storage, sampler, frames, seed=seed, device=device)
-        rows = data.copy().set(_END, ends)
+        self._buffer = ReplayBuffer(storage, sampler, frames, seed=seed)
+        self._buffer.extend(rows)
+        self._device = storage.device if device is None else torch.empty(0, device=device).device
+        self._back = whole("stride", stride) * np.arange(history, 0, -1)
         if history:
-            steps = torch.arange(len(data), device=ends.device).unsqueeze(-1)
-            back = whole("stride", stride) * torch.arange(history, 0, -1, device=ends.device)
-            earlier = (steps - back).maximum(_starts(ends).unsqueeze(-1))
-            rows["history"] = read(data, observation_key)[earlier]
-        self.buffer.extend(rows)
+            self._observations = Block(read(data, observation_key).contiguous())
+            self._starts = _starts(ends).numpy(force=True)
 
     def sample(self) -> TensorDict:
         """A batch of windows, each within one episode."""
-        return self.buffer.sample()
+        drawn = self._buffer.sample()
+        rows = drawn["index"].numpy(force=True)
+        leaves = {path: block.take(rows) for path, block in self._in_place.items()} | flatten(drawn)
+        if len(self._back):
+            earlier = np.maximum(rows[..., None] - self._back, self._starts[rows][..., None])
+            leaves["history",] = self._observations.take(earlier)
+        if self._device is not None:
+            leaves = moved(leaves, self._device)
+        return build(leaves, drawn.batch_size, self._groups, self._device, drawn.names)
 
     def state_dict(self) -> dict[str, Any]:
         """The state of the generator."""
-        return {"generator": self.buffer._rng.bit_generator.state}
+        return {"generator": self._buffer._rng.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
-        self.buffer._rng.bit_generator.state = state["generator"]
+        self._buffer._rng.bit_generator.state = state["generator"]
 
 
 def _column(data: TensorDictBase, key: Key) -> Tensor:

@@ -14,6 +14,8 @@ from rlkit.modules._labels import Labels, Query, Range
 from rlkit.modules.diffusion import GaussianDiffusion, Predict
 from rlkit.modules.inverse_dynamics import InverseModel
 
+_PIECE = 2**20  # Elements that are read at once.
+
 
 class DecisionDiffuser(nn.Module):
     """A denoiser of state sequences and an inverse model (Ajay et al., 2023), with their scales.
@@ -75,7 +77,8 @@ class DecisionDiffuser(nn.Module):
     def fit(self, data: TensorDictBase, observation: Key = "observation", **labels: Key) -> None:
         """Take the ranges of states and labels from labelled transitions. They are saved.
 
-        A label is read from the key of its name, unless a keyword gives another.
+        A label is read from the key of its name, unless a keyword gives another. The data is not
+        copied, so it may be mapped from a disk and larger than memory.
         """
 
         def column(key: Key, size: int) -> Tensor:
@@ -85,23 +88,28 @@ class DecisionDiffuser(nn.Module):
                     f"{show(key)} has shape {tuple(value.shape)}, but the model needs at least "
                     f"one row, and the shape {(*data.batch_size, size)}."
                 )
-            if not value.isfinite().all():
-                raise ValueError(f"{show(key)} holds NaN or infinity, so it has no range.")
             return value.reshape(-1, size)
+
+        def extremes(key: Key, size: int) -> Tensor:
+            rows = column(key, size)
+            found = torch.stack([rows.amin(0), rows.amax(0)])  # A NaN carries over to both.
+            if not found.isfinite().all():
+                raise ValueError(f"{show(key)} holds NaN or infinity, so it has no range.")
+            return found
 
         for name in labels:
             self.labels.index(name)
-        before = column(observation, self.state_dim).float()
-        after = column(("next", *to_path(observation)), self.state_dim).float()
-        columns = [column(labels.get(name, name), n) for name, n in self.labels.sizes.items()]
-        self.states.fit(before, after)
-        step = (after - before).square().mean(0).sqrt().to(self.change_scale)
+        keys = observation, ("next", *to_path(observation))
+        states = [extremes(key, self.state_dim).float() for key in keys]
+        values = [extremes(labels.get(name, name), n) for name, n in self.labels.sizes.items()]
+        self.states.fit(*states)
+        step = _typical_step(*(column(key, self.state_dim) for key in keys)).to(self.change_scale)
         step = 2 * step / (self.states.high - self.states.low)
         self.change_scale.copy_((self.stride * step).clamp_max(1).where(step > 0, 1.0))
         ranges: list[Any] = list(self.labels.ranges)
-        for scale, values in zip(ranges, columns, strict=True):
-            if values.dtype != torch.bool:
-                scale.fit(values.float())
+        for scale, value in zip(ranges, values, strict=True):
+            if value.dtype != torch.bool:
+                scale.fit(value.float())
 
     def scale_label(self, name: str, value: Tensor | float) -> Tensor:
         """A label's value as conditions give it: 0 is the data's lowest and 1 its highest."""
@@ -139,3 +147,12 @@ class DecisionDiffuser(nn.Module):
     def transition(self, state: Tensor, later: Tensor) -> tuple[Tensor, Tensor]:
         """The inverse model's inputs, from normalised states that are one row apart."""
         return state, (later - state) / self.change_scale
+
+
+def _typical_step(before: Tensor, after: Tensor) -> Tensor:
+    """The root mean square of each feature's change."""
+    rows = max(1, _PIECE // before.shape[1])
+    total = before.new_zeros(before.shape[1], dtype=torch.float64)
+    for first, second in zip(before.split(rows), after.split(rows), strict=True):
+        total += (second.float() - first.float()).square().sum(0)
+    return (total / len(before)).sqrt()

@@ -55,8 +55,22 @@ def test_an_unflagged_end_still_parts_episodes(key):
     assert not data["next", "done"].any()
 
 
-def test_padded_windows_hold_the_last_state_and_history_the_first(tmp_path):
-    storage = LazyMemmapStorage(6, scratch_dir=tmp_path)
+def test_windows_read_the_data_in_place_unless_given_a_storage():
+    data = episodes()
+    data["agents"] = TensorDict(x=torch.arange(12).reshape(6, 2), batch_size=[6, 2])
+    in_place = Windows(data, 2, 20, seed=0)
+    copied = Windows(data, 2, 20, seed=0, storage=LazyTensorStorage(6))
+    batch = in_place.sample()
+    assert (batch == copied.sample()).all()
+    assert (batch.names, batch["agents"].batch_size) == ([None, "time"], (20, 2, 2))
+    data["observation"].fill_(-1)
+    assert (in_place.sample()["observation"] == -1).all()
+    assert (copied.sample()["observation"] >= 0).all()
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_padded_windows_hold_the_last_state_and_history_the_first(tmp_path, copy):
+    storage = LazyMemmapStorage(6, scratch_dir=tmp_path) if copy else None
     batch = Windows(episodes(), 2, 200, pad=True, history=2, storage=storage).sample()
     assert batch.batch_size == (200, 2)
     parts = batch["history"][:, 0, :, 0], batch["next", "observation"][..., 0], batch["mask"]
@@ -89,6 +103,7 @@ def test_restored_windows_draw_the_same(tmp_path):
         (lambda: label_episodes(episodes(), cost_key="harm"), '"harm"'),
         (lambda: label_episodes(episodes().set(("next", "reward"), torch.ones(6))), r"\(6, 1\)"),
         (lambda: Windows(episodes(), 2, 1, storage=LazyTensorStorage(5)), "6 rows"),
+        (lambda: Windows(episodes().set("mask", torch.ones(6)), 2, 1, pad=True), "overwrite"),
         (lambda: Windows(episodes(), 4, 1).sample(), "pad=True"),
     ],
 )
