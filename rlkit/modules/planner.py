@@ -151,7 +151,7 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
             age, target = torch.zeros_like(age), plan[:, now + 1]
         else:
             plan, age = plan.where(align(due, plan), last), age.masked_fill(due, 0)
-            target = self._later(plan, age)[:, now + 1]
+            target = self._aim(plan, age)
 
         action = model.inverse(*model.transition(scaled[:, now], model.states(target)))
         if self.replan_every > 1:
@@ -177,6 +177,19 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
         known = torch.stack([rows.get(row, state) for row in range(model.horizon)], 1)
         flags = [torch.full_like(going, row in rows) for row in range(model.horizon)]
         return known, torch.stack(flags, 1)
+
+    def _aim(self, plan: Tensor, age: Tensor) -> Tensor:
+        """The planned state one stride from now. Past the plan's end, its last leg goes on.
+
+        Holding the last row would give the inverse model two states less than a stride apart.
+        """
+        model = self.model
+        ahead = age + (model.history + 1) * model.stride
+        row = (ahead // model.stride).clamp_max(model.horizon - 2)
+        index = row.reshape(-1, 1, 1).expand(-1, 1, model.state_dim)
+        before, after = plan.gather(1, index)[:, 0], plan.gather(1, index + 1)[:, 0]
+        share = (ahead - row * model.stride).to(plan.dtype) / model.stride
+        return before.lerp(after, share.unsqueeze(-1))
 
     def _later(self, plan: Tensor, steps: Tensor) -> Tensor:
         """`plan` after `steps[B]` env steps: straight between rows, and held at its end."""

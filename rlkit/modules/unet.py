@@ -20,6 +20,8 @@ class TemporalUNet(nn.Module):
     Each entry of `widths` after the first halves the rows, so the horizon must be a multiple of
     `2 ** (len(widths) - 1)`. The noise level, the context and the mean of the rows scale and shift
     every block. The net is told which rows are pinned, so it can plan with and without a goal.
+    With `octaves`, it also sees each feature's sine and cosine at that many doubling frequencies,
+    from which it learns the sharp edge of a constraint far sooner.
 
     >>> net = TemporalUNet(3, widths=(8, 16), context_dim=4)
     >>> states, pinned = torch.zeros(5, 6, 3), torch.zeros(5, 6, dtype=torch.bool)
@@ -35,8 +37,10 @@ class TemporalUNet(nn.Module):
         context_dim: int = 32,
         kernel_size: int = 5,
         blocks: int = 1,
+        octaves: int = 0,
     ) -> None:
         super().__init__()
+        self.octaves = whole("octaves", octaves, 0)
         self.state_dim = whole("state_dim", state_dim)
         self.context_dim = size = whole("context_dim", context_dim)
         widths, blocks = [whole("A width", width) for width in widths], whole("blocks", blocks)
@@ -50,7 +54,7 @@ class TemporalUNet(nn.Module):
 
         self.horizon_multiple = 2 ** (len(widths) - 1)
         self.mix = MLP(2 * _FREQUENCIES + 2 * self.state_dim + size, size, [4 * size, 2 * size])
-        self.enter = nn.Linear(self.state_dim + 1, widths[0])
+        self.enter = nn.Linear((1 + 2 * self.octaves) * self.state_dim + 1, widths[0])
         self.down, self.up = stages(), stages()
         self.merge = nn.ModuleList(nn.Linear(2 * a, b) for a, b in pairwise(widths))
         self.split = nn.ModuleList(nn.Linear(b, 2 * a) for a, b in pairwise(widths))
@@ -64,12 +68,16 @@ class TemporalUNet(nn.Module):
                 f"A U-Net of {len(self.down)} levels needs a horizon that is a multiple of "
                 f"{self.horizon_multiple}, but got {horizon}."
             )
-        octaves = torch.arange(_FREQUENCIES, dtype=states.dtype, device=states.device)
-        angles = level.unsqueeze(-1) * (0.75 * octaves).exp2()
+        indices = torch.arange(_FREQUENCIES, dtype=states.dtype, device=states.device)
+        angles = level.unsqueeze(-1) * (0.75 * indices).exp2()
         angles = torch.cat([angles, math.pi * states.mean(1)], -1)
         context = self.mix(angles.sin(), angles.cos(), context).unsqueeze(1)
 
-        x = self.enter(torch.cat([states, pinned.unsqueeze(-1).to(states.dtype)], -1))
+        rows = [states, pinned.unsqueeze(-1).to(states.dtype)]
+        if self.octaves:
+            phases = torch.cat([math.pi * 2**i * states for i in range(self.octaves)], -1)
+            rows += [phases.sin(), phases.cos()]
+        x = self.enter(torch.cat(rows, -1))
         skips = []
         for depth, stage in enumerate(self.down):
             if depth:

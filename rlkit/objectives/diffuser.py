@@ -14,13 +14,16 @@ from rlkit.modules import DecisionDiffuser
 from rlkit.objectives.base import LossModule, outputs
 from rlkit.objectives.targets import SoftUpdate
 
+_FOCUS_SHARE, _FOCUS_SPREAD = 0.9, 0.6
+
 
 class DecisionDiffuserLoss(LossModule):
     """Decision Diffuser (Ajay et al., 2023). Gives "loss_diffusion" and "loss_inverse".
 
     A batch is `[*windows, model.slice_len]` transitions, as `Windows` or a `SliceSampler` draws
     them. Labels and "history" are read from a window's first step, each label from the key of its
-    name. The inverse model never learns from padding.
+    name. The inverse model learns from every pair of states that are a stride apart, since a
+    planner that follows a plan asks it between rows too, but never from padding.
 
     Args:
         model: The model to train. `ema_model` is its frozen copy, which an `EMAUpdate` moves.
@@ -30,6 +33,8 @@ class DecisionDiffuserLoss(LossModule):
         pins: For later rows, how often each is pinned, as in `{-1: 0.5}` for an optional goal.
         padding: For windows that outlast their episode: "hold" learns that the last state repeats,
             which is how a plan can end, and "ignore" gives those rows no weight.
+        focus: Draw nine in ten noise levels log-normally around this share of the chain. By
+            default they are uniform, and most are then too noisy to show a constraint's edge.
     """
 
     default_keys: ClassVar[dict[str, Key]] = {
@@ -47,12 +52,15 @@ class DecisionDiffuserLoss(LossModule):
         next_weight: float = 1.0,
         pins: Mapping[int, float] | None = None,
         padding: Literal["hold", "ignore"] | None = None,
+        focus: float | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(model, DecisionDiffuser):
             raise TypeError(f"model must be a DecisionDiffuser, but got a {type(model).__name__}.")
         if padding not in ("hold", "ignore", None):
             raise ValueError(f'padding must be "hold", "ignore" or None, but got {padding!r}.')
+        if focus is not None and not 0 < focus <= 1:
+            raise ValueError(f"focus is a share of the chain, above 0 and up to 1, not {focus}.")
         if taken := [name for name in model.labels.sizes if name in self.default_keys]:
             raise ValueError(f"A label cannot be named {show(*taken)}, as another input is.")
         rates = (torch.arange(model.horizon) <= model.history).float()
@@ -60,7 +68,7 @@ class DecisionDiffuserLoss(LossModule):
             if not 0 <= rate <= 1:
                 raise ValueError(f"pins gives probabilities, but row {row} has {rate}.")
             rates[model.row(row)] = rate
-        self.model, self.padding = model, padding
+        self.model, self.padding, self.focus = model, padding, focus
         self.ema_model = copy.deepcopy(model).requires_grad_(False).eval()
         self.register_buffer("pin_rates", rates)
         self._schedulable(condition_dropout=condition_dropout, at_most=1)
@@ -78,11 +86,11 @@ class DecisionDiffuserLoss(LossModule):
         return self
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        model, now = self.model, self.model.history
-        clean, action, real = self._window(batch)
+        model, now, stride = self.model, self.model.history, self.model.stride
+        clean, states, action, real = self._window(batch)
         count, device = len(clean), clean.device
 
-        k = torch.randint(1, model.diffusion.steps + 1, (count,), device=device)
+        k = self._levels(count, device)
         noise = torch.randn(clean.shape, dtype=clean.dtype, device=device)
         pinned = torch.rand((count, model.horizon), device=device) < self.pin_rates
         noisy, target = model.diffusion.add_noise(clean, k, noise)
@@ -92,12 +100,12 @@ class DecisionDiffuserLoss(LossModule):
         predicted = model.denoiser(noisy, level, context, pinned)
         error = (predicted.to(clean.dtype) - target).square().mean(-1)[:, now + 1 :]
 
-        counted = (
-            ~pinned[:, now + 1 :] & real if self.padding == "ignore" else ~pinned[:, now + 1 :]
-        )
+        counted = ~pinned[:, now + 1 :]
+        if self.padding == "ignore":
+            counted = counted & real[:, ::stride]
         is_next = torch.arange(error.shape[1], device=device) == 0
         weight = counted * self.next_weight.where(is_next, 1.0).to(clean.dtype)
-        inputs = model.transition(clean[:, now:-1], clean[:, now + 1 :])
+        inputs = model.transition(states[:, :-stride], states[:, stride:])
         missed = model.inverse.loss(*inputs, action.where(real.unsqueeze(-1), 0.0))
         priority = self._optional(batch, "priority_weight")
         if priority is not None:
@@ -107,8 +115,20 @@ class DecisionDiffuserLoss(LossModule):
             loss_inverse=(real * missed).sum() / real.sum().clamp_min(1),
         )
 
-    def _window(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
-        """The normalised rows, the action that leaves each from the present, and if it arrives."""
+    def _levels(self, count: int, device: torch.device) -> Tensor:
+        steps = self.model.diffusion.steps
+        k = torch.randint(1, steps + 1, (count,), device=device)
+        if self.focus is None:
+            return k
+        near = steps * self.focus * (_FOCUS_SPREAD * torch.randn(count, device=device)).exp()
+        focused = torch.rand(count, device=device) < _FOCUS_SHARE
+        return near.round().clamp(1, steps).long().where(focused, k)
+
+    def _window(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The normalised rows of the plan, and the states of all steps from the present.
+
+        Then, for each state with another a stride later, its action and whether that one is real.
+        """
         model, key, stride = self.model, self.key("observation"), self.model.stride
         if not isinstance(batch, TensorDictBase):
             raise TypeError(f"{type(self).__name__} takes a TensorDict, not {type(batch)}.")
@@ -119,21 +139,21 @@ class DecisionDiffuserLoss(LossModule):
                 "slice_len=model.slice_len."
             )
         present = self._read(batch, key, model.state_dim)[:, :1]
-        later = self._read(batch, ("next", *key), model.state_dim)[:, stride - 1 :: stride]
-        rows = [present, later]
+        later = self._read(batch, ("next", *key), model.state_dim)
+        states = model.states(torch.cat([present, later], 1))
+        clean = states[:, ::stride]
         if model.history:
             past = self._read(batch, self.key("history"), model.history, model.state_dim)
-            rows = [past[:, 0], *rows]
-        action = self._read(batch, self.key("action"), model.inverse.action_dim)[:, ::stride]
+            clean = torch.cat([model.states(past[:, 0]), clean], 1)
+        action = self._read(batch, self.key("action"), model.inverse.action_dim)
         mask = self._optional(batch, "mask")
         if mask is not None and self.padding is None:
             raise ValueError(
                 f"The windows are padded, as {show(self.key('mask'))} shows. Say what the padding "
                 'means with padding="hold" or padding="ignore".'
             )
-        real = torch.ones_like(later[..., 0]) if mask is None else mask[:, stride - 1 :: stride]
-        clean = model.states(torch.cat(rows, 1))
-        return clean, action.to(clean.dtype), real.bool()
+        real = (torch.ones_like(later[..., 0]) if mask is None else mask)[:, stride - 1 :].bool()
+        return clean, states, action[:, : real.shape[1]].to(clean.dtype), real
 
     def _labels(self, batch: TensorDictBase, like: Tensor) -> Tensor:
         """The embedding of the labels that dropout leaves."""

@@ -29,8 +29,9 @@ _SMALL: dict[str, Any] = {
 _TUNED = {
     "Ring": {
         **_SMALL, "hidden_sizes": (32, 32), "horizon": 6, "stride": 10, "replan_every": 50,
-        "labels": ("constraint",), "satisfy": (0, 1), "guidance": 2.0, "temperature": 0.65,
-        "sample_steps": 8, "batch_size": 256,
+        "labels": ("constraint",), "satisfy": (0, 1), "guidance": 3.0, "sample_steps": 7,
+        "updates": 5000, "batch_size": 256, "lr": 1.2e-2, "widths": (32,), "kernel_size": 5,
+        "context_dim": 48, "octaves": 2, "focus": 0.12, "condition_dropout": 0.4,
     },
     "Pendulum": {
         **_SMALL, "hidden_sizes": (64, 64), "horizon": 4, "stride": 4, "next_weight": 4.0,
@@ -46,7 +47,7 @@ class Config(OfflineConfig):
     algorithm = "diffuser"
     action_kinds = ("continuous",)
     may_be_zero = (
-        *OfflineConfig.may_be_zero, "gamma", "history", "condition_dropout", "ema_decay",
+        *OfflineConfig.may_be_zero, "gamma", "history", "octaves", "condition_dropout", "ema_decay",
         "satisfy", "avoid", "guidance", "temperature",
     )  # fmt: skip
     signed = ("termination_reward", "cost_limits", "target_return", "target_cost")
@@ -75,6 +76,8 @@ class Config(OfflineConfig):
     """The channels at each level of the U-Net."""
     kernel_size: int = 5
     """The rows that a convolution sees."""
+    octaves: int = 0
+    """The frequencies at which the U-Net also sees each feature's sine and cosine."""
     context_dim: int = 64
     """The width of the embedding of the conditions."""
     diffusion_steps: int = 100
@@ -83,6 +86,8 @@ class Config(OfflineConfig):
     """What the U-Net predicts."""
     condition_dropout: float = 0.25
     """How often a window loses its labels."""
+    focus: float | None = None
+    """The share of the chain around which most noise levels are drawn. None draws uniformly."""
     next_weight: float = 1.0
     """The weight of the row that decides the action."""
     ema_decay: float = 0.995
@@ -144,7 +149,11 @@ def make_model(config: Config) -> DecisionDiffuser:
     size, inverse = specs[0].shape[0], _INVERSES[config.inverse]
     return DecisionDiffuser(
         TemporalUNet(
-            size, config.widths, context_dim=config.context_dim, kernel_size=config.kernel_size
+            size,
+            config.widths,
+            context_dim=config.context_dim,
+            kernel_size=config.kernel_size,
+            octaves=config.octaves,
         ),
         inverse(size, config.action_spec, config.hidden_sizes),
         horizon=config.horizon,
@@ -187,7 +196,7 @@ def make_policy(config: Config, model: DecisionDiffuser | None = None) -> Diffus
 
 
 def load_labelled(config: Config) -> tuple[TensorDictBase, float]:
-    """The columns of the dataset that the loss reads, and the mean return of its episodes."""
+    """The columns that the loss reads, not copied, and the mean return of the episodes."""
     if not config.dataset:
         raise ValueError("diffuser learns from a dataset. Name one with --dataset PATH.")
     stored, key = load_dataset(config.dataset), config.in_keys[0]
@@ -205,7 +214,7 @@ def load_labelled(config: Config) -> tuple[TensorDictBase, float]:
             'constraints from its one-hot "constraint" or from --cost-limits. Or change --labels.'
         )
     data = data.select(key, ("next", *key), ("next", "done"), *config.labels)
-    data["action"] = config.action_spec.project(stored["action"].reshape(len(data), -1))
+    data["action"] = stored["action"].reshape(len(data), -1)
     return data, checked.returns().mean().item()
 
 
@@ -223,12 +232,12 @@ def train(config: Config) -> dict[str, Any]:
             history=model.history,
             stride=model.stride,
             observation_key=key,
-            device=config.device,
         )
         loss = DecisionDiffuserLoss(
             model.to(config.device),
             condition_dropout=config.condition_dropout,
             next_weight=config.next_weight,
+            focus=config.focus,
             padding=None if config.padding == "none" else config.padding,
         ).set_keys(observation=key)
         adam = torch.optim.Adam(loss.parameters(), config.lr)
@@ -241,7 +250,9 @@ def train(config: Config) -> dict[str, Any]:
         for _ in run.updates(config.updates, learner, planner, windows=windows):
             if config.anneal_lr:
                 adam.param_groups[0]["lr"] = config.lr * min(1, 2 * run.remaining)
-            run.log(learner.step(windows.sample()))
+            batch = windows.sample()
+            batch["action"] = config.action_spec.project(batch["action"])
+            run.log(learner.step(batch.to(config.device)))
         summary = run.finish(dataset_frames=len(data), dataset_return=dataset_return)
         plot_plans(config, planner, run.folder / "plans.png")
         return summary

@@ -217,11 +217,12 @@ def test_the_planner_pins_the_history_that_windows_train_on():
     data = env.rollout(14, small_planner(history=2), break_when_any_done=False)
     data.names = None
     flat = data.reshape(-1)
-    stored = Windows(flat, 2, 1, history=2, stride=2).buffer[:]
-    assert torch.equal(flat["next", "plan"][:, :2], stored["history"])
+    drawn = Windows(flat, 1, 1000, history=2, stride=2, seed=0).sample()[:, 0]
+    assert len(drawn["index"].unique()) == len(flat)
+    assert torch.equal(drawn["next", "plan"][:, :2], drawn["history"])
     assert torch.equal(flat["next", "plan"][:, 2], flat["observation"])
-    assert torch.equal(stored["history"][12], flat["observation"][[8, 10]])
-    assert torch.equal(stored["history"][10], flat["observation"][[7, 8]])
+    assert (drawn["history"][drawn["index"] == 12] == flat["observation"][[8, 10]]).all()
+    assert (drawn["history"][drawn["index"] == 10] == flat["observation"][[7, 8]]).all()
 
 
 class Difference(InverseDynamics):
@@ -240,7 +241,7 @@ def test_a_kept_plan_is_followed_until_it_is_due_or_the_episode_ends():
     td["plan_age"] = torch.tensor([[1], [2], [3], [4], [1]])
     td["is_init"] = torch.arange(5).unsqueeze(-1) == 4
     acted = planner(td.clone())
-    assert_close(acted["action"].flatten(), torch.tensor([4.5, 5.5, 5.5, 1, 1]), atol=1e-3, rtol=0)
+    assert_close(acted["action"].flatten(), torch.tensor([4.5, 5.5, 6.5, 1, 1]), atol=1e-3, rtol=0)
     assert acted["next", "plan_age"].flatten().tolist() == [2, 3, 4, 1, 1]
     assert torch.equal(acted["next", "plan"][:3], td["plan"][:3])
     assert torch.equal(planner(td[:3])["action"], acted["action"][:3])
@@ -314,7 +315,8 @@ def test_a_loaded_planner_keeps_its_own_settings():
     assert_close(other.model.state_dict(), saved.model.state_dict())
 
 
-def test_fit_takes_the_ranges_of_both_observations_and_of_labels():
+def test_fit_takes_the_ranges_of_both_observations_and_of_labels(monkeypatch):
+    monkeypatch.setattr("rlkit.modules.diffuser._PIECE", 6)
     inverse, labels = InverseDynamics(2, Unbounded(1), [4]), {"gain": 1, "kind": 2}
     model = DecisionDiffuser(TemporalUNet(2, [4]), inverse, horizon=2, stride=2, labels=labels)
     before = torch.tensor([[0.0, 5], [1, 5], [2, 5], [7, 5]])
@@ -325,9 +327,17 @@ def test_fit_takes_the_ranges_of_both_observations_and_of_labels():
     assert model.change_scale.tolist() == [0.5, 1]
     assert model.scale_label("gain", -6.5).item() == 0.5
     assert model.scale_label("kind", data["kind"][0]).tolist() == [1, 0]
-    data["g"][0] = torch.nan
-    with pytest.raises(ValueError, match=r'"g" holds NaN'):
-        model.fit(data, "x", gain="g")
+    for bad in (torch.nan, torch.inf, -torch.inf):
+        data["g"][1] = bad
+        with pytest.raises(ValueError, match=r'"g" holds NaN'):
+            model.fit(data, "x", gain="g")
+
+
+def test_octaves_add_sines_and_cosines_to_each_row():
+    net, seen = TemporalUNet(1, [4], context_dim=2, octaves=2), []
+    net.enter.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    net(torch.full((1, 1, 1), 0.5), torch.ones(1), torch.zeros(1, 2), torch.ones(1, 1).bool())
+    assert_close(seen[0].flatten(), torch.tensor([0.5, 1, 1, 0, 0, -1]))
 
 
 def test_the_unet_convolves_and_every_input_reaches_every_row():

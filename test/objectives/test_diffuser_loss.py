@@ -87,9 +87,10 @@ def test_both_terms_worked_out_row_by_row(padding):
                 noise = (spy.noisy[i, row] - kept.sqrt() * state) / (1 - kept).sqrt()
                 weights.append(10 if row == 2 else 1)
                 errors.append(weights[-1] * priority * noise.square().mean())
-            if real:
-                action = 2 * loss.model.inverse.net(rows[row - 1], state - rows[row - 1])
-                missed = (action - window["action"][2 * row - 4]) / 2
+        for step, state in enumerate(window["observation"][:3]):
+            if window["mask"][step + 1]:
+                action = 2 * loss.model.inverse.net(state, after[step + 1] - state)
+                missed = (action - window["action"][step]) / 2
                 misses.append(priority * missed.square().mean())
     assert_close(out["loss_diffusion"], sum(errors) / sum(weights))
     assert_close(out["loss_inverse"], sum(misses) / len(misses))
@@ -116,6 +117,16 @@ def test_levels_pins_and_dropout_have_their_rates(labels):
     for context, share in expected:
         found = ((labelled - context).abs() < 1e-5).all(-1).float().mean()
         assert found == pytest.approx(share, abs=0.03)
+
+
+def test_a_focus_draws_most_levels_near_it_and_some_of_each():
+    spy = Spy()
+    make_loss(net=spy, focus=0.3)(make_batch(4000))
+    levels = torch.arange(1, 11)
+    below = torch.distributions.LogNormal(torch.tensor(3.0).log(), 0.6).cdf(levels + 0.5)
+    below[-1] = 1
+    found = ((10 * spy.level).round().unsqueeze(-1) <= levels).float().mean(0)
+    assert_close(found, 0.9 * below + 0.01 * levels, atol=0.025, rtol=0)
 
 
 @pytest.mark.parametrize("inverse", INVERSES)
@@ -184,7 +195,7 @@ def test_other_precisions_and_devices(inverse):
     ("build", "backend"),
     [
         (renamed, "eager"),
-        (lambda: (make_loss(AutoregressiveInverseDynamics), make_batch()), "eager"),
+        (lambda: (make_loss(AutoregressiveInverseDynamics, focus=0.3), make_batch()), "eager"),
         pytest.param(renamed, "aot_eager", marks=pytest.mark.slow),
     ],
 )
@@ -257,6 +268,7 @@ def test_the_average_forgets_the_start_and_survives_a_checkpoint(tmp_path):
     [
         (lambda: make_loss(padding=None)(make_batch()), 'padding="hold"'),
         (lambda: make_loss(padding="zeros"), "padding must be"),
+        (lambda: make_loss(focus=0), "focus is a share"),
         (lambda: make_loss(pins={1: 1.0}), "cannot be pinned"),
         (lambda: make_loss(pins={2: 1.5}), "probabilities"),
         (lambda: make_loss(labels={"mask": 1}), 'cannot be named "mask"'),

@@ -1,15 +1,21 @@
 import json
 from statistics import median
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from rlkit.cli import main
 from rlkit.collectors import evaluate
-from rlkit.data import save_dataset
+from rlkit.data import from_episodes, save_dataset
 from rlkit.envs import PendulumEnv, RingEnv
 from rlkit.recipes import diffuser, load_policy
 from rlkit.recipes.registry import find_recipe
+from rlkit.training import Learner
 
 TINY = {
     "updates": 2, "batch_size": 4, "widths": (4,), "context_dim": 4, "sample_steps": 1,
@@ -56,6 +62,84 @@ def test_every_label_and_option_reaches_the_saved_planner(datasets, tmp_path):
     assert (tmp_path / "plans.png").exists()
 
 
+def test_a_run_that_dies_and_resumes_equals_an_uninterrupted_one(datasets, tmp_path, monkeypatch):
+    """Nothing is saved on the way out, so the run goes on from its last periodic checkpoint."""
+    monkeypatch.setattr(diffuser, "plot_plans", lambda *_: None)
+    options = TINY | {"updates": 5, "dataset": str(datasets / "ring"), "checkpoint_seconds": 1e-9}
+    whole = diffuser.defaults("Ring-v0", out=str(tmp_path / "whole"), **options)
+    broken = diffuser.defaults("Ring-v0", out=str(tmp_path / "broken"), resume=True, **options)
+    expected, step, taken = diffuser.train(whole), Learner.step, []
+
+    def dying(self, batch):
+        taken.append(self.updates)
+        out = step(self, batch)
+        if len(taken) == 3:
+            raise MemoryError
+        return out
+
+    monkeypatch.setattr(Learner, "step", dying)
+    with pytest.raises(MemoryError):
+        diffuser.train(broken)
+    assert diffuser.train(broken)["eval_return"] == expected["eval_return"]
+    assert taken == [0, 1, 2, 2, 3, 4]
+    assert_close(*(load_policy(c.out)[0].state_dict() for c in (broken, whole)), rtol=0, atol=0)
+
+
+class Wide(gym.Env):
+    observation_space = action_space = gym.spaces.Box(-1, 1, (200,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(200, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(200, np.float32), 0.0, True, False, {}
+
+
+class Allocations(TorchDispatchMode):
+    """Finds the bytes of the largest tensor that is not a view of another."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        given, made = (
+            {
+                (s := t.untyped_storage()).data_ptr(): s.nbytes()
+                for t in tensors
+                if torch.is_tensor(t)
+            }
+            for tensors in (tree_leaves((args, kwargs)), tree_leaves(out))
+        )
+        self.largest = max([self.largest, *(made[at] for at in made.keys() - given.keys())])
+        return out
+
+
+def test_a_mapped_dataset_is_read_in_place_and_actions_are_clipped(tmp_path, monkeypatch):
+    states = np.random.default_rng(0).uniform(-1, 1, (40, 101, 200)).astype(np.float32)
+    episodes = [{"obs": s, "actions": 2 * s[1:], "rewards": s[1:, 0]} for s in states]
+    save_dataset(from_episodes(episodes), tmp_path / "data")
+    limit, step, actions = states.nbytes // 8, Learner.step, []
+    for name, value in {
+        "rlkit.data._memory.free_memory": lambda: limit,
+        "rlkit.data._rows.CHUNK_BYTES": limit // 2,
+        "rlkit.training.checkpoint_format._CHUNK": 1 << 16,
+        "rlkit.modules.diffuser._PIECE": limit // 16,
+        "rlkit.recipes._transitions._PIECE": limit // 16,
+        "rlkit.recipes.diffuser.plot_plans": lambda *_: None,
+        "rlkit.training.Learner.step": lambda s, b: actions.append(b["action"]) or step(s, b),
+    }.items():
+        monkeypatch.setattr(name, value)
+    monkeypatch.setitem(gym.registry, "Wide-v0", gym.envs.registration.EnvSpec("Wide-v0", Wide))
+    options = {"horizon": 4, "history": 1, "hidden_sizes": (4,), "clip_actions": True}
+    paths = {"dataset": str(tmp_path / "data"), "out": str(tmp_path / "run")}
+    with Allocations() as seen:
+        summary = diffuser.train(diffuser.defaults("Wide-v0", **TINY | options | paths))
+    assert summary["dataset_frames"] == 4000
+    assert 0 < seen.largest < limit
+    assert torch.stack(actions).abs().max() == 1
+
+
 @pytest.mark.parametrize(
     ("env", "dataset", "changes", "message"),
     [
@@ -83,9 +167,8 @@ RING_CASES = {
     "within": {"satisfy": (0,)},
     "beyond": {"satisfy": (1,)},
     "both": {},
-    "within, not beyond": {"satisfy": (0,), "avoid": (1,), "guidance": 1.0},
-    "beyond, not within": {"satisfy": (1,), "avoid": (0,), "guidance": 1.0},
-    "within, not beyond, default guidance": {"satisfy": (0,), "avoid": (1,)},
+    "within, not beyond": {"satisfy": (0,), "avoid": (1,)},
+    "beyond, not within": {"satisfy": (1,), "avoid": (0,)},
     "both, full chain": {"sample_steps": None},
 }
 

@@ -73,8 +73,8 @@ class RingEnv(TimedEnv):
         """Flat transitions of an expert that is told one constraint, which "constraint" marks.
 
         Even episodes end at a uniform radius from 0 to 1, and odd ones from 0.7 to 1.7, so 30% of
-        each kind meet the other constraint by chance. The goal lies on the ray through the start.
-        The expert wavers on its way there, and waits for the last fifth of the episode.
+        each kind meet the other constraint by chance. The goal's direction is uniform, whatever the
+        start. The expert wavers on its way there, and waits for the last fifth of the episode.
         """
         episodes = whole("episodes", episodes)
         env = cls(batch_size=episodes)
@@ -83,11 +83,10 @@ class RingEnv(TimedEnv):
         length, kind = env.max_episode_steps, torch.arange(episodes) % 2
         share = torch.rand(episodes, generator=env.rng)
         radius = torch.where(kind == 0, share * cls.outer, cls.farthest - share * cls.outer)
-        goal = torch.zeros(episodes, 2)
+        angle = 2 * math.pi * torch.rand(episodes, generator=env.rng)
+        goal = radius.unsqueeze(-1) * torch.stack([angle.cos(), angle.sin()], -1)
 
         def expert(td: TensorDictBase) -> TensorDictBase:
-            if td["is_init"].all():
-                goal.copy_(env.position / cls.start * radius.unsqueeze(-1))
             left = (0.8 * length - env.steps).clamp_min(1)
             velocity = (goal - env.position) / left * length / cls.reach
             waver = 0.25 * ((left - 1) / (0.8 * length)).sqrt()

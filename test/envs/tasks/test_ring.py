@@ -39,3 +39,9 @@ def test_each_demonstration_meets_its_own_constraint_and_few_meet_both(tmp_path)
     assert radius[told[:, 0]].max() <= 1
     assert radius[told[:, 1]].min() >= 0.7
     assert last["next", "reward"].mean() == pytest.approx(0.3, abs=0.05)
+
+
+def test_the_start_says_nothing_of_where_a_demonstration_ends():
+    episodes = RingEnv.demonstrations(1000, seed=3).reshape(1000, 50)
+    start, end = episodes["observation"][:, 0, :2], episodes["next", "observation"][:, -1, :2]
+    assert torch.corrcoef(torch.cat([start, end], 1).T)[:2, 2:].abs().max() < 0.1
