@@ -63,7 +63,9 @@ _TUNED: dict[str, dict[str, Any]] = {
         "frames": 200_000, "num_envs": 32, "steps": 100, "epochs": 4, "minibatch_size": 400,
         "lr": 2e-3, "gamma": 0.95, "lmbda": 0.9,
     },
-    **dict.fromkeys(["Ant", "Hopper", "Humanoid", "Walker2d"], _LOCOMOTION),
+    **dict.fromkeys(["Ant", "Humanoid", "Walker2d"], _LOCOMOTION),
+    # With little noise it may settle for one leap and a fall.
+    "Hopper": {**_LOCOMOTION, "log_std_init": 0.0},
     # Nothing falls over here, so a short horizon is enough, and it lowers the variance.
     "HalfCheetah": {**_LOCOMOTION, "gamma": 0.98, "lmbda": 0.9},
     "Atari": {
