@@ -102,8 +102,8 @@ def test_the_wheel_is_pure_and_holds_the_package_its_types_and_its_licence(wheel
     assert re.fullmatch(r"rlkit_torch-.*-py3-none-any\.whl", wheel.name)
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    sources = {file.relative_to(ROOT).as_posix() for file in ROOT.glob("rlkit/**/*.py")}
-    assert {name for name in names if ".dist-info/" not in name} == {*sources, "rlkit/py.typed"}
+    tracked = call("git", "ls-files", "rlkit", cwd=ROOT)[0].split()
+    assert {name for name in names if ".dist-info/" not in name} == {*tracked, "rlkit/py.typed"}
     assert any(name.endswith("/LICENSE") for name in names)
 
 

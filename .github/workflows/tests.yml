@@ -55,16 +55,13 @@ jobs:
       - name: Let go of the pin on torch
         if: matrix.torch
         run: sed -i '/^torch==/d' constraints.txt
-      # Tests that need EnvPool or a peer skip without it.
+      # Tests that need a peer skip without it.
       - name: Install
         env:
           TORCH: ${{ matrix.torch || 'torch' }}
         run: >-
           python -m pip install --constraint constraints.txt "$TORCH"
-          --editable '.[dev,marl,mujoco,offline,onnx,tensorboard,video,wandb]'
-      - name: Install EnvPool
-        if: runner.os == 'Linux'
-        run: python -m pip install --constraint constraints.txt envpool
+          --editable '.[dev,envpool,marl,mujoco,offline,onnx,tensorboard,video,wandb]'
       # Inductor needs MSVC on the path.
       - uses: ilammy/msvc-dev-cmd@v1
         if: runner.os == 'Windows'
