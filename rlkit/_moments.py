@@ -82,10 +82,10 @@ class RunningMoments(nn.Module):
         kind = value.dtype if value.is_floating_point() else torch.float32
         return result.clamp(-limit, limit).to(kind)
 
-    def _arrays(self) -> list[Any]:
+    def _arrays(self) -> tuple[Any, Any, Any]:
         """Views of the count, the mean and the variance. A module's attributes are slow to find."""
         buffers: Any = self._buffers
-        return [buffers["count"].numpy(), buffers["mean"].numpy(), buffers["var"].numpy()]
+        return buffers["count"].numpy(), buffers["mean"].numpy(), buffers["var"].numpy()
 
 
 class MomentSync:
