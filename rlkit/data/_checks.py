@@ -6,10 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit._numbers import whole
-
-positive = whole
-
 
 def within(name: str, value: float, low: float, high: float = math.inf) -> float:
     """`value` as a float, if it is finite and between `low` and `high`."""

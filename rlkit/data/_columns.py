@@ -109,7 +109,7 @@ def _uneven(data: TensorDictBase) -> Path | None:
     return None if all(first.values()) and all(part == first for part in rest) else ()
 
 
-def whole(data: TensorDictBase) -> Columns:
+def all_leaves(data: TensorDictBase) -> Columns:
     """All the leaves of a TensorDict that is taken in one piece."""
     if (path := _uneven(data)) is not None:
         raise TypeError(
@@ -120,8 +120,8 @@ def whole(data: TensorDictBase) -> Columns:
 
 
 def tensors(data: TensorDictBase, who: str) -> Leaves:
-    """As `whole`, for `who`, which takes nothing but tensors."""
-    leaves = whole(data)
+    """As `all_leaves`, for `who`, which takes nothing but tensors."""
+    leaves = all_leaves(data)
     for path, leaf in leaves.items():
         if not isinstance(leaf, Tensor):
             raise TypeError(

@@ -9,9 +9,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import show
+from rlkit._numbers import whole
 from rlkit._tensordicts import build, groups_of
-from rlkit.data._checks import positive
-from rlkit.data._columns import time_last, whole
+from rlkit.data._columns import all_leaves, time_last
 
 
 def minibatches(
@@ -45,14 +45,14 @@ def minibatches(
             f"minibatches needs rows, but the batch size is {tuple(batch.shape)}. "
             "Give the TensorDict a batch_size such as [envs, time]."
         )
-    size, epochs = positive("size", size), positive("epochs", epochs)
+    size, epochs = whole("size", size), whole("epochs", epochs)
     if drop_last and size > frames:
         raise ValueError(
             f"With drop_last, a batch of {frames} frames has no minibatch of {size}. Lower size."
         )
     steps = 1
     if seq_len is not None:
-        steps, batch = positive("seq_len", seq_len), time_last(batch)[0]
+        steps, batch = whole("seq_len", seq_len), time_last(batch)[0]
     if size % steps or batch.shape[-1] % steps:
         raise ValueError(
             f"seq_len={steps} must divide both size={size}, which counts frames, and the "
@@ -61,7 +61,7 @@ def minibatches(
     count, per_minibatch = frames // steps, size // steps
     tail, names = ((), None) if seq_len is None else ((steps,), (None, "time"))
     leaves = {}
-    for path, leaf in whole(batch).items():
+    for path, leaf in all_leaves(batch).items():
         if not isinstance(leaf, Tensor):
             raise TypeError(
                 f"{show(path)} is a {type(leaf).__name__}, but minibatches holds tensors only. "

@@ -112,7 +112,7 @@ class Simulator(ABC):
 
 
 def check_saved_from(state: Any, kind: str, name: str) -> None:
-    """Refuse the state of another simulator. Checkpoints of the first release hold None."""
+    """Refuse the state of another simulator. None stands for one that was not saved."""
     if state is None:
         return
     if not isinstance(state, dict) or state.get("kind") != kind:

@@ -23,6 +23,7 @@ from rlkit.graphs.tracer import Trace
 Code = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 _ENTRY = "inductor_entry_cpp"
+_SUFFIX = ".pyd" if sys.platform == "win32" else ".so"
 _OPTIONS = {
     "size_asserts": False,  # A program checks its arguments itself.
     "emulate_precision_casts": True,  # Round as eager code does under autocast.
@@ -135,7 +136,7 @@ def _library_path(trace: Trace) -> Path:
     modes += (torch.are_deterministic_algorithms_enabled(),)  # type: ignore[assignment]
     compiler = _CPU_OPTIONS, rewrites.version()
     key = trace.fingerprint(), compiler, settings, torch_build, modes, sys.version, _processor()
-    return Path(folder, "rlkit", hashlib.sha256(repr(key).encode()).hexdigest() + ".so")
+    return Path(folder, "rlkit", hashlib.sha256(repr(key).encode()).hexdigest() + _SUFFIX)
 
 
 @cache

@@ -6,11 +6,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlkit._numbers import whole
 from rlkit._tensordicts import entries, unchecked
 from rlkit.modules.distributions import Normal, TanhNormal
-
-checked_count = whole
 
 
 def repeated(td: TensorDictBase, n: int, named: bool = True) -> TensorDict:

@@ -8,8 +8,9 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from rlkit._keys import Key, show, to_path, to_paths
+from rlkit._numbers import whole
 from rlkit._tensordicts import align, read
-from rlkit.modules._samples import checked_count, repeated
+from rlkit.modules._samples import repeated
 from rlkit.modules._schedulable import Schedulable
 from rlkit.modules.actors import StochasticActor, is_sampling
 from rlkit.modules.distributions import squash
@@ -52,7 +53,7 @@ class BestSampleActor(TensorDictModuleBase):
         inputs = dict.fromkeys(map(to_path, [*actor.in_keys, *critic.in_keys]))
         self.in_keys = key_list([path for path in inputs if path != key])
         self.out_keys = key_list([key])
-        noise = torch.randn(checked_count("num_samples", num_samples), *head.event)
+        noise = torch.randn(whole("num_samples", num_samples), *head.event)
         noise[0] = 0
         self.register_buffer("noise", noise.to(head.bounds.low))
 

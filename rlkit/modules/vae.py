@@ -5,9 +5,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._keys import Key, Path, show, to_paths
+from rlkit._numbers import whole
 from rlkit._tensordicts import read
 from rlkit.modules._actions import Bounds, is_continuous, single_action, suffixed
-from rlkit.modules._samples import checked_count
 from rlkit.modules.distributions import Normal, squash
 from rlkit.modules.operators import Keys, Operator
 from rlkit.specs import Bounded, Composite, Spec
@@ -54,7 +54,7 @@ class ConditionalVAE(Operator):
         self.spec, self.action_keys, self.latent_key = spec, [key], latent_key
         self._group, self._event = group, bounds.low.shape[len(group) :]
         size = 2 * self._event.numel() if latent_size is None else latent_size
-        self.latent_size = checked_count("latent_size", size)
+        self.latent_size = whole("latent_size", size)
 
     def latent_spec(self, limit: float = 2.0) -> Composite:
         """The spec of latents within `±limit`, for an `Actor` that chooses them."""

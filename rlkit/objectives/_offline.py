@@ -5,8 +5,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from rlkit._numbers import whole
 from rlkit._tensordicts import read
-from rlkit.modules._samples import checked_count
 from rlkit.modules.vae import ConditionalVAE
 from rlkit.objectives._rows import Rows
 from rlkit.objectives.base import checked
@@ -50,7 +50,7 @@ class VAELoss(OffPolicyLoss):
             raise TypeError(f"vae must be a ConditionalVAE, but got a {type(vae).__name__}.")
         checked("vae", vae)
         self.vae = vae
-        self.warmup_updates = checked_count("warmup_updates", warmup_updates, least=0)
+        self.warmup_updates = whole("warmup_updates", warmup_updates, least=0)
         self._schedulable(kl_weight=kl_weight)
         self._schedulable(lmbda=lmbda, at_most=1)
         self._count(0)

@@ -8,7 +8,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._keys import Key
-from rlkit.modules._samples import checked_count, repeated, widened
+from rlkit._numbers import whole
+from rlkit.modules._samples import repeated, widened
 from rlkit.modules.refinement import tanh_normal_head
 from rlkit.modules.vae import ConditionalVAE
 from rlkit.objectives._calls import Policy, action_keys, next_inputs, scratch, stochastic_stages
@@ -83,8 +84,8 @@ class BEARLoss(VAELoss):
         self.set_keys(action=action_keys(actor)["action"])
         self._add_targets("actor", "critics")
         self.log_alpha, self.kernel = nn.Parameter(torch.tensor(math.log(alpha_init))), kernel
-        self.num_mmd_samples = checked_count("num_mmd_samples", num_mmd_samples)
-        self.num_target_samples = checked_count("num_target_samples", num_target_samples)
+        self.num_mmd_samples = whole("num_mmd_samples", num_mmd_samples)
+        self.num_target_samples = whole("num_target_samples", num_target_samples)
         self._schedulable(mmd_threshold=mmd_threshold, latent_clip=latent_clip)
         self._schedulable(mmd_sigma=mmd_sigma, at_least=1e-6)
 

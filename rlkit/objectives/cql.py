@@ -6,9 +6,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from rlkit._numbers import whole
 from rlkit._tensordicts import align
 from rlkit.modules import StochasticActor
-from rlkit.modules._samples import checked_count
 from rlkit.modules.distributions import LOG_ZERO, pick
 from rlkit.modules.vae import bounded_action
 from rlkit.objectives._calls import Policy, next_inputs, scratch, stochastic_stages
@@ -81,7 +81,7 @@ class CQLLoss(SACLoss):
         spec = head.spec if action_spec is None else action_spec
         bounds = bounded_action(self, spec, self.key("action"))[1]
         self.bounds = bounds.to(next(actor.parameters(), torch.empty(0)).device)
-        self.num_random = checked_count("num_random", num_random)
+        self.num_random = whole("num_random", num_random)
         self.deterministic_backup, self.with_lagrange = deterministic_backup, with_lagrange
         self._schedulable(min_q_weight=min_q_weight)
         self._schedulable(temperature=temperature, at_least=1e-6)

@@ -8,10 +8,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._keys import Key, show
+from rlkit._numbers import whole
 from rlkit._tensordicts import read
 from rlkit.modules import StochasticActor
 from rlkit.modules._actions import Bounds, is_continuous, single_action
-from rlkit.modules._samples import checked_count
 from rlkit.modules.distributions import LOG_ZERO, pick
 from rlkit.objectives._calls import Policy, action_keys, next_inputs, scratch, stochastic_stages
 from rlkit.objectives._critics import CriticList, Critics
@@ -199,7 +199,7 @@ class REDQLoss(SACLoss):
             )
         self.sub_sample_len, self.actor_delay = (
             sub_sample_len,
-            checked_count("actor_delay", actor_delay),
+            whole("actor_delay", actor_delay),
         )
 
     def _target_q(self, values: Tensor) -> Tensor:

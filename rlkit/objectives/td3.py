@@ -7,9 +7,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._keys import Key
+from rlkit._numbers import whole
 from rlkit.modules import Actor, QValueActor
 from rlkit.modules._actions import Bounds, is_continuous, single_action
-from rlkit.modules._samples import checked_count
 from rlkit.objectives._calls import (
     deterministic_action,
     flat_stages,
@@ -120,7 +120,7 @@ class TD3Loss(DeterministicLoss):
     ) -> None:
         super().__init__(actor, critics, gamma=gamma, loss_function=loss_function)
         self._schedulable(policy_noise=policy_noise, noise_clip=noise_clip)
-        self.actor_delay = checked_count("actor_delay", actor_delay)
+        self.actor_delay = whole("actor_delay", actor_delay)
         head = list(flat_stages(actor))[-1]
         spec = head.spec if action_spec is None and isinstance(head, Actor) else action_spec
         leaf = None if spec is None else single_action(self, spec, self._actor_writes)[1]
