@@ -41,6 +41,7 @@ def code_cells(script):
 
 def test_what_is_generated_is_up_to_date():
     assert [path.name for path in build.stale()] == [], "Run `make notebooks`."
+    assert len(SCRIPTS) == 10
     notebooks = sorted((ROOT / "tutorials").glob("*.ipynb"))
     assert notebooks == [script.with_suffix(".ipynb") for script in SCRIPTS]
 
@@ -278,6 +279,22 @@ def test_a_loss_from_scratch_compiles_and_moves_its_targets(miniature):
     torch.manual_seed(result.SEED)
     first = result.MLP(3, 1, [64, 64]).to(result.device)
     assert not next(result.loss.target_actor.parameters()).equal(next(first.parameters()))
+
+
+def test_the_exported_offline_policy_is_the_trained_one(miniature):
+    result = miniature(9)
+    rows = result.data[:200].select("observation")
+    exported = result.exported(observation=rows["observation"])["action"]
+    assert exported.equal(result.policy.cpu()(rows)["action"])
+    assert result.data["source"].bincount().tolist() == [300] * 3
+    result.scratch.cleanup()
+
+
+def test_only_a_limit_that_binds_gets_a_price(miniature):
+    result = miniature(10)
+    prices = {label: history[-1, 3] for label, (_, history) in result.agents.items()}
+    assert prices["PPO"] == 0 < prices["PPO-Lagrangian"]
+    assert result.played["next", "plan"][:, 0, 0].equal(result.played["observation"][:, 0])
 
 
 @pytest.mark.slow

@@ -86,7 +86,7 @@ def run(prefixes: list[str], out: Path) -> bool:
         raise SystemExit(f"No tutorial starts with {unknown}. Name them by number, such as 02.")
     if outdated := [path.name for path in stale()]:
         raise SystemExit(f"{outdated} are out of date. Run `make notebooks`.")
-    chosen = [script for script in scripts() if script.name.startswith(tuple(prefixes) or "")]
+    chosen = [s for prefix in prefixes or [""] for s in scripts() if s.name.startswith(prefix)]
     for name in "PYTHONPATH", "MPLBACKEND", "RLKIT_BACKEND", "RLKIT_TUTORIAL_QUICK":
         os.environ.pop(name, None)
     os.environ["PIP_CONSTRAINT"] = (ROOT / "constraints.txt").as_uri()
@@ -99,7 +99,7 @@ def run(prefixes: list[str], out: Path) -> bool:
         (wheel,) = scratch.glob("*.whl")
         venv.create(scratch / "venv", with_pip=True)
         python = scratch / "venv" / ("Scripts" if os.name == "nt" else "bin") / "python"
-        _call(python, "-m", "pip", "install", "torch", "ipykernel")
+        _call(python, "-m", "pip", "install", "--no-compile", "torch", "ipykernel")
         _call(python, "-m", "ipykernel", "install", "--prefix", scratch, "--name", "fresh")
         os.environ["JUPYTER_PATH"] = str(scratch / "share/jupyter")
         torch = _torch_install(scratch)
