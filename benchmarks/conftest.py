@@ -32,6 +32,12 @@ def pytest_runtest_setup(item):
         pytest.skip("has no work for a GPU")
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    yield
+    assert torch.get_num_threads() == 1, "this case changed the number of torch's threads"
+
+
 @pytest.fixture(scope="session")
 def device():
     """A case that asks for this runs on a GPU too."""

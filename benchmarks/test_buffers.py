@@ -45,15 +45,16 @@ def dataset(shape, episodes=False):
 def empty(library, storage, sampler, rows, device="cpu", **options):
     """A tensor storage lies on the device, and the samples of any other are moved there."""
     if library == "rlkit":
-        parts, make = rlkit.data, ReplayBuffer
+        parts, make, slicing = rlkit.data, ReplayBuffer, {}
     else:
         parts = pytest.importorskip("torchrl.data")
         make = parts.TensorDictReplayBuffer
+        slicing = {"cache_values": True}  # Or every sample searches all rows for episodes.
     samplers = {
         "random": parts.RandomSampler,
         "epochs": parts.SamplerWithoutReplacement,
         "prioritized": PrioritizedSampler,
-        "slices": functools.partial(parts.SliceSampler, slice_len=BATCH // 8),
+        "slices": functools.partial(parts.SliceSampler, slice_len=BATCH // 8, **slicing),
     }
     place = {"device": device} if storage == "tensor" else {}
     if not place and torch.device(device).type != "cpu":
@@ -90,9 +91,11 @@ def pair(request, device):
 
 
 def test_sample(benchmark, pair):
-    name, _, _, buffer = pair
+    name, data, (_, _, sampler), buffer = pair
     benchmark.group = f"sample: {name}"
-    assert benchmark(buffer.sample).numel() <= BATCH
+    sample = benchmark(buffer.sample)
+    assert sample.numel() in (BATCH, len(data) % BATCH if sampler == "epochs" else BATCH)
+    assert set(sample.keys(True, True)) >= set(data.keys(True, True))
 
 
 def test_iterate(benchmark, pair):

@@ -4,6 +4,7 @@ import pytest
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 
+from benchmarks.harness import their_envs
 from benchmarks.harness.conditions import sized
 from rlkit.collectors import Collector
 from rlkit.envs import make_env
@@ -32,11 +33,12 @@ def test_rlkit(benchmark, compile, device):
 
 
 @pytest.mark.benchmark(group="Collector, 8 serial Pendulums")
-def test_torchrl(benchmark, device):
+@pytest.mark.parametrize("compile", [True, False], ids=["compiled", "eager"])
+def test_torchrl(benchmark, compile, device):
     pytest.importorskip("torchrl")
-    from torchrl import collectors, envs, modules
+    from torchrl import collectors, modules
 
-    env = envs.SerialEnv(8, lambda: envs.GymEnv("Pendulum-v1"))
+    env = their_envs.serial_env("Pendulum-v1", 8)
     net = nn.Sequential(MLP(3, 2), NormalParamExtractor())
     actor = modules.ProbabilisticActor(
         TensorDictModule(net, ["observation"], ["loc", "scale"]),
@@ -45,9 +47,8 @@ def test_torchrl(benchmark, device):
         distribution_kwargs={"low": -2.0, "high": 2.0},
         return_log_prob=True,
     ).to(device)
-    collector = collectors.Collector(
-        env, actor, frames_per_batch=8 * STEPS, total_frames=-1, policy_device=device
-    )
+    options = {"total_frames": -1, "policy_device": device, "compile_policy": compile}
+    collector = collectors.Collector(env, actor, frames_per_batch=8 * STEPS, **options)
     time_batches(benchmark, collector, 8 * STEPS)
     collector.shutdown()
 

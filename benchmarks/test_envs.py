@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict
 
 import rlkit.envs
+from benchmarks.harness import their_envs
 from benchmarks.harness.conditions import sized
 
 STEPS = sized(500, 3)
@@ -23,6 +24,10 @@ STEP_OPTIONS = {
 def envs(request):
     """The `envs` package of either library. They spell these cases alike."""
     return pytest.importorskip(f"{request.param}.envs")
+
+
+def cartpole(envs):
+    return (envs.GymEnv if envs is rlkit.envs else their_envs.gym_env)("CartPole-v1")
 
 
 def time_rollout(benchmark, env):
@@ -44,7 +49,7 @@ def time_steps(benchmark, env, actions):
 
 @pytest.mark.benchmark(group="GymEnv, CartPole")
 def test_gym_env(benchmark, envs):
-    time_rollout(benchmark, envs.GymEnv("CartPole-v1"))
+    time_rollout(benchmark, cartpole(envs))
 
 
 @pytest.mark.benchmark(group="GymEnv, CartPole")
@@ -57,12 +62,12 @@ def test_bare_simulator(benchmark):
 def test_transformed_env(benchmark, envs):
     norm = getattr(envs, "VecNormV2", envs.VecNorm)(in_keys=["observation"])
     transform = envs.Compose(envs.StepCounter(), envs.RewardSum(), norm)
-    time_rollout(benchmark, envs.TransformedEnv(envs.GymEnv("CartPole-v1"), transform))
+    time_rollout(benchmark, envs.TransformedEnv(cartpole(envs), transform))
 
 
 @pytest.mark.benchmark(group="SerialEnv, 8 CartPoles")
 def test_serial_env(benchmark, envs):
-    time_rollout(benchmark, envs.SerialEnv(8, lambda: envs.GymEnv("CartPole-v1")))
+    time_rollout(benchmark, envs.SerialEnv(8, lambda: cartpole(envs)))
 
 
 @pytest.mark.benchmark(group="SerialEnv, 8 CartPoles")

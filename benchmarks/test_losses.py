@@ -4,6 +4,7 @@ Both libraries get the same networks, squared errors and fused Adam. Delayed act
 every step, since TorchRL's losses always compute that term. TorchRL has no QR-DQN, and its
 CQL adds a term that rlkit lacks, "loss_actor_bc", which is left out of the backward pass. BEAR and
 PLAS, which TorchRL lacks too, are timed after their warm-ups beside d3rlpy, if that is installed.
+TorchRL's "compiled" is its loss and the backward pass: fused Adam and the targets stay eager.
 On a GPU, "captured" is a compiled update inside a CUDA graph: for TorchRL, by `CudaGraphModule`.
 """
 
@@ -195,11 +196,18 @@ def total(out):
     )
 
 
+def weights(loss):
+    """How many numbers are trained, apart from temperatures."""
+    return sum(each.numel() for each in loss.parameters() if each.requires_grad and each.ndim)
+
+
 def make_step(name, size, work, library, mode, device="cpu"):
     """A function that does `work` once and returns the loss's outputs."""
     compiled, captured = mode != "eager", mode == "captured"
     batch = transitions(name, size).to(device)
     loss = (our_loss if library == "rlkit" else their_loss)(name, size).to(device)
+    if library == "torchrl":
+        assert weights(loss) == weights(our_loss(name, size))
     updaters = objectives if library == "rlkit" else pytest.importorskip("torchrl.objectives")
     if name == "DecisionDiffuser":
         updater = objectives.EMAUpdate(loss)
@@ -236,6 +244,8 @@ def make_step(name, size, work, library, mode, device="cpu"):
 def test_loss(benchmark, name, size, work, mode, library, device):
     if mode == "captured" and (device.type, work) != ("cuda", "update"):
         pytest.skip("only whole updates are captured, on a GPU")
+    if (mode, library) == ("captured", "torchrl") and name in ("KLPENPPO", "DistributionalDQN"):
+        pytest.skip("it reads a tensor on the host, which a CUDA graph forbids")
     benchmark.group = f"{name} {work}, 2x{size}, batch {size}"
     step = make_step(name, size, work, library, mode, device)
     for _ in range(sized(5, 0)):  # Compilation is not timed.
@@ -289,7 +299,7 @@ class Products(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["CQL", "IQL", "BEAR", "PLAS"])
 @pytest.mark.parametrize("size", [64])
 def test_matmuls(benchmark, name, size):
-    """The matrix products of one update alone: a floor under any implementation."""
+    """The matrix products of one update alone, by torch's BLAS: a floor under eager code."""
     benchmark.group = f"{name} update, 2x{size}, batch {size}"
     step = make_step(name, size, "backward", "rlkit", "eager")
     with Products() as products:

@@ -16,6 +16,7 @@ from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 
 from benchmarks.harness.conditions import sized
+from benchmarks.harness.their_envs import gym_env
 from rlkit.collectors import Collector, MultiCollector
 from rlkit.envs import GymEnv, SerialEnv
 from rlkit.modules import MLP, ConvNet, StochasticActor
@@ -23,6 +24,7 @@ from rlkit.modules import MLP, ConvNet, StochasticActor
 ENVS, WORKERS, BATCHES = sized((8, 2, 8), (2, 2, 1))
 STEPS = {"HalfCheetah": sized(64, 2), "Pong": sized(16, 2)}
 KINDS = ["single", "sync", "async"]
+MODES = [("HalfCheetah", "compiled"), ("HalfCheetah", "eager"), ("Pong", "eager")]
 
 
 class Pong(gymnasium.Env):
@@ -59,8 +61,7 @@ def our_envs(task, n):
 def their_envs(task, n):
     from torchrl import envs
 
-    wrap = partial(envs.GymWrapper, categorical_action_encoding=True)
-    return envs.SerialEnv(n, lambda: wrap(simulator(task)))
+    return envs.SerialEnv(n, lambda: gym_env(simulator(task)))
 
 
 def time_rounds(benchmark, task, gather):
@@ -72,16 +73,12 @@ def time_rounds(benchmark, task, gather):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    ("task", "compile"),
-    [("HalfCheetah", "strict"), ("HalfCheetah", False), ("Pong", False)],
-    ids=["HalfCheetah-compiled", "HalfCheetah-eager", "Pong-eager"],
-)
-def test_rlkit(benchmark, task, compile, kind):
+@pytest.mark.parametrize(("task", "mode"), MODES)
+def test_rlkit(benchmark, task, mode, kind):
     net = network(task)
     with our_envs(task, 1) as env:
         actor = StochasticActor(net, env.action_spec)
-    options = {"frames_per_batch": ENVS * STEPS[task], "compile": compile}
+    options = {"frames_per_batch": ENVS * STEPS[task], "compile": mode == "compiled" and "strict"}
     if kind == "single":
         collector = Collector(our_envs(task, ENVS), actor, **options)
     else:
@@ -103,9 +100,11 @@ def test_rlkit(benchmark, task, compile, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("task", STEPS)
-def test_torchrl(benchmark, task, kind):
+@pytest.mark.parametrize(("task", "mode"), MODES)
+def test_torchrl(benchmark, task, mode, kind):
     pytest.importorskip("torchrl")
+    if sized(False, True) and mode == "compiled" and kind != "single":
+        pytest.skip("its workers would compile in earnest")
     from torch.distributions import Categorical
     from torchrl import collectors, modules
 
@@ -123,6 +122,7 @@ def test_torchrl(benchmark, task, kind):
     # Its asynchronous batches come from one worker each, so a round has more of them.
     parts = WORKERS if kind == "async" else 1
     options = {"frames_per_batch": ENVS * STEPS[task] // parts, "total_frames": -1}
+    options["compile_policy"] = mode == "compiled"
     if kind == "single":
         collector = collectors.Collector(their_envs(task, ENVS), actor, **options)
     else:

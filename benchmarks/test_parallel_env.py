@@ -1,8 +1,11 @@
 """ParallelEnv beside TorchRL's, Gymnasium's AsyncVectorEnv and independent processes.
 
 A round of a step benchmark is `STEPS` or `SLOW_STEPS` steps of the whole batch with random actions.
+rlkit shares the envs among a worker for each core, and the peers start a process for each env.
+"Grouped" is TorchRL's `ParallelEnv` of `SerialEnv`s, with as many workers as rlkit has.
 """
 
+import math
 import multiprocessing
 import time
 from functools import partial
@@ -11,34 +14,48 @@ import gymnasium
 import numpy as np
 import pytest
 
+from benchmarks.harness import their_envs
 from benchmarks.harness.conditions import sized
 from rlkit.envs import GymEnv, ParallelEnv
+from rlkit.envs.parallel import split
 
 ENVS, STEPS, SLOW_STEPS = sized((8, 400, 500), (2, 3, 3))
-pendulum = partial(GymEnv, "Pendulum-v1")
+WORKERS = math.gcd(ENVS, len(split(ENVS, None)))  # rlkit's default, if that divides the envs.
+
+
+def our_pendulums():
+    return ParallelEnv(ENVS, partial(GymEnv, "Pendulum-v1"), WORKERS)
 
 
 def torchrl_pendulums():
     envs = pytest.importorskip("torchrl.envs")
-    return envs.ParallelEnv(ENVS, partial(envs.GymEnv, "Pendulum-v1"))
+    return envs.ParallelEnv(ENVS, partial(their_envs.gym_env, "Pendulum-v1"))
 
 
-def time_rollouts(benchmark, env, steps=STEPS, rounds=10):
+def grouped_pendulums():
+    envs = pytest.importorskip("torchrl.envs")
+    return envs.ParallelEnv(WORKERS, partial(their_envs.serial_env, "Pendulum-v1", ENVS // WORKERS))
+
+
+def time_rollouts(benchmark, env, count=ENVS, steps=STEPS, rounds=10):
     try:
         rollout = partial(env.rollout, steps, break_when_any_done=False)
         data = benchmark.pedantic(rollout, rounds=rounds, warmup_rounds=1)
     finally:
         env.close()
-    assert data.batch_size[-1] == steps
+    assert data.numel() == count * steps
 
 
 @pytest.mark.benchmark(group="ParallelEnv, 8 Pendulums")
 class TestPendulums:
     def test_rlkit(self, benchmark):
-        time_rollouts(benchmark, ParallelEnv(ENVS, pendulum))
+        time_rollouts(benchmark, our_pendulums())
 
     def test_torchrl(self, benchmark):
         time_rollouts(benchmark, torchrl_pendulums(), rounds=3)
+
+    def test_grouped(self, benchmark):
+        time_rollouts(benchmark, grouped_pendulums(), rounds=3)
 
     def test_async_vector_env(self, benchmark):
         env = gymnasium.make_vec("Pendulum-v1", ENVS, vectorization_mode="async")
@@ -56,7 +73,9 @@ class TestPendulums:
 
 @pytest.mark.benchmark(group="ParallelEnv, start to first reset")
 @pytest.mark.parametrize(
-    "make", [partial(ParallelEnv, ENVS, pendulum), torchrl_pendulums], ids=["rlkit", "torchrl"]
+    "make",
+    [our_pendulums, torchrl_pendulums, grouped_pendulums],
+    ids=["rlkit", "torchrl", "grouped"],
 )
 def test_start(benchmark, make):
     started = []
@@ -99,7 +118,7 @@ def run_alone(steps):
 @pytest.mark.benchmark(group="ParallelEnv, 2 workers, steps of 1 ms")
 class TestSlowSteps:
     def test_rlkit(self, benchmark):
-        time_rollouts(benchmark, ParallelEnv(2, lambda: GymEnv(Millisecond()), 2), SLOW_STEPS)
+        time_rollouts(benchmark, ParallelEnv(2, lambda: GymEnv(Millisecond()), 2), 2, SLOW_STEPS)
 
     def test_independent_processes(self, benchmark):
         context = multiprocessing.get_context("fork")

@@ -1,10 +1,12 @@
 """Whole training runs, beside Stable-Baselines3 and the hand-written scripts in baselines/.
 
-All sides take the same frames and make the same updates of the same networks, and each case checks
-that. The time is that of training: compiling is reported apart, and evaluation is left out. The
-cases that time a whole process leave out nothing.
+All sides have the same networks and simulator: EnvPool for PPO, with a thread for each core on
+HalfCheetah, and Gymnasium for SAC. Each case checks its frames and updates. The time is that of
+training: compiling is reported apart, and evaluation is left out. The cases that time a whole
+process leave out nothing.
 """
 
+import json
 import math
 import os
 import subprocess
@@ -13,7 +15,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.baselines import stable_baselines
 from benchmarks.harness.conditions import count_only, now, sized
 from rlkit.recipes import ppo, sac
 
@@ -27,6 +28,13 @@ CHEETAH = {
 }  # fmt: skip
 PPO = {"CartPole-v1": CARTPOLE, "HalfCheetah-v5": CHEETAH}
 LIBRARIES = ["rlkit", "sb3", "script"]
+
+
+def stable_baselines():
+    pytest.importorskip("stable_baselines3")
+    from benchmarks.baselines import stable_baselines
+
+    return stable_baselines
 
 
 def time_training(benchmark, train, work):
@@ -55,17 +63,18 @@ def ours(benchmark, folders, recipe, env, **settings):
 @pytest.mark.parametrize("env", PPO)
 def test_ppo(benchmark, env, library, tmp_path_factory):
     benchmark.group = f"PPO on {env}"
-    pytest.importorskip("stable_baselines3" if library == "sb3" else "envpool")
+    pytest.importorskip("envpool")
     settings, normalize = PPO[env], env != "CartPole-v1"
 
     def train():
         if library == "sb3":
-            return stable_baselines.ppo(env, **settings, normalize=normalize)
+            return stable_baselines().ppo(env, **settings, normalize=normalize)
         if library == "script":
             from benchmarks.baselines.ppo import train
 
             return train(env, **settings, normalize=normalize)
-        return ours(benchmark, tmp_path_factory, ppo, env, **settings, recompute_advantage=False)
+        plain = {"recompute_advantage": False, "log_std_init": -0.5, "backend": "envpool"}
+        return ours(benchmark, tmp_path_factory, ppo, env, **settings, **plain)
 
     size = settings["num_envs"] * settings["steps"]
     frames = math.ceil(settings["frames"] / size) * size
@@ -84,14 +93,18 @@ def test_sac(benchmark, width, library, tmp_path_factory):
 
     def train():
         if library == "sb3":
-            pytest.importorskip("stable_baselines3")
-            return stable_baselines.sac("Pendulum-v1", **settings, width=width)
+            return stable_baselines().sac("Pendulum-v1", **settings, width=width)
         if library == "script":
             from benchmarks.baselines.sac import train
 
             return train("Pendulum-v1", **settings, width=width)
         plain = {"num_envs": 1, "steps": 1, "n_step": 1, "updates_per_frame": 1, "anneal_lr": False}
-        plain |= {"hidden_sizes": (width, width), "backend": "gymnasium"}
+        plain |= {
+            "hidden_sizes": (width, width),
+            "backend": "gymnasium",
+            "gamma": 0.99,
+            "tau": 0.005,
+        }
         return ours(benchmark, tmp_path_factory, sac, "Pendulum-v1", **settings, **plain)
 
     time_training(benchmark, train, (frames, frames - 100))
@@ -112,23 +125,26 @@ def run_python(folder, *arguments, **variables):
 @pytest.mark.parametrize("way", ["warm", "cold", "sb3"])
 def test_process(benchmark, way, tmp_path_factory):
     """From the command to its end, with imports, compiling and 100 episodes of evaluation."""
-    pytest.importorskip("stable_baselines3" if way == "sb3" else "envpool")
+    pytest.importorskip("envpool")
+    if way == "sb3":
+        stable_baselines()
 
     def run():
         folder = tmp_path_factory.mktemp("process")
         if way == "sb3":
             script = "from benchmarks.baselines.stable_baselines import ppo; "
-            return run_python(
-                folder, "-c", f"{script}ppo('CartPole-v1', **{CARTPOLE}, episodes=100)"
-            )
-        cache = (
-            {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TMPDIR": str(folder)} if way == "cold" else {}
-        )
+            script += f"print(list(ppo('CartPole-v1', **{CARTPOLE}, episodes=100)[:2]))"
+            return json.loads(run_python(folder, "-c", script).splitlines()[-1])
+        caches = ["TORCHINDUCTOR_CACHE_DIR", "NUMBA_CACHE_DIR", "TMPDIR"] if way == "cold" else []
         command = "rlkit", "train", "ppo", "CartPole-v1", "--frames", str(CARTPOLE["frames"])
-        return run_python(folder, "-m", *command, **cache)
+        run_python(folder, "-m", *command, "--out", "run", **dict.fromkeys(caches, str(folder)))
+        summary = json.loads((folder / "run" / "summary.json").read_text())
+        assert summary["compiled"]
+        return [summary["frames"], summary["updates"]]
 
-    output = benchmark.pedantic(run, rounds=2, warmup_rounds=int(way == "warm"))
-    assert f"{math.ceil(CARTPOLE['frames'] / 256) * 256:,} frames".encode() in output
+    work = benchmark.pedantic(run, rounds=2, warmup_rounds=int(way == "warm"))
+    batches = math.ceil(CARTPOLE["frames"] / 256)
+    assert work == [batches * 256, batches * CARTPOLE["epochs"]]
 
 
 @pytest.mark.benchmark(group="Importing")

@@ -9,6 +9,7 @@ import argparse
 import io
 import re
 import subprocess
+import sys
 import tarfile
 import tempfile
 from contextlib import ExitStack
@@ -63,6 +64,7 @@ def main():
     times = {each.case: ([], []) for each in COMPARISONS if re.search(arguments.only, each.title)}
     if not times:
         parser.error(f"no title matches {arguments.only!r}")
+    failures = {}
     with ExitStack() as stack:
         sources = [
             unpack(commit, stack.enter_context(tempfile.TemporaryDirectory())) if commit else ROOT
@@ -75,9 +77,13 @@ def main():
                         results = race([(one, case), (other, case)])
                         for side, result in zip(sides, results, strict=True):
                             side += [result.median] if result.outcome == "passed" else []
+                        if results[1].outcome == "failed":  # The base may predate a case.
+                            failures[case] = results[1].problem
     print(table_row("Case", arguments.base, arguments.other or "Working tree", "Time", "Verdict"))
     print("|---|--:|--:|--:|---|")
     print(*(row(each, *times[each.case]) for each in COMPARISONS if each.case in times), sep="\n")
+    for case, problem in failures.items():
+        print(f"{case} failed:\n{problem}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,14 @@ def eager_torchrl(name, aim, size=64):
     return Peer("TorchRL, eager", update(name, size, "eager", "torchrl"), aim)
 
 
+def collecting(title, case, theirs, mode, aim, per):
+    """Where rlkit compiles the step, TorchRL is timed with and without a compiled policy."""
+    peers = [Peer("TorchRL", theirs.format("eager"), aim)]
+    if mode == "compiled":
+        peers.append(Peer("TorchRL, compiled", theirs.format(mode), aim))
+    return Comparison(title, case, peers, per)
+
+
 def returns(name, shape, aim):
     case = f"test_returns.py::test_returns[{name}-{shape}-scalar-{{}}]"
     kinds = ("loop", "vectorised")
@@ -81,6 +89,7 @@ TRAINING = [
     ),
 ]
 
+GROUPED = "TorchRL, a worker for each core"
 ENVS = [
     beside_torchrl(
         "Env step: `GymEnv`, CartPole",
@@ -106,10 +115,16 @@ ENVS = [
         "Env step: `ParallelEnv`, 8 Pendulums",
         "test_parallel_env.py::TestPendulums::test_{}",
         15,
+        Peer(GROUPED, "test_parallel_env.py::TestPendulums::test_grouped"),
         Peer("`AsyncVectorEnv`", "test_parallel_env.py::TestPendulums::test_async_vector_env", 4),
         per=400,
     ),
-    beside_torchrl("Env start: the same", "test_parallel_env.py::test_start[{}]", 4),
+    beside_torchrl(
+        "Env start: the same",
+        "test_parallel_env.py::test_start[{}]",
+        4,
+        Peer(GROUPED, "test_parallel_env.py::test_start[grouped]"),
+    ),
     Comparison(
         "Env step: `ParallelEnv`, 2 workers, steps of 1 ms",
         "test_parallel_env.py::TestSlowSteps::test_rlkit",
@@ -135,10 +150,12 @@ ENVS = [
 ]
 
 COLLECTORS = [
-    Comparison(
+    collecting(
         "Collector step: compiled, 8 serial Pendulums",
         "test_collectors.py::test_rlkit[compiled]",
-        [Peer("TorchRL", "test_collectors.py::test_torchrl", 10)],
+        "test_collectors.py::test_torchrl[{}]",
+        "compiled",
+        10,
         per=128,
     ),
     Comparison(
@@ -148,10 +165,12 @@ COLLECTORS = [
         per=32_768,
     ),
     *(
-        Comparison(
+        collecting(
             f"Collector frame: {task}, {mode}, {kind}",
             f"test_multi_collectors.py::test_rlkit[{task}-{mode}-{kind}]",
-            [Peer("TorchRL", f"test_multi_collectors.py::test_torchrl[{task}-{kind}]", aim)],
+            f"test_multi_collectors.py::test_torchrl[{task}-{{}}-{kind}]",
+            mode,
+            aim,
             per=frames,
         )
         for task, mode, aim, frames in (

@@ -25,7 +25,8 @@ def ratios(page):
     for line in page[page.index("\n|") + 1 :].split("\n\n")[0].splitlines()[2:]:
         title, _, peer, _, ratio, _ = (cell.strip() for cell in line.split("|")[1:-1])
         case = title or case
-        found[case, peer] = float(ratio)
+        if ratio:  # An absent peer has none.
+            found[case, peer] = float(ratio)
     return found
 
 
