@@ -98,8 +98,8 @@ print(f"The teacher scores {summary['eval_return']:.0f} of 500.")
 # `load_dataset` also reads Minari, D4RL-style HDF5 and `.npz` files, and `from_episodes` takes
 # arrays of your own.
 #
-#     rlkit collect teacher teacher:untrained teacher:random --deterministic --frames 30000 --out
-# log
+#     rlkit collect teacher teacher:untrained teacher:random --deterministic \
+#         --frames 30000 --out log
 
 # %%
 sources = {"teacher": teacher, "untrained": f"{teacher}:untrained", "random": f"{teacher}:random"}

@@ -241,8 +241,7 @@ for update in range(UPDATES):
 # Let e₀ be the denoiser's answer with no condition, and eᵢ its answer with condition i. The
 # difference eᵢ − e₀ points towards plans that meet that condition. Such directions add:
 #
-# $$e = e_0 + w \Big(\sum_{i \in \text{AND}} (e_i - e_0) - \sum_{j \in \text{NOT}} (e_j -
-# e_0)\Big)$$
+# $$e = e_0 + w \sum_{i \in \text{AND}} (e_i - e_0) - w \sum_{j \in \text{NOT}} (e_j - e_0)$$
 #
 # The `guidance` w says how hard to push. A `DiffusionPlanner` is an ordinary batched policy. This
 # one plans at the start of an episode and then steers along its plan. `ask` changes its conditions,
