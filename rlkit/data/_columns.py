@@ -147,7 +147,7 @@ def _from_items(items: Sequence[Any], shape: tuple[int, ...]) -> Batch:
     rows, groups = [], []
     for item in items:
         if isinstance(item, TensorDictBase):
-            rows.append(whole(item))
+            rows.append(all_leaves(item))
             nested = groups_of(item).items()
             groups.append({path: (*item.batch_size, *dims) for path, dims in nested})
             if item.batch_size:
