@@ -20,7 +20,7 @@ from rlkit._numbers import whole
 from rlkit._tensordicts import flatten
 from rlkit.collectors import Collector
 from rlkit.data import save_dataset
-from rlkit.envs import EnvBase
+from rlkit.envs import ClipAction, EnvBase, TransformedEnv
 from rlkit.recipes.registry import load_policy, untrained_policy
 from rlkit.training import RunConfig
 
@@ -127,7 +127,7 @@ def _check_alike(sources: list[_Source]) -> None:
                 )
 
 
-def _raw(env: EnvBase, batch: TensorDict) -> TensorDict:
+def _raw(env: EnvBase, batch: Any) -> TensorDict:
     """What the env took and gave, without the policy's other outputs. A cost is an outcome."""
     keys = [key for key in flatten(env.fake_tensordict()) if key[0] == "next" or key[-1] != "cost"]
     batch = batch.select(*keys).cpu()
@@ -145,8 +145,11 @@ def _episodes(env: EnvBase, source: _Source) -> Iterator[TensorDict]:
     totals: dict[str, float] | None = None
     left, held, current = source.frames, 0, -1
     steps = min(_STEPS, left)
-    for batch in Collector(env, source.policy, frames_per_batch=steps * env.batch_size.numel()):
-        ids, batch = batch["collector", "traj_ids"].cpu().view(-1), _raw(env, batch).reshape(-1)
+    # A Gaussian policy, such as IQL's, samples beyond the bounds. What the env took is kept.
+    clipped = TransformedEnv(env, clip := ClipAction())
+    for batch in Collector(clipped, source.policy, frames_per_batch=steps * env.batch_size.numel()):
+        ids = batch["collector", "traj_ids"].cpu().view(-1)
+        batch = _raw(env, clip.on_action(batch)).reshape(-1)
         numbers, lengths = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
         for number, part in zip(numbers, batch.split(lengths), strict=True):
             waiting.setdefault(number, []).append(part)

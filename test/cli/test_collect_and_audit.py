@@ -11,7 +11,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from rlkit.cli import main
 from rlkit.data import LazyTensorStorage, ReplayBuffer, audit, load_dataset, save_dataset
 from rlkit.envs import GymEnv, SerialEnv, make_env
-from rlkit.recipes import collect_dataset, collecting, load_policy, mappo, ppo
+from rlkit.recipes import collect_dataset, collecting, iql, load_policy, mappo, ppo
 from rlkit.training import save
 
 QUICK = {"compile": False, "progress": False, "eval_episodes": 1, "hidden_sizes": (8,)}
@@ -86,6 +86,14 @@ def test_untrained_and_random_policies_can_be_named(runs, tmp_path):
     assert not torch.allclose(untrained["action"], modes(runs[0], untrained), atol=1e-3)
     assert random["action"].min() < -1.5 < 1.5 < random["action"].max()
     torch.testing.assert_close(trained["action"], modes(runs[0], trained))
+
+
+def test_samples_beyond_the_bounds_are_clipped_for_the_env_and_the_dataset(runs, tmp_path):
+    collect_dataset(runs[0], tmp_path / "old", frames=20)
+    settings = {"dataset": str(tmp_path / "old"), "updates": 1, "curve_points": 0, **QUICK}
+    iql.train(iql.defaults("Pendulum-v1", out=str(tmp_path / "run"), backend="native", **settings))
+    collect_dataset(tmp_path / "run", tmp_path / "new", frames=200)
+    assert load_dataset(tmp_path / "new")["action"].abs().max() == 2
 
 
 @pytest.mark.parametrize("room", [1 << 30, 0])
