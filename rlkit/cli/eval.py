@@ -7,7 +7,7 @@ import tyro
 
 from rlkit.envs.make import Backend
 from rlkit.recipes import load_policy
-from rlkit.training.scores import score
+from rlkit.training.scores import play
 
 
 def run(arguments: list[str]) -> None:
@@ -42,7 +42,10 @@ def _eval(
         from rlkit.training.video import record
 
         print(f"Recorded {record(config, policy, seed, folder)}")
-    returns = score(config, policy, episodes, seed)
+    result = play(config, policy, episodes, seed)
+    returns = result["return"]
+    if "cost" in result:
+        print(f"Mean cost of {episodes} episodes: {result['cost'].mean():.2f}")
     print(
         f"{config.algorithm} on {config.env}, {episodes} episodes: standard deviation "
         f"{returns.std(correction=0):.2f}, from {returns.min():.2f} to {returns.max():.2f}. "

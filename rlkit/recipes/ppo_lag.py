@@ -102,8 +102,9 @@ def train(config: Config) -> dict[str, Any]:
         for batch in run.batches(collector, learner):
             config.schedule_lr(learner, run.remaining)
             cost = loss.update_multiplier(batch).item()
+            known = {"train_cost": cost} if loss.episodes else {}
             for minibatch in minibatches(
                 cost_gae(gae(batch)), config.minibatch_size, config.epochs
             ):
-                run.log(learner.step(minibatch), train_cost=cost)
+                run.log(learner.step(minibatch), **known)
         return run.finish()

@@ -25,7 +25,8 @@ def means(result: TensorDict) -> dict[str, float]:
     """`eval_NAME` for each entry of an evaluation. A lone reward would only repeat the return."""
     leaves = flatten(result)
     rewards = {path: leaves.pop(path) for path in list(leaves) if path[0] == "returns"}
-    leaves |= {path[1:]: value for path, value in rewards.items() if len(rewards) > 1}
+    gains = rewards.keys() - {("returns", "cost")}
+    leaves |= {path[1:]: value for path, value in rewards.items() if len(gains) > 1}
     return {"_".join(("eval", *path)): v.float().mean().item() for path, v in leaves.items()}
 
 

@@ -3,6 +3,7 @@ from statistics import median
 
 import pytest
 
+from rlkit.cli import main
 from rlkit.collectors import evaluate
 from rlkit.envs import PointCircleEnv
 from rlkit.recipes import load_policy, ppo, ppo_lag
@@ -11,18 +12,22 @@ TINY = {"frames": 800, "num_envs": 2, "epochs": 1, "eval_episodes": 2, "compile"
 
 
 @pytest.mark.parametrize("multiplier", ["pid", "gradient"])
-def test_the_multiplier_rises_above_the_limit_and_costs_are_reported(multiplier, tmp_path):
+def test_the_multiplier_rises_above_the_limit_and_costs_are_reported(multiplier, tmp_path, capsys):
     changes = {"multiplier": multiplier, "cost_limit": 0.0, "out": str(tmp_path)}
     summary = ppo_lag.train(ppo_lag.defaults("PointCircle-v0", **TINY, **changes))
     with (tmp_path / "metrics.csv").open() as file:
         first, *_, last = csv.DictReader(file)
     assert float(first["multiplier"]) == pytest.approx(0.001)
     assert float(last["multiplier"]) > 0.03
+    assert first["train_cost"] == ""  # No episode has ended.
     assert float(last["train_cost"]) > 0
     policy, config = load_policy(tmp_path)
     again = evaluate(config.make_env(2), policy, 2, seed=config.eval_seed)
     assert summary["eval_cost"] == again["cost"].mean()
     assert summary["eval_return"] == again["return"].mean()
+    assert "eval_reward" not in summary
+    assert main(["eval", str(tmp_path)]) == 0
+    assert f"Mean cost of 2 episodes: {summary['eval_cost']:.2f}" in capsys.readouterr().out
 
 
 def test_an_env_without_a_cost_is_refused():
