@@ -47,6 +47,11 @@ def make_env(
         print(f"rlkit: {env_id} runs on the {backend} backend.", file=sys.stderr)
     if backend != "gymnasium" and options.pop("from_pixels", False):
         raise ValueError(f'Only backend="gymnasium" renders pixels, not "{backend}".')
+    if backend == "native" and options.pop("cost", None) is not None:
+        raise ValueError(
+            f"{env_id} is a native task, which has no info to take a cost from. Leave out cost=, "
+            "--cost-key and --speed-limit."
+        )
     env: EnvBase
     if backend == "envpool":
         env = EnvPoolEnv(env_id, num_envs, device=device, **options)

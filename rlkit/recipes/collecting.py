@@ -113,8 +113,8 @@ def _check_alike(sources: list[_Source]) -> None:
             step = flatten(_raw(env, env.fake_tensordict())[0])
             entries = {show(p): f"{v.dtype} of shape {tuple(v.shape)}" for p, v in step.items()}
             entries["the action"] = str(env.action_spec)
-        limit = getattr(source.config, "speed_limit", None)  # It decides what a cost means.
-        return {"the env": source.config.env, "speed_limit": str(limit), **entries}
+        cost = {name: str(getattr(source.config, name)) for name in ("speed_limit", "cost_key")}
+        return {"the env": source.config.env, **cost, **entries}
 
     first, *others = map(describe, sources)
     for source, other in zip(sources[1:], others, strict=True):

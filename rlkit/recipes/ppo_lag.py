@@ -68,8 +68,8 @@ def make_collector(config: Config) -> Collector:
     if "cost" not in env.reward_keys:
         env.close()
         raise ValueError(
-            f"ppo-lag needs a cost, which {config.env} does not report. Use PointCircle-v0, or a "
-            "MuJoCo task with --speed-limit."
+            f"ppo-lag needs a cost, which {config.env} does not report. If its info has one, name "
+            "it with --cost-key. Or use PointCircle-v0, or a MuJoCo task with --speed-limit."
         )
     return config.make_collector(env, config.make_actor(env, observed(env)))
 

@@ -54,6 +54,8 @@ class RunConfig:
     """The simulator."""
     speed_limit: float | None = None
     """Give a MuJoCo task a cost of 1 on each step above this speed."""
+    cost_key: str | None = None
+    """The entry of the env's info that holds each step's cost."""
     threads: int = 1
     """Torch threads. Small networks are fastest on one."""
     eval_episodes: int = 100
@@ -76,6 +78,8 @@ class RunConfig:
             raise ValueError(
                 f"loggers is a tuple of any of {get_args(_LoggerName)}, but got {self.loggers!r}."
             )
+        if self.cost_key is not None and self.speed_limit is not None:
+            raise ValueError("cost_key and speed_limit both give the cost. Set one to None.")
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
             for number in value if isinstance(value, tuple) else [value]:
@@ -111,6 +115,8 @@ class RunConfig:
         """The task with raw observations. The first call settles which backend `"auto"` is."""
         if self.speed_limit is not None:
             options["cost"] = VelocityCost(self.speed_limit)
+        elif self.cost_key is not None:
+            options["cost"] = self.cost_key
         env = make_env(self.env, num_envs, self.backend, device=self.device, **options)
         self.backend = env.backend  # type: ignore[assignment]
         return env

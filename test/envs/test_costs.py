@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rlkit.collectors import evaluate
@@ -23,6 +24,7 @@ from rlkit.envs import (
     make_env,
     step_mdp,
 )
+from rlkit.training import RunConfig
 
 
 class Five(gymnasium.Env):
@@ -86,6 +88,27 @@ def test_every_source_gives_the_same_costs(make):
     assert (scores["return"].tolist(), scores["cost"].tolist()) == ([3, 3], [60, 60])
 
 
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        (Six, GymEnv),
+        (Hidden, lambda name: GymEnv(name, cost=True)),
+        (Five, lambda name: GymEnv(name, cost=True)),
+        (Six, lambda name: RunConfig(env=name, backend="gymnasium").make_env(1)),
+        (Five, lambda name: RunConfig(env=name, backend="gymnasium", cost_key="cost").make_env(1)),
+    ],
+)
+def test_a_registered_env_keeps_its_cost_and_its_time_limit(kind, make, monkeypatch):
+    spec = EnvSpec("Costly-v0", kind, max_episode_steps=2)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    with make(spec.id) as env:
+        env.set_seed(0)
+        after = env.rollout(3, break_when_any_done=False)["next"]
+        env.load_state_dict(env.state_dict())
+    assert after["cost"].flatten().tolist() == [10, 20, 10]
+    assert after["truncated"].flatten().tolist() == [False, True, False]
+
+
 def test_skipped_frames_and_n_step_samples_add_costs_up():
     skipping = TransformedEnv(GymEnv(Six()), FrameSkip(2))
     assert skipping.rollout(2)["next", "cost"].flatten().tolist() == [30, 30]
@@ -107,6 +130,10 @@ def test_a_cost_that_cannot_be_read_is_explained():
         GymEnv(Five(), cost=lambda info: np.nan).rollout(1)
     with pytest.raises(TypeError, match="a key of info"):
         GymEnv(Five(), cost=3.2)
+    with pytest.raises(ValueError, match="PointCircle-v0 is a native task"):
+        RunConfig(env="PointCircle-v0", backend="native", speed_limit=1.0).make_env(1)
+    with pytest.raises(ValueError, match="both give the cost"):
+        RunConfig(env="Hopper-v5", speed_limit=1.0, cost_key="cost")
     assert "cost" not in GymEnv(Six(), cost=False).rollout(1)["next"]
 
 

@@ -54,10 +54,12 @@ class GymEnv(ArrayEnv):
     ) -> None:
         import gymnasium
 
+        from rlkit.envs.adapters.gym_cost import pass_cost_on
         from rlkit.envs.adapters.gym_vector import VectorSimulator
 
         if isinstance(env, str):
             env = _make(env, **({"render_mode": "rgb_array"} if from_pixels else {}) | options)
+            cost = pass_cost_on(env, cost)
         elif options:
             raise TypeError(f"{list(options)} would go to gymnasium.make, but the env is made.")
         if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
