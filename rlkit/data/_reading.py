@@ -34,6 +34,13 @@ class Reader:
     unexplained: Counter[int] = field(default_factory=Counter)
     """The lengths of episodes whose only flag is one like "dones"."""
     done_name: str = ""
+    doubts: dict[str, str] = field(default_factory=dict)
+    """For each way in which the source may have been misread, the first case of it."""
+
+    def report_doubts(self) -> None:
+        """Warn once of each. Without `check`, that is left to an audit."""
+        for message in self.doubts.values() if self.check else ():
+            warnings.warn(message, stacklevel=4)
 
     def judge_dones(self, where: str) -> None:
         """Ends without a cause count as terminations, but not if they look like a time limit."""

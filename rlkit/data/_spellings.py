@@ -1,5 +1,6 @@
 """Which entry of a file or an episode plays which role."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from rlkit._keys import suggest
@@ -30,6 +31,12 @@ _SPELLINGS = {
 }
 ROLES = tuple(_SPELLINGS)
 _REQUIRED = ("observation", "action", "reward")
+_LIKE_TERMINALS = re.compile(r"(.*[_/])?(term|done).*|masks?|discounts?", re.IGNORECASE)
+
+
+def like_terminals(names: Iterable[str]) -> list[str]:
+    """The names that may stand for terminations, though not plainly enough to be read as such."""
+    return [name for name in names if _LIKE_TERMINALS.fullmatch(name)]
 
 
 def under(name: str, names: Iterable[str]) -> list[str]:
@@ -66,6 +73,6 @@ def find_roles(names: list[str], keys: Mapping[str, str], where: str) -> dict[st
         if role not in roles:
             raise KeyError(
                 f"{where} has no {role}s. It holds {tops}. Name the entry, as in "
-                f"keys={{{role!r}: 'NAME'}}."
+                f"keys={{{role!r}: 'NAME'}}. A group for each episode goes to from_episodes."
             )
     return roles

@@ -1,8 +1,10 @@
 """From arrays as people keep them to chunks of transitions."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,8 @@ import torch
 from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves
 from rlkit.data import _rows
-from rlkit.data._reading import Reader, at_limit, doubt_time_limits, settle_flags
-from rlkit.data._spellings import ROLES, find_roles, under
+from rlkit.data._reading import Reader, at_limit, common_limit, doubt_time_limits, settle_flags
+from rlkit.data._spellings import ROLES, find_roles, like_terminals, under
 
 _MARKS = ("terminated", "truncated", "done", "is_init")
 _RESERVED = {*ROLES, "next"} - {"observation"}
@@ -49,6 +51,10 @@ class Table:
         self.reader, self.where, self.single, self.typed = reader, where, single, typed
         self.columns: list[Column] = []
         for role, spelled in find_roles(names, reader.keys, where).items():
+            if role in ("episode", "source") and role not in reader.keys:
+                spelled = [n for n in spelled if n in names and not self._is_note(role, fetch(n))]
+                if not spelled:
+                    continue
             first, *others = (self._open(role, name, names, fetch) for name in spelled)
             for name, other in zip(spelled[1:], others, strict=True):
                 if len(first) != len(other) or not all(map(_equal, first, other)):
@@ -62,6 +68,14 @@ class Table:
             reader.scratch.check(self.sizes())
         self._find_ends()
         self._check_observations()
+        if reader.check:
+            self._doubt_ends(names)
+
+    def _is_note(self, role: str, array: Any) -> bool:
+        """Whether an entry with the name of an id only describes the whole source."""
+        if array.dtype.kind in "biuf":
+            return not (self.single or array.shape)
+        return self.single or role == "source" or not array.shape
 
     def _open(
         self, role: str, group: str, names: list[str], fetch: Callable[[str], Any]
@@ -78,6 +92,7 @@ class Table:
                 raise ValueError(
                     f"{self.where} has {name!r} of shape {array.shape}, but a step has one "
                     f"{role}: the shape must be (N,) or (N, 1)."
+                    + ("" if self.single else " For other layouts, use from_episodes.")
                 )
             path = (role, *inner)
             if role.endswith("observation") and role in ROLES:
@@ -157,7 +172,7 @@ class Table:
             )
         if not (self.single or names.keys() & {"truncated", "is_init", "episode"}):
             if "next_observation" in names:
-                done[:-1] |= self._jumps()
+                done[:-1] |= self._jumps
             elif not (limit or "done" in names or observed > self.steps):
                 doubt_time_limits(self.where, has_terminals="terminated" in names)
         done[-1] = True
@@ -171,6 +186,38 @@ class Table:
             self.reader.done_name = names["done"]
             lengths = np.diff(self.ends, prepend=-1)[terminated[self.ends]]
             self.reader.unexplained.update(lengths.tolist())
+
+    def _doubt_ends(self, names: list[str]) -> None:
+        """Note the signs that episodes end elsewhere, or otherwise, than the flags say."""
+        used, doubt = {c.role: c.name for c in self.columns}, self.reader.doubts.setdefault
+        unread = [name for name in like_terminals(names) if all(name != c.name for c in self.columns)]
+        if unread and not used.keys() & {"terminated", "done"}:
+            doubt(
+                "terminals",
+                f"{self.where} has no flag that rlkit reads as terminations, so no episode counts "
+                f"as terminated. If {unread[0]!r} is 1 on terminal steps, pass "
+                f"keys={{'terminated': {unread[0]!r}}}. If it is 0 on them, invert it first.",
+            )
+        if self.single:
+            return
+        settled = self.reader.max_episode_steps or "terminated" in self.reader.keys
+        if not (settled or used.keys() & {"truncated", "done"}):
+            lengths = np.diff(self.ends, prepend=-1)[self.terminated[self.ends]]
+            if limit := common_limit(Counter(lengths.tolist())):
+                doubt(
+                    "limit",
+                    f"In {self.where}, {used['terminated']!r} ends {(lengths == limit).sum()} "
+                    f"episodes after exactly {limit} steps. Pass max_episode_steps={limit} if that "
+                    f"was a time limit, or keys={{'terminated': {used['terminated']!r}}} if not.",
+                )
+        if self.paired and len(rows := np.flatnonzero(self._jumps & ~self.done[:-1])):
+            doubt(
+                "jumps",
+                f"In {self.where}, {len(rows):,} rows without a flag do not lead to the following "
+                f"row's observation, the first at {self._locate(rows[0])}. They are kept as they "
+                "are, so slices, n-step sums and returns run across them. If episodes end there, "
+                "flag them.",
+            )
 
     def _pairs(self) -> list[tuple[Column, Column]]:
         """Each observation with its next observation, if there are such."""
@@ -190,6 +237,7 @@ class Table:
                 )
         return [(now[path], column) for path, column in after.items()]
 
+    @cached_property
     def _jumps(self) -> np.ndarray:
         """The rows whose next observation is not the following row's observation."""
         jumps = np.zeros(self.steps - 1, bool)

@@ -175,6 +175,7 @@ def _gather(chunks: _sources.Chunks, reader: Reader, where: str) -> TensorDict:
             "observation after it is known."
         )
     reader.judge_dones(where)
+    reader.report_doubts()
     return build(leaves, leaves[_rows.DONE].shape[:1], {})
 
 

@@ -129,6 +129,8 @@ VARIANTS = {
         "metadata/algorithm": np.bytes_("SAC"),
         "metadata/iteration": 7,
         "states": np.zeros((3, 9)),
+        "source": np.bytes_("lab"),
+        "episode": 4,
     },
 }
 
@@ -178,6 +180,23 @@ def test_dones_alone_are_not_taken_for_terminations_if_they_look_like_a_time_lim
     with pytest.warns(UserWarning, match="count as terminated"):
         data = load_dataset(write(edit(arrays(), FLAGS, dones=marks(TERMINATED))))
     assert_same(data, transitions())
+
+
+def test_ends_that_may_be_misread_are_warned_of(write):
+    path = write(respell(arrays(), terminals="is_terminal"))
+    with pytest.warns(UserWarning, match="is_terminal|without a flag") as caught:
+        load_dataset(path)
+    assert "keys={'terminated': 'is_terminal'}" in str(caught[0].message)
+    assert "the first at row 2 (episode 0)" in str(caught[1].message)
+    assert [warning.filename for warning in caught] == [__file__] * 2
+    assert_same(load_dataset(path, keys={"terminated": "is_terminal"}), transitions())
+
+    content = edit(arrays(), ["timeouts"], terminals=marks([4, 9]), observations=wide(range(10)))
+    path = write(edit(content, next_observations=wide(range(1, 11))))
+    with pytest.warns(UserWarning, match="'terminals' ends 2 episodes after exactly 5 steps"):
+        load_dataset(path)
+    assert not load_dataset(path, max_episode_steps=5)["next", "terminated"].any()
+    assert load_dataset(path, keys={"terminated": "terminals"})["next", "terminated"].sum() == 2
 
 
 @streamed
@@ -322,7 +341,7 @@ EPISODES = {
     "tuples of tensors": lambda e: {name: torch.tensor(v).unbind() for name, v in e.items()},
     "one flag": lambda e: edit(e, ["terminations", "truncations"], terminal=e["terminations"][-1]),
     "pairs": lambda e: edit(e, observations=e["observations"][:-1], obs2=e["observations"][1:]),
-    "infos": lambda e: edit(e, infos=[{"a": object()}, {}, None], seed=None, name="walk"),
+    "infos": lambda e: edit(e, infos=[{"a": object()}, {}, None], seed=None, source="lab"),
 }
 
 
