@@ -94,7 +94,10 @@ class Transitions:
             )
         column = stored[key]
         sizes = ([n for n in shape if n != 1] for shape in (column.shape[1:], spec.shape))
-        if column.is_floating_point() != spec.dtype.is_floating_point or next(sizes) != next(sizes):
+        # Categories may be stored as floats: the check of their range also refuses fractions.
+        categories = isinstance(spec, Categorical | MultiCategorical)
+        alike = categories or column.is_floating_point() == spec.dtype.is_floating_point
+        if not alike or next(sizes) != next(sizes):
             raise ValueError(
                 f"{show(key)} is {column.dtype} of shape {tuple(column.shape[1:])} in the dataset, "
                 f"but {spec} in {self._name}. Name the env that the dataset was recorded in."

@@ -211,7 +211,7 @@ def test_actions_are_clipped_on_request_or_if_only_rounded(tiny, updates, action
         ("bc", REAL, {"action": (0.0,)}, {}, r'"action" is torch.float32 of shape \(1,\)'),
         ("bc", REAL, {"action": (0, 1)}, {}, '"action" is torch.int64'),
         ("bc", REAL, {"action": (0.0, 3.5)}, {}, r"\[0.0, 3.5\] in row 0.*--clip-actions"),
-        ("bc", CHOICE, {"action": 0.5}, {}, '"action" is torch.float32.*Categorical'),
+        ("bc", CHOICE, {"action": 0.5}, {}, '"action" is 0.5 in row 0.*Categorical'),
         ("bc", CHOICE, {"action": 3}, {"clip_actions": True}, '"action" is 3 in row 0.*n=3'),
         ("bear", CHOICE, None, {}, "needs one continuous action.*Use bc, cql or iql"),
         ("cql", CHOICE, None, {"lagrange_thresh": 1.0}, "for continuous actions"),
@@ -225,6 +225,11 @@ def test_what_does_not_fit_is_refused_by_name(
     with pytest.raises((ValueError, KeyError, FileNotFoundError), match=message):
         train(config)
     assert not (tmp_path / "run").exists()
+
+
+def test_categories_may_be_stored_as_floats(tiny, updates):
+    train(tiny("bc", CHOICE, episodes(1, action=2.0)))
+    assert_close(updates[0]["batch"]["action"], torch.full((8,), 2))
 
 
 def test_a_dataset_is_only_read_in_pieces(tiny, monkeypatch):
