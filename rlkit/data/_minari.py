@@ -111,12 +111,13 @@ def chunks(folder: pathlib.Path, reader: Reader) -> Chunks:
             "truncations": episode.truncations,
         }
         infos = named(episode.infos or {}, "infos/")
-        for role, name in reader.keys.items():
+        costly = "infos/cost" in infos.keys() - reader.keys.values()
+        for role, name in {**({"cost": "infos/cost"} if costly else {}), **reader.keys}.items():
             if name in infos:  # The first row is that of the reset.
                 rows, late = infos[name], role in ("reward", "cost", "terminated", "truncated")
                 if np.shape(rows)[:1] == (len(episode) + 1,):
                     rows = rows[1:] if late else rows[:-1]
-                entries[name] = rows
+                entries[name if role in reader.keys else role] = rows
         table = episode_table(entries, reader, where, typed=True)
         if not number:
             sizes = table.sizes().items()

@@ -490,7 +490,7 @@ def test_minari_reads_what_is_written_for_it(tmp_path):
     for episode, expected in zip(written, episodes(), strict=True):
         for name, values in expected.items():
             np.testing.assert_array_equal(getattr(episode, name), values)
-    assert_same(load_dataset("mine-v0", keys={"cost": "infos/cost"}), data)
+    assert_same(load_dataset("mine-v0"), data)
     with pytest.raises(ValueError, match="like cheetah-v0"):
         save_dataset(data, tmp_path / "mine", format="minari")
     data["observation"][4] = 0
