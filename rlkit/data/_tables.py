@@ -190,7 +190,9 @@ class Table:
     def _doubt_ends(self, names: list[str]) -> None:
         """Note the signs that episodes end elsewhere, or otherwise, than the flags say."""
         used, doubt = {c.role: c.name for c in self.columns}, self.reader.doubts.setdefault
-        unread = [name for name in like_terminals(names) if all(name != c.name for c in self.columns)]
+        unread = [
+            name for name in like_terminals(names) if all(name != c.name for c in self.columns)
+        ]
         if unread and not used.keys() & {"terminated", "done"}:
             doubt(
                 "terminals",
