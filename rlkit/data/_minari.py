@@ -111,7 +111,8 @@ def chunks(folder: pathlib.Path, reader: Reader) -> Chunks:
             "truncations": episode.truncations,
         }
         infos = named(episode.infos or {}, "infos/")
-        costly = "infos/cost" in infos.keys() - reader.keys.values()
+        costly = np.size(infos.get("infos/cost", ())) - len(episode) in (0, 1)
+        costly &= "infos/cost" in infos.keys() - reader.keys.values()
         for role, name in {**({"cost": "infos/cost"} if costly else {}), **reader.keys}.items():
             if name in infos:  # The first row is that of the reset.
                 rows, late = infos[name], role in ("reward", "cost", "terminated", "truncated")
