@@ -15,7 +15,9 @@ class ConvNet(nn.Module):
     """Convolutions and then an `MLP`, over `[*batch, channels, height, width]` images.
 
     The defaults are those of Mnih et al. (2015). `uint8` images are divided by 255, so a replay
-    buffer can hold them as bytes. The other options are as in `MLP`.
+    buffer can hold them as bytes. `standardize` then gives each image a mean of 0 and a variance
+    of 1: on a flat background, a filter is otherwise on or off everywhere, and may die as a whole.
+    The other options are as in `MLP`.
 
     >>> ConvNet((4, 84, 84), 6)(torch.zeros(2, 3, 4, 84, 84, dtype=torch.uint8)).shape
     torch.Size([2, 3, 6])
@@ -30,6 +32,7 @@ class ConvNet(nn.Module):
         channels: Sequence[int] = (32, 64, 64),
         kernel_sizes: Sequence[int] = (8, 4, 3),
         strides: Sequence[int] = (4, 2, 1),
+        standardize: bool = False,
         activation: Callable[[], nn.Module] = nn.ReLU,
         activate_last: bool = False,
         orthogonal_gain: float | None = None,
@@ -40,7 +43,7 @@ class ConvNet(nn.Module):
                 "in_shape must be (channels, height, width), and channels, kernel_sizes and "
                 f"strides equally long, but got {in_shape}, {channels}, {kernel_sizes}, {strides}."
             )
-        self.in_shape = tuple(in_shape)
+        self.in_shape, self.standardize = tuple(in_shape), standardize
         depth, height, width = in_shape
         self.convolutions = nn.Sequential()
         for out_depth, kernel, stride in zip(channels, kernel_sizes, strides, strict=True):
@@ -73,7 +76,11 @@ class ConvNet(nn.Module):
                 f"but got {tuple(images.shape)}."
             )
         x = images.reshape(-1, *self.in_shape).to(next(self.parameters()).dtype)
-        features = self.convolutions(x / 255 if images.dtype == torch.uint8 else x)
+        x = x / 255 if images.dtype == torch.uint8 else x
+        if self.standardize:
+            x = x - x.mean((1, 2, 3), keepdim=True)
+            x = x * (x.square().mean((1, 2, 3), keepdim=True) + 1e-5).rsqrt()
+        features = self.convolutions(x)
         return self.head(features.reshape(*images.shape[:-3], self.head.in_features))
 
 

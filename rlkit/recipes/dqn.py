@@ -79,9 +79,9 @@ _TUNED: dict[str, dict[str, Any]] = {
     },
     # A small network and a short schedule, for a CPU.
     "Pong": {
-        "frames": 400_000, "channels": (16, 32, 32), "hidden_sizes": (256,), "lr": 4e-4,
-        "adam_eps": 1e-5, "random_frames": 10_000, "buffer_size": 100_000, "target_period": 250,
-        "eps_fraction": 0.15,
+        "frames": 240_000, "channels": (16, 32, 32), "standardize_images": True, "lr": 3e-4,
+        "hidden_sizes": (256,), "random_frames": 5000, "buffer_size": 100_000, "n_step": 8,
+        "target_period": 250, "updates_per_frame": 0.125, "eps_fraction": 0.12,
     },
 }  # fmt: skip
 

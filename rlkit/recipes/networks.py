@@ -21,6 +21,7 @@ def make_network(
     hidden_sizes: Sequence[int],
     *,
     channels: Sequence[int] = (32, 64, 64),
+    standardize_images: bool = False,
     num_members: int | None = None,
     **options: Any,
 ) -> nn.Module:
@@ -34,12 +35,11 @@ def make_network(
     >>> net(torch.tensor([0, 15])).shape
     torch.Size([2, 4])
     """
+    image = partial(_Image, channels=channels, standardize=standardize_images)
     if len(inputs) == 1 and is_image(inputs[0]) and num_members is None:
-        return _Image(inputs[0], out_features, hidden_sizes, channels, **options)
+        return image(inputs[0], out_features, hidden_sizes, **options)
     encoders = [
-        _Image(spec, _IMAGE_FEATURES, (), channels, activate_last=True)
-        if is_image(spec)
-        else _Flatten(spec)
+        image(spec, _IMAGE_FEATURES, (), activate_last=True) if is_image(spec) else _Flatten(spec)
         for spec in inputs
     ]
     build: Any = MLP if num_members is None else partial(EnsembleMLP, num_members=num_members)

@@ -60,6 +60,8 @@ class OnlineConfig(RunConfig):
     """Their activation."""
     channels: tuple[int, ...] = (32, 64, 64)
     """The convolutions, one to three, that images pass through first."""
+    standardize_images: bool = False
+    """Give each image a mean of 0 and a variance of 1 before them."""
     observe: tuple[int, ...] = ()
     """Show the policy only these elements of the observation. By default it sees all."""
     clip_rewards: bool = False
@@ -123,7 +125,8 @@ class OnlineConfig(RunConfig):
         """A network from the entries in `inputs` to `width` numbers."""
         activation = nn.Tanh if self.activation == "tanh" else nn.ReLU
         options = {"hidden_sizes": self.hidden_sizes, "activation": activation, **options}
-        return make_network(list(inputs.values()), width, channels=self.channels, **options)
+        options |= {"channels": self.channels, "standardize_images": self.standardize_images}
+        return make_network(list(inputs.values()), width, **options)
 
     def make_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Collector:
         """A collector that gathers `steps` steps of every env at a time."""
