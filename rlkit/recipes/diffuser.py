@@ -29,8 +29,8 @@ _SMALL: dict[str, Any] = {
 _TUNED = {
     "Ring": {
         **_SMALL, "hidden_sizes": (32, 32), "horizon": 6, "stride": 10, "replan_every": 50,
-        "labels": ("constraint",), "satisfy": (0, 1), "guidance": 3.0, "sample_steps": 7,
-        "updates": 5000, "batch_size": 256, "lr": 1.2e-2, "widths": (32,), "kernel_size": 5,
+        "labels": ("constraint",), "satisfy": (0, 1), "guidance": 3.5, "sample_steps": 6,
+        "updates": 10_000, "batch_size": 256, "lr": 1.2e-2, "widths": (32,), "kernel_size": 5,
         "context_dim": 48, "octaves": 2, "focus": 0.12, "condition_dropout": 0.4,
     },
     "Pendulum": {
