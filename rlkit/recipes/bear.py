@@ -38,7 +38,13 @@ class Config(OfflineValueConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    "Pendulum": {"warmup": 0.1, "mmd_threshold": 0.1, "gamma": 0.98}
+    "Pendulum": {
+        "updates": 5000,
+        "warmup": 0.1,
+        "mmd_threshold": 0.03,
+        "num_target_samples": 3,
+        "actor_lr_scale": 1.0,
+    }
 }
 
 

@@ -29,7 +29,13 @@ class Config(OfflineValueConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    "Pendulum": {"min_q_weight": 1.0, "num_random": 4, "actor_lr_scale": 1.0, "gamma": 0.98}
+    "Pendulum": {
+        "updates": 5000,
+        "reward_scale": 0.3,
+        "min_q_weight": 0.3,
+        "num_random": 2,
+        "actor_lr_scale": 1.0,
+    }
 }
 
 

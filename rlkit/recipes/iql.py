@@ -29,7 +29,7 @@ class Config(OfflineValueConfig):
     """The factor on advantages before they weight the imitation. 0 is behaviour cloning."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"expectile": 0.9, "temperature": 1.0}}
+_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"updates": 8000, "expectile": 0.8}}
 
 
 def defaults(env: str, **changes: Any) -> Config:
@@ -54,7 +54,7 @@ def train(config: Config) -> dict[str, Any]:
         loss = IQLLoss(
             actor,
             [config.make_critic() for _ in range(2)],
-            ValueOperator(config.make_network(1), config.in_keys),
+            ValueOperator(config.make_network(1, layer_norm=config.layer_norm), config.in_keys),
             expectile=config.expectile,
             temperature=config.temperature,
             gamma=config.gamma,

@@ -21,6 +21,7 @@ _STD_FLOOR = 1e-3  # Added to standard deviations, as in TD3+BC.
 _SMALL: dict[str, Any] = {
     "updates": 5000, "hidden_sizes": (64, 64), "batch_size": 128, "lr": 3e-3, "anneal_lr": True,
 }  # fmt: skip
+_SMALL_CRITICS = _SMALL | {"tau": 0.05, "reward_scale": 0.1}
 
 
 @dataclass(kw_only=True)
@@ -86,11 +87,14 @@ class OfflineConfig(RunConfig):
             )
         return seen, spec
 
-    def make_network(self, width: int, *more: Spec) -> nn.Module:
-        """A network from the observations, and a tensor for each of `more`, to `width` numbers."""
+    def make_network(self, width: int, *more: Spec, **options: Any) -> nn.Module:
+        """A network from the observations, and a tensor for each of `more`, to `width` numbers.
+
+        `options` go to the `MLP`.
+        """
         seen = self._specs[0]
         inputs = [*seen.values(), *more]
-        net = make_network(inputs, width, self.hidden_sizes, channels=self.channels)
+        net = make_network(inputs, width, self.hidden_sizes, channels=self.channels, **options)
         return _Standardized(seen, net) if self.normalize else net
 
     def make_optimizer(self, loss: LossModule) -> torch.optim.Adam:
@@ -105,8 +109,8 @@ class OfflineValueConfig(OfflineConfig):
     may_be_zero: ClassVar[tuple[str, ...]] = (*OfflineConfig.may_be_zero, "gamma")
     signed: ClassVar[tuple[str, ...]] = ("reward_shift",)
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        name: {**preset, "updates": 20_000, "tau": 0.05, "reward_scale": 0.1}
-        for name, preset in OfflineConfig.presets.items()
+        "Pendulum": _SMALL_CRITICS | {"updates": 6000, "gamma": 0.98, "layer_norm": True},
+        "CartPole": _SMALL_CRITICS | {"updates": 20_000},
     }
 
     gamma: float = 0.99
@@ -115,6 +119,8 @@ class OfflineValueConfig(OfflineConfig):
     """The share of the way that target networks move after an update."""
     actor_lr_scale: float = 1.0
     """The actor's learning rate as a multiple of lr."""
+    layer_norm: bool = False
+    """Normalise the critics' hidden layers, which bounds their values far from the data."""
     reward_shift: float = 0.0
     """Added to stored rewards before they are scaled. It changes a task that can terminate."""
     reward_scale: float | None = 1.0
@@ -128,7 +134,8 @@ class OfflineValueConfig(OfflineConfig):
 
     def make_critic(self) -> ValueOperator:
         """An estimate of Q that takes the action as an input."""
-        return ValueOperator(self.make_network(1, self.action_spec), [*self.in_keys, "action"])
+        net = self.make_network(1, self.action_spec, layer_norm=self.layer_norm)
+        return ValueOperator(net, [*self.in_keys, "action"])
 
     def make_vae(self) -> ConditionalVAE:
         """A model of the stored actions, with two latents for each of their elements."""

@@ -34,7 +34,7 @@ class Config(OfflineValueConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    "Pendulum": {"warmup": 0.1, "kl_weight": 0.2, "latent_limit": 1.0, "actor_lr_scale": 0.1}
+    "Pendulum": {"warmup": 0.2, "kl_weight": 0.2, "latent_limit": 1.0, "lmbda": 1.0}
 }
 
 

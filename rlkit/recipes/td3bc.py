@@ -29,9 +29,7 @@ class Config(OfflineValueConfig):
     """Updates of the critics for each one of the actor and the targets."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {
-    "Pendulum": {"alpha": 60.0, "min_q_scale": 200.0, "gamma": 0.98, "reward_scale": 1.0}
-}
+_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"alpha": 60.0, "min_q_scale": 20.0}}
 
 
 def defaults(env: str, **changes: Any) -> Config:

@@ -163,6 +163,14 @@ def test_options_reach_the_policies(tiny):
     assert (policy[0].bounds.high.tolist(), policy[2].limit) == ([0.5] * 4, 0.25)
 
 
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_layer_norm_is_for_the_values_alone(tiny, updates, layer_norm):
+    train(tiny("iql", layer_norm=layer_norm, updates=1))
+    modules = updates[0]["loss"].named_modules()
+    owners = {name.split(".")[0] for name, each in modules if isinstance(each, torch.nn.LayerNorm)}
+    assert owners == ({"critics", "target_critics", "value_network"} if layer_norm else set())
+
+
 @pytest.mark.parametrize(("algorithm", "phase"), [("bear", "warmup"), ("plas", "vae")])
 def test_a_longer_run_keeps_its_warm_up(tiny, updates, algorithm, phase):
     config = tiny(algorithm, warmup=0.75)
