@@ -89,15 +89,22 @@ def _typed(value: Any, space: Any, name: str, where: str, cache: dict[str, Any])
         return (rows - start if np.any(start) else rows).astype(cache[name], copy=False)
 
 
+def _read(dataset: Any) -> Iterator[Any]:
+    """Its episodes. Arrow's files are opened one at a time, so an error comes with its episode."""
+    if dataset.storage.FORMAT == "hdf5":
+        return iter(dataset.iterate_episodes())
+    return (dataset[number] for number in range(dataset.total_episodes))
+
+
 def chunks(folder: pathlib.Path, reader: Reader) -> Chunks:
     """The transitions of a dataset, which is read an episode at a time."""
     dataset, cache = open_dataset(folder), {}  # type: ignore[var-annotated]
-    episodes, steps = dataset.iterate_episodes(), 0
+    episodes, steps = _read(dataset), 0
     for number in range(dataset.total_episodes):
         where = f"Episode {number} of {folder}"
         try:
             episode = next(episodes)
-        except (OSError, KeyError, AssertionError, RuntimeError) as error:
+        except (OSError, LookupError, ValueError, AssertionError, RuntimeError) as error:
             raise unreadable(where, error) from error
         space = dataset.observation_space
         observations = _typed(episode.observations, space, "observations", where, cache)

@@ -3,6 +3,8 @@
 import io
 import json
 import pickle
+import shutil
+import sys
 import zipfile
 
 import numpy as np
@@ -414,12 +416,13 @@ def minari_dataset(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.delattr(minari.storage.hosting, "download_dataset")
 
-    def make(given, observation_space=None, action_space=None):
+    def make(given, observation_space=None, action_space=None, **options):
         (folder := tmp_path / "lab" / "walk-v0").mkdir(parents=True)
         storage = minari.dataset.minari_storage.MinariStorage.new(
             folder / "data",
             observation_space or spaces.Box(-99, 99, (2,), np.float64),
             action_space or spaces.Box(0, 7.6, (1,)),
+            **options,
         )
         storage.update_metadata({"dataset_id": "lab/walk-v0", "minari_version": minari.__version__})
         storage.update_episodes([minari.data_collector.EpisodeBuffer(**each) for each in given])
@@ -439,6 +442,29 @@ def test_minari_datasets_load_by_id_and_by_path(minari_dataset):
     assert [(f.kind, f.rows) for f in audit("lab/walk-v0")] == [("action", [9])]
     with pytest.raises(FileNotFoundError, match="downloads nothing"):
         load_dataset("lab/walk-v1")
+
+
+@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
+def test_minari_datasets_in_arrow_formats(minari_dataset, data_format):
+    pytest.importorskip("pyarrow")
+    folder = minari_dataset(episodes(), data_format=data_format)
+    assert_same(load_dataset(folder), transitions())
+    (file,) = (folder / "data" / "2").glob("part-*")
+    file.write_bytes(file.read_bytes()[:-50])
+    with pytest.raises(ValueError, match=r"Episode 2 of .* is truncated or damaged"):
+        load_dataset(folder)
+    shutil.rmtree(folder / "data" / "1")
+    with pytest.raises(ValueError, match=r"Episode 1 of .* is truncated or damaged"):
+        load_dataset(folder)
+
+
+def test_minari_datasets_in_arrow_formats_ask_for_pyarrow(minari_dataset, monkeypatch):
+    file = minari_dataset(episodes()) / "data" / "metadata.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"data_format": "arrow"}))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.delitem(sys.modules, "minari.dataset._storages.arrow_storage", raising=False)
+    with pytest.raises(ImportError, match=r"pyarrow is not installed.*pip install"):
+        load_dataset(file)
 
 
 def test_nested_minari_spaces_get_the_keys_and_values_of_an_env(minari_dataset):
