@@ -105,6 +105,11 @@ def chunks(folder: pathlib.Path, reader: Reader) -> Chunks:
         try:
             episode = next(episodes)
         except (OSError, LookupError, ValueError, AssertionError, RuntimeError) as error:
+            if type(error) is ValueError:  # Arrow reports damage with a subclass.
+                raise ValueError(
+                    f"{where} cannot be decoded by Minari: {error}. Minari 0.5.4 fails so on an "
+                    "array of one number a step in the infos of its Arrow and Parquet formats."
+                ) from error
             raise unreadable(where, error) from error
         space = dataset.observation_space
         observations = _typed(episode.observations, space, "observations", where, cache)

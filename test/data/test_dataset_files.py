@@ -458,6 +458,13 @@ def test_minari_datasets_in_arrow_formats(minari_dataset, data_format):
         load_dataset(folder)
 
 
+def test_what_minari_cannot_decode_is_not_called_damaged(minari_dataset, monkeypatch):
+    folder = minari_dataset(episodes())
+    monkeypatch.setattr("minari.dataset.minari_dataset.EpisodeData", lambda **_: int(b""))
+    with pytest.raises(ValueError, match=r"Episode 0 of .* cannot be decoded by Minari"):
+        load_dataset(folder)
+
+
 def test_minari_datasets_in_arrow_formats_ask_for_pyarrow(minari_dataset, monkeypatch):
     file = minari_dataset(episodes()) / "data" / "metadata.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"data_format": "arrow"}))

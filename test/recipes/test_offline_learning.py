@@ -1,4 +1,8 @@
-"""What the offline recipes learn: the median, over three seeds, of 100 evaluation episodes."""
+"""What the offline recipes learn: the median, over three seeds, of 100 evaluation episodes.
+
+The mixed data is that of docs/results.md. The expert's is as long as the public data there, but
+comes from the trained agent, so that nothing is downloaded.
+"""
 
 from functools import cache
 from statistics import median
