@@ -1,13 +1,12 @@
 """The loops that numpy cannot vectorise. Importing this module imports numba."""
 
 import numpy as np
-from numba import njit
 from numpy import ndarray
+
+from rlkit._numba import kernel
 
 FANOUT = 8
 """Children of a node in the sum tree: eight float64 fill one cache line."""
-
-kernel = njit(cache=True, nogil=True)
 
 
 @kernel

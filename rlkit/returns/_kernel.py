@@ -1,8 +1,12 @@
 """The reverse scan as a compiled CPU loop. Importing this module imports numba."""
 
+from functools import partial
+
 import numba
 import numpy as np
 from numpy import ndarray
+
+from rlkit._numba import kernel
 
 
 @numba.njit(inline="always")
@@ -13,7 +17,7 @@ def _select(condition: bool, yes: float, no: float) -> float:  # pragma: no cove
     return np.int64(bits).view(np.float64)
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract"})
+@partial(kernel, fastmath={"contract"})
 def scan(
     out: ndarray,
     gain: ndarray,

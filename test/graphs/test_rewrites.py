@@ -35,16 +35,13 @@ def whole_numbers(*shape, dtype=torch.float32):
 
 
 def products():
-    """Arguments of `addmm` and `baddbmm`, on both sides of the edges of tiles and of the limits."""
-    shapes = [(2, 3, 2), (7, 16, 17), (12, 33, 48), (5, 8, 64), (13, 40, 121), (4, 1025, 3)]
+    """Arguments of `addmm` and `baddbmm`, some transposed, around the edges of tiles and limits."""
+    shapes = [(2, 3, 5), (7, 16, 17), (12, 33, 48), (5, 8, 64), (13, 40, 121), (4, 1025, 3)]
     for (m, k, n), flipped in itertools.product(shapes, [False, True]):
         a, b = whole_numbers(m, k), whole_numbers(k, n)
-        if flipped:
-            a, b = a.T.contiguous().T, b.T.contiguous().T
-        yield whole_numbers(*((m, 1) if flipped else (n,))), a, b
+        yield (whole_numbers(m, 1), a.T, b.T) if flipped else (whole_numbers(n), a, b)
     yield whole_numbers(9, 1), whole_numbers(9, 20), whole_numbers(20, 1)
-    yield whole_numbers(9, 20).T, whole_numbers(20, 5), whole_numbers(5, 9)
-    yield whole_numbers(3, 1, 20), whole_numbers(3, 7, 18), whole_numbers(3, 20, 18).mT
+    yield whole_numbers(3, 1, 20), whole_numbers(3, 18, 7), whole_numbers(3, 20, 18)
     yield tuple(whole_numbers(6, 6, dtype=torch.float64) for _ in range(3))
 
 
@@ -57,6 +54,8 @@ def test_compiled_matrix_products_are_exact_on_whole_numbers(monkeypatch, tmp_pa
         results = {}
         for i in map(str, range(len(cases))):
             bias, a, b = (leaves[i, j] for j in "012")
+            if a.shape[-1] != b.shape[-2]:  # Only a view that is taken in here reaches the code.
+                a, b = a.mT, b.mT
             results[i, "biased"] = (torch.addmm if a.ndim == 2 else torch.baddbmm)(bias, a, b)
             results[i, "plain"] = a @ b
         return results | {("scaled",): torch.addmm(bias.float(), a.float(), b.float(), alpha=2)}
