@@ -1,5 +1,6 @@
 """Decision Diffuser: `rlkit train diffuser ENV --dataset PATH`."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -173,10 +174,21 @@ def make_policy(config: Config, model: DecisionDiffuser | None = None) -> Diffus
             "--labels, --cost-limits and --num-constraints."
         )
 
+    for flag, label in ("cost_limits", "constraint"), ("target_cost", "cost_to_go"):
+        if getattr(config, flag) and label not in config.labels:
+            raise ValueError(f"{flag} would change nothing, since {label} is not among --labels.")
+
     def one_hot(indices: tuple[int, ...]) -> list[dict[str, Any]]:
         return [{"constraint": [index == each for each in classes]} for index in indices]
 
     targets = {"return_to_go": config.target_return, "cost_to_go": config.target_cost}
+    for name, value in targets.items():
+        if value is not None and not -1 <= value <= 2:
+            warnings.warn(
+                f"A {name} of {value} is far beyond the data. Targets are not in the env's units: "
+                "they run from 0, the lowest in the data, to 1, the highest.",
+                stacklevel=2,
+            )
     wanted: list[dict[str, Any]] = [
         {name: value}
         for name, value in targets.items()
@@ -212,6 +224,13 @@ def load_labelled(config: Config) -> tuple[TensorDictBase, float]:
         raise ValueError(
             f'The dataset gives no {missing[0]}. Costs come from its ("next", "cost"), and '
             'constraints from its one-hot "constraint" or from --cost-limits. Or change --labels.'
+        )
+    met = data["constraint"].any(0).reshape(-1).tolist() if "constraint" in config.labels else []
+    if unmet := [index for index, seen in enumerate(met) if not seen]:
+        warnings.warn(
+            f"No episode of the dataset has constraint {unmet[0]}, so the model cannot learn it. "
+            "Collect such episodes, or change --cost-limits.",
+            stacklevel=2,
         )
     data = data.select(key, ("next", *key), ("next", "done"), *config.labels)
     data["action"] = stored["action"].reshape(len(data), -1)

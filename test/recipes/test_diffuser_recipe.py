@@ -147,6 +147,8 @@ def test_a_mapped_dataset_is_read_in_place_and_actions_are_clipped(tmp_path, mon
         ("Ring-v0", "pendulum", {}, "recorded in"),
         ("Ring-v0", "ring", {"satisfy": (2,)}, "no constraint 2"),
         ("Ring-v0", "ring", {"labels": ("cost_to_go",)}, "gives no cost_to_go"),
+        ("Pendulum-v1", "pendulum", {"cost_limits": (99.0,)}, "constraint is not among --labels"),
+        ("Pendulum-v1", "pendulum", {"target_cost": 0.2}, "cost_to_go is not among --labels"),
         ("Ring-v0", "ring", {"num_constraints": 3}, r'"constraint" has shape \(200, 2\)'),
         ("Ring-v0", "ring", {"widths": (4, 4, 4)}, "multiple of 4"),
         ("Ring-v0", "ring", {"inverse": "bins"}, "inverse must be"),
@@ -160,6 +162,15 @@ def test_mistakes_are_named_before_a_folder_is_made(
     with pytest.raises(ValueError, match=message):
         diffuser.train(diffuser.defaults(env, **TINY | changes | paths))
     assert not (tmp_path / "run").exists()
+
+
+def test_conditions_that_the_data_cannot_teach_are_warned_of(datasets):
+    options = TINY | {"dataset": str(datasets / "pendulum"), "backend": "native"}
+    with pytest.warns(UserWarning, match="return_to_go of -200.0 is far beyond the data"):
+        diffuser.make_policy(diffuser.defaults("Pendulum-v1", target_return=-200.0, **options))
+    options |= {"labels": ("constraint",), "cost_limits": (1.0,)}
+    with pytest.warns(UserWarning, match="No episode of the dataset has constraint 0"):
+        diffuser.load_labelled(diffuser.defaults("Pendulum-v1", **options))
 
 
 RING_CASES = {
