@@ -138,7 +138,7 @@ def machine(tmp_path, monkeypatch):
     ("source", "url"),
     [
         ("https://git.invalid/name.git@v1 ", "git+https://git.invalid/name.git@v1"),
-        ("git+file:///clone", "git+file:///clone"),
+        ("git+file:///clone", "git+file://localhost/clone"),
         ("https://files.invalid/a.whl", "https://files.invalid/a.whl"),
         ("a.whl", "{here}/a.whl"),
         ("my clone", "{here}/my%20clone"),
@@ -285,7 +285,7 @@ def test_the_exported_offline_policy_is_the_trained_one(miniature):
     result = miniature(9)
     rows = result.data[:200].select("observation")
     exported = result.exported(observation=rows["observation"])["action"]
-    assert exported.equal(result.policy.cpu()(rows)["action"])
+    assert exported.equal(result.policy(rows)["action"])
     assert result.data["source"].bincount().tolist() == [300] * 3
     result.scratch.cleanup()
 

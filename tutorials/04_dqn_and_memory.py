@@ -43,6 +43,7 @@ def install(source, extras):
             )
         elif not source.startswith("git+") and not source.endswith(".whl"):
             source = f"git+{source}"
+        source = source.replace("git+file:///", "git+file://localhost/")  # Older pips need a host.
         wanted.append(f"rlkit-torch @ {source}")
     if wanted:
         print("Installing", *wanted)

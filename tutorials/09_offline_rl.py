@@ -41,6 +41,7 @@ def install(source, extras):
             )
         elif not source.startswith("git+") and not source.endswith(".whl"):
             source = f"git+{source}"
+        source = source.replace("git+file:///", "git+file://localhost/")  # Older pips need a host.
         wanted.append(f"rlkit-torch @ {source}")
     if wanted:
         print("Installing", *wanted)
@@ -191,7 +192,7 @@ plt.show()
 #     rlkit export iql
 
 # %%
-policy, config = load_policy(folder / "iql")
+policy, config = load_policy(folder / "iql", device="cpu")
 description = export_policy(policy, folder / "policy.pt2", config.make_env(1))
 for port in description["inputs"] + description["outputs"]:
     print(port["name"], port["dtype"], ["batch", *port["shape"]])
