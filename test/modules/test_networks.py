@@ -20,6 +20,12 @@ def test_conv_net_scales_bytes_and_takes_any_batch():
     assert_close(weight.flatten(1) @ weight.flatten(1).T, 2 * torch.eye(4))
 
 
+def test_a_standardized_image_equals_its_layer_norm():
+    net, images = ConvNet((2, 36, 36), 3, [], standardize=True), torch.rand(4, 2, 36, 36) * 3 + 5
+    found, net.standardize = net(images), False
+    assert_close(found, net(nn.functional.layer_norm(images, images.shape[1:])))
+
+
 @pytest.mark.parametrize("atoms", [1, 4])
 def test_dueling_values_average_to_the_state_value(atoms):
     head, x = DuelingHead(3, 5, [8], num_atoms=atoms), torch.randn(6, 3)
