@@ -140,6 +140,7 @@ def test_process(benchmark, way, tmp_path_factory):
         run_python(folder, "-m", *command, "--out", "run", **dict.fromkeys(caches, str(folder)))
         summary = json.loads((folder / "run" / "summary.json").read_text())
         assert summary["compiled"]
+        benchmark.extra_info["compile_seconds"] = summary["compile_seconds"]
         return [summary["frames"], summary["updates"]]
 
     work = benchmark.pedantic(run, rounds=2, warmup_rounds=int(way == "warm"))
