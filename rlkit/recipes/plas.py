@@ -34,8 +34,11 @@ class Config(OfflineValueConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    "Pendulum": {"warmup": 0.2, "kl_weight": 0.2, "latent_limit": 1.0, "lmbda": 1.0}
-}
+    # With wider latents, the actor follows the critics' errors into a spin.
+    "Pendulum": {
+        "updates": 16_000, "warmup": 0.1, "kl_weight": 0.05, "latent_limit": 0.6, "lmbda": 1.0,
+    },
+}  # fmt: skip
 
 
 def defaults(env: str, **changes: Any) -> Config:
