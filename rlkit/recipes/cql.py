@@ -30,9 +30,9 @@ class Config(OfflineValueConfig):
 
 _TUNED: dict[str, dict[str, Any]] = {
     "Pendulum": {
-        "updates": 5000,
+        "updates": 8000,
         "reward_scale": 0.3,
-        "min_q_weight": 0.3,
+        "min_q_weight": 5.0,
         "num_random": 2,
         "actor_lr_scale": 1.0,
     }
