@@ -206,7 +206,7 @@ def test_the_readmes_loop_learns_cartpole(capsys):
     namespace = run_python(ROOT / "README.md")
     assert namespace["collector"].compiled
     assert namespace["learner"].compiled
-    assert float(capsys.readouterr().out.split()[-1]) > 195
+    assert float(capsys.readouterr().out.split()[-1]) > 400
 
 
 @pytest.mark.parametrize("fully", [False, pytest.param(True, marks=pytest.mark.slow)])
