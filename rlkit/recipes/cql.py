@@ -32,7 +32,6 @@ _TUNED: dict[str, dict[str, Any]] = {
     "Pendulum": {
         "updates": 8000,
         "reward_scale": 0.3,
-        "min_q_weight": 5.0,
         "num_random": 2,
         "actor_lr_scale": 1.0,
     }
