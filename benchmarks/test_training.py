@@ -89,7 +89,7 @@ def test_sac(benchmark, width, library, tmp_path_factory):
     """One env, and an update after each step. The batch is as large as a layer is wide."""
     benchmark.group = f"SAC on Pendulum, 2x{width}"
     frames = sized(1100, 103)
-    settings = {"frames": frames, "random_frames": 100, "batch_size": width, "lr": 1e-3}
+    settings = {"frames": frames, "init_random_frames": 100, "batch_size": width, "lr": 1e-3}
 
     def train():
         if library == "sb3":

@@ -28,7 +28,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 TINY = {
     "frames": "32", "num_envs": "2", "steps": "8", "epochs": "1", "minibatch_size": "16",
-    "random_frames": "16", "batch_size": "8", "buffer_size": "64", "updates": "2",
+    "init_random_frames": "16", "batch_size": "8", "buffer_size": "64", "updates": "2",
     "hidden_sizes": "8", "eval_episodes": "1", "curve_points": "0", "widths": "8",
     "sample_steps": "1",
 }  # fmt: skip

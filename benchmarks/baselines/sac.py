@@ -36,8 +36,8 @@ def values(critics, observation, action):
 
 
 def train(
-    env_id="Pendulum-v1", *, frames=20_000, random_frames=100, width=256, batch_size=256, lr=1e-3,
-    gamma=0.99, tau=0.005, seed=0,
+    env_id="Pendulum-v1", *, frames=20_000, init_random_frames=100, width=256, batch_size=256,
+    lr=1e-3, gamma=0.99, tau=0.005, seed=0,
 ):  # fmt: skip
     """Returns the frames, the updates, the seconds of training and the last training returns."""
     torch.manual_seed(seed)
@@ -61,7 +61,7 @@ def train(
     observation = env.reset(seed=seed)[0]
 
     for frame in range(frames):
-        if frame < random_frames:
+        if frame < init_random_frames:
             action = rng.uniform(-1, 1, chosen).astype(np.float32)
         else:
             with torch.no_grad():
@@ -72,7 +72,7 @@ def train(
         if terminated or truncated:
             finished.append(float(total))
             observation, total = env.reset()[0], 0.0
-        if frame < random_frames:
+        if frame < init_random_frames:
             continue
 
         sample = torch.from_numpy(buffer[rng.integers(frame + 1, size=batch_size)])

@@ -76,12 +76,12 @@ def ppo(
     return model.num_timesteps, model._n_updates * steps * num_envs // minibatch_size, seconds
 
 
-def sac(env_id, *, frames, random_frames, width, batch_size, lr):
+def sac(env_id, *, frames, init_random_frames, width, batch_size, lr):
     model = SAC(
         "MlpPolicy",
         env_id,
         learning_rate=lr,
-        learning_starts=random_frames,
+        learning_starts=init_random_frames,
         batch_size=batch_size,
         policy_kwargs={"net_arch": [width, width], "optimizer_kwargs": {"fused": True}},
         device="cpu",

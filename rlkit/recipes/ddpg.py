@@ -21,7 +21,7 @@ class Config(OffPolicyConfig):
     action_kinds = ("continuous",)
     may_be_zero = (*OffPolicyConfig.may_be_zero, "sigma")
 
-    random_frames: int = 25_000
+    init_random_frames: int = 25_000
     noise: Literal["gaussian", "ou"] = "gaussian"
     """Explore with independent noise, or with an Ornstein-Uhlenbeck process."""
     sigma: float = 0.1

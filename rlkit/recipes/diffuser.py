@@ -47,6 +47,7 @@ class Config(OfflineConfig):
 
     algorithm = "diffuser"
     action_kinds = ("continuous",)
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}  # The family's are for one-step losses.
     may_be_zero = (
         *OfflineConfig.may_be_zero, "gamma", "history", "octaves", "condition_dropout", "ema_decay",
         "satisfy", "avoid", "guidance", "temperature",
@@ -54,7 +55,7 @@ class Config(OfflineConfig):
     signed = ("termination_reward", "cost_limits", "target_return", "target_cost")
     # These are not settings here: states are vectors, and are always scaled to [-1, 1].
     channels: ClassVar[tuple[int, ...]] = ()  # type: ignore[misc]
-    normalize: ClassVar[bool] = True  # type: ignore[misc]
+    normalize_observations: ClassVar[bool] = True  # type: ignore[misc]
 
     curve_points: int = 5
     batch_size: int = 64
@@ -135,7 +136,7 @@ class Config(OfflineConfig):
 
 def defaults(env: str, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
-    return Config(env=env, **{**_TUNED.get(env.rpartition("-v")[0], {}), **changes})
+    return Config.tuned(env, _TUNED, **changes)
 
 
 def make_model(config: Config) -> DecisionDiffuser:

@@ -31,11 +31,11 @@ class Config(OffPolicyConfig):
     anneal_lr: bool = True
     max_grad_norm: float | None = 10.0
     hidden_sizes: tuple[int, ...] = (64, 64)
-    random_frames: int = 1000
+    init_random_frames: int = 1000
     updates_per_frame: float = 0.125
     batch_size: int = 128
     n_step: int = 5
-    double: bool = True
+    double_dqn: bool = True
     """Let the online network choose the next action, which the target network scores."""
     dueling: bool = False
     """Split Q into a value and advantages."""
@@ -72,15 +72,15 @@ _TUNED: dict[str, dict[str, Any]] = {
     "CartPole": {"n_step": 20, "v_min": 0.0, "v_max": 100.0},
     "Acrobot": {"v_min": -100.0, "v_max": 0.0},
     "Atari": {
-        "steps": 4, "lr": 1e-4, "anneal_lr": False, "adam_eps": 1.5e-4, "random_frames": 80_000,
+        "steps": 4, "lr": 1e-4, "anneal_lr": False, "adam_eps": 1.5e-4,
         "updates_per_frame": 0.25, "batch_size": 32, "n_step": 3, "target_period": 2000,
         "eps_end": 0.01, "eps_fraction": 0.1, "loss_function": "smooth_l1", "num_quantiles": 200,
-        "save_buffer": False,
+        "init_random_frames": 80_000, "save_buffer": False,
     },
     # A small network and a short schedule, for a CPU.
     "Pong": {
         "frames": 240_000, "channels": (16, 32, 32), "standardize_images": True, "lr": 3e-4,
-        "hidden_sizes": (256,), "random_frames": 5000, "buffer_size": 100_000, "n_step": 8,
+        "hidden_sizes": (256,), "init_random_frames": 5000, "buffer_size": 100_000, "n_step": 8,
         "target_period": 250, "updates_per_frame": 0.125, "eps_fraction": 0.12,
     },
 }  # fmt: skip
@@ -125,7 +125,7 @@ def train(config: Config) -> dict[str, Any]:
     with Run(config) as run:
         collector = make_collector(config)
         policy: Any = collector.policy
-        options: dict[str, Any] = {"gamma": config.gamma, "double_dqn": config.double}
+        options: dict[str, Any] = {"gamma": config.gamma, "double_dqn": config.double_dqn}
         loss: Any
         if config.distribution == "c51":
             loss = DistributionalDQNLoss(policy, **options)

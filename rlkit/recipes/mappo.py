@@ -85,10 +85,12 @@ class Config(RunConfig):
         )
 
 
+_TUNED: dict[str, dict[str, Any]] = {"mpe2/simple_spread": {"frames": 80_000}}
+
+
 def defaults(env: str, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
-    tuned: dict[str, Any] = {"frames": 80_000} if env.startswith("mpe2/simple_spread") else {}
-    return Config(env=env, **tuned | changes)
+    return Config.tuned(env, _TUNED, **changes)
 
 
 class CentralNet(MLP):

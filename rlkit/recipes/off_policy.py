@@ -21,18 +21,18 @@ from rlkit.training import Run, world_size
 class OffPolicyConfig(OnlineConfig):
     """The settings of a recipe that learns from a replay buffer of raw observations."""
 
-    may_be_zero: ClassVar[tuple[str, ...]] = (*OnlineConfig.may_be_zero, "random_frames")
+    may_be_zero: ClassVar[tuple[str, ...]] = (*OnlineConfig.may_be_zero, "init_random_frames")
     action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
     """The actions that the algorithm can take."""
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "Pendulum": {
-            "frames": 20_000, "random_frames": 1000, "num_envs": 4, "steps": 4, "gamma": 0.98,
+            "frames": 20_000, "init_random_frames": 1000, "num_envs": 4, "steps": 4, "gamma": 0.98,
             "hidden_sizes": (64, 64), "batch_size": 128, "lr": 3e-3, "anneal_lr": True, "n_step": 3,
             "updates_per_frame": 0.5, "tau": 0.02,
         },
     }  # fmt: skip
 
-    random_frames: int = 10_000
+    init_random_frames: int = 10_000
     """Frames of random actions, gathered before the first update."""
     updates_per_frame: float = 1.0
     """Updates for each frame after those."""
@@ -73,8 +73,8 @@ class OffPolicyConfig(OnlineConfig):
         return env
 
     def make_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Collector:
-        random_frames = math.ceil(self.random_frames / world_size())
-        return super().make_collector(env, policy, init_random_frames=random_frames, **options)
+        share = math.ceil(self.init_random_frames / world_size())
+        return super().make_collector(env, policy, init_random_frames=share, **options)
 
     def make_critic(self, env: EnvBase, **options: Any) -> ValueOperator:
         """Q of a continuous action, or of every discrete one. `options` go to `make_network`."""
@@ -117,15 +117,16 @@ def learn_from_replay(
     config, env = run.config, collector.env
     if not isinstance(config, OffPolicyConfig):
         raise TypeError(f"The run needs an OffPolicyConfig, but has a {type(config).__name__}.")
-    if config.random_frames >= config.frames:
+    if config.init_random_frames >= config.frames:
         collector.close()
         raise ValueError(
-            f"Nothing would be learned: updates start after random_frames={config.random_frames}, "
-            f"but frames={config.frames}. Raise frames or lower random_frames."
+            f"Nothing would be learned: updates start after {config.init_random_frames} frames, "
+            f"but frames={config.frames}. Raise frames or lower init_random_frames."
         )
-    frames = math.ceil(config.frames / world_size() / collector.frames_per_batch)
-    frames *= collector.frames_per_batch
-    if (frames - config.random_frames / world_size()) * config.updates_per_frame < 1:
+    ranks = world_size()
+    idle = config.init_random_frames / ranks
+    batches = math.ceil(config.frames / ranks / collector.frames_per_batch)
+    if (batches * collector.frames_per_batch - idle) * config.updates_per_frame < 1:
         collector.close()
         raise ValueError(
             f"Nothing would be learned: updates_per_frame={config.updates_per_frame} gives no "
@@ -135,7 +136,6 @@ def learn_from_replay(
     learner = config.make_learner(loss, target_updater=updater)
     outcome = [*observed(env), ("reward",), ("done",), ("terminated",)]
     stored = [*observed(env), "action", "is_init", *[("next", *key) for key in outcome]]
-    ranks = world_size()
 
     with config.make_buffer(env) as buffer:
         for batch in run.batches(collector, learner, buffer=buffer):
@@ -145,7 +145,7 @@ def learn_from_replay(
             if isinstance(buffer.sampler, PrioritizedSampler):
                 buffer.sampler.beta = 1 - 0.6 * run.remaining
             config.schedule_lr(learner, run.remaining)
-            due = int((collector.frames - config.random_frames / ranks) * config.updates_per_frame)
+            due = int((collector.frames - idle) * config.updates_per_frame)
             for _ in range(due - learner.updates):
                 sample = buffer.sample()
                 outputs = learner.step(sample)

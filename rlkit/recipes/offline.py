@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -50,16 +50,10 @@ class OfflineConfig(RunConfig):
     """The hidden layers of each network."""
     channels: tuple[int, ...] = (32, 64, 64)
     """The convolutions, one to three, that images pass through first."""
-    normalize: bool = True
+    normalize_observations: bool = True
     """Standardise real-valued observations by the dataset's statistics, inside the networks."""
     clip_actions: bool = False
     """Clip stored actions to the env's bounds, instead of refusing those that lie outside."""
-
-    @classmethod
-    def tuned(cls, env: str, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
-        """The settings that `table` has under the env's name, with `changes`."""
-        name = env.rpartition("-v")[0]
-        return cls(env=env, **{**cls.presets.get(name, {}), **table.get(name, {}), **changes})
 
     @property
     def in_keys(self) -> list[Any]:
@@ -95,7 +89,7 @@ class OfflineConfig(RunConfig):
         seen = self._specs[0]
         inputs = [*seen.values(), *more]
         net = make_network(inputs, width, self.hidden_sizes, channels=self.channels, **options)
-        return _Standardized(seen, net) if self.normalize else net
+        return _Standardized(seen, net) if self.normalize_observations else net
 
     def make_optimizer(self, loss: LossModule) -> torch.optim.Adam:
         """Adam, on all that the loss trains."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,8 +35,6 @@ class OnlineConfig(RunConfig):
     """The settings of a recipe that learns by acting, with methods that build its parts."""
 
     may_be_zero: ClassVar[tuple[str, ...]] = (*RunConfig.may_be_zero, "gamma", "observe")
-    presets: ClassVar[dict[str, dict[str, Any]]] = {}
-    """Settings by the env's name that suit a whole family of algorithms."""
 
     frames: int = 1_000_000
     """Env steps to train for, rounded up to whole batches."""
@@ -71,21 +69,16 @@ class OnlineConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, hint in get_type_hints(type(self)).items():
-            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
-                raise ValueError(
-                    f"{name} must be one of {get_args(hint)}, but got {getattr(self, name)!r}."
-                )
         if not self.hidden_sizes:
             raise ValueError("hidden_sizes is empty. List the width of at least one layer.")
 
     @classmethod
     def tuned(cls, env: str, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
         """The settings that `table` has under the env's name, or under "Atari", with `changes`."""
-        atari = {**_ATARI, **table.get("Atari", {})} if _is_atari(env) else {}
-        name = env.rpartition("-v")[0]
-        settings = {**atari, **cls.presets.get(name, {}), **table.get(name, {}), **changes}
-        return cls(env=env, **settings)
+        if _is_atari(env):
+            name = env.rpartition("-v")[0]
+            table = {name: {**_ATARI, **table.get("Atari", {}), **table.get(name, {})}}
+        return super().tuned(env, table, **changes)
 
     def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
         if training and self.episodic_life:

@@ -18,7 +18,7 @@ class Config(sac.Config):
     action_kinds = ("continuous",)
 
     frames: int = 300_000
-    random_frames: int = 5000
+    init_random_frames: int = 5000
     updates_per_frame: float = 20.0
     num_critics: int = 10
     """The size of the ensemble."""

@@ -1,8 +1,10 @@
 """The settings that every run has."""
 
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 import torch
 
@@ -13,7 +15,6 @@ from rlkit.training.distributed import rank
 
 _EVALUATION_SEEDS = 1_000_003  # Added to a run's seed, so that evaluation meets other episodes.
 _RANK_STREAMS = 1 << 20  # Beyond the streams that an env draws from the same seed.
-_LoggerName = Literal["tensorboard", "wandb"]
 
 
 @dataclass(kw_only=True)
@@ -33,6 +34,8 @@ class RunConfig:
     """Those that it may raise, to train for longer."""
     data_parallel: ClassVar[bool] = False
     """Whether the recipe trains on several ranks. A class that names an algorithm starts at no."""
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    """Settings by the env's name that suit a whole family of algorithms."""
 
     env: str
     """The env's id."""
@@ -44,7 +47,7 @@ class RunConfig:
     """Continue the run in that folder, with its settings. Start it if there is none."""
     checkpoint_seconds: float = 300.0
     """The time between checkpoints."""
-    loggers: tuple[_LoggerName, ...] = ()
+    loggers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where metrics go, apart from metrics.csv."""
     compile: bool = True
     """Compile the collector and the learner."""
@@ -74,14 +77,11 @@ class RunConfig:
             cls.data_parallel = vars(cls).get("data_parallel", False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.loggers, str) or not {*self.loggers} <= {*get_args(_LoggerName)}:
-            raise ValueError(
-                f"loggers is a tuple of any of {get_args(_LoggerName)}, but got {self.loggers!r}."
-            )
         if self.cost_key is not None and self.speed_limit is not None:
             raise ValueError("cost_key and speed_limit both give the cost. Set one to None.")
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
+            _check_choice(name, value, field.type)
             for number in value if isinstance(value, tuple) else [value]:
                 if isinstance(number, bool) or not isinstance(number, int | float):
                     continue
@@ -97,6 +97,12 @@ class RunConfig:
         except (RuntimeError, AssertionError, ImportError) as error:
             cause = str(error).splitlines()[0]
             raise ValueError(f"The device {self.device!r} cannot be used: {cause}") from error
+
+    @classmethod
+    def tuned(cls, env: str, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
+        """The settings that `table` has under the env's name, with `changes`."""
+        name = re.sub(r"[-_]v\d+$", "", env)
+        return cls(env=env, **{**cls.presets.get(name, {}), **table.get(name, {}), **changes})
 
     @property
     def eval_seed(self) -> int:
@@ -120,3 +126,14 @@ class RunConfig:
         env = make_env(self.env, num_envs, self.backend, device=self.device, **options)
         self.backend = env.backend  # type: ignore[assignment]
         return env
+
+
+def _check_choice(name: str, value: Any, hint: Any) -> None:
+    """Refuse a value that a `Literal`, or a tuple of them, does not list."""
+    choices = get_args(hint)
+    if get_origin(hint) is Literal and value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, but got {value!r}.")
+    if get_origin(hint) is tuple and choices[1:] == (...,) and get_origin(choices[0]) is Literal:
+        choices = get_args(choices[0])
+        if isinstance(value, str) or not {*value} <= {*choices}:
+            raise ValueError(f"{name} is a tuple of any of {choices}, but got {value!r}.")

@@ -135,7 +135,7 @@ def test_the_units_of_observations_change_nothing(tiny, datasets, tmp_path, upda
 @pytest.mark.parametrize(
     ("algorithm", "env", "changes"),
     [
-        ("bc", REAL, {"normalize": False}),
+        ("bc", REAL, {"normalize_observations": False}),
         ("td3bc", REAL, {"alpha": 0.5, "policy_noise": 0.1, "noise_clip": 0.3, "actor_delay": 3}),
         ("td3bc", REAL, {"min_q_scale": 5.0, "gamma": 0.5}),
         ("cql", REAL, {"min_q_weight": 2.0, "num_random": 3, "lagrange_thresh": -1.0}),
@@ -151,8 +151,8 @@ def test_options_reach_the_loss(tiny, updates, algorithm, env, changes):
     train(tiny(algorithm, env, **changes))
     loss = updates[0]["loss"]
     standardised = any(key.endswith(".mean") for key in loss.state_dict())
-    assert standardised == changes.get("normalize", True)
-    for name in changes.keys() - {"normalize"}:
+    assert standardised == changes.get("normalize_observations", True)
+    for name in changes.keys() - {"normalize_observations"}:
         assert getattr(loss, name) == changes[name]
     assert ("loss_alpha_prime" in updates[0]["outputs"]) == ("lagrange_thresh" in changes)
 

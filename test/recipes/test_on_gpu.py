@@ -13,7 +13,7 @@ from rlkit.training.scores import score
 
 ONLINE = {"frames": 96, "num_envs": 2, "steps": 8, "hidden_sizes": (8,), "backend": "gymnasium"}
 EPOCHS = ONLINE | {"epochs": 2, "minibatch_size": 8}
-REPLAY = ONLINE | {"random_frames": 16, "batch_size": 8, "updates_per_frame": 0.25}
+REPLAY = ONLINE | {"init_random_frames": 16, "batch_size": 8, "updates_per_frame": 0.25}
 OFFLINE = {"updates": 20, "batch_size": 8, "hidden_sizes": (8,), "backend": "native"}
 NATIVE = {"backend": "native"}
 CASES = [

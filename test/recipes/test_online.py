@@ -51,7 +51,7 @@ def tiny(tmp_path):
             "eval_episodes": 1, "compile": False, "progress": False, "out": str(tmp_path / "run"),
         }  # fmt: skip
         if algorithm in OFF_POLICY:
-            settings |= {"random_frames": 16, "batch_size": 8, "updates_per_frame": 0.125}
+            settings |= {"init_random_frames": 16, "batch_size": 8, "updates_per_frame": 0.125}
         if algorithm == "ppo":
             settings |= {"epochs": 2, "minibatch_size": 8}
         if env.endswith("-v5"):
@@ -71,7 +71,7 @@ def collector_of(config):
 
 CASES = [
     ("dqn", CARTPOLE, {}, "DQNLoss"),
-    ("dqn", CARTPOLE, {"double": False, "n_step": 1, "target_period": None}, "DQNLoss"),
+    ("dqn", CARTPOLE, {"double_dqn": False, "n_step": 1, "target_period": None}, "DQNLoss"),
     ("dqn", "FrozenLake-v1", {"dueling": True, "loss_function": "smooth_l1"}, "DQNLoss"),
     ("dqn", CARTPOLE, {"distribution": "c51", "dueling": True}, "DistributionalDQNLoss"),
     ("dqn", CARTPOLE, {"distribution": "qr", "prioritized": True}, "QRDQNLoss"),
@@ -135,7 +135,7 @@ def test_the_replay_loop_keeps_its_schedules(tiny, updates, monkeypatch):
         update_priority(self, index, priority)
 
     monkeypatch.setattr(ReplayBuffer, "update_priority", spy)
-    changes = {"updates_per_frame": 1 / 32, "frames": 128, "random_frames": 32, "lr": 0.008}
+    changes = {"updates_per_frame": 1 / 32, "frames": 128, "init_random_frames": 32, "lr": 0.008}
     config = tiny("dqn", CARTPOLE, prioritized=True, eps_fraction=2.0, eps_end=0.0, **changes)
     train(config)
     # Updates fall due with the 4th, 6th and 8th of 8 batches.
@@ -252,7 +252,7 @@ def test_images_may_have_their_channels_last_and_come_with_vectors():
         ("ddpg", CARTPOLE, {}, "ddpg needs one continuous action.*Use dqn"),
         ("td3", CARTPOLE, {}, "td3 needs one continuous action"),
         ("redq", CARTPOLE, {}, "redq needs one continuous action"),
-        ("sac", PENDULUM, {"random_frames": 64}, "Nothing would be learned"),
+        ("sac", PENDULUM, {"init_random_frames": 64}, "Nothing would be learned"),
         ("dqn", CARTPOLE, {"updates_per_frame": 0.001}, "gives no update"),
         ("sac", CARTPOLE, {"target_entropy": -1.0}, "from 0 to 0.693"),
         ("sac", CARTPOLE, {"target_entropy": 3.0}, "from 0 to 0.693"),

@@ -29,8 +29,8 @@ def tiny(tmp_path, monkeypatch):
         settings = {
             "frames": 128, "num_envs": 2, "steps": 8, "hidden_sizes": (8,), "backend": "native",
             "eval_episodes": 1, "compile": False, "progress": False, "out": str(tmp_path / out),
-            "random_frames": 16, "batch_size": 8, "updates_per_frame": 0.125, "buffer_size": 40,
-            "epochs": 1, "minibatch_size": 8,
+            "init_random_frames": 16, "batch_size": 8, "updates_per_frame": 0.125,
+            "buffer_size": 40, "epochs": 1, "minibatch_size": 8,
         }  # fmt: skip
         known = {name: value for name, value in settings.items() if hasattr(recipe.Config, name)}
         return recipe.defaults(env, **known | changes)

@@ -28,7 +28,7 @@ def test_time_is_charged_to_the_part_that_spends_it(tmp_path, monkeypatch):
     spend(100, Learner, "_eager_step")
     before = signal.signal(signal.SIGALRM, signal.SIG_IGN)
     config = sac.defaults(
-        "Pendulum-v1", frames=32, random_frames=16, backend="gymnasium", compile=False,
+        "Pendulum-v1", frames=32, init_random_frames=16, backend="gymnasium", compile=False,
         eval_episodes=1, profile=True, out=str(tmp_path),
     )  # fmt: skip
     profile = sac.train(config)["profile"]
