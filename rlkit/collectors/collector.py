@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
@@ -155,11 +156,14 @@ class Collector:
 
     def _number(self, starts: Tensor) -> Tensor:
         """Give each episode the next free id, in the order in which they start."""
-        order = starts.movedim(-1, 0)
-        ids = (order.flatten().cumsum(0) + (self._trajs - 1)).view(order.shape).movedim(0, -1)
-        ids = ids.where(starts, self._traj_ids.to(ids.device).unsqueeze(-1)).cummax(-1).values
-        self._traj_ids, self._trajs = ids[..., -1].clone(), self._trajs + int(starts.sum())
-        return ids.contiguous()
+        # In NumPy, whose calls cost a fraction of torch's. That counts when a batch is one step.
+        begins, running = starts.numpy(force=True), self._traj_ids.numpy(force=True)
+        ids = running[..., None].repeat(begins.shape[-1], -1)
+        if count := np.count_nonzero(begins):
+            np.moveaxis(ids, -1, 0)[np.moveaxis(begins, -1, 0)] = np.arange(count) + self._trajs
+            np.maximum.accumulate(ids, -1, out=ids)
+            self._traj_ids, self._trajs = torch.tensor(ids[..., -1]), self._trajs + int(count)
+        return torch.from_numpy(ids).to(starts.device)
 
     def _check_device(self) -> None:
         weight = (
