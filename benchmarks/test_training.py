@@ -114,7 +114,8 @@ def run_python(folder, *arguments, **variables):
     import rlkit
 
     paths = os.pathsep.join(str(Path(file).parents[1]) for file in (rlkit.__file__, __file__))
-    variables = os.environ | {"PYTHONPATH": paths} | variables
+    # The peers were compiled to bytecode when they were installed, so a checkout may be too.
+    variables = os.environ | {"PYTHONPATH": paths, "PYTHONDONTWRITEBYTECODE": ""} | variables
     command = [sys.executable, *arguments]
     return subprocess.run(
         command, cwd=folder, env=variables, check=True, capture_output=True
