@@ -29,11 +29,12 @@ jobs:
           BASE: ${{ github.event.pull_request.base.sha }}
         run: |
           make .venv/.dev
-          make --silent bench-commits BASE="${BASE:0:10}" > table.md
-          cat table.md >> "$GITHUB_STEP_SUMMARY"
+          set -o pipefail
+          make --silent bench-commits BASE="${BASE:0:10}" | tee table.md >> "$GITHUB_STEP_SUMMARY"
       # A fork's token cannot write comments. Its table is in the job's summary.
       - name: Post the table
-        if: github.event.pull_request.head.repo.full_name == github.repository
+        if: >-
+          !cancelled() && github.event.pull_request.head.repo.full_name == github.repository
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.pull_request.number }}

@@ -82,8 +82,7 @@ def main():
     print(table_row("Case", arguments.base, arguments.other or "Working tree", "Time", "Verdict"))
     print("|---|--:|--:|--:|---|")
     print(*(row(each, *times[each.case]) for each in COMPARISONS if each.case in times), sep="\n")
-    for case, problem in failures.items():
-        print(f"{case} failed:\n{problem}", file=sys.stderr)
+    sys.exit("\n".join(f"{case} failed:\n{problem}" for case, problem in failures.items()) or None)
 
 
 if __name__ == "__main__":
