@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from rlkit._keys import show
 from rlkit._numbers import whole

@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDict
 from torch import nn
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from rlkit._extras import installed, missing
 from rlkit._moments import MomentSync
