@@ -172,7 +172,7 @@ class ArrayEnv(EnvBase):
 
     def _play(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
         simulator, specs = self._simulator, self.specs
-        if specs.action_masks or not actions:
+        if specs._masks or not actions:
             return None
         arrays, steps = simulator.arrays, len(next(iter(actions.values())))
         terminated, truncated, done = arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE]

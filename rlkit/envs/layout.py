@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from rlkit._keys import Key, Path, show, to_path
-from rlkit.specs import Binary, Composite, Spec
+from rlkit.specs import Binary, Categorical, Composite, OneHot, Spec
 
 DONE: Path = ("done",)
 TERMINATED: Path = ("terminated",)
@@ -50,7 +50,7 @@ class EnvSpecs:
     """All the specs of one env. A transform receives these and returns a `replace`d copy.
 
     `action_masks` maps the key of an action to the observation that says which of its choices
-    are allowed.
+    are allowed. A boolean or integer `"action_mask"` beside an action need not be listed.
     """
 
     observation: Composite
@@ -62,6 +62,7 @@ class EnvSpecs:
     # Flat views for the stepping code, derived once.
     _groups: dict[Path, tuple[int, ...]] = field(init=False, repr=False, compare=False)
     _actions: dict[Path, Spec] = field(init=False, repr=False, compare=False)
+    _masks: dict[Path, Path] = field(init=False, repr=False, compare=False)
     _flags: dict[Path, Spec] = field(init=False, repr=False, compare=False)
     _observed: dict[Path, Spec] = field(init=False, repr=False, compare=False)
     _outcome: dict[Path, Spec] = field(init=False, repr=False, compare=False)
@@ -86,6 +87,7 @@ class EnvSpecs:
             done_groups=done_groups,
             _groups={**groups, **{("next", *path): shape for path, shape in groups.items()}},
             _actions=actions,
+            _masks={**_usual_masks(actions, observations), **self.action_masks},
             _flags=flags,
             _observed={**observations, **active},
             _outcome={**observations, **active, **rewards, **flags},
@@ -132,6 +134,21 @@ class EnvSpecs:
     def replace(self, **changes: Any) -> "EnvSpecs":
         """A copy with some fields changed, as in `specs.replace(observation=...)`."""
         return replace(self, **changes)
+
+
+def _usual_masks(
+    actions: Mapping[Path, Spec], observations: Mapping[Path, Spec]
+) -> dict[Path, Path]:
+    """The masks that actors honour unasked, so that random actions do as well."""
+    found = {}
+    for path, action in actions.items():
+        key = (*path[:-1], "action_mask")
+        alone = sum(other[:-1] == path[:-1] for other in actions) == 1
+        if alone and key in observations and isinstance(action, Categorical | OneHot):
+            shape = tuple(action.shape) if isinstance(action, OneHot) else (*action.shape, action.n)
+            if observations[key].shape == shape and not observations[key].dtype.is_floating_point:
+                found[path] = key
+    return found
 
 
 def _check_keys(

@@ -23,10 +23,10 @@ def draw_actions(env: "EnvBase", steps: int) -> Leaves:
 
 def allowed(env: "EnvBase", actions: Leaves, root: Leaves) -> Leaves:
     """One step's `actions`, with each masked one drawn again from the choices that it has."""
-    for path, mask in env.specs.action_masks.items():
+    for path, mask in env.specs._masks.items():
         spec = env.specs._actions[path]
         noise = torch.rand(root[mask].shape, generator=env._action_rng).to(env.device)
-        scores = noise + 2 * root[mask]
+        scores = noise + 2 * root[mask].bool()
         actions[path] = spec.project(scores if isinstance(spec, OneHot) else scores.argmax(-1))
     return actions
 
@@ -37,8 +37,8 @@ def random_log_prob(env: "EnvBase", row: Leaves, key: Path) -> Tensor:
     named = [path for path in beside if f"{path[-1]}_log_prob" == key[-1]]
     total = torch.zeros_like(row[key])
     for path in named or beside:
-        if path in env.specs.action_masks:
-            terms = -row[env.specs.action_masks[path]].sum(-1).clamp_min(1).log()
+        if path in env.specs._masks:
+            terms = -row[env.specs._masks[path]].bool().sum(-1).clamp_min(1).log()
         else:
             terms = env.specs._actions[path]._rand_log_prob(row[path])
         total = total + terms.reshape(*total.shape, -1).sum(-1)

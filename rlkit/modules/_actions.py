@@ -94,9 +94,11 @@ class MaskKey:
             return None
         # Floats may as well be a bias to add, in which zero means legal.
         if mask.shape != shape or mask.is_floating_point():
+            advice = " If 1 means legal, add ActionMask to the env, and do not normalise the mask."
             raise ValueError(
                 f"{show(self.key)} must be boolean or integer with one entry per choice, shape "
                 f"{tuple(shape)}, but is {mask.dtype} of shape {tuple(mask.shape)}."
+                + (advice if mask.is_floating_point() else "")
             )
         return mask.bool()
 

@@ -45,6 +45,7 @@ class OnPolicyConfig(OnlineConfig):
 
     def make_transforms(self, env: EnvBase) -> list[Transform]:
         floats = [key for key, spec in observed(env).items() if spec.dtype.is_floating_point]
+        floats = [key for key in floats if key != ("action_mask",)]
         normalized = [*floats * self.normalize_observations, *["reward"] * self.normalize_rewards]
         norm = [VecNorm(normalized, gamma=self.gamma)] if normalized else []
         return [ClipAction(), *super().make_transforms(env), *norm]

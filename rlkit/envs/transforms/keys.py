@@ -84,7 +84,7 @@ class Select(_Drop):
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         require_keys(self, self.keys, with_groups([*specs._outcome, *specs._actions]))
-        kept = [*self.keys, *specs.action_masks.values()]
+        kept = [*self.keys, *specs._masks.values()]
         return self._without(specs, [p for p in specs.observation.leaves() if not _under(p, kept)])
 
     def _in_sample(self, data: TensorDictBase) -> list[Path]:

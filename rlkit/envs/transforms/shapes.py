@@ -158,7 +158,7 @@ class CatTensors(Transform):
             for path in observations
             if path[: len(group)] == group
             and specs._groups.get(path[:-1], ()) == specs._groups.get(group, ())
-            and path not in specs.action_masks.values()
+            and path not in specs._masks.values()
         )
         require_keys(self, keys or [(*group, "observation")], observations)
         if self.out_key in specs._outcome and self.out_key not in keys:
