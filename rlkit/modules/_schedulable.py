@@ -1,6 +1,7 @@
 """Numbers that may change during training without a retrace."""
 
 import math
+from numbers import Real
 from typing import Any
 
 import torch
@@ -39,6 +40,10 @@ class Schedulable(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         limits = self.__dict__.get("_limits", {}).get(name)
+        if limits is None and isinstance(value, Real):
+            held = self.__dict__.get("_buffers", {}).get(name)
+            if held is not None and not held.ndim and held.is_floating_point():
+                limits = (-math.inf, math.inf)  # A setting that a subclass registered itself.
         if limits is None:
             super().__setattr__(name, value)
             if isinstance(value, nn.Module):

@@ -10,6 +10,22 @@ from rlkit.modules._schedulable import Schedulable
 from rlkit.objectives.base import LossModule
 
 
+def _check_pair(online: nn.Module, target: nn.Module) -> None:
+    """Refuse a pair whose update would do nothing, or would undo the training."""
+    ours, theirs = list(online.parameters()), list(target.parameters())
+    name = type(online).__name__
+    if ours and set(ours) == set(theirs):
+        raise ValueError(
+            f"In target_pairs(), a {name} and its target have the very same weights, so the target "
+            "cannot lag. Make it with deepcopy(network).requires_grad_(False)."
+        )
+    if any(p.requires_grad for p in theirs) and not any(p.requires_grad for p in ours):
+        raise ValueError(
+            f"In target_pairs(), a frozen {name} has a target that is trained, which each update "
+            "would pull back. The order is (network, target)."
+        )
+
+
 class TargetUpdater(Schedulable):
     """Call `step()` after the optimiser and before `loss.advance()`, as the `Learner` does.
 
@@ -24,8 +40,11 @@ class TargetUpdater(Schedulable):
         if not pairs:
             raise TypeError(
                 f"{type(self).__name__} needs a loss with target networks, such as SACLoss, "
-                f"but got a {type(loss).__name__}."
+                f"but got a {type(loss).__name__}. A LossModule of your own lists them in "
+                "target_pairs()."
             )
+        for pair in pairs:
+            _check_pair(*pair)
         vars(self)["loss"] = loss  # Not a submodule, or its weights would be saved twice.
         loss._has_updater = True
         online, target = (nn.ModuleList(side) for side in zip(*pairs, strict=True))
