@@ -61,6 +61,27 @@ def test_random_frames_are_uniform_over_the_legal_actions():
     assert 70 < (chosen == 1).sum() < 130
 
 
+class InInfo(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(Strict())
+        self.observation_space = self.env.observation_space["observation"]
+
+    def reset(self, **options):
+        entries, _ = self.env.reset(**options)
+        return entries.pop("observation"), entries
+
+    def step(self, action):
+        entries, *outcome, _ = self.env.step(action)
+        return entries.pop("observation"), *outcome, entries
+
+
+@pytest.mark.parametrize("make", [InInfo, lambda: gymnasium.vector.SyncVectorEnv([InInfo] * 3)])
+def test_a_mask_in_info_binds_even_the_step_that_finds_the_specs(make):
+    for _ in range(20):
+        env = GymEnv(make(), info_keys=["action_mask"])
+        assert env.rollout(9, break_when_any_done=False).shape[-1] == 9
+
+
 def test_an_undeclared_mask_can_be_dropped():
     env = TransformedEnv(GymEnv(Strict()), Exclude("action_mask"))
     assert "action_mask" not in env.reset()

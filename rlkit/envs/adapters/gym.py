@@ -1,6 +1,7 @@
 """Gymnasium envs."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -125,8 +126,7 @@ class GymSimulator(Simulator):
         self.costs = Costs(True if cost is None and returns_six(env) else cost, self.name)
         observed = self.observation.spec
         if self.infos.paths or from_pixels:
-            env.reset()
-            info = env.step(env.action_space.sample())[-1]
+            info = env.step(self.trial_action(*env.reset()))[-1]
             info = {**info, **info.get("final_info", {})}
             observed = self.infos.extend(observed, info, len(self.batch_size), float_dtype)
         if from_pixels:
@@ -136,6 +136,16 @@ class GymSimulator(Simulator):
                 )
             observed = observed.set(PIXELS, Bounded(0, 255, self.render().shape[-3:], torch.uint8))
         self.specs = EnvSpecs(observed, self.action.spec, self.costs.rewards(float_dtype))
+
+    def trial_action(self, observation: Any, info: Any) -> Any:
+        """An action for the step that shows what `info` holds. It is legal, if there is a mask."""
+        space = getattr(self.env, "single_action_space" if self.batch_size else "action_space")
+        for source in observation, info:
+            if isinstance(source, Mapping) and "action_mask" in source and hasattr(space, "start"):
+                mask = np.asarray(source["action_mask"])
+                if mask.shape == (*self.batch_size, getattr(space, "n", None)):
+                    return space.start + mask.argmax(-1)
+        return self.env.action_space.sample()
 
     def bind(self, arrays: Arrays) -> None:
         super().bind(arrays)
