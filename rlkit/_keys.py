@@ -60,15 +60,16 @@ class Keyed:
     def set_keys(self, **keys: Key) -> Self:
         """Use other keys, as in `set_keys(reward=("agents", "reward"))`."""
         for name in keys:
-            if name not in self.default_keys:
-                raise ValueError(
-                    f"{type(self).__name__} has no key named {name!r}."
-                    f"{suggest(name, self.default_keys)} "
-                    f"Its names are {', '.join(self.default_keys)}."
-                )
+            self.key(name)
         self._renamed = {**self._renamed, **{name: to_path(key) for name, key in keys.items()}}
         return self
 
     def key(self, name: str) -> Path:
         """The key that stands for `name` now."""
+        if name not in self.default_keys:
+            raise ValueError(
+                f"{type(self).__name__} has no key named {name!r}."
+                f"{suggest(name, self.default_keys)} "
+                f"Its default_keys are {', '.join(self.default_keys)}."
+            )
         return self._renamed.get(name) or to_path(self.default_keys[name])

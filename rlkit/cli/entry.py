@@ -3,6 +3,7 @@
 import importlib
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -56,4 +57,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: object, *where: object, **more: object) -> None:
-    print(f"rlkit: warning: {message}", file=sys.stderr)
+    plain = re.sub(r"\x1b\[[\d;]*m(WARN: )?", "", str(message))  # Gymnasium colours its own.
+    print(f"rlkit: warning: {plain}", file=sys.stderr)

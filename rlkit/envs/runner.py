@@ -1,5 +1,6 @@
 """The one loop of policy, step and reset, behind `rollout`, `Collector` and `evaluate`."""
 
+import warnings
 from collections.abc import Callable
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Path, show
+from rlkit._keys import Path, show, to_path
 from rlkit._tensordicts import Leaves, align, build, flatten, groups_of
 from rlkit.envs.layout import DONE, IS_INIT
 from rlkit.envs.random_actions import allowed, draw_actions, random_log_prob
@@ -36,6 +37,7 @@ class Runner:
 
     def __init__(self, env: "EnvBase", policy: Policy | None) -> None:
         check_is_policy(policy)
+        _warn_about_unread_masks(env, policy)
         self.env, self.policy = env, policy
         self.id = next(_RUNNER_IDS)
         self.carried: Leaves = {}  # What the policy last wrote under "next".
@@ -183,6 +185,18 @@ def check_is_policy(policy: object) -> None:
         )
     if policy is not None and not callable(policy):
         raise TypeError(f"A policy is a callable from TensorDict to TensorDict, not {policy!r}.")
+
+
+def _warn_about_unread_masks(env: "EnvBase", policy: object) -> None:
+    """An actor finds a mask with the usual name by itself, and must be told of any other."""
+    in_keys = getattr(policy, "in_keys", None)
+    for action, mask in env.specs.action_masks.items() if in_keys else ():
+        if mask != (*action[:-1], "action_mask") and mask not in map(to_path, in_keys or ()):
+            warnings.warn(
+                f"The env masks {show(action)} with {show(mask)}, which the policy does not read, "
+                f"so it may choose illegal actions. Give the actor action_mask_key={show(mask)}.",
+                stacklevel=4,
+            )
 
 
 def _takes_tensors(module: nn.Module) -> bool:

@@ -335,8 +335,8 @@ class Run:
         command = ["rlkit", "train", config.algorithm, config.env, "--out", str(self.folder)]
         how = " under the same torchrun command" * (ranks.world_size() > 1)
         self._say(
-            f"saved after {history.done:,} {history.unit}. To continue, set resume=True in the "
-            f"config, or run{how}:\n  {shlex.join(command)} --resume"
+            f"saved after {history.done:,} {history.unit}. To continue, run this{how} (from "
+            f"Python, pass resume=True):\n  {shlex.join(command)} --resume"
         )
         self._interrupts.deliver(number)
 

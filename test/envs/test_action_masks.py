@@ -7,7 +7,16 @@ import torch
 from gymnasium import spaces
 
 from rlkit.collectors import Collector
-from rlkit.envs import CatTensors, Exclude, GymEnv, Rename, Select, TransformedEnv, check_env_specs
+from rlkit.envs import (
+    ActionMask,
+    CatTensors,
+    Exclude,
+    GymEnv,
+    Rename,
+    Select,
+    TransformedEnv,
+    check_env_specs,
+)
 from rlkit.modules import MLP, StochasticActor
 from rlkit.recipes import ppo
 
@@ -59,6 +68,15 @@ def test_random_frames_are_uniform_over_the_legal_actions():
     assert torch.allclose(batch["action_log_prob"].exp(), torch.tensor(0.5))
     chosen = batch["action_mask"].gather(-1, batch["action"].unsqueeze(-1))
     assert 70 < (chosen == 1).sum() < 130
+
+
+@pytest.mark.filterwarnings("error:The env masks")
+def test_a_policy_that_overlooks_a_mask_under_another_key_is_warned():
+    env = TransformedEnv(GymEnv(Strict(key="legal")), ActionMask(mask_key="legal"))
+    told = StochasticActor(MLP(2, 5), env.action_spec, action_mask_key="legal")
+    assert next(iter(Collector(env, told, frames_per_batch=40))).shape == (40,)
+    with pytest.warns(UserWarning, match="action_mask_key=.legal."):
+        Collector(env, StochasticActor(MLP(2, 5), env.action_spec), frames_per_batch=4)
 
 
 class InInfo(gymnasium.Wrapper):

@@ -48,3 +48,8 @@ def test_assigning_a_number_fills_a_buffer_of_your_own(monkeypatch):
 def test_targets_that_cannot_follow_are_refused(updater, pairs, error, advice):
     with pytest.raises(error, match=advice):
         updater(Own(pairs))
+
+
+def test_a_key_that_was_not_declared_is_named():
+    with pytest.raises(ValueError, match=r"Own has no key named 'done'.*default_keys"):
+        Own().key("done")

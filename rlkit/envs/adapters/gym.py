@@ -81,6 +81,11 @@ class GymEnv(ArrayEnv):
 def _make(env_id: str, **options: Any) -> Any:
     import gymnasium
 
+    if ".py:" in env_id:
+        raise ValueError(
+            f"{env_id} names a file. Name its module, without .py, and put its folder on "
+            "PYTHONPATH."
+        )
     try:
         return gymnasium.make(env_id, **options)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:

@@ -206,3 +206,8 @@ def test_vector_wrappers_that_cannot_work_are_refused_at_once(wrapper, mode):
     env = getattr(gym.wrappers.vector, wrapper)(gym.make_vec("CartPole-v1", 2, mode))
     with pytest.raises(ValueError, match="wrappers on the members"):
         GymEnv(env)
+
+
+def test_an_id_that_names_a_file_is_told_to_name_its_module():
+    with pytest.raises(ValueError, match=r"Name its module, without \.py"):
+        GymEnv("mine.py:Pick-v0")
