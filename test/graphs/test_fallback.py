@@ -154,6 +154,7 @@ def test_it_gives_up_on_shapes_that_keep_changing():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_runs_eagerly():
     net, x = torch.jit.script(nn.Linear(3, 2)), torch.ones(3)
     with pytest.warns(RuntimeWarning, match="is TorchScript"):
