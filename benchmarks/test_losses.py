@@ -48,6 +48,7 @@ ON_POLICY = ["A2C", "Reinforce", "ClipPPO", "KLPENPPO", "PPOLagrangian"]
 DISCRETE = ["DQN", "DistributionalDQN", "QRDQN", "DiscreteSAC", "DiscreteCQL"]
 OFFLINE = ["BC", "TD3BC", "CQL", "IQL", "BEAR", "PLAS", "DecisionDiffuser"]
 HORIZON = 8
+RATE = 1e-8  # At a usual learning rate, thousands of updates on one batch diverge.
 CASES = [(name, 64) for name in (*ON_POLICY, *DISCRETE, "DDPG", "TD3", "REDQ", "SAC", *OFFLINE)]
 CASES.append(("SAC", 256))  # The number is both the width of the two layers and the batch size.
 
@@ -137,7 +138,9 @@ def their_loss(name, size):
     discrete = {"action_space": "categorical"}
     if name in ON_POLICY:
         policy = stochastic(gaussian, modules.IndependentNormal)
-        return kind(policy, module(1, "state_value"), loss_critic_type="l2")
+        # Its penalty adapts on every call, and on one batch would double until it overflows.
+        steady = {"increment": 1.0, "decrement": 1.0} if name == "KLPENPPO" else {}
+        return kind(policy, module(1, "state_value"), loss_critic_type="l2", **steady)
     match name:
         case "DQN" | "DiscreteCQL":
             return kind(
@@ -214,7 +217,7 @@ def make_step(name, size, work, library, mode, device="cpu"):
     else:
         updater = None if name in (*ON_POLICY, "BC") else updaters.SoftUpdate(loss, tau=0.005)
     capturable = captured and library == "torchrl"
-    optimizer = torch.optim.Adam(loss.parameters(), 1e-5, fused=True, capturable=capturable)
+    optimizer = torch.optim.Adam(loss.parameters(), RATE, fused=True, capturable=capturable)
     if library == "rlkit" and work == "update":
         options = {"compile": compiled and "strict", "cudagraph": captured}
         learner = Learner(loss, optimizer, target_updater=updater, **options)
@@ -262,7 +265,7 @@ def test_d3rlpy(benchmark, name, size):
     layers = d3rlpy.models.VectorEncoderFactory([size, size])
     options = {"warmup_steps": 0}
     for role in ("actor", "critic", "imitator"):
-        options |= {f"{role}_encoder_factory": layers, f"{role}_learning_rate": 1e-5}
+        options |= {f"{role}_encoder_factory": layers, f"{role}_learning_rate": RATE}
     if name == "BEAR":  # The paper has no temperature to learn.
         options |= {"temp_learning_rate": 0.0, "initial_temperature": 1e-20}
     algorithm = getattr(d3rlpy.algos, f"{name}Config")(**options).create("cpu:0")

@@ -35,6 +35,10 @@ def eager_torchrl(name, aim, size=64):
     return Peer("TorchRL, eager", update(name, size, "eager", "torchrl"), aim)
 
 
+def products(name):
+    return Peer("Its matrix products", f"test_losses.py::test_matmuls[64-{name}]")
+
+
 def collecting(title, case, theirs, mode, aim, per):
     """Where rlkit compiles the step, TorchRL is timed with and without a compiled policy."""
     peers = [Peer("TorchRL", theirs.format("eager"), aim)]
@@ -223,17 +227,18 @@ UPDATES = [
         Comparison(f"Update: {name}", update(name), [eager_torchrl(name, 5)])
         for name in (
             *("A2C", "Reinforce", "ClipPPO", "KLPENPPO", "DQN", "DistributionalDQN"),
-            *("DiscreteSAC", "DDPG", "TD3", "REDQ", "BC", "TD3BC", "CQL", "DiscreteCQL", "IQL"),
+            *("DiscreteSAC", "DDPG", "TD3", "REDQ", "BC", "TD3BC", "DiscreteCQL"),
         )
+    ),
+    *(
+        Comparison(f"Update: {name}", update(name), [eager_torchrl(name, 5), products(name)])
+        for name in ("CQL", "IQL")
     ),
     *(
         Comparison(
             f"Update: {name}",
             update(name),
-            [
-                Peer("d3rlpy", f"test_losses.py::test_d3rlpy[64-{name}]", 3),
-                Peer("Its matrix products", f"test_losses.py::test_matmuls[64-{name}]"),
-            ],
+            [Peer("d3rlpy", f"test_losses.py::test_d3rlpy[64-{name}]", 3), products(name)],
         )
         for name in ("BEAR", "PLAS")
     ),

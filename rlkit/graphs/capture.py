@@ -86,7 +86,7 @@ class Replay:
 
     def _capture(self, arguments: Sequence[Tensor]) -> Callable[[], None]:
         if len({argument.device for argument in arguments}) > 1:
-            raise Untraceable("some of its tensors are on another device than the rest")
+            raise Untraceable("it writes to tensors on the CPU too, or uses several GPUs")
         self._addresses = {i: arguments[i].data_ptr() for i in self._in_place}
         self._owned = [i for i in range(len(arguments)) if i not in self._addresses]
         self._returned = [i for i in self._written if i not in self._addresses]

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-_SEALED = {"torch", "tensordict", "numpy", "numba", *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "tensordict", "numpy", "numba"}  # Wherever they are installed.
+_SEALED = {*_LIBRARIES, *sys.stdlib_module_names}
 _MISSING = object()
 
 
@@ -52,7 +53,7 @@ def is_users(module: str | None) -> bool:
     """Whether a module is one that its user may edit, as opposed to an installed library."""
     file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
     root = (module or "").partition(".")[0]
-    if root == "rlkit" or "site-packages" in file or "dist-packages" in file:
+    if root in ("rlkit", *_LIBRARIES) or "site-packages" in file or "dist-packages" in file:
         return False
     # A user's `test` or `code` package only shares its name with one of the standard library.
     return root not in _SEALED or not (file or sys.base_prefix).startswith(sys.base_prefix)

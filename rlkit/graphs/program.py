@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlkit._tensordicts import Leaves
 from rlkit.graphs.backends import Code
+from rlkit.graphs.devices import Mirror
 from rlkit.graphs.layout import Layout, is_weight, with_strides
 from rlkit.graphs.state import State
 from rlkit.graphs.tracer import Trace
@@ -45,6 +46,7 @@ class Program:
         self._outputs = _picker(list(trace.outputs.values()))
         # The places in the pool that hold another tensor on each call.
         self.transient = {*range(slots, slots + len(leaves)), *(slot for slot, _ in trace.stores)}
+        self._mirrors = [(i, Mirror(trace.examples[i])) for i in trace.uploads]
         self._autocast = torch._C._is_any_autocast_enabled()
 
     def __call__(self, state: State, leaves: Leaves) -> Leaves | None:
@@ -70,9 +72,9 @@ class Program:
         try:
             if self._autocast:  # The casts are in the trace already.
                 with torch._C._DisableAutocast():
-                    pool += self.code([*arguments, *[draw() for draw in trace.draws]])
+                    pool += self._run(arguments)
             else:
-                pool += self.code([*arguments, *[draw() for draw in trace.draws]])
+                pool += self._run(arguments)
             if arguments is not given:
                 for i in self._written:
                     if arguments[i] is not given[i]:
@@ -84,6 +86,12 @@ class Program:
         for slot, place in trace.stores:
             state.boxes[slot][state.keys[slot]] = pool[place]
         return dict(zip(trace.outputs, self._outputs(pool)))  # noqa: B905
+
+    def _run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs = [*arguments, *[draw() for draw in self.trace.draws]]
+        for i, mirror in self._mirrors:
+            inputs[i] = mirror(inputs[i])
+        return self.code(inputs)
 
     def _conform(self, given: Sequence[Tensor]) -> list[Tensor] | None:
         """The slow way: some arguments have other strides, or are one tensor."""

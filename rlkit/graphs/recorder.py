@@ -38,7 +38,6 @@ class Recorder(TorchDispatchMode):
         self.places: dict[int, int] = {}  # by the id of a stand-in or of a real tensor
         self.draws: list[tuple[Draw, Tensor, fx.Node]] = []
         self.written: set[int] = set()  # storages
-        self.literals: dict[int, Tensor] = {}  # what fakes made by `torch.tensor` hold
 
     def placeholder(self, like: Tensor, strides: Strides) -> tuple[Tensor, fx.Node]:
         fake = torch.empty_strided(like.shape, strides, dtype=like.dtype, device=like.device)
@@ -87,23 +86,11 @@ class Recorder(TorchDispatchMode):
             with _unfaked():
                 number = None if args[0].ndim else args[0].item()
             if number is None:
-                self.literals[id(result)] = args[0]
                 self.record(aten.clone.default, args, {}, result)
             else:
                 options = {"dtype": result.dtype, "device": result.device}
                 self.record(aten.full.default, ([], number), options, result)
             return result
-        if (
-            op is aten._to_copy.default
-            and id(args[0]) in self.literals
-            and args[0].untyped_storage()._cdata not in self.written
-        ):
-            with _unfaked():  # Move it to its device once: a CUDA graph cannot copy from the host.
-                op, args, kwargs = (
-                    aten.clone.default,
-                    (op(self.literals[id(args[0])], **kwargs),),
-                    {},
-                )
         if torch.is_inference_mode_enabled():  # Autograd, which expands composites, is off.
             with self:
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves
 from rlkit._tracing import tracing
+from rlkit.graphs.devices import relocate
 from rlkit.graphs.failure import Untraceable
 from rlkit.graphs.layout import dense_strides, is_weight, overlap
 from rlkit.graphs.noise import Draw
@@ -30,6 +31,7 @@ class Trace:
 
     graph: fx.Graph
     examples: list[Tensor]  # a fake tensor for each of the graph's inputs
+    uploads: list[int]  # those of the inputs that must first be copied from the host
     arguments: list[int]
     constants: list[Tensor]  # tensors that are in no slot, held by reference
     draws: list[Draw]
@@ -120,9 +122,12 @@ def trace(
     arguments = [place for place, (_, node) in recorder.inputs.items() if node.users]
     inputs = [recorder.inputs[place] for place in arguments] + [d[1:] for d in recorder.draws]
     size = len(recorder.pool)
+    graph, fakes = _tidy(graph, [node for _, node in inputs]), [fake for fake, _ in inputs]
+    examples = relocate(graph, fakes, [*results, *(recorder.inputs[place][0] for place in written)])
     return Trace(
-        graph=_tidy(graph, [node for _, node in inputs]),
-        examples=[fake for fake, _ in inputs],
+        graph=graph,
+        examples=examples,
+        uploads=[i for i, fake in enumerate(fakes) if fake is not examples[i]],
         arguments=arguments,
         constants=recorder.pool[len(given) :],
         draws=[draw for draw, _, _ in recorder.draws],

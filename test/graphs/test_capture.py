@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from rlkit.graphs import Graph, capture
+from rlkit.graphs.devices import Mirror
 
 X, Y = ("x",), ("y",)
 
@@ -123,16 +124,58 @@ def test_a_failed_capture_warns_once_and_runs_compiled(capturer, cause, monkeypa
     assert (len(caught), graph.compiled, graph.captured) == (1, True, False)
 
 
-def test_literals_are_moved_to_the_device_once(monkeypatch):
-    devices = []
+class Hosted(nn.Module):
+    """Reads a tensor that stays on the CPU, a literal, and noise that it draws there."""
 
-    def spy(code, arguments):
-        devices.extend(argument.device.type for argument in arguments)
-        return idle(code, arguments)
+    def __init__(self):
+        super().__init__()
+        self.gain, self.calls = torch.ones(2), torch.zeros(())
 
-    def fn(leaves):
-        return {Y: leaves[X] * torch.tensor([1.0, 2.0]).to("meta") + torch.tensor(0.5)}
+    def forward(self, leaves):
+        on_host = self.gain * torch.tensor([1.0, 2.0]) + torch.arange(2) + torch.randn(2)
+        return {Y: leaves[X] * on_host.to(leaves[X].device) + torch.tensor(0.5)}
 
-    monkeypatch.setitem(capture.CAPTURERS, "meta", spy)
-    Graph(fn, compile="strict")({X: torch.ones(2, device="meta")})
-    assert devices == ["meta", "meta"]
+
+def test_what_is_read_on_the_host_reaches_a_capture_on_the_device(captured_devices):
+    module = Hosted()
+    Graph(module, watch=[module], compile="strict")({X: torch.ones(2, device="meta")})
+    assert captured_devices == {"meta"}
+
+
+def test_a_write_on_the_host_stays_there(captured_devices):
+    def counting(leaves):
+        module.calls += 1
+        return module(leaves)
+
+    module = Hosted()
+    graph = Graph(counting, watch=[module], compile="strict")
+    with pytest.warns(RuntimeWarning, match="No CUDA graph.*on the CPU too"):
+        assert all(graph({X: torch.ones(2, device="meta")})[Y].is_meta for _ in range(3))
+    assert (module.calls, graph.compiled, graph.captured) == (3, True, False)
+
+
+def test_a_mirror_follows_its_source_at_one_address():
+    source = torch.zeros(2)
+    mirror = Mirror(source)
+    first = mirror(source)
+    assert mirror(source)._version == 1
+    assert mirror(source.add_(3)) is first
+    assert (first.tolist(), first._version) == ([3, 3], 2)
+
+
+@pytest.mark.cuda
+def test_a_capture_sees_changes_on_the_host(monkeypatch):
+    monkeypatch.setenv("RLKIT_BACKEND", "inductor")
+
+    def outputs(function, module):
+        torch.manual_seed(1)
+        rows = []
+        for gain in (1.0, 1.0, 3.0, -2.0):
+            module.gain.fill_(gain)
+            rows.append(function({X: torch.ones(2, device="cuda")})[Y])
+        return rows
+
+    module = Hosted()
+    graph = Graph(module, watch=[module], compile="strict")
+    torch.testing.assert_close(outputs(graph, module), outputs(module, module))
+    assert (graph.captured, graph.compilations) == (True, 1)

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from rlkit._moments import RunningMoments
 from rlkit._tensordicts import build, flatten
 from rlkit._tracing import is_tracing
 from rlkit.graphs import Graph, backends
+from rlkit.graphs.introspection import is_users
 from rlkit.specs import Bounded
 
 X, Y, Z = ("x",), ("y",), ("z",)
@@ -278,3 +281,11 @@ def test_torchs_sequence_layers_trace(layer):
     leaves = {X: torch.randn(3, 2, 4)}
     with torch.no_grad():
         torch.testing.assert_close(strict(fn)(leaves), fn(leaves))
+
+
+def test_tensordict_is_a_library_outside_site_packages_too(monkeypatch):
+    """Its memos fill on first use. As a user's globals, they would make every trace fail."""
+    for name in ("tensordict.base", "vendored"):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__file__=f"/opt/target/{name}.py"))
+    assert not is_users.__wrapped__("tensordict.base")
+    assert is_users.__wrapped__("vendored")

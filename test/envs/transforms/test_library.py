@@ -159,6 +159,14 @@ def test_captured_on_a_gpu_equals_eager_on_the_cpu(
     assert collector.captured
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_capture_needs_nothing_from_the_host(wrap, World, reacting, captured_devices):
+    env = wrap(World(device="meta"))
+    collector = Collector(env, reacting(env), frames_per_batch=9, compile="strict")
+    collector._runner.run(3)
+    assert (collector.captured, captured_devices) == (True, {"meta"})
+
+
 def test_no_value_is_read(wrap, World):
     data = wrap(World(device="meta")).rollout(2, break_when_any_done=False)
     assert all(value.is_meta for value in flatten(data).values())
