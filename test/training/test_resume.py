@@ -254,4 +254,5 @@ def test_a_cut_leaves_ended_episodes_and_those_of_others_alone():
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # As under pytest: another number rounds differently.
     resume(Path(sys.argv[1]), "strict" if sys.argv[2] else False)
