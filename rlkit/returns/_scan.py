@@ -25,13 +25,27 @@ def reverse_scan(
     """Solve, backwards along the non-negative `dim`, `x[t] = gain[t] + gamma * rest[t]`.
 
     `rest[t]` is 0 if terminated, `bootstrap[t]` if otherwise done or last, and else
-    `keep * bootstrap[t] + trace * x[t + 1]`. What is cut off is never multiplied by zero, so it
-    may be NaN. `keep` is one number; `gamma` and `trace` may vary by step.
+    `keep * bootstrap[t] + trace * x[t + 1]`. What is cut off has no effect, so it may be NaN.
+    `keep` is one number; `gamma` and `trace` may vary by step.
     """
     tensors = [x for x in (gain, bootstrap, gamma, trace, keep) if isinstance(x, Tensor)]
-    if is_tracing() or not _suits_numba(tensors):
-        return _log_depth_scan(gain, bootstrap, done, terminated, gamma, trace, keep, dim)
+    arguments = gain, bootstrap, done, terminated, gamma, trace, keep, dim
+    if not is_tracing() and _suits_numba(tensors) and (out := _loop_scan(*arguments)) is not None:
+        return out
+    return _log_depth_scan(*arguments)
 
+
+def _loop_scan(
+    gain: Tensor,
+    bootstrap: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    gamma: Number,
+    trace: Number,
+    keep: Number,
+    dim: int,
+) -> Tensor | None:
+    """One pass in numba. Returns None if it meets a number that is not finite."""
     from rlkit.returns._kernel import scan
 
     shape = (math.prod(gain.shape[:dim]), gain.shape[dim], math.prod(gain.shape[dim + 1 :]))
@@ -42,8 +56,8 @@ def reverse_scan(
         return np.array([float(x)])
 
     out = gain.new_empty(gain.shape, dtype=torch.promote_types(gain.dtype, bootstrap.dtype))
-    scan(*map(array, (out, gain, bootstrap, done, terminated, gamma, trace)), float(keep), shape)
-    return out
+    arrays = map(array, (out, gain, bootstrap, done, terminated, gamma, trace))
+    return out if scan(*arrays, float(keep), shape) else None
 
 
 def _suits_numba(tensors: list[Tensor]) -> bool:
