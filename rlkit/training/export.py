@@ -174,6 +174,17 @@ def _write_pt2(
     return lambda given: module(**given)
 
 
+def _onnx_where(condition: Any, yes: Any, no: Any) -> Any:
+    """ONNX Runtime cannot choose among booleans, nor among every kind of short integer."""
+    from onnxscript import ir, opset18
+
+    op: Any = opset18
+    if yes.dtype not in (ir.DataType.BOOL, ir.DataType.INT8, ir.DataType.INT16):
+        return op.Where(condition, yes, no)
+    wide = [op.Cast(each, to=ir.DataType.INT32) for each in (yes, no)]
+    return op.Cast(op.Where(condition, *wide), to=yes.dtype)
+
+
 def _write_onnx(
     program: ExportedProgram, flat: FlatPolicy, file: Path, description: str
 ) -> Callable[[Named], Named]:
@@ -181,7 +192,13 @@ def _write_onnx(
 
     inputs, outputs = ([port.name for port in ports] for ports in (flat.inputs, flat.outputs))
     with _exporting("ONNX", "A .pt2 file has every operator of torch."):
-        model = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+        model = torch.onnx.export(
+            program,
+            input_names=inputs,
+            output_names=outputs,
+            custom_translation_table={torch.ops.aten.where.self: _onnx_where},
+            verbose=False,
+        )
         assert model is not None
         model.rename_axes({str(model.model.graph.inputs[0].shape[0]): "batch"})  # type: ignore[index]
         model.model.metadata_props[DESCRIPTION] = description
