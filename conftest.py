@@ -18,8 +18,9 @@ collect_ignore_glob = [] if sys.platform == "linux" else ["test/*_faults.py"]
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh_torch():
     torch.manual_seed(0)
+    torch.set_grad_enabled(True)  # Tests that interrupt at random can cut torch's no_grad short.
 
 
 def pytest_collection_modifyitems(items):

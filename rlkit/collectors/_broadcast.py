@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from rlkit._moments import MomentSync, RunningMoments
@@ -110,7 +109,7 @@ class Broadcast:
         if len(self.queue.sources()) == self.count:
             self.queue.drain()
         slot = min(set(range(self.count)) - self.queue.sources())
-        with torch.no_grad():
-            for name, value in (self.reach.named_tensors() | self._statistics()).items():
-                self.slots[slot][name].copy_(value)
+        # Not under no_grad: an interrupt as that is entered or left keeps gradients off for good.
+        for name, value in (self.reach.named_tensors() | self._statistics()).items():
+            self.slots[slot][name].copy_(value.detach())
         self.slot, self.values = slot, self.reach.named_values()

@@ -270,6 +270,7 @@ def test_an_interrupt_at_any_moment_leaves_it_in_step_or_closed(sync, trials):
                 for _ in islice(collector, 50):  # Python drops an interrupt in a destructor.
                     weight.add_(1)
                 signal.setitimer(signal.ITIMER_REAL, 0)
+            assert torch.is_grad_enabled()
             weight.add_(1)
             if collector._queue.pool.closed:
                 collector.close()
