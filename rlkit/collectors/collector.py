@@ -123,12 +123,14 @@ class Collector:
                 stacklevel=3,
             )
         num_envs = self.env.batch_size.numel()
+        steps = self.frames_per_batch // num_envs
         random_steps = max(0, math.ceil((self.init_random_frames - self.frames) / num_envs))
         with ExitStack() as stack:
             stack.enter_context(set_interaction_type(interaction_type() or InteractionType.RANDOM))
-            for graph in self._graphs.values() if self._graphs and self._is_steady() else ():
-                stack.enter_context(graph.pinned())
-            batch = self._runner.run(self.frames_per_batch // num_envs, random_steps)
+            if self._graphs and steps > 1 and self._is_steady():
+                for graph in self._graphs.values():
+                    stack.enter_context(graph.pinned())
+            batch = self._runner.run(steps, random_steps)
         self.frames += self.frames_per_batch
         return batch.set(("collector", "traj_ids"), self._number(batch["is_init"].squeeze(-1)))
 
