@@ -4,12 +4,15 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BASE ?= main
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow test-wheel lint docs api wheel bench bench-check bench-peers bench-commits notebooks tutorials
+.PHONY: demo test coverage test-slow test-wheel lint docs api wheel bench bench-check bench-peers bench-commits notebooks tutorials
 
 demo: .venv/.core  ## Train PPO on CartPole
 	$(BIN)/rlkit train ppo CartPole-v1 --backend gymnasium --out $(DEMO_OUT)
 
-test: .venv/.dev  ## The quick tests, with coverage
+test: .venv/.dev  ## The quick tests
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+coverage: .venv/.dev  ## The quick tests, slowed by counting the lines that they run
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --cov
 
 test-slow: .venv/.dev  ## Learning runs and other long tests
