@@ -62,5 +62,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,docs,envpool,marl,mujoco,offline,onnx,peers,tensorboard,video,wandb]'
+	$(INSTALL) --editable '.[box2d,dev,docs,envpool,marl,mujoco,offline,onnx,peers,tensorboard,video,wandb]'
 	touch $@ .venv/.core

@@ -1,6 +1,6 @@
 """Nested keys: one spelling for them inside the package, and renaming for components."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from difflib import get_close_matches
 from typing import ClassVar, Self
 
@@ -33,6 +33,29 @@ def to_key(key: Key) -> Key:
     """Spell a key as users write it: a string unless it is nested."""
     path = to_path(key)
     return path[0] if len(path) == 1 else path
+
+
+ASIDE = "rlkit"
+"""The group that holds an entry of rlkit's whose usual key an observation has."""
+
+
+def aside(path: Path) -> Path:
+    """Where the entry `path` goes if an observation has its key.
+
+    >>> aside(("agents", "advantage"))
+    ('agents', 'rlkit', 'advantage')
+    """
+    return (*path[:-1], ASIDE, path[-1])
+
+
+def own_path(paths: Container[Path], path: Path) -> Path:
+    """The key of rlkit's entry `path` in transitions that hold `paths`.
+
+    An observation is what both the root and "next" hold, and it keeps its key.
+    """
+    moved = aside(path)
+    taken = path in paths and ("next", *path) in paths
+    return moved if taken or moved in paths else path
 
 
 def show(*keys: Key) -> str:

@@ -29,23 +29,29 @@ class RunningMoments(nn.Module):
     mean: Tensor
     var: Tensor
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], member_dims: int = 0) -> None:
+        """The first `member_dims` dimensions are agents, each of which has its own count."""
         super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        counts = (*shape[:member_dims], *[1] * (len(shape) - member_dims)) if member_dims else ()
+        self.register_buffer("count", torch.zeros(counts, dtype=torch.float64))
+        self.register_load_state_dict_pre_hook(_spread_count)
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("var", torch.ones(shape, dtype=torch.float64))
 
     def update(self, samples: Tensor, mask: Tensor | None = None) -> None:
-        """Add `[*batch, *shape]` samples, but none that is non-finite or off in `mask[*batch]`."""
-        if _readable(samples):
+        """Add `[*batch, *shape]` samples, but none that is non-finite or off in `mask[*batch]`.
+
+        Where agents have their own counts, the mask is `[*batch, *agents]`.
+        """
+        if _readable(samples) and not self.count.ndim:
             _update(*self._arrays(), samples.numpy(), mask)
             return
         samples = samples.detach().reshape(-1, *self.mean.shape).double()
-        keep = samples.isfinite().reshape(len(samples), -1).all(1)
+        keep = align(samples.isfinite().reshape(len(samples), -1).all(1), samples)
+        keep = keep.expand(len(samples), *self.count.shape) if self.count.ndim else keep
         if mask is not None:
-            keep = keep & mask.reshape(-1)
-        count = keep.sum()
-        keep = align(keep, samples)
+            keep = keep & mask.reshape(keep.shape)
+        count = keep.sum(0).reshape(self.count.shape)
         mean = samples.where(keep, 0.0).sum(0) / count.clamp_min(1)
         var = (samples - mean).where(keep, 0.0).square().sum(0) / count.clamp_min(1)
         self.merge(count, mean, var)
@@ -65,7 +71,7 @@ class RunningMoments(nn.Module):
         mask: Tensor | None = None,
     ) -> Tensor:
         """`(value - mean) / sqrt(var + eps)` within `±limit`, after an `update` if `learn`."""
-        if _readable(value):
+        if _readable(value) and not self.count.ndim:
             array, (count, mean, var) = value.numpy(), self._arrays()
             if learn:
                 _update(count, mean, var, array, mask)
@@ -109,7 +115,9 @@ class MomentSync:
     def __init__(self, *modules: nn.Module) -> None:
         parts = (part for module in modules for part in module.modules())
         self.moments = list(dict.fromkeys(p for p in parts if isinstance(p, RunningMoments)))
-        self._sizes = [n for m in self.moments for n in (1, m.mean.numel(), m.var.numel())]
+        self._sizes = [
+            n for m in self.moments for n in (m.count.numel(), m.mean.numel(), m.var.numel())
+        ]
         self.size = sum(self._sizes)
         """The length of `news`, which is 0 if there are no statistics."""
         self.mark()
@@ -128,13 +136,13 @@ class MomentSync:
         for moments, known in zip(self.moments, self._known, strict=True):
             total, mean, var = moments.count.cpu(), moments.mean.cpu(), moments.var.cpu()
             old_count, old_mean, old_var = (value.cpu() for value in known)
-            if (count := total - old_count) < 0:
+            if ((count := total - old_count) < 0).any():
                 raise RuntimeError("Statistics were replaced since the last sync: call mark().")
             scale = total / count.clamp_min(1)
             delta = (mean - old_mean) * scale
             spread = var * scale - old_var * (scale - 1)
             spread -= delta.square() * (old_count / total.clamp_min(1))
-            parts += [count.view(1), (old_mean + delta).flatten(), spread.flatten()]
+            parts += [count.flatten(), (old_mean + delta).flatten(), spread.flatten()]
         return torch.cat(parts)
 
     def add(self, news: Tensor) -> None:
@@ -142,8 +150,9 @@ class MomentSync:
         parts = news.split(self._sizes) if self.size else ()
         for index, moments in enumerate(self.moments):
             count, mean, var = (p.to(moments.mean.device) for p in parts[3 * index : 3 * index + 3])
-            if count:
-                moments.merge(count[0], mean.view_as(moments.mean), var.view_as(moments.var))
+            if count.any():
+                count = count.view_as(moments.count)
+                moments.merge(count, mean.view_as(moments.mean), var.view_as(moments.var))
                 moments.var.clamp_min_(0)
 
     def adopt(self, all_news: Iterable[Tensor]) -> None:
@@ -154,6 +163,12 @@ class MomentSync:
         for news in all_news:
             self.add(news)
         self.mark()
+
+
+def _spread_count(moments: RunningMoments, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Let one saved count stand for every agent's."""
+    if (count := state.get(f"{prefix}count")) is not None and not count.ndim:
+        state[f"{prefix}count"] = count.expand_as(moments.count)
 
 
 def _readable(value: Tensor) -> bool:

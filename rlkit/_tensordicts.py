@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, show, to_path
+from rlkit._keys import Key, Path, aside, show, to_path
 
 Leaves = dict[Path, Tensor]
 """The tensors of a TensorDict by their full keys."""
@@ -112,6 +112,22 @@ def read(td: TensorDictBase, key: Key) -> Tensor:
         hint = f": name {show(*moved)} with set_keys or in_keys" if moved else ""
         raise KeyError(f"{show(key)} is missing{hint}. The data holds {show(*present)}.")
     return value
+
+
+def holds(td: TensorDictBase, path: Path) -> bool:
+    """Whether `td` has an entry at `path`."""
+    node: Any = td
+    for name in path:
+        if isinstance(node, Tensor) or (node := entries(node).get(name)) is None:
+            return False
+    return True
+
+
+def own_key(td: TensorDictBase, path: Path) -> Path:
+    """As `own_path`, for the transitions in `td`."""
+    moved = aside(path)
+    taken = holds(td, path) and holds(td, ("next", *path))
+    return moved if taken or holds(td, moved) else path
 
 
 def write(td: TensorDictBase, path: Path, value: Tensor) -> None:

@@ -8,8 +8,8 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,28 @@ def seed_globals(sequence: np.random.SeedSequence) -> None:
     torch.manual_seed(for_torch)
     np.random.seed(for_numpy)
     random.seed(for_random)
+
+
+def seed_simulators(seed: int) -> None:
+    """Seed the global generators of NumPy and `random`, which hand-written envs draw from."""
+    for_numpy, for_random = np.random.SeedSequence(seed).generate_state(2).tolist()
+    np.random.seed(for_numpy)
+    random.seed(for_random)
+
+
+@contextmanager
+def seeded(seed: int | None, gpus: Sequence[Any] = ()) -> Iterator[None]:
+    """Seed the global generators, unless `seed` is None, and afterwards put them back."""
+    before = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(gpus):
+            if seed is not None:
+                torch.manual_seed(seed) if gpus else torch.default_generator.manual_seed(seed)
+                seed_simulators(seed)
+            yield
+    finally:
+        np.random.set_state(before[0])
+        random.setstate(before[1])
 
 
 def get_globals() -> dict[str, Any]:

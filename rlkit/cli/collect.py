@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 import tyro
 
+from rlkit.cli.flags import given
 from rlkit.envs.make import Backend
 from rlkit.recipes import collect_dataset
 
@@ -22,6 +23,8 @@ def _collect(
     deterministic: bool = False,
     seed: int = 0,
     num_envs: int = 8,
+    env: str | None = None,
+    wrappers: tuple[str, ...] | None = None,
     backend: Backend | None = None,
     device: str = "cpu",
     threads: int = 1,
@@ -37,6 +40,8 @@ def _collect(
         deterministic: Take each policy's mode instead of sampling.
         seed: Seeds the envs and the sampling.
         num_envs: The most envs that are stepped together.
+        env: The runs' env, named again if a folder may not name it by itself.
+        wrappers: Likewise, its wrappers.
         backend: By default, the simulator that each run trained on.
         device: Where the policies run.
         threads: Torch threads. Small networks are fastest on one.
@@ -52,7 +57,7 @@ def _collect(
         num_envs=num_envs,
         progress=progress,
         device=device,
-        **({"backend": backend} if backend else {}),
+        **given(env=env, wrappers=wrappers, backend=backend),
     )
     for number, source in enumerate(sources):
         means = "".join(f", mean {n} {source[n]:.2f}" for n in ("return", "cost") if n in source)

@@ -9,9 +9,11 @@ import warnings
 from collections.abc import Sequence
 
 from rlkit import __version__
+from rlkit._errors import explain
 from rlkit._keys import suggest
 
 _COMMANDS = {
+    "check": "check ENV [flags]        Play an env, and say what would stop or spoil training",
     "train": "train ALGO ENV [flags]   Train, and fill a run folder",
     "eval": "eval DIR [flags]         Score the policy of a run",
     "export": "export DIR [flags]       Write the policy of a run to one file",
@@ -47,11 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("rlkit: interrupted.", file=sys.stderr)
         return 130
-    except (*_EXPECTED, MemoryError) as error:
-        if os.environ.get("RLKIT_TRACEBACK"):
+    except Exception as error:
+        # An env's own error has a note that says where it happened.
+        expected = isinstance(error, (*_EXPECTED, MemoryError)) or hasattr(error, "__notes__")
+        if os.environ.get("RLKIT_TRACEBACK") or not expected:
             raise
-        message = error.args[0] if isinstance(error, KeyError) and error.args else error
-        print("rlkit: error:", message, *getattr(error, "__notes__", ()), file=sys.stderr)
+        print("rlkit: error:", explain(error), file=sys.stderr)
         return 1
     return 0
 

@@ -5,9 +5,11 @@ from pathlib import Path
 import torch
 import tyro
 
+from rlkit.cli.flags import given
 from rlkit.envs.make import Backend
 from rlkit.recipes import load_policy
-from rlkit.training.scores import play
+from rlkit.training.run_folder import read_longest
+from rlkit.training.scores import cut_note, means, play
 
 
 def run(arguments: list[str]) -> None:
@@ -20,6 +22,8 @@ def _eval(
     /,
     episodes: int | None = None,
     seed: int | None = None,
+    env: str | None = None,
+    wrappers: tuple[str, ...] | None = None,
     backend: Backend | None = None,
     device: str = "cpu",
     video: bool = False,
@@ -30,11 +34,14 @@ def _eval(
         folder: A folder that `rlkit train` filled.
         episodes: By default, as many as the run's own evaluation played.
         seed: By default, that of the run's own evaluation.
+        env: The run's env, named again if the folder may not name it by itself, or another.
+        wrappers: Likewise, its wrappers.
         backend: By default, the simulator that the run trained on.
         device: Where the policy runs.
         video: Also record one episode, as a new GIF in the folder.
     """
-    policy, config = load_policy(folder, device=device, **({"backend": backend} if backend else {}))
+    changes = given(env=env, wrappers=wrappers, backend=backend)
+    policy, config = load_policy(folder, device=device, **changes)
     seed = config.eval_seed if seed is None else seed
     episodes = config.eval_episodes if episodes is None else episodes
     torch.set_num_threads(config.threads)
@@ -42,8 +49,14 @@ def _eval(
         from rlkit.training.video import record
 
         print(f"Recorded {record(config, policy, seed, folder)}")
-    result = play(config, policy, episodes, seed)
-    returns = result["return"]
+    result = play(config, policy, episodes, seed, read_longest(folder))
+    returns, found = result["return"], means(result)
+    if found["eval_cut"]:
+        print(cut_note(int(found["eval_cut"]), episodes))
+    for name in filter(lambda name: name.startswith("eval_info_"), found):
+        print(f"Mean {name.removeprefix('eval_')}: {found[name]:.4g}")
+    if "eval_success" in found:
+        print(f"Successes in {episodes} episodes: {found['eval_success']:.0%}")
     if "cost" in result:
         print(f"Mean cost of {episodes} episodes: {result['cost'].mean():.2f}")
     print(

@@ -34,9 +34,7 @@ def _export(
         raise ValueError(f"--format {format} needs an --out that ends in .{format}, not {out}.")
     if out.is_file() and not overwrite:
         raise FileExistsError(f"{out} exists. Pass another --out, or --overwrite.")
-    policy, config = load_policy(folder)
-    with config.make_env(1) as env:
-        description = export_policy(policy, out, env, overwrite=overwrite)
+    description = export_policy(load_policy(folder)[0], out, overwrite=overwrite)
     for side in ("inputs", "outputs"):
         for port in description[side]:
             shape = ", ".join(map(str, ["batch", *port["shape"]]))

@@ -4,11 +4,11 @@ import argparse
 import os
 from pathlib import Path
 
-import tyro
-
+from rlkit.cli.flags import parse
 from rlkit.recipes import ALGORITHMS
 from rlkit.recipes.registry import find_recipe, read_config
 from rlkit.training import RunConfig
+from rlkit.training.scores import cut_note
 
 _USAGE = f"rlkit train ALGO ENV [flags], where ALGO is one of {', '.join(ALGORITHMS)}"
 
@@ -31,9 +31,13 @@ def run(arguments: list[str]) -> None:
     else:
         raise ValueError(f"Name an env after the algorithm: rlkit train {algorithm} CartPole-v1.")
     default = _resumed(algorithm, env, flags) or recipe.defaults(env)
-    config = tyro.cli(
-        recipe.Config, default=default, args=flags, prog=f"rlkit train {algorithm} {env}"
-    )
+    # A field of its own default would become a flag for each of its keys.
+    stored, default.env_kwargs = default.env_kwargs, {}
+    config = parse(recipe.Config, flags, f"rlkit train {algorithm} {env}", default=default)
+    if not any(flag.replace("_", "-").startswith("--env-kwargs") for flag in flags):
+        config.env_kwargs = stored
+    if "--wrappers" not in flags:  # They keep the mark of the run folder that named them.
+        config.wrappers = default.wrappers
     summary = recipe.train(config)
     if "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0":
         return
@@ -47,6 +51,10 @@ def run(arguments: list[str]) -> None:
     for part, seconds in (profile := summary.get("profile", {})).items():
         print(f"  {part:<20}{seconds:8.1f} s {seconds / sum(profile.values()):5.0%}")
     print(f"The policy, the metrics and curve.png are in {summary['out']}")
+    if summary.get("eval_cut"):
+        print(cut_note(summary["eval_cut"], summary["eval_episodes"]))
+    if "eval_success" in summary:
+        print(f"Successes in {summary['eval_episodes']} episodes: {summary['eval_success']:.0%}")
     if "eval_cost" in summary:
         print(f"Mean cost of {summary['eval_episodes']} episodes: {summary['eval_cost']:.2f}")
     print(f"Mean return of {summary['eval_episodes']} episodes: {summary['eval_return']:.2f}")
@@ -67,4 +75,5 @@ def _resumed(algorithm: str, env: str, flags: list[str]) -> RunConfig | None:
             f"The run in {given.out} has the algorithm {config.algorithm} and the env "
             f"{config.env}, not {algorithm} and {env}. Name those, or choose another --out."
         )
+    config.env = env  # The user has named it, and not only the folder.
     return config

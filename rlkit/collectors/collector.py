@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from rlkit._numbers import whole
 from rlkit.envs import EnvBase
 from rlkit.envs.base import check_is_env
+from rlkit.envs.checks import warn_about_declarations
 from rlkit.envs.runner import Policy, Runner
-from rlkit.envs.state import Stateful, is_spared
+from rlkit.envs.state import is_spared
 from rlkit.envs.transforms.inference import InferencePolicy
 from rlkit.graphs import Graph
 from rlkit.graphs.introspection import is_stock
@@ -82,6 +83,8 @@ class Collector:
             if compile and policy is not None
         }
         runner.stages.update(self._graphs)
+        if self._graphs:
+            warn_about_declarations(env)
 
     @property
     def compiled(self) -> bool:
@@ -196,10 +199,6 @@ class Collector:
             "groups": [[list(path), list(shape)] for path, shape in self._runner.groups.items()],
             # What the first, eager step found out. Another would round unlike a compiled one.
             "known": sorted(map(list, self._runner._known)),
-            "plain": {
-                name: {hook: sorted(names) for hook, names in part._plain_state.items()}
-                for name, part in self._stateful().items()
-            },
             "env": self.env.state_dict(),
             "policy": self.policy.state_dict() if isinstance(self.policy, nn.Module) else {},
         }
@@ -220,14 +219,8 @@ class Collector:
         runner.carried = {tuple(p): value.to(device, copy=True) for p, value in state["carried"]}
         runner.groups.update({tuple(path): tuple(shape) for path, shape in state["groups"]})
         runner._known = set(map(tuple, state.get("known", ()) if runner.stages else ()))
-        for name, part in self._stateful().items():
-            for hook, names in state.get("plain", {}).get(name, {}).items():
-                part._plain_state.setdefault(hook, set(names))
         if state["running"] and self.env._started() and not is_spared(self):
             self.env._claim(runner.id)
-
-    def _stateful(self) -> dict[str, Stateful]:
-        return {name: part for name, part in self.env.named_modules() if isinstance(part, Stateful)}
 
     def _cut_episodes(self) -> list[int] | None:
         """The ids of the episodes that will not go on, or None if they will. `load` asks."""

@@ -20,7 +20,7 @@ import torch
 from tensordict import TensorDict
 
 from rlkit._disk import sync_file, sync_folder
-from rlkit._keys import Path, show, to_path
+from rlkit._keys import Path, aside, show, to_path
 from rlkit._tensordicts import Groups, Leaves, build
 from rlkit.data import _rows
 
@@ -167,7 +167,7 @@ def read(folder: pathlib.Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:
             raise _damaged(folder, f"{what} does not match its checksum")
         leaves[path] = _rows.view(memories[-1], shape, dtype)
     for path in (_rows.IS_INIT, _rows.EPISODE, _rows.DONE, _rows.TERMINATED, _rows.TRUNCATED):
-        if path not in leaves:
+        if path not in leaves and aside(path) not in leaves:
             raise _damaged(folder, f"{MANIFEST} does not list {show(path)}")
     return build(leaves, torch.Size([rows]), groups), memories
 

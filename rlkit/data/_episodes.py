@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rlkit._keys import show
+from rlkit._keys import own_path, show
 from rlkit._tensordicts import Groups, Leaves
 from rlkit.data import _rows
 from rlkit.data._rows import DONE, EPISODE, IS_INIT, TERMINATED, TRAJ_IDS, TRUNCATED
@@ -35,7 +35,8 @@ def _starts(leaves: Leaves) -> torch.Tensor:
     """For all rows but the first, whether anything but a flag says that an episode starts."""
     given = flag(leaves, IS_INIT)
     starts = torch.zeros(len(leaves[DONE]) - 1, dtype=torch.bool) if given is None else given[1:]
-    for ids in (leaves[path] for path in (EPISODE, TRAJ_IDS, ("source",)) if path in leaves):
+    paths = (own_path(leaves, path) for path in (EPISODE, TRAJ_IDS, ("source",)))
+    for ids in (leaves[path] for path in paths if path in leaves):
         ids = ids.reshape(len(ids), -1)
         starts = starts | (ids[1:] != ids[:-1]).any(1)
     return starts
@@ -136,11 +137,11 @@ class Episodes:
             starts = torch.cat([torch.tensor([self._ended]), done[:-1]])
             given = flag(leaves, IS_INIT)
             leaves[IS_INIT] = (starts if given is None else starts | given)[:, None]
-            leaves.setdefault(EPISODE, starts.cumsum(0) + (self._count - 1))
+            ids = leaves.setdefault(own_path(leaves, EPISODE), starts.cumsum(0) + (self._count - 1))
             self._count, self._ended = self._count + int(starts.sum()), bool(done[-1])
             for path, rows in leaves.items():
                 if not self._warned and len(bad := _rows.not_finite(path, rows)):
-                    self._warned, episode = True, leaves[EPISODE][bad[0]].tolist()
+                    self._warned, episode = True, ids[bad[0]].tolist()
                     warnings.warn(
                         f"{show(path)} is not finite in episode {episode}. It is saved as it is, "
                         "and load_dataset will refuse it unless check=False.",

@@ -185,7 +185,7 @@ def write(folder: pathlib.Path, parts: Iterable[tuple[Leaves, Groups]], name: st
         seen = [
             path for path in rows if ("next", *path) in rows and ("next", *path) not in outcomes
         ]
-        seen = [path for path in seen if path not in (("done",), ("cost",))]
+        seen = [path for path in seen if path != ("done",)]
         actions = {path[1:]: values for path, values in rows.items() if path[0] == "action"}
         if not (seen and actions and outcomes[0] in rows):
             raise ValueError(
@@ -200,7 +200,7 @@ def write(folder: pathlib.Path, parts: Iterable[tuple[Leaves, Groups]], name: st
                 )
         observations = _nest({p: np.concatenate([rows[p][:1], rows["next", *p]]) for p in seen})
         observations = observations["observation"] if seen == [("observation",)] else observations
-        costs = rows.get(("next", "cost"))
+        costs = None if ("cost",) in seen else rows.get(("next", "cost"))
         if storage is None:
             storage = _minari("minari.dataset.minari_storage").MinariStorage.new(
                 folder / "data", _space(observations), _space(_nest(actions)), jpeg_encoding=False

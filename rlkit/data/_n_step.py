@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit._keys import Path, show
+from rlkit._keys import Path, own_path, show
 from rlkit._numbers import whole
 from rlkit.data._checks import as_array, within
 from rlkit.data._columns import Batch, Columns
@@ -34,14 +34,19 @@ class NStep:
     def take(self, contents: Contents, slots: np.ndarray, key: Callable[[str], Path]) -> Columns:
         """Rows with summed rewards, the last step's `"next"` and the discount that it is due."""
         window, taken = contents.ring.follow(slots, self.steps)
-        named = key("reward")
+        named, stored = key("reward"), set()
 
         def wanted(path: Path) -> bool:
+            stored.add(path)
             if path[0] == "next":
                 return self._is_reward(path, named) or (len(path) > 2 and path[-1] in FLAGS)
             return len(path) > 1 and path[-1] == "active"
 
         along = contents.storage._take(window, wanted)
+        # What the root holds too is an observation, whatever it is called.
+        along = {
+            p: v for p, v in along.items() if p == named or p[1:] not in stored or p[0] != "next"
+        }
         # All members of a group share a row's discount, so the window closes when one of them
         # ends. Its target then has its true final observation, and the others' are just shorter.
         for path, flags in along.items():
@@ -60,7 +65,7 @@ class NStep:
                     raise ValueError(f"n_step needs {show(path)} to have one shape in every row.")
                 columns[path] = _weighted_sum(rewards, weights).view(columns[path].shape)
         discount = self._powers[steps].astype(np.float32).reshape(*slots.shape, 1)
-        columns[key("discount")] = torch.from_numpy(discount)
+        columns["next", *own_path(columns, key("discount")[1:])] = torch.from_numpy(discount)
         return columns
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rlkit._keys import Key, Path, show, to_path
+from rlkit._keys import Key, Path, own_path, show, to_path
 from rlkit.data._columns import Batch
 from rlkit.data._n_step import NStep
 from rlkit.data._rows import FLAGS, TRAJ_IDS
@@ -51,7 +51,8 @@ class StepKeys:
         if isinstance(batch.groups, np.ndarray) and any(() in g for g in batch.groups.flat):
             raise ValueError("Slices and n-step targets need items that are single steps.")
         for name in self._added:
-            if self(name) in batch.columns:
+            usual = self(name)[name in _UNDER_NEXT :]
+            if _in_row(name, own_path(batch.columns, usual)) in batch.columns:
                 raise ValueError(
                     f"The data holds {show(self(name))}, which samples would overwrite. "
                     f"Rename it, or choose another key with buffer.set_keys({name}=...)."

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit._keys import Path, show
+from rlkit._keys import Path, own_path, show
 from rlkit._tensordicts import Leaves
 from rlkit.data import _rows
 from rlkit.data._reading import Reader, at_limit, common_limit, doubt_time_limits, settle_flags
 from rlkit.data._spellings import ROLES, find_roles, like_terminals, under
 
 _MARKS = ("terminated", "truncated", "done", "is_init")
-_RESERVED = {*ROLES, "next"} - {"observation"}
+_RESERVED = {*ROLES, "next"} - {"observation", "episode", "source", "cost"}
 _ONE_NUMBER = (*_MARKS, "reward", "cost", "episode", "source")
 
 
@@ -63,6 +63,13 @@ class Table:
                         f"one, as in keys={{{role!r}: {name!r}}}."
                     )
             self.columns += first
+        observed = {column.path for column in self._of("observation")}
+        for column in self._of("source", "cost"):
+            if (column.role,) in observed:
+                raise ValueError(
+                    f"{where} has the observation {column.role!r} beside {column.name!r}, and a "
+                    "transition has one key for both. Rename one."
+                )
         self.steps = self._count_steps()
         if not single:
             reader.scratch.check(self.sizes())
@@ -327,7 +334,7 @@ class Table:
             arrays = {path: array[keep] for path, array in arrays.items()}
             started = arrays[_rows.IS_INIT][:, 0].cumsum(dtype=np.int64)
             if len(started):
-                arrays[_rows.EPISODE] = self.reader.episodes + started - 1
+                arrays[own_path(arrays, _rows.EPISODE)] = self.reader.episodes + started - 1
                 self.reader.episodes += int(started[-1])
                 yield (
                     self.where,

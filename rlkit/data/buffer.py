@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit._keys import Key, Keyed, show, to_paths
+from rlkit._keys import Key, Keyed, own_path, show, to_paths
 from rlkit._numbers import whole
 from rlkit.data import _columns
 from rlkit.data._checks import as_array, check_priorities, check_slots
@@ -29,8 +29,9 @@ _CPU = torch.device("cpu")
 class ReplayBuffer(Keyed):
     """Keeps the newest `storage.max_size` rows and draws batches of them.
 
-    A sample carries `index`, the slots of its rows. All methods may be called from any thread,
-    and one that refuses its input leaves the buffer as it was.
+    A sample carries `index`, the slots of its rows. If an observation has that key, or another
+    that the buffer adds, the buffer's entry is in the group `"rlkit"`. All methods may be called
+    from any thread, and one that refuses its input leaves the buffer as it was.
 
     Args:
         storage: Where the rows live.
@@ -193,7 +194,7 @@ class ReplayBuffer(Keyed):
             extras[name] = torch.from_numpy(extra)
         if self.device is not None and not (self.device == self.storage.device == _CPU):
             columns, extras = (_columns.moved(each, self.device) for each in (columns, extras))
-        named = {self._keys(name): extra for name, extra in extras.items()}
+        named = {own_path(columns, self._keys(name)): extra for name, extra in extras.items()}
         names = (None, "time") if draw.slots.ndim == 2 else None
         data = _columns.assemble(columns, named, draw.slots.shape, groups, self.device, names)
         if self.transform is not None and (data := self.transform(data)) is None:

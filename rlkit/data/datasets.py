@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from rlkit._keys import show
 from rlkit._numbers import whole
-from rlkit._tensordicts import build, flatten
+from rlkit._tensordicts import build, flatten, own_key
 from rlkit.data import _dataset_format, _minari, _rows, _sources
 from rlkit.data._episodes import Episodes
 from rlkit.data._reading import Reader
@@ -186,6 +186,6 @@ def _check_finite(data: TensorDict, source: pathlib.Path) -> None:
                 row = start + int(bad[0])
                 raise ValueError(
                     f"{source} has a NaN or an infinity in {show(path)} at row {row} (episode "
-                    f"{data[_rows.EPISODE][row].tolist()}). Pass check=False to load it anyway, "
-                    "and audit it to list all such rows."
+                    f"{data[own_key(data, _rows.EPISODE)][row].tolist()}). Pass check=False to "
+                    "load it anyway, and audit it to list all such rows."
                 )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlkit._keys import Key, show, to_path, to_paths
 from rlkit._numbers import whole
-from rlkit._tensordicts import build, flatten, groups_of, read
+from rlkit._tensordicts import build, flatten, groups_of, holds, own_key, read
 from rlkit.data._columns import moved, tensors
 from rlkit.data._memory import Block
 from rlkit.data.buffer import ReplayBuffer
@@ -77,15 +77,16 @@ def label_episodes(
 
     labelled = data.copy()
     reward = _column(data, ("next", *to_path(reward_key))).double()
-    labelled["return_to_go"] = to_go(reward + termination_reward * terminated)
+    labelled[own_key(data, ("return_to_go",))] = to_go(reward + termination_reward * terminated)
     costs = ("next", *to_path(cost_key))
-    if limits or cost_key != "cost" or data.get(costs, None) is not None:
+    if limits or cost_key != "cost" or (holds(data, costs) and not holds(data, costs[1:])):
         cost = _column(data, costs).double()
-        labelled["cost_to_go"] = to_go(cost)
+        labelled[own_key(data, ("cost_to_go",))] = to_go(cost)
     if limits:
         total = ahead(cost, 1.0)[_starts(ends)]
         broken = (total > total.new_tensor(limits)).sum(-1, keepdim=True)
-        labelled["constraint"] = broken == torch.arange(len(limits) + 1, device=broken.device)
+        one_hot = broken == torch.arange(len(limits) + 1, device=broken.device)
+        labelled[own_key(data, ("constraint",))] = one_hot
     return labelled
 
 
@@ -128,7 +129,7 @@ class Windows:
         self._groups, self._in_place = groups_of(rows), {}
         if storage is None:
             # The buffer only chooses the rows. It gets "mask" so that it can refuse a clash.
-            storage, held = LazyTensorStorage(len(data)), (_END, "mask")
+            storage, held = LazyTensorStorage(len(data)), (_END, own_key(data, ("mask",)))
             columns = tensors(rows.exclude(*held), "Windows")
             self._in_place = {path: Block(leaf.contiguous()) for path, leaf in columns.items()}
             rows = rows.select(*held, strict=False)
@@ -137,7 +138,8 @@ class Windows:
         sampler = SliceSampler(slice_len=slice_len, pad=pad)
         frames = whole("batch_size", batch_size) * sampler.slice_len
         self._buffer = ReplayBuffer(storage, sampler, frames, seed=seed)
-        self._buffer.extend(rows)
+        self._keys = {name: own_key(data, (name,)) for name in ("index", "mask", "history")}
+        self._buffer.set_keys(index=self._keys["index"], mask=self._keys["mask"]).extend(rows)
         self._device = storage.device if device is None else torch.empty(0, device=device).device
         self._back = whole("stride", stride) * np.arange(history, 0, -1)
         if history:
@@ -147,11 +149,11 @@ class Windows:
     def sample(self) -> TensorDict:
         """A batch of windows, each within one episode."""
         drawn = self._buffer.sample()
-        rows = drawn["index"].numpy(force=True)
+        rows = drawn[self._keys["index"]].numpy(force=True)
         leaves = {path: block.take(rows) for path, block in self._in_place.items()} | flatten(drawn)
         if len(self._back):
             earlier = np.maximum(rows[..., None] - self._back, self._starts[rows][..., None])
-            leaves["history",] = self._observations.take(earlier)
+            leaves[self._keys["history"]] = self._observations.take(earlier)
         if self._device is not None:
             leaves = moved(leaves, self._device)
         return build(leaves, drawn.batch_size, self._groups, self._device, drawn.names)
@@ -182,7 +184,7 @@ def _ends(data: TensorDictBase) -> Tensor:
         )
     ends = _column(data, _END).bool().clone()
     for key in to_paths(["episode", ("collector", "traj_ids")]):
-        if (ids := data.get(key, None)) is not None:
+        if (ids := data.get(own_key(data, key), None)) is not None:
             ends[:-1] |= (ids[1:] != ids[:-1]).reshape(len(data) - 1, ids[0].numel()).any(-1, True)
     if (is_init := data.get("is_init", None)) is not None:
         ends[:-1] |= is_init[1:].reshape(len(data) - 1, 1).bool()

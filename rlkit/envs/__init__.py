@@ -26,6 +26,7 @@ from rlkit.envs.transforms.keys import Exclude, Select
 from rlkit.envs.transforms.maps import MapTransform
 from rlkit.envs.transforms.rename import Rename
 from rlkit.envs.transforms.shapes import CatFrames, CatTensors, FlattenObservation
+from rlkit.envs.transforms.unit_actions import NormalizeAction
 from rlkit.envs.transforms.values import DTypeCast, ObservationNorm, RewardClipping, RewardScaling
 from rlkit.envs.transforms.vecnorm import VecNorm
 
@@ -48,6 +49,7 @@ __all__ = [
     "GymEnv",
     "MapTransform",
     "NavigationEnv",
+    "NormalizeAction",
     "ObservationNorm",
     "ParallelEnv",
     "PendulumEnv",

@@ -5,7 +5,7 @@ TensorDict and no torch call per member, in this process or over shared memory.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch import Tensor
 from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves
 from rlkit.envs.base import EnvBase
-from rlkit.envs.contract import out_of_range, take_action
+from rlkit.envs.contract import out_of_range, take_action, unusable
 from rlkit.envs.layout import DONE, IS_INIT, TERMINATED, TRUNCATED, EnvSpecs
 from rlkit.envs.state import is_spared
 from rlkit.specs import Bounded, Categorical, Spec
@@ -80,6 +80,15 @@ class Simulator(ABC):
     @abstractmethod
     def close(self) -> None:
         """Release whatever is held."""
+
+    def offer(self, options: Any) -> None:
+        """Have the resets from now on take these options."""
+        if options is not None:
+            raise TypeError(f'{self.name} takes no options at a reset. Use backend="gymnasium".')
+
+    def age(self, row: tuple[int, ...]) -> int | None:
+        """The steps of the episode in one row, if they are counted."""
+        return None
 
     def lookup(self, name: str) -> Any:
         """An attribute of what is simulated."""
@@ -149,8 +158,24 @@ class ArrayEnv(EnvBase):
     def _restart(self, mask: Tensor | None) -> Leaves:
         self._simulator.reset(_rows(mask))
         observed = self._read(self.specs._observed)
+        if self.specs._choices:
+            self._check_arrays_masks(np.False_ if mask is None else ~mask.numpy(force=True))
         self._now.update(observed)
         return observed
+
+    def _check_arrays_masks(self, excused: Any) -> None:
+        """As `_check_masks`, in NumPy. The members of a group are checked by their own env."""
+        for path, choices in self.specs._choices.items():
+            if not choices.group:
+                offers = choices.offers_array(self._simulator.arrays[path], self.batch_size)
+                if not (sound := offers | excused).all():
+                    raise choices.error(self._display_name(), self._place(~torch.tensor(sound)))
+
+    def _offer(self, options: Any) -> None:
+        self._simulator.offer(options)
+
+    def _age(self, row: tuple[int, ...]) -> int | None:
+        return self._simulator.age(row)
 
     def _advance(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
         simulator, specs = self._simulator, self.specs
@@ -166,6 +191,9 @@ class ArrayEnv(EnvBase):
         simulator.step(_rows(mask))
         np.logical_or(arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE])
         outcome = self._read(specs._outcome)
+        if specs._choices:
+            ended = arrays[DONE][..., 0]
+            self._check_arrays_masks(ended if mask is None else ended | ~mask.numpy(force=True))
         for path in specs._observed:
             self._now[path] = outcome[path]
         return outcome
@@ -206,12 +234,13 @@ class ArrayEnv(EnvBase):
         for path in specs._outcome.keys() & self._sound.keys():
             for value in (leaves["next", *path], leaves.get(path)):
                 if value is not None and not self._passes[path](value.numpy()):
-                    raise self._unusable(path, value)
+                    spec = specs._outcome[path]  # The simulator has moved on since that step.
+                    raise unusable(self._display_name(), path, spec, value, " in a rollout")
         self._now.update(self._read(specs._observed))
         self._now[IS_INIT] = torch.tensor(done, device=self.device)
         return {path: value.contiguous().to(self.device) for path, value in leaves.items()}
 
-    def _read(self, paths: dict[Path, Spec]) -> Leaves:
+    def _read(self, paths: Iterable[Path]) -> Leaves:
         arrays, passes = self._simulator.arrays, self._passes
         leaves = {}
         for path in paths:
@@ -251,7 +280,7 @@ class ArrayEnv(EnvBase):
         return getattr(self, name) if hasattr(self, name) else self._simulator.lookup(name)
 
     def _transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
-        return self._simulator.transforms()
+        return [] if self._sealed else self._simulator.transforms()
 
     def get_extra_state(self) -> dict[str, Any]:
         return {**super().get_extra_state(), "simulator": self._simulator.get_state()}
@@ -264,6 +293,8 @@ class ArrayEnv(EnvBase):
         self._lose(self._simulator.set_state(state["simulator"]))
         for path in self.specs._observed.keys() & self._now.keys():
             self._simulator.arrays[path][...] = self._now[path].numpy(force=True)
+        if self._now:  # A mask that was not saved is that of the replay.
+            self._now.update(self._read(self.specs._choices.keys() - self._now.keys()))
 
     def extra_repr(self) -> str:
         return f"{self._simulator.name}, {super().extra_repr()}"

@@ -1,5 +1,6 @@
 """The interface of every env."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,12 +10,14 @@ from torch import Tensor
 
 from rlkit._keys import Key, to_key
 from rlkit._numbers import whole
-from rlkit._tensordicts import build, flatten, groups_of
+from rlkit._plain import is_plain
+from rlkit._tensordicts import Leaves, build, flatten, groups_of
 from rlkit.envs.dynamics import Dynamics
 from rlkit.envs.layout import IS_INIT, DoneGroup, EnvSpecs
 from rlkit.envs.random_actions import allowed, draw_actions
 from rlkit.envs.runner import Policy, Runner, follow
 from rlkit.envs.seeds import check_seed, stream_seed
+from rlkit.envs.settings import Settings
 from rlkit.envs.state import Stateful, is_spared, restore_generator, seeded_by_entropy
 from rlkit.specs import Composite, Spec, Unbounded
 from rlkit.specs.base import Shape, to_size
@@ -31,6 +34,7 @@ class EnvBase(Dynamics):
 
     >>> from rlkit.specs import Bounded, Unbounded
     >>> class Walk(EnvBase):
+    ...     native = True
     ...     def __init__(self):
     ...         super().__init__(Unbounded(1), Bounded(-1.0, 1.0, 1), batch_size=(4,))
     ...         self.register_state("x", Unbounded(1))
@@ -46,6 +50,11 @@ class EnvBase(Dynamics):
 
     backend: str | None = None
     """The backend that `make_env` took."""
+    time_limit: int | None = None
+    """The steps after which its episodes are known to end."""
+
+    _settings: Settings  # Only an env that calls this constructor has them.
+    _sealed = False  # Whether its transforms are part of the task, and so do not go with a policy.
 
     def __init__(
         self,
@@ -63,7 +72,12 @@ class EnvBase(Dynamics):
             _keyed("reward", Unbounded(1) if reward_spec is None else reward_spec),
             tuple(g if isinstance(g, DoneGroup) else DoneGroup(g) for g in groups),
         )
+        early = dict(vars(self))
         self._setup(specs, to_size(batch_size), torch.device(device))
+        managed = vars(self).keys() - early.keys() | {"backend", "_sealed"}
+        vars(self)["_settings"] = settings = Settings(managed)
+        for name, value in early.items():
+            settings.note(self, name, value)
 
     def _setup(self, specs: EnvSpecs, batch_size: torch.Size, device: torch.device) -> None:
         """The constructor of envs that wrap something whose `EnvSpecs` are at hand."""
@@ -102,8 +116,19 @@ class EnvBase(Dynamics):
         """The keys of the rewards under `"next"`."""
         return [to_key(path) for path in self.specs.reward.leaves()]
 
-    def reset(self, mask: Any = None, seed: int | None = None) -> TensorDict:
-        """Start new episodes in the rows where `mask` is true, or in all, and observe every row."""
+    def reset(
+        self, mask: Any = None, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> TensorDict:
+        """Start new episodes in the rows where `mask` is true, or in all, and observe every row.
+
+        `options` reach the `reset` of each of those envs, on this reset only.
+        """
+        if options is not None:
+            self._offer(options)
+            try:
+                return self.reset(mask, seed)
+            finally:
+                self._offer(None)
         self._claim(started=False)
         if mask is not None:
             mask = self._as_mask(mask)
@@ -123,6 +148,11 @@ class EnvBase(Dynamics):
             self._now[IS_INIT] = self._now[IS_INIT] | mask.unsqueeze(-1)
         self._raise_faults()
         return self._build(self._observe())
+
+    def _restart(self, mask: Tensor | None) -> Leaves:
+        if mask is None and "_settings" in vars(self):
+            self._settings.running = True
+        return super()._restart(mask)
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
         """Take the actions in `td` and add the outcome to it as `"next"`. It never resets."""
@@ -200,11 +230,23 @@ class EnvBase(Dynamics):
 
     def get_extra_state(self) -> dict[str, Any]:
         state = {**super().get_extra_state(), "action_rng": self._action_rng.get_state()}
-        if type(self).get_extra_state is EnvBase.get_extra_state:  # Or else it saves them itself.
-            plain = set().union(*self._plain_state.values()) - self._modules.keys()
-            if plain := plain - dict(self.named_buffers()).keys():
-                state["unsaved"] = sorted(plain)
+        if "_settings" in vars(self):
+            changed = self._settings.changed(self)
+            state["settings"] = {n: copy.deepcopy(v) for n, v in changed.items() if is_plain(v)}
+            if why := self._unsaved(changed.keys() - state["settings"].keys()):
+                state["lost"] = why
         return state
+
+    def _unsaved(self, changed: set[str]) -> str | None:
+        """Why a checkpoint may not hold all that the running episodes need."""
+        name = type(self).__name__
+        if type(self).get_extra_state is not EnvBase.get_extra_state:
+            return None
+        if names := sorted(changed if self.native else changed | {*self._settings.opaque(self)}):
+            return f"{name} keeps {', '.join(names)} outside register_state and get_extra_state"
+        if not (self.native or self._state_specs):
+            return f"{name} declares no state, with register_state or with get_extra_state"
+        return None
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
@@ -212,9 +254,16 @@ class EnvBase(Dynamics):
         if is_spared(self):
             return
         self._owner = None
-        if "unsaved" in state:
-            names = ", ".join(state["unsaved"])
-            self._lose(f"{type(self).__name__} keeps {names} outside register_state")
+        if "settings" in state:
+            self._settings.restore(self, state["settings"])
+            self._settings.running |= self._started()
+        why = state.get("lost")
+        if "unsaved" in state:  # As release 0.1 wrote it.
+            why = (
+                f"{type(self).__name__} keeps {', '.join(state['unsaved'])} outside register_state"
+            )
+        if why:
+            self._lose(why)
             # It may have a generator of its own, which would repeat the first episodes.
             self.set_seed(int(torch.randint(2**31, (), generator=self._action_rng)))
 

@@ -7,44 +7,48 @@ import torch
 from rlkit._keys import show
 from rlkit._tensordicts import flatten
 from rlkit.envs.base import EnvBase, check_is_env
-from rlkit.envs.state import Stateful, scoring
+from rlkit.envs.state import scoring
 
 
 def check_env_specs(env: EnvBase, *, steps: int = 50, seed: int = 0) -> None:
     """Run `env` with random actions, and raise if anything contradicts its specs.
 
     Every step checks keys, shapes and dtypes anyway. This also checks ranges and partial resets,
-    and warns about state that is not registered. It seeds and resets the env.
+    and whether it is native as declared. It seeds and resets the env.
 
     >>> from rlkit.envs import GymEnv
     >>> check_env_specs(GymEnv("CartPole-v1"))
     """
     check_is_env(env)
     env.set_seed(seed)
-    source = env._source()
-    data, plain = source._watched(lambda: flatten(env.rollout(steps, break_when_any_done=False)))
+    settings, source = vars(env._source()).get("_settings"), env._source()
+    before = set(settings.changed(source)) if settings else set()
+    data = flatten(env.rollout(steps, break_when_any_done=False))
     specs = {**env.specs._observed, **{("next", *p): s for p, s in env.specs._outcome.items()}}
     for path, spec in specs.items():
         outside = ~spec.in_range(data[path])
         if outside.any():
             value = data[path][outside.expand_as(data[path])][0].item()
             raise ValueError(f"{show(path)} holds {value:g}, which is outside its spec, {spec}.")
-    parts = {
-        part: set().union(*part._plain_state.values())
-        for part in env.modules()
-        if isinstance(part, Stateful)
-    }
-    parts[source] = parts.get(source, set()) | plain
-    for part, names in parts.items():
-        if names:
-            warnings.warn(
-                f"{type(part).__name__} keeps {', '.join(sorted(names))} in plain attributes, "
-                "which will not be saved, and make it step outside compiled graphs. "
-                "Use register_state for tensors.",
-                stacklevel=2,
-            )
-    if any(parts.values()) and env.batch_size.numel() > 1:
+    if settings and source.native and (names := settings.changed(source).keys() - before):
+        raise ValueError(
+            f"{type(source).__name__} is declared native, but its steps or resets change "
+            f"{', '.join(sorted(names))}. Use register_state for that, or declare native = False."
+        )
+    warn_about_declarations(env)
+    if not env._is_native() and (settings or env._transforms()) and env.batch_size.numel() > 1:
         _check_partial_reset(env, seed)
+
+
+def warn_about_declarations(env: EnvBase) -> None:
+    """Name the declaration whose lack keeps an env with registered state out of a graph."""
+    if names := env._undeclared():
+        warnings.warn(
+            f"The env steps outside the compiled graph, as `native = True` is missing from "
+            f"{' and '.join(names)}. Add it to the class if all its state is registered and a "
+            "reset has no other effect. Otherwise add `native = False`.",
+            stacklevel=3,
+        )
 
 
 def _check_partial_reset(env: EnvBase, seed: int) -> None:

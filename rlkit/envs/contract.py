@@ -118,14 +118,21 @@ def usable(spec: Spec, value: Tensor) -> Tensor:
     return value.isfinite() if spec.dtype.is_floating_point else spec.in_range(value)
 
 
-def unusable(who: str, path: Path, spec: Spec, value: Tensor | None, rank: int) -> ValueError:
+def at_step(age: int | None) -> str:
+    """When something happened, for a message."""
+    return "" if age is None else f" at step {age} of an episode" if age else " at a reset"
+
+
+def unusable(who: str, path: Path, spec: Spec, value: Tensor | None, where: str) -> ValueError:
     """The error for an observation or reward that fails it."""
     floating = spec.dtype.is_floating_point
     message = f"{show(path)} from {who} is {'not finite' if floating else f'outside {spec}'}"
     if value is not None:
-        index = (~usable(spec, value)).nonzero()[0].tolist()
-        message += f": it holds {value[tuple(index)].item()}"
-        if rank:
-            message += f" in env {index[0] if rank == 1 else tuple(index[:rank])}"
-    advice = " The simulation has probably diverged. The value reached no running statistics."
-    return ValueError(f"{message}.{advice if floating else ''}")
+        start = torch.as_tensor(getattr(spec, "start", 0))  # Show the simulator's own number.
+        message += f": it holds {(value + start.to(value))[~usable(spec, value)][0].item()}{where}"
+    if not floating:
+        return ValueError(f"{message}. Widen the space, or correct the value.")
+    return ValueError(
+        f"{message}. The simulation has probably diverged: end the episode before it does. The "
+        "value reached no running statistics."
+    )

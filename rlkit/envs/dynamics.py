@@ -4,7 +4,9 @@ Runners, containers and `TransformedEnv` drive an env through `_restart` and `_a
 exchange flat dicts of tensors. The env never changes a tensor that these have returned.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -12,9 +14,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Path
-from rlkit._tensordicts import Leaves, build, flatten
+from rlkit._tensordicts import Leaves, align, build, flatten
 from rlkit._tracing import is_tracing
 from rlkit.envs.contract import (
+    at_step,
     conform,
     is_checked,
     out_of_range,
@@ -24,22 +27,24 @@ from rlkit.envs.contract import (
     with_slack,
 )
 from rlkit.envs.flags import settle_flags, starting_flags
-from rlkit.envs.layout import IS_INIT, EnvSpecs
+from rlkit.envs.layout import DONE, IS_INIT, EnvSpecs
 from rlkit.envs.state import Stateful, merge
 
 Outputs = TensorDictBase | Mapping[Any, Any]
+_OFFERS = "<offers>"  # Before the key of a mask, it stands for whether that allows any action.
 
 
 class Dynamics(Stateful):
     """The part of `EnvBase` that turns what a subclass returns into whole, checked steps."""
 
-    _graph_ignore = ("_owner",)
+    _graph_ignore = ("_owner", "_options")
 
     def __init__(self, specs: EnvSpecs, batch_size: torch.Size, device: torch.device) -> None:
         super().__init__(batch_size, device)
         self.specs = specs
         self._now: Leaves = {}  # The current observations and the members' flags.
         self._lost: str | None = None  # Why the last load could not continue the episodes.
+        self._options: Any = None  # For the reset that is under way.
         self._accepted = {path: with_slack(spec) for path, spec in specs._actions.items()}
         self._derived = {*specs._flags, *(group.path("active") for group in specs.done_groups)}
         # Code that is traced or on a GPU cannot raise on a value, so it notes faults here.
@@ -48,12 +53,15 @@ class Dynamics(Stateful):
             for path, spec in {**specs._actions, **specs._outcome}.items()
             if path in specs._actions or is_checked(spec)
         }
+        for path in specs._choices:
+            self._sound[_OFFERS, *path] = torch.ones((), dtype=torch.bool, device=device)
 
     def _reset(self, mask: Tensor | None) -> Outputs:
         """Start episodes and return the observations of the whole batch.
 
         `mask` is `[*batch]`, true for the rows to reset, or None for all. Only those rows of the
         result and of registered state are kept, so an env with no other state can ignore it.
+        To receive those of `reset(options=...)`, take a keyword `options=None`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define _reset(self, mask).")
 
@@ -67,12 +75,26 @@ class Dynamics(Stateful):
         before = {} if mask is None else {path: value.clone() for path, value in self._now.items()}
         # Only an env that is traced needs a mask for a single row.
         rows = mask if self.batch_size or self._is_native() else None
-        fresh = self._masked(mask, self._run, self._reset, rows, specs._observed)
+        reset = self._reset
+        if self._options is not None:
+            reset = update_wrapper(partial(reset, options=self._options), reset)
+        fresh = self._masked(mask, self._run, reset, rows, specs._observed)
         fresh.update(starting_flags(specs, self.batch_size, self.device))
         self._now.update(fresh if mask is None else merge(mask, fresh, before))
         observed = {path: self._now[path].clone() for path in specs._observed}
         self._check_values(observed)
+        if specs._choices:
+            self._check_masks(observed, ~(self._all_rows() if mask is None else mask))
         return observed
+
+    def _offer(self, options: Any) -> None:
+        """Have the resets from now on take these options."""
+        if options is not None and "options" not in inspect.signature(self._reset).parameters:
+            raise TypeError(
+                f"{type(self).__name__} takes no options at a reset. For that, it must define "
+                "_reset(self, mask, options=None)."
+            )
+        self._options = options
 
     def _advance(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
         """Take the actions in `row` and return all that belongs under `"next"`.
@@ -90,6 +112,9 @@ class Dynamics(Stateful):
         settle_flags(outcome, self._now, specs, self.batch_size, self.device)
         self._remember(outcome)
         self._check_values(outcome)
+        if specs._choices:
+            ended = outcome[DONE].squeeze(-1)
+            self._check_masks(outcome, ended if mask is None else ended | ~mask)
         return {path: outcome[path].clone() for path in specs._outcome}
 
     def _play(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
@@ -119,7 +144,11 @@ class Dynamics(Stateful):
 
     def _is_native(self) -> bool:
         """Whether all state is registered, so that steps and resets can be traced."""
-        return bool(self._state_specs) and not self._has_plain_state()
+        return bool(self.native)
+
+    def _undeclared(self) -> list[str]:
+        """The classes that keep this env out of a graph only for lack of `native = True`."""
+        return [type(self).__name__] if self.native is None and self._state_specs else []
 
     def _started(self) -> bool:
         return bool(self._now)
@@ -150,9 +179,31 @@ class Dynamics(Stateful):
             ):
                 raise self._unusable(path, value)
 
+    def _check_masks(self, leaves: Leaves, excused: Tensor) -> None:
+        """Whoever must act next needs a legal choice. `excused` is `[*batch]`."""
+        for path, choices in self.specs._choices.items():
+            sound = choices.offers(leaves[path], self.batch_size)
+            sound = sound | align(excused, sound)
+            for group in self.specs.done_groups:
+                if group.key == path[:-1]:
+                    sound = sound | ~leaves[group.path("active")].squeeze(-1)
+            if not self._note((_OFFERS, *path), sound):
+                raise choices.error(self._display_name(), self._place(~sound))
+
     def _unusable(self, path: Path, value: Tensor | None = None) -> ValueError:
-        who, spec = self._display_name(), self.specs._outcome[path]
-        return unusable(who, path, spec, value, len(self.batch_size))
+        spec = self.specs._outcome[path]
+        where = "" if value is None else self._place(~usable(spec, value))
+        return unusable(self._display_name(), path, spec, value, where)
+
+    def _place(self, wrong: Tensor) -> str:
+        """Where the first of the `wrong` elements came from, in words."""
+        row = tuple(wrong.nonzero()[0, : len(self.batch_size)].tolist())
+        env = f" in env {row[0] if len(row) == 1 else row}" if row else ""
+        return env + at_step(self._age(row))
+
+    def _age(self, row: tuple[int, ...]) -> int | None:
+        """The steps of the episode in one row, if they are counted."""
+        return None
 
     def _display_name(self) -> str:
         return type(self).__name__
@@ -170,6 +221,8 @@ class Dynamics(Stateful):
             if not sound.is_meta and not sound:
                 for flag in self._sound.values():
                     flag.fill_(True)
+                if path[0] == _OFFERS:
+                    raise self.specs._choices[path[1:]].error(self._display_name())
                 if path in self.specs._actions:
                     raise out_of_range(path, self.specs._actions[path])
                 raise self._unusable(path)
@@ -192,8 +245,11 @@ class Dynamics(Stateful):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         now = {tuple(path): value.to(self.device, copy=True) for path, value in state["now"]}
         if now:
-            who, optional = "the saved env", {*self._derived, IS_INIT}
-            conform(who, now, self.specs._observed, optional, self.batch_size, self.device)
+            observed = self.specs._observed
+            # A release may have given `info` other dtypes, and may not have looked for a mask.
+            now |= {path: now[path].to(observed[path].dtype) for path in now.keys() & observed}
+            who, optional = "the saved env", {*self._derived, *self.specs._choices, IS_INIT}
+            conform(who, now, observed, optional, self.batch_size, self.device)
         super().set_extra_state(state)
         self._now.clear()  # In place, since a collector's graphs watch this dict.
         self._now.update(now)

@@ -4,14 +4,18 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-from rlkit._keys import Key, Path, show, to_path
-from rlkit.specs import Binary, Categorical, Composite, OneHot, Spec
+from rlkit._keys import ASIDE, Key, Path, show, to_path
+from rlkit.envs.masks import Choices
+from rlkit.specs import Binary, Bounded, Composite, Spec
+from rlkit.specs.choices import choice_counts, usual_mask_key
 
 DONE: Path = ("done",)
 TERMINATED: Path = ("terminated",)
 TRUNCATED: Path = ("truncated",)
 IS_INIT: Path = ("is_init",)
 COST: Path = ("cost",)
+METRICS: Path = (ASIDE, "info")
+"""The group of the entries of `info` that are logged. Each is its value, then whether it came."""
 
 
 def is_cost(path: Path) -> bool:
@@ -46,11 +50,25 @@ class DoneGroup:
 
 
 @dataclass(frozen=True)
+class Foreign:
+    """How a simulator itself takes actions: its Gymnasium space, or a `Dict` of each group's.
+
+    `found_mask` tells that the mask is not from the simulator's observation space.
+    """
+
+    action_space: Any
+    agents: Mapping[str, list[Any]] | None = None
+    found_mask: bool = False
+
+
+@dataclass(frozen=True)
 class EnvSpecs:
     """All the specs of one env. A transform receives these and returns a `replace`d copy.
 
     `action_masks` maps the key of an action to the observation that says which of its choices
-    are allowed. A boolean or integer `"action_mask"` beside an action need not be listed.
+    are allowed. An `"action_mask"` beside the actions need not be listed. `reported` are the
+    observations that recipes keep from the policy, such as the sum of an episode's rewards, and all
+    in a group `"rlkit"`.
     """
 
     observation: Composite
@@ -58,11 +76,14 @@ class EnvSpecs:
     reward: Composite
     done_groups: tuple[DoneGroup, ...] = ()
     action_masks: Mapping[Path, Path] = field(default_factory=dict)
+    reported: frozenset[Path] = frozenset()
+    foreign: Foreign | None = field(default=None, repr=False, compare=False)
 
     # Flat views for the stepping code, derived once.
     _groups: dict[Path, tuple[int, ...]] = field(init=False, repr=False, compare=False)
     _actions: dict[Path, Spec] = field(init=False, repr=False, compare=False)
     _masks: dict[Path, Path] = field(init=False, repr=False, compare=False)
+    _choices: dict[Path, Choices] = field(init=False, repr=False, compare=False)
     _flags: dict[Path, Spec] = field(init=False, repr=False, compare=False)
     _observed: dict[Path, Spec] = field(init=False, repr=False, compare=False)
     _outcome: dict[Path, Spec] = field(init=False, repr=False, compare=False)
@@ -83,18 +104,21 @@ class EnvSpecs:
         observations, actions = self.observation.leaves(), self.action.leaves()
         rewards = self.reward.leaves()
         _check_keys(groups, observations, actions, rewards, {**flags, **active})
+        for action, mask in self.action_masks.items():
+            if action not in actions or mask not in observations:
+                raise KeyError(f"{show(mask)} masks {show(action)}, so the specs must keep both.")
+        choices = _masks(actions, observations, groups, self.action_masks)
         vars(self).update(
             done_groups=done_groups,
+            reported=frozenset(p for p in observations if p in self.reported or ASIDE in p),
             _groups={**groups, **{("next", *path): shape for path, shape in groups.items()}},
             _actions=actions,
-            _masks={**_usual_masks(actions, observations), **self.action_masks},
+            _choices=choices,
+            _masks={action: mask for mask, each in choices.items() for action in each.actions},
             _flags=flags,
             _observed={**observations, **active},
             _outcome={**observations, **active, **rewards, **flags},
         )
-        for action, mask in self.action_masks.items():
-            if action not in actions or mask not in observations:
-                raise KeyError(f"{show(mask)} masks {show(action)}, so the specs must keep both.")
 
     def _merge_groups(self) -> dict[Path, tuple[int, ...]]:
         found = []
@@ -136,18 +160,27 @@ class EnvSpecs:
         return replace(self, **changes)
 
 
-def _usual_masks(
-    actions: Mapping[Path, Spec], observations: Mapping[Path, Spec]
-) -> dict[Path, Path]:
-    """The masks that actors honour unasked, so that random actions do as well."""
-    found = {}
+def _masks(
+    actions: Mapping[Path, Spec],
+    observations: Mapping[Path, Spec],
+    groups: Mapping[Path, tuple[int, ...]],
+    declared: Mapping[Path, Path],
+) -> dict[Path, Choices]:
+    """The declared masks, and those that actors honour unasked, so that random actions do too."""
+    covered: dict[Path, dict[Path, Spec]] = {}
     for path, action in actions.items():
-        key = (*path[:-1], "action_mask")
-        alone = sum(other[:-1] == path[:-1] for other in actions) == 1
-        if alone and key in observations and isinstance(action, Categorical | OneHot):
-            shape = tuple(action.shape) if isinstance(action, OneHot) else (*action.shape, action.n)
-            if observations[key].shape == shape and not observations[key].dtype.is_floating_point:
-                found[path] = key
+        key = declared.get(path, usual_mask_key(path))
+        if key in observations and choice_counts(action):
+            covered.setdefault(key, {})[path] = action
+    found = {}
+    for key, own in covered.items():
+        choices, mask = Choices(key, own, groups.get(next(iter(own))[:-1], ())), observations[key]
+        # Floats that may be negative could as well be a bias to add, in which zero means legal.
+        plain = not mask.dtype.is_floating_point or (
+            isinstance(mask, Bounded) and bool((mask.low >= 0).all())
+        )
+        if key in declared.values() or (plain and choices.fits(mask.shape)):
+            found[key] = choices
     return found
 
 

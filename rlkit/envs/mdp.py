@@ -45,6 +45,8 @@ def step_mdp(
     after = root.pop("next", None)
     if after is None:
         read(td, "next")
+    if "cost" in root and reward_keys is None and "cost" in entries(after):  # An observation.
+        dropped = dropped[0] - {"cost"}, dropped[1]
     is_init = root.get("is_init")
     if not keep_other:
         root = {} if exclude_action else _only(root, *action)

@@ -25,6 +25,7 @@ from rlkit.envs.serial import (
     check_alike,
     check_count,
     list_factories,
+    longest_limit,
     warn_about_statistics,
 )
 from rlkit.envs.state import is_spared
@@ -65,6 +66,7 @@ class ParallelEnv(ArrayEnv):
         workers = Workers(factories, split(len(factories), num_workers), timeout, start_method)
         try:
             super().__init__(workers, device)
+            self.time_limit = longest_limit(self.call("time_limit"))
             with suppress(TypeError):  # A transform that cannot be pickled still works there.
                 warn_about_statistics(self)
         except BaseException:
@@ -178,6 +180,15 @@ class Workers(Simulator):
 
     def seed(self, seed: int) -> None:
         self.pool.call("seed", seed)
+
+    def offer(self, options: Any) -> None:
+        if not self.pool.closed:
+            self.pool.call("offer", options)
+
+    def age(self, row: tuple[int, ...]) -> int | None:
+        worker = next(index for index, own in enumerate(self.rows) if row[0] < own.stop)
+        within = (row[0] - self.rows[worker].start, *row[1:])
+        return self.pool.call("age", within, workers=[worker])[0]
 
     def lookup(self, name: str) -> Any:
         return lambda *args, **kwargs: list(chain(*self.pool.call("call", name, args, kwargs)))

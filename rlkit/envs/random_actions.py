@@ -7,7 +7,6 @@ from torch import Tensor
 
 from rlkit._keys import Path
 from rlkit._tensordicts import Leaves
-from rlkit.specs import OneHot
 
 if TYPE_CHECKING:
     from rlkit.envs.base import EnvBase
@@ -23,23 +22,24 @@ def draw_actions(env: "EnvBase", steps: int) -> Leaves:
 
 def allowed(env: "EnvBase", actions: Leaves, root: Leaves) -> Leaves:
     """One step's `actions`, with each masked one drawn again from the choices that it has."""
-    for path, mask in env.specs._masks.items():
-        spec = env.specs._actions[path]
+    for mask, choices in env.specs._choices.items():
         noise = torch.rand(root[mask].shape, generator=env._action_rng).to(env.device)
-        scores = noise + 2 * root[mask].bool()
-        actions[path] = spec.project(scores if isinstance(spec, OneHot) else scores.argmax(-1))
+        actions.update(choices.best(noise + 2 * root[mask].bool(), env.batch_size))
     return actions
 
 
-def random_log_prob(env: "EnvBase", row: Leaves, key: Path) -> Tensor:
+def random_log_prob(env: "EnvBase", row: Leaves, key: Path, like: Tensor) -> Tensor:
     """The log-density of the random actions that the log-probability at `key` stands for."""
-    beside = [path for path in env.specs._actions if path[: len(key) - 1] == key[:-1]]
+    specs = env.specs
+    beside = [path for path in specs._actions if path[: len(key) - 1] == key[:-1]]
     named = [path for path in beside if f"{path[-1]}_log_prob" == key[-1]]
-    total = torch.zeros_like(row[key])
+    masked = {}
+    for mask, choices in specs._choices.items():
+        legal = iter(part.bool().sum(-1) for part in choices.split(row[mask], env.batch_size))
+        for path, counts in choices.counts.items():
+            masked[path] = -torch.stack([next(legal) for _ in counts], -1).clamp_min(1).log()
+    total = torch.zeros_like(like)
     for path in named or beside:
-        if path in env.specs._masks:
-            terms = -row[env.specs._masks[path]].bool().sum(-1).clamp_min(1).log()
-        else:
-            terms = env.specs._actions[path]._rand_log_prob(row[path])
+        terms = masked[path] if path in masked else specs._actions[path]._rand_log_prob(row[path])
         total = total + terms.reshape(*total.shape, -1).sum(-1)
-    return total if beside else row[key]
+    return total if beside else like

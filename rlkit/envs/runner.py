@@ -9,10 +9,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Path, show, to_path
+from rlkit._keys import ASIDE, Path, aside, show, to_path
 from rlkit._tensordicts import Leaves, align, build, flatten, groups_of
 from rlkit.envs.layout import DONE, IS_INIT
 from rlkit.envs.random_actions import allowed, draw_actions, random_log_prob
+from rlkit.specs.choices import usual_mask_key
 
 if TYPE_CHECKING:
     from rlkit.envs.base import EnvBase
@@ -85,7 +86,7 @@ class Runner:
                 chosen = allowed(env, {path: each[step] for path, each in actions.items()}, root)
                 row = self._explore(root, chosen)
                 outcome = env._advance(row)
-            # The first step is eager: it shows what the policy carries and if the env is native.
+            # The first step is eager: it shows what the policy writes and carries.
             elif not (self._known and self.stages):
                 row = self._decide(root)
                 outcome = env._advance(row)
@@ -144,12 +145,13 @@ class Runner:
                 f"The policy returned a {type(result).__name__}, not a TensorDict. "
                 "Wrap a plain network in Actor or StochasticActor."
             )
-        row = dict(root)
+        row, observed = dict(root), self.env.specs._observed
         for path, value in flatten(result).items():
             if value is not given.get(path):
                 if path not in self._known:
                     self._learn(path, value, result)
-                row[path] = value.clone()  # The policy may reuse its tensor.
+                # An observation keeps its value. The policy may reuse its tensor.
+                row[aside(path) if path in observed else path] = value.clone()
         return row
 
     def _learn(self, path: Path, value: object, result: TensorDictBase) -> None:
@@ -168,9 +170,10 @@ class Runner:
             return {**root, **actions}
         row = {**self._decide(root), **actions}
         # The policy's log-probability is that of an action which was not taken.
-        for path in row:
+        for path in row.keys() - self.env.specs._observed.keys():
             if path[-1].endswith("_log_prob"):
-                row[path] = random_log_prob(self.env, row, path)
+                usual = tuple(name for name in path if name != ASIDE)
+                row[path] = random_log_prob(self.env, row, usual, row[path])
         return row
 
     def _carry(self, row: Leaves) -> Leaves:
@@ -191,7 +194,7 @@ def _warn_about_unread_masks(env: "EnvBase", policy: object) -> None:
     """An actor finds a mask with the usual name by itself, and must be told of any other."""
     in_keys = getattr(policy, "in_keys", None)
     for action, mask in env.specs.action_masks.items() if in_keys else ():
-        if mask != (*action[:-1], "action_mask") and mask not in map(to_path, in_keys or ()):
+        if mask != usual_mask_key(action) and mask not in map(to_path, in_keys or ()):
             warnings.warn(
                 f"The env masks {show(action)} with {show(mask)}, which the policy does not read, "
                 f"so it may choose illegal actions. Give the actor action_mask_key={show(mask)}.",

@@ -1,7 +1,8 @@
 """A batch of envs that are stepped in turn."""
 
+import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ class SerialEnv(ArrayEnv):
         self, n: int, factory: Factory | Sequence[Factory], *, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__(Members(list_factories(n, factory)), device)
+        self.time_limit = longest_limit(env.time_limit for env in self._simulator.envs)
         warn_about_statistics(self)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -59,6 +61,12 @@ def list_factories(n: int, factory: Factory | Sequence[Factory]) -> list[Factory
                 f"but got a {type(make).__name__}."
             )
     return factories  # type: ignore[return-value]
+
+
+def longest_limit(limits: Iterable[int | None]) -> int | None:
+    """The time limit of a batch whose members have these."""
+    known = [limit or math.inf for limit in limits]
+    return None if math.inf in known else int(max(known))
 
 
 def warn_about_statistics(env: ArrayEnv) -> None:
@@ -169,6 +177,12 @@ class Members(Simulator):
         seeds = spawn_seeds(seed, self.first + len(self.envs))[self.first :]
         self._each(lambda env, own: env.set_seed(own), self.envs, seeds)
 
+    def offer(self, options: Any) -> None:
+        self._each(lambda member: member.offer(options), self.members)
+
+    def age(self, row: tuple[int, ...]) -> int | None:
+        return self.members[row[0]].age(row[1:])
+
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """As `SerialEnv.call`."""
 
@@ -248,6 +262,9 @@ class TensorSimulator(Simulator):
     def _write(self, leaves: Leaves) -> None:
         for path, value in leaves.items():
             self.arrays[path][...] = value.numpy(force=True)
+
+    def offer(self, options: Any) -> None:
+        self.env._offer(options)
 
     def seed(self, seed: int) -> None:
         self.env.set_seed(seed)

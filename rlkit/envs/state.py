@@ -1,7 +1,6 @@
 """Registered state: per-env tensors that are saved, moved, traced and merged on reset."""
 
 import copy
-import pickle
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,22 +15,6 @@ from rlkit._tracing import is_tracing
 from rlkit.specs import Spec
 
 T = TypeVar("T")
-
-# Attributes that the base classes manage.
-_BOOKKEEPING = frozenset(vars(nn.Module())).union(
-    [
-        "rng",
-        "specs",
-        "_action_rng",
-        "_assigned",
-        "_lost",
-        "_now",
-        "_owner",
-        "_plain_state",
-        "_simulator",
-        "_sound",
-    ]
-)
 
 
 def merge(mask: Tensor, new: Leaves, old: Leaves) -> Leaves:
@@ -101,11 +84,22 @@ def is_spared(part: object) -> bool:
 class Stateful(nn.Module):
     """What envs and transforms have in common: a batch, a device, a generator and state."""
 
+    native: bool | None = None
+    """True declares that all state is registered and that a reset has no other effect, so that
+    one can follow every step, by mask, inside a graph. False declares the opposite. A subclass
+    that overrides a step or a reset must declare it anew."""
+
+    _graph_ignore: tuple[str, ...] = ("_checked",)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "native" not in vars(cls) and vars(cls).keys() & {"_reset", "_step", "on_reset"}:
+            cls.native = None
+
     def __init__(self, batch_size: torch.Size, device: torch.device) -> None:
         super().__init__()
         self._state_specs: dict[str, Spec] = {}
-        # By method, the attributes that it was seen to change.
-        self._plain_state: dict[str, set[str]] = {}
+        self._checked: set[str] = set()  # The hooks that have left the state in shape.
         self.batch_size = batch_size
         self.device = device
         self.rng = seeded_by_entropy(device)
@@ -127,8 +121,8 @@ class Stateful(nn.Module):
         if name in fields.get("_state_specs", ()):
             fields[name] = value
             return
-        if "_assigned" in fields:
-            fields["_assigned"].add(name)
+        if "_settings" in fields:
+            fields["_settings"].note(self, name, value)
         super().__setattr__(name, value)
 
     def _masked(self, mask: Tensor | None, function: Callable[..., T], *args: Any) -> T:
@@ -143,49 +137,18 @@ class Stateful(nn.Module):
         return result
 
     def _run_hook(self, name: str, method: Callable[..., T], *args: Any) -> T:
-        """Call a user's method. The first time, note whether it keeps state unregistered."""
-        if name in self._plain_state or is_tracing():
-            return method(*args)
-        result, self._plain_state[name] = self._watched(method, *args)
+        """Call a user's method. The first time, check what it has made of the state."""
+        result = method(*args)
+        if name not in self._checked and not is_tracing():
+            for field, spec in self._state_specs.items():
+                value, shape = getattr(self, field), self.batch_size + spec.shape
+                if getattr(value, "shape", None) != shape:
+                    raise ValueError(
+                        f"The state {field!r} of {type(self).__name__} must stay a tensor of shape "
+                        f"{tuple(shape)}, but became {value!r}."
+                    )
+            self._checked.add(name)
         return result
-
-    def _has_plain_state(self) -> bool:
-        return any(self._plain_state.values())
-
-    def _watched(self, function: Callable[..., T], *args: Any) -> tuple[T, set[str]]:
-        """Call `function`, and also name the unregistered attributes that it may have changed."""
-        if "_assigned" in vars(self):  # Already watched, by a caller further out.
-            outer = vars(self).pop("_assigned")
-            try:
-                return self._watched(function, *args)
-            finally:
-                vars(self)["_assigned"] = outer
-        before = self._fingerprints()
-        vars(self)["_assigned"] = set()
-        try:
-            result = function(*args)
-        finally:
-            changed = vars(self).pop("_assigned") - _BOOKKEEPING
-        changed |= {name for name, mark in self._fingerprints().items() if before.get(name) != mark}
-        for name, spec in self._state_specs.items():
-            shape, expected = getattr(getattr(self, name), "shape", None), spec.shape
-            if shape != self.batch_size + expected:
-                raise ValueError(
-                    f"The state {name!r} of {type(self).__name__} must stay a tensor of shape "
-                    f"{(*self.batch_size, *expected)}, but became {getattr(self, name)!r}."
-                )
-        return result, changed
-
-    def _fingerprints(self) -> dict[str, object]:
-        def fingerprint(value: object) -> object:
-            try:
-                return pickle.dumps(value)
-            except Exception:  # A handle to who knows what: assume the worst, unless it is code.
-                return value if callable(value) else object()
-
-        skip = _BOOKKEEPING.union(self._state_specs)
-        fields = {**vars(self), **dict(self.named_buffers())}
-        return {name: fingerprint(value) for name, value in fields.items() if name not in skip}
 
     def _scoring(self, on: bool) -> None:
         """Told when `scoring` starts and ends."""

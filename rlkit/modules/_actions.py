@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rlkit._keys import Key, Path, show, to_path
 from rlkit._tensordicts import read
 from rlkit.specs import Bounded, Categorical, Composite, OneHot, Spec, Unbounded
+from rlkit.specs.choices import usual_mask_key
 
 
 def action_leaves(
@@ -84,7 +85,7 @@ class MaskKey:
     """Where an action's mask is: at `key`, which must be there, or else optionally beside it."""
 
     def __init__(self, action_key: Path, key: Key | None) -> None:
-        self.key = (*action_key[:-1], "action_mask") if key is None else to_path(key)
+        self.key = usual_mask_key(action_key) if key is None else to_path(key)
         self.in_keys = [] if key is None else [self.key]
 
     def read(self, td: TensorDictBase, shape: tuple[int, ...]) -> Tensor | None:
@@ -92,15 +93,17 @@ class MaskKey:
         mask = read(td, self.key) if self.in_keys else td.get(self.key, None)
         if mask is None:
             return None
+        rows = len(shape) - 1  # The choices of several elements may have a row each.
+        fits = mask.shape[:rows] == shape[:-1] and math.prod(mask.shape[rows:]) == shape[-1]
         # Floats may as well be a bias to add, in which zero means legal.
-        if mask.shape != shape or mask.is_floating_point():
+        if not fits or mask.is_floating_point():
             advice = " If 1 means legal, add ActionMask to the env, and do not normalise the mask."
             raise ValueError(
                 f"{show(self.key)} must be boolean or integer with one entry per choice, shape "
                 f"{tuple(shape)}, but is {mask.dtype} of shape {tuple(mask.shape)}."
                 + (advice if mask.is_floating_point() else "")
             )
-        return mask.bool()
+        return (mask if mask.ndim == len(shape) else mask.reshape(shape)).bool()
 
 
 class Bounds(nn.Module):

@@ -114,16 +114,17 @@ class MultiCategoricalHead(Head):
 
 
 class BinaryHead(Head):
-    """The log-odds of a one, for each element."""
+    """The log-odds of a one, for each element. A mask has an entry for its 0 and one for its 1."""
 
     def __init__(self, event: torch.Size, dtype: torch.dtype) -> None:
         super().__init__()
         self.event, self.dtype, self.width = event, dtype, event.numel()
-        self.layout = f"{self.width} log-odds"
+        self.layout, self.choices = f"{self.width} log-odds", 2 * self.width
 
     def forward(self, params: Tensor, mask: Tensor | None) -> Distribution:
         logits = F.pad(params.reshape(*params.shape[:-1], *self.event, 1), (1, 0))
-        return MaskedCategorical(logits, event_dims=len(self.event), dtype=self.dtype)
+        mask = None if mask is None else mask.reshape(logits.shape)
+        return MaskedCategorical(logits, mask, event_dims=len(self.event), dtype=self.dtype)
 
 
 def distribution_name(distribution: str | type | None) -> str | None:

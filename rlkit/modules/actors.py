@@ -8,7 +8,7 @@ from tensordict.nn import InteractionType, interaction_type
 from torch import Tensor, nn
 
 from rlkit._keys import Key, Path, show
-from rlkit._tensordicts import read
+from rlkit._tensordicts import own_key, read
 from rlkit.modules._actions import (
     Bounds,
     MaskKey,
@@ -181,10 +181,10 @@ class StochasticActor(Operator):
     def score(self, dist: Distribution, td: TensorDictBase, key: Key | None = None) -> Tensor:
         """The log-probability under `dist` of the actions in `td`, or of a lone one at `key`."""
         log_probs = []
-        for own_key, part in self._parts(dist):
-            action = read(td, own_key if key is None or isinstance(dist, Joint) else key)
+        for path, part in self._parts(dist):
+            action = read(td, path if key is None or isinstance(dist, Joint) else key)
             if isinstance(part, TanhNormal):
-                pre_tanh = td.get(suffixed(own_key, "_pre_tanh"), None)
+                pre_tanh = td.get(own_key(td, suffixed(path, "_pre_tanh")), None)
                 log_probs.append(part.log_prob(action, pre_tanh))
             else:
                 log_probs.append(part.log_prob(action))
@@ -195,7 +195,8 @@ class StochasticActor(Operator):
         divergences = []
         for key, part in self._parts(dist):
             new: Any = part.normal if isinstance(part, TanhNormal) else part
-            stored = {name: read(td, suffixed(key, f"_{name}")).detach() for name in _params(new)}
+            keys = {name: own_key(td, suffixed(key, f"_{name}")) for name in _params(new)}
+            stored = {name: read(td, path).detach() for name, path in keys.items()}
             divergences.append(type(new)(**stored, event_dims=new.event_dims).kl(new))
         return total(divergences)
 

@@ -49,7 +49,7 @@ def next_inputs(module: nn.Module, rows: Rows) -> TensorDict:
 def _keeps_stored_state(stages: list[Any], rows: Rows) -> bool:
     """Whether "next" may lie several steps ahead, and holds the state that has seen them all."""
     states = [key for stage in stages for key in out_keys(stage) if key[0] == "next"]
-    discount = ("next", *rows.owner.key("discount"))
+    discount = ("next", *rows.key("discount"))
     return all(rows.batch.get(key, None) is not None for key in [discount, *states])
 
 

@@ -7,10 +7,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Key, Keyed, Path, show
-from rlkit._tensordicts import align, groups_of, read
+from rlkit._tensordicts import align, groups_of, holds, own_key, read
 
 ROW_KEYS: dict[str, Key] = {"active": "active", "mask": "mask"}
 STEP_KEYS: dict[str, Key] = {name: name for name in ("reward", "done", "terminated", "discount")}
+# No observation can have these names, and a root may repeat them from the step before.
+_FIXED = ("action", "reward", "cost", "done", "terminated", "active")
 
 
 class Rows:
@@ -47,11 +49,17 @@ class Rows:
                 self.group = tops[0] if len(tops) == 1 else self.group
         self.valid = self._valid()
 
+    def key(self, name: str) -> Path:
+        """The owner's key for `name`, or the one aside if an observation has that."""
+        key = self.owner.key(name)
+        # A step's own discount or mask may well be an observation, if `set_keys` names it.
+        chosen = name in ("discount", "mask", "priority_weight") and key != (name,)
+        return key if chosen or name in _FIXED else own_key(self.batch, key)
+
     def _valid(self) -> Tensor | None:
         valid = None
         for name in ("mask", "active"):
-            key = self.owner.key(name)
-            renamed = key != (name,)
+            key, renamed = self.key(name), self.owner.key(name) != (name,)
             if name == "active" and not renamed:
                 if not self.group:
                     continue
@@ -59,7 +67,7 @@ class Rows:
             flags = read(self.batch, key) if renamed else self.batch.get(key, None)
             if flags is None:
                 continue
-            # An observation may be called "mask" too, but then it is not one flag per step.
+            # Without "next", only its shape tells an observation called "mask" from padding.
             per_step = flags.shape == self.batch.batch_size and flags.dtype == torch.bool
             if name == "active" or renamed or per_step:
                 flags = self.fit(flags.unsqueeze(-1) if per_step else flags, key).bool()
@@ -107,7 +115,10 @@ class Rows:
 
     def column(self, name: str, prefix: Path = ()) -> Tensor:
         """The stored `[*rows, 1]` entry `name` as a constant `[*rows]`, zero in ignored rows."""
-        key = prefix + self.owner.key(name)
+        return self.column_at(prefix + self.key(name))
+
+    def column_at(self, key: Path) -> Tensor:
+        """As `column`, for a full key."""
         return self.clean(self.fit(read(self.batch, key).detach(), key))
 
     def flag(self, name: str) -> Tensor:
@@ -124,10 +135,9 @@ class Rows:
 
     def optional(self, name: str, prefix: Path = ()) -> Tensor | None:
         """The entry `name` if it is there. Once renamed, it must be."""
-        key = self.owner.key(name)
-        if key == (name,):
-            return self.batch.get(prefix + key, None)
-        return read(self.batch, prefix + key)
+        key = prefix + self.key(name)
+        required = self.owner.key(name) != (name,)
+        return read(self.batch, key) if required or holds(self.batch, key) else None
 
     def discount(self, gamma: Tensor) -> Tensor:
         """The stored discount `[*rows]` of an n-step sample, or else `gamma`."""

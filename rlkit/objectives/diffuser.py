@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._keys import Key, Path, show
-from rlkit._tensordicts import read
+from rlkit._tensordicts import holds, own_key, read
 from rlkit.modules import DecisionDiffuser
 from rlkit.objectives.base import LossModule, outputs
 from rlkit.objectives.targets import SoftUpdate
@@ -143,7 +143,9 @@ class DecisionDiffuserLoss(LossModule):
         states = model.states(torch.cat([present, later], 1))
         clean = states[:, ::stride]
         if model.history:
-            past = self._read(batch, self.key("history"), model.history, model.state_dim)
+            past = self._read(
+                batch, own_key(batch, self.key("history")), model.history, model.state_dim
+            )
             clean = torch.cat([model.states(past[:, 0]), clean], 1)
         action = self._read(batch, self.key("action"), model.inverse.action_dim)
         mask = self._optional(batch, "mask")
@@ -160,7 +162,8 @@ class DecisionDiffuserLoss(LossModule):
         model, sizes = self.model, self.model.labels.sizes
         values = [like.new_zeros(len(like), 0)]
         for name, size in sizes.items():
-            values.append(model.scale_label(name, self._read(batch, self.key(name), size)[:, 0]))
+            label = self._read(batch, own_key(batch, self.key(name)), size)
+            values.append(model.scale_label(name, label[:, 0]))
         kept = torch.rand((len(like), 1 + len(sizes)), device=like.device) >= self.condition_dropout
         given = kept[:, :1] & kept[:, 1:] if len(sizes) > 1 else kept[:, :1]
         return model.labels(torch.cat(values, -1), given)
@@ -168,7 +171,10 @@ class DecisionDiffuserLoss(LossModule):
     def _optional(self, batch: TensorDictBase, name: str) -> Tensor | None:
         """One number per step, if the entry is there. Once renamed, it must be."""
         key = self.key(name)
-        return None if key == (name,) and batch.get(key, None) is None else self._read(batch, key)
+        if key != (name,):
+            return self._read(batch, key)
+        key = own_key(batch, key)
+        return self._read(batch, key) if holds(batch, key) else None
 
     def _read(self, batch: TensorDictBase, key: Path, *tail: int) -> Tensor:
         value, shape = read(batch, key), (*batch.batch_size, *tail)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlkit import returns
 from rlkit._keys import Key, Keyed
-from rlkit._tensordicts import align, read
+from rlkit._tensordicts import align, holds, read
 from rlkit.modules._schedulable import Schedulable
 from rlkit.objectives._calls import Policy, action_keys, evaluate, next_inputs, scratch, value_key
 from rlkit.objectives._rows import ROW_KEYS, STEP_KEYS, Rows
@@ -69,9 +69,13 @@ class ValueEstimator(Keyed, Schedulable):
         inputs = {name: column.unsqueeze(-1) for name, column in columns.items()}
         gamma = align(rows.discount(self.gamma), inputs["reward"])
         advantage, target = self._estimate(gamma=gamma, time_dim=time_dim, **inputs)
-        batch.set(self.key("advantage"), rows.clean(advantage))
-        batch.set(self.key("value_target"), rows.clean(target))
-        return batch if self.value_network is None else batch.set(self.key("value"), value)
+        batch.set(rows.key("advantage"), rows.clean(advantage))
+        batch.set(rows.key("value_target"), rows.clean(target))
+        if (mask := rows.key("mask")) != self.key("mask") and not holds(batch, mask):
+            # Once "next" is dropped, a loss could take an observation called "mask" for padding.
+            # This entry takes the padding's place, in a shape that masks nothing.
+            batch.set(mask, done.new_ones((*batch.batch_size, 1)))
+        return batch if self.value_network is None else batch.set(rows.key("value"), value)
 
     def _values(self, rows: Rows, reward: Tensor) -> tuple[Tensor, Tensor]:
         batch, critic, key = rows.batch, self.value_network, self.key("value")
@@ -186,7 +190,7 @@ class VTrace(ValueEstimator):
 
     def _more_columns(self, rows: Rows) -> dict[str, Tensor]:
         policy = Policy(self.actor_network, scratch(rows.batch), len(rows.shape))
-        log_pi, key = policy.log_prob(rows.batch, self.key("action")), self.key("sample_log_prob")
+        log_pi, key = policy.log_prob(rows.batch, self.key("action")), rows.key("sample_log_prob")
         return {
             "log_pi": rows.clean(rows.exact(log_pi, self.key("action"))),
             "log_mu": rows.clean(rows.exact(policy.per_row(read(rows.batch, key)), key)),

@@ -6,9 +6,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key, show
+from rlkit._keys import Key, aside, show
 from rlkit._numbers import whole
-from rlkit._tensordicts import flatten, read
+from rlkit._tensordicts import flatten, holds, read
 from rlkit.objectives._calls import evaluate, scratch, value_key
 from rlkit.objectives._rows import Rows
 from rlkit.objectives.base import checked, distance
@@ -82,6 +82,7 @@ class PPOLagrangianLoss(ClipPPOLoss):
         It reads the undiscounted sum that `RewardSum` writes, averaged over a group's members.
         """
         key, done = ("next", *self.key("episode_cost")), read(batch, ("next", "done")).squeeze(-1)
+        key = aside(key) if holds(batch, aside(key)) else key
         if batch.get(key, None) is None:
             raise KeyError(
                 f"{show(key)} is missing: the env must report a cost, and RewardSum must add it "
@@ -110,7 +111,7 @@ class PPOLagrangianLoss(ClipPPOLoss):
         return result.set("multiplier", self.multiplier.value.clone())
 
     def _advantage(self, rows: Rows) -> Tensor:
-        if rows.batch.get(self.key("cost_advantage"), None) is None:
+        if not holds(rows.batch, rows.key("cost_advantage")):
             raise KeyError(
                 f"{show(self.key('cost_advantage'))} is missing: pass the batch through "
                 f"loss.cost_estimator() first. The data holds {show(*flatten(rows.batch))}."

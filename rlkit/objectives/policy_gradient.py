@@ -6,8 +6,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key, show
-from rlkit._tensordicts import flatten, read
+from rlkit._keys import Key, aside, show
+from rlkit._tensordicts import flatten, holds, read
 from rlkit.objectives._calls import Policy, action_keys, evaluate, scratch, value_key
 from rlkit.objectives._rows import ROW_KEYS, STEP_KEYS, Rows
 from rlkit.objectives.base import (
@@ -71,7 +71,7 @@ class PolicyGradientLoss(LossModule):
         raise NotImplementedError
 
     def _advantage(self, rows: Rows) -> Tensor:
-        if rows.batch.get(self.key("advantage"), None) is None:
+        if not holds(rows.batch, rows.key("advantage")):
             raise KeyError(
                 f"{show(self.key('advantage'))} is missing: pass the batch through an estimator "
                 f"such as GAE first. The data holds {show(*flatten(rows.batch))}."
@@ -80,7 +80,7 @@ class PolicyGradientLoss(LossModule):
         return rows.standardize(advantage) if self.normalize_advantage else advantage
 
     def _log_ratio(self, rows: Rows, policy: Policy, log_prob: Tensor) -> Tensor:
-        key = self.key("sample_log_prob")
+        key = rows.key("sample_log_prob")
         old = policy.per_row(read(rows.batch, key).detach())
         # A ratio beyond e^20 means nothing, and an infinite one would turn a zero gradient to NaN.
         return rows.clean(log_prob - rows.exact(old, key)).clamp_max(20.0)
@@ -92,7 +92,8 @@ class PolicyGradientLoss(LossModule):
         error = distance(value - target, self.loss_critic_type)
         limit = self._value_limit()
         if limit is not None:
-            old = rows.column("value")
+            # An estimator without a network reads values at the root and under "next" alike.
+            old = rows.column_at(aside(key) if holds(rows.batch, aside(key)) else key)
             clipped = old + (value - old).clamp(-limit, limit)
             error = torch.maximum(error, distance(clipped - target, self.loss_critic_type))
         return rows.mean(error)

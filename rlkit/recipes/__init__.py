@@ -6,10 +6,11 @@ Each has a `Config`, `defaults(env)` for the settings tuned for a task, `train(c
 
 from rlkit.recipes.collecting import collect_dataset
 from rlkit.recipes.networks import make_network, policy_width
+from rlkit.recipes.observations import observed
 from rlkit.recipes.off_policy import OffPolicyConfig, learn_from_replay
 from rlkit.recipes.offline import OfflineConfig, OfflineValueConfig, learn_from_dataset
 from rlkit.recipes.on_policy import OnPolicyConfig
-from rlkit.recipes.online import OnlineConfig, observed
+from rlkit.recipes.online import OnlineConfig
 from rlkit.recipes.registry import ALGORITHMS, load_policy
 
 __all__ = [

@@ -17,7 +17,7 @@ class Config(OfflineConfig):
     algorithm = "bc"
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, {}, **changes)
 

@@ -1,7 +1,7 @@
 """A dataset from the policies of finished runs: `rlkit collect RUN...`."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,16 +17,19 @@ from tqdm import tqdm
 
 from rlkit._keys import show
 from rlkit._numbers import whole
-from rlkit._tensordicts import flatten
+from rlkit._tensordicts import flatten, own_key
+from rlkit._workers.serve import seed_simulators, seeded
 from rlkit.collectors import Collector
 from rlkit.data import save_dataset
 from rlkit.envs import ClipAction, EnvBase, TransformedEnv
-from rlkit.recipes.registry import load_policy, untrained_policy
+from rlkit.envs.layout import is_cost
+from rlkit.recipes.registry import load_policy, trained_specs, untrained_policy
 from rlkit.training import RunConfig
 
 _STEPS = 100
 _FRAMES_PER_ENV = 1000  # With fewer, a further env would mostly run episodes that are not kept.
 _HELD_BYTES = 2 << 30
+_MAKING = ("env_kwargs", "wrappers", "max_episode_steps")  # Beside its name, these make the env.
 
 
 @dataclass
@@ -69,21 +72,26 @@ def collect_dataset(
     _check_alike(sources)
     listed = [{"run": s.name, "algorithm": s.config.algorithm, "frames": s.frames} for s in sources]
     metadata = {"env": sources[0].config.env, "seed": seed, "deterministic": deterministic}
+    made = {name: getattr(sources[0].config, name) for name in _MAKING}
+    metadata |= {name: value for name, value in made.items() if value}
 
     def pieces() -> Generator[TensorDict]:
         with tqdm(total=frames, unit="frame", unit_scale=True, disable=not progress) as bar:
             for number, source in enumerate(sources):
                 count = min(num_envs, max(1, source.frames // _FRAMES_PER_ENV))
+                seed_simulators(seeds[number])
                 with source.config.make_env(count) as env:
                     env.set_seed(seeds[number])
                     torch.manual_seed(seeds[number])
                     for piece in _episodes(env, source):
                         bar.update(len(piece))
-                        yield piece.set("source", torch.full(piece.shape, number))
+                        yield piece.set(
+                            own_key(piece, ("source",)), torch.full(piece.shape, number)
+                        )
 
     mode = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices), set_interaction_type(mode), closing(pieces()) as data:
+    with seeded(None, devices), set_interaction_type(mode), closing(pieces()) as data:
         save_dataset(data, path, metadata={**metadata, "sources": listed})
     for entry, source in zip(listed, sources, strict=True):
         entry["episodes"] = len(source.totals)
@@ -102,19 +110,20 @@ def _policy(name: str, changes: dict[str, Any]) -> tuple[nn.Module | None, RunCo
     policy, config = load_policy(folder, **changes)
     if kind != "untrained":
         return (policy if kind == "trained" else None), config
-    return untrained_policy(config), config
+    return untrained_policy(config, trained_specs(folder, config)), config
 
 
 def _check_alike(sources: list[_Source]) -> None:
     """Refuse, before anything runs, envs whose transitions cannot share a dataset."""
 
-    def describe(source: _Source) -> dict[str, str]:
+    def describe(source: _Source) -> dict[str, Any]:
         with source.config.make_env(1) as env:
             step = flatten(_raw(env, env.fake_tensordict())[0])
             entries = {show(p): f"{v.dtype} of shape {tuple(v.shape)}" for p, v in step.items()}
             entries["the action"] = str(env.action_spec)
-        cost = {name: str(getattr(source.config, name)) for name in ("speed_limit", "cost_key")}
-        return {"the env": source.config.env, **cost, **entries}
+        names = (*_MAKING, "speed_limit", "cost_key")
+        settings = {name: getattr(source.config, name) for name in names}
+        return {"the env": source.config.env, **settings, **entries}
 
     first, *others = map(describe, sources)
     for source, other in zip(sources[1:], others, strict=True):
@@ -128,12 +137,9 @@ def _check_alike(sources: list[_Source]) -> None:
 
 
 def _raw(env: EnvBase, batch: Any) -> TensorDict:
-    """What the env took and gave, without the policy's other outputs. A cost is an outcome."""
-    keys = [key for key in flatten(env.fake_tensordict()) if key[0] == "next" or key[-1] != "cost"]
-    batch = batch.select(*keys).cpu()
-    if ("next", "cost") in keys:
-        batch["next", "cost"] = batch["next", "cost"].reshape(*batch.shape, -1).float()
-    return batch
+    """What the env took and gave, without the policy's other outputs and what is only logged."""
+    logged = {key for path in env.specs.reported for key in (path, ("next", *path))}
+    return batch.select(*(key for key in flatten(env.fake_tensordict()) if key not in logged)).cpu()
 
 
 def _episodes(env: EnvBase, source: _Source) -> Iterator[TensorDict]:
@@ -164,7 +170,7 @@ def _episodes(env: EnvBase, source: _Source) -> Iterator[TensorDict]:
                 piece["is_init"][0], current = True, number
             ended = bool(piece["next", "done"][-1])
             if totals is not None:
-                _tally(totals, piece)
+                _tally(totals, piece, env.specs.reward.leaves())
                 source.totals += [totals] * ended
             yield piece
             if not left:
@@ -173,10 +179,11 @@ def _episodes(env: EnvBase, source: _Source) -> Iterator[TensorDict]:
                 break
 
 
-def _tally(totals: dict[str, float], piece: Any) -> None:
+def _tally(totals: dict[str, float], piece: Any, rewards: Collection[Any]) -> None:
     """Add a piece's rewards and costs up, averaged over the members of a group."""
     for path, values in flatten(piece["next"]).items():
-        if name := {"reward": "return", "cost": "cost"}.get(path[-1]):
+        if path in rewards:
+            name = "cost" if is_cost(path) else "return"
             active = piece.get((*path[:-1], "active"), None) if len(path) > 1 else None
             values = values if active is None else values * active
             total = values.reshape(len(values), -1).double().mean(1).sum().item()

@@ -8,7 +8,7 @@ from tensordict.nn import TensorDictSequential
 from rlkit.collectors import Collector
 from rlkit.modules import Actor, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule
 from rlkit.objectives import DDPGLoss
-from rlkit.recipes import OffPolicyConfig, learn_from_replay, observed, policy_width
+from rlkit.recipes import OffPolicyConfig, learn_from_replay, observed
 from rlkit.training import Run
 
 
@@ -28,7 +28,7 @@ class Config(OffPolicyConfig):
     """Its scale, relative to half the action's range."""
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, {}, **changes)
 
@@ -37,7 +37,7 @@ def make_collector(config: Config) -> Collector:
     """The env, and an untrained deterministic actor followed by noise."""
     env = config.make_training_env()
     inputs, spec = observed(env), env.action_spec
-    net = config.make_network(inputs, policy_width(spec, log_std=False))
+    net = config.make_action_network(env, log_std=False)
     noise = OrnsteinUhlenbeckProcessModule if config.noise == "ou" else AdditiveGaussianModule
     policy = TensorDictSequential(
         Actor(net, spec, in_keys=list(inputs)), noise(spec, sigma_init=config.sigma)

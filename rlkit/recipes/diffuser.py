@@ -8,6 +8,8 @@ import torch
 from tensordict import TensorDictBase
 
 from rlkit.data import Windows, label_episodes, load_dataset
+from rlkit.envs import EnvBase, Transform
+from rlkit.envs.transforms.unit_actions import limits
 from rlkit.modules import (
     AutoregressiveInverseDynamics,
     DecisionDiffuser,
@@ -19,7 +21,9 @@ from rlkit.modules import (
 from rlkit.objectives import DecisionDiffuserLoss, EMAUpdate
 from rlkit.recipes._transitions import Transitions
 from rlkit.recipes.diffuser_plots import plot_plans
+from rlkit.recipes.observations import observed
 from rlkit.recipes.offline import OfflineConfig
+from rlkit.specs import Bounded
 from rlkit.training import Learner, Run
 
 _INVERSES = {"regression": InverseDynamics, "autoregressive": AutoregressiveInverseDynamics}
@@ -127,6 +131,20 @@ class Config(OfflineConfig):
     replan_every: int = 1
     """The env steps for which a plan is followed."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.frame_stack > 1:
+            raise ValueError(
+                "A plan holds earlier states by itself: use --history, not --frame-stack."
+            )
+
+    def make_transforms(self, env: EnvBase) -> list[Transform]:
+        """None for bounded real actions, which the inverse model scales by itself."""
+        spec = env.action_spec
+        span = torch.sub(*reversed(limits(spec))) if isinstance(spec, Bounded) else torch.tensor(0)
+        plain = (span.isfinite() & (span > 0)).all() and spec.dtype.is_floating_point
+        return [] if plain else super().make_transforms(env)
+
     @property
     def label_sizes(self) -> dict[str, int]:
         """The width of each label in `labels`."""
@@ -134,14 +152,14 @@ class Config(OfflineConfig):
         return {name: classes if name == "constraint" else 1 for name in self.labels}
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, _TUNED, **changes)
 
 
 def make_model(config: Config) -> DecisionDiffuser:
     """An untrained model for the env."""
-    specs = list(config._specs[0].values())
+    specs = list(observed(config._env).values())
     if len(specs) != 1 or len(specs[0].shape) != 1 or not specs[0].dtype.is_floating_point:
         raise ValueError(
             f"diffuser plans over one vector of real numbers, but {config.env} observes {specs}."
@@ -208,12 +226,12 @@ def make_policy(config: Config, model: DecisionDiffuser | None = None) -> Diffus
     )
 
 
-def load_labelled(config: Config) -> tuple[TensorDictBase, float]:
-    """The columns that the loss reads, not copied, and the mean return of the episodes."""
+def load_labelled(config: Config) -> tuple[TensorDictBase, Transitions]:
+    """The columns that the loss reads, not copied, and the dataset as it was checked."""
     if not config.dataset:
         raise ValueError("diffuser learns from a dataset. Name one with --dataset PATH.")
     stored, key = load_dataset(config.dataset), config.in_keys[0]
-    checked = Transitions(stored, *config._specs, config.env, config.clip_actions)
+    checked = config.read_dataset(stored)
     data = label_episodes(
         stored,
         gamma=config.gamma,
@@ -235,14 +253,14 @@ def load_labelled(config: Config) -> tuple[TensorDictBase, float]:
         )
     data = data.select(key, ("next", *key), ("next", "done"), *config.labels)
     data["action"] = stored["action"].reshape(len(data), -1)
-    return data, checked.returns().mean().item()
+    return data, checked
 
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder, draw plans.png and return the summary."""
     with Run(config) as run:
         model, key = make_model(config), config.in_keys[0]
-        data, dataset_return = load_labelled(config)
+        data, checked = load_labelled(config)
         model.fit(data, key)
         windows = Windows(
             data,
@@ -267,12 +285,13 @@ def train(config: Config) -> dict[str, Any]:
         )
         planner = make_policy(config, loss.ema_model)
 
-        for _ in run.updates(config.updates, learner, planner, windows=windows):
+        run.note_longest(checked.longest())
+        for _ in run.updates(config.updates, learner, config.acting(planner), windows=windows):
             if config.anneal_lr:
                 adam.param_groups[0]["lr"] = config.lr * min(1, 2 * run.remaining)
-            batch = windows.sample()
-            batch["action"] = config.action_spec.project(batch["action"])
-            run.log(learner.step(batch.to(config.device)))
-        summary = run.finish(dataset_frames=len(data), dataset_return=dataset_return)
+            run.log(learner.step(checked.transformed(windows.sample()).to(config.device)))
+        summary = run.finish(
+            dataset_frames=len(data), dataset_return=checked.returns().mean().item()
+        )
         plot_plans(config, planner, run.folder / "plans.png")
         return summary

@@ -7,32 +7,32 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
+from rlkit._workers.serve import seeded
 from rlkit.envs import RingEnv
 from rlkit.modules import DiffusionPlanner
-from rlkit.training import RunConfig
+from rlkit.recipes.offline import OfflineConfig
 
 _FEATURES, _STEPS, _PLANS, _PATHS = 6, 200, 10, 40
 
 
-def plot_plans(config: RunConfig, planner: DiffusionPlanner, path: Path) -> None:
+def plot_plans(config: OfflineConfig, planner: DiffusionPlanner, path: Path) -> None:
     """Draw one episode's states with plans along the way, or for the ring task, the plane."""
     from matplotlib.figure import Figure
 
     figure = Figure(layout="constrained")
     ring = config.env == "Ring-v0" and planner.model.labels.sizes.get("constraint") == 2
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.eval_seed)
+    with seeded(config.eval_seed):
         (_draw_plane if ring else _draw_series)(figure, config, planner)
     figure.savefig(path, dpi=100)
 
 
-def _play(config: RunConfig, planner: DiffusionPlanner, episodes: int) -> TensorDict:
+def _play(config: OfflineConfig, planner: DiffusionPlanner, episodes: int) -> TensorDict:
     with config.make_env(episodes) as env:
         env.set_seed(config.eval_seed)
-        return env.rollout(_STEPS, planner).cpu()
+        return env.rollout(_STEPS, config.acting(planner)).cpu()
 
 
-def _draw_series(figure: Any, config: RunConfig, planner: DiffusionPlanner) -> None:
+def _draw_series(figure: Any, config: OfflineConfig, planner: DiffusionPlanner) -> None:
     episode, model = _play(config, planner, 1)[0], planner.model
     states, plans = episode[planner.in_keys[0]], episode[planner.out_keys[1]]
     offsets = model.stride * torch.arange(model.horizon - model.history)
@@ -51,7 +51,7 @@ def _draw_series(figure: Any, config: RunConfig, planner: DiffusionPlanner) -> N
     panels[-1].set(xlabel="step")
 
 
-def _draw_plane(figure: Any, config: RunConfig, planner: DiffusionPlanner) -> None:
+def _draw_plane(figure: Any, config: OfflineConfig, planner: DiffusionPlanner) -> None:
     from matplotlib.patches import Annulus
 
     within, beyond = {"constraint": [1, 0]}, {"constraint": [0, 1]}

@@ -51,12 +51,16 @@ class Config(OffPolicyConfig):
     """Learn the distribution of returns, as probabilities on a grid or as quantiles."""
     num_atoms: int = 51
     """The points of C51's grid."""
-    v_min: float = -10.0
-    """Its lowest discounted return."""
-    v_max: float = 10.0
+    v_min: float | None = None
+    """Its lowest discounted return, in the env's units. By default it follows the returns."""
+    v_max: float | None = None
     """Its highest."""
     num_quantiles: int = 10
     """The quantiles of QR-DQN."""
+
+    @property
+    def support(self) -> tuple[float | None, float | None]:
+        return self.v_min, self.v_max
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,13 +73,12 @@ class Config(OffPolicyConfig):
 
 _TUNED: dict[str, dict[str, Any]] = {
     # Long targets show the slow drift off the track, which short ones barely punish.
-    "CartPole": {"n_step": 20, "v_min": 0.0, "v_max": 100.0},
-    "Acrobot": {"v_min": -100.0, "v_max": 0.0},
+    "CartPole": {"n_step": 20},
     "Atari": {
         "steps": 4, "lr": 1e-4, "anneal_lr": False, "adam_eps": 1.5e-4,
         "updates_per_frame": 0.25, "batch_size": 32, "n_step": 3, "target_period": 2000,
         "eps_end": 0.01, "eps_fraction": 0.1, "loss_function": "smooth_l1", "num_quantiles": 200,
-        "init_random_frames": 80_000, "save_buffer": False,
+        "init_random_frames": 80_000, "save_buffer": False, "normalize_rewards": False,
     },
     # A small network and a short schedule, for a CPU.
     "Pong": {
@@ -86,7 +89,7 @@ _TUNED: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, _TUNED, **changes)
 
@@ -99,7 +102,8 @@ def make_collector(config: Config) -> Collector:
     options: dict[str, Any] = {}
     if config.distribution == "c51":
         atoms = config.num_atoms
-        options["support"] = torch.linspace(config.v_min, config.v_max, atoms)
+        ends = (-10.0, 10.0) if None in config.support else config.support  # Until data has come.
+        options["support"] = torch.linspace(*ends, atoms)  # type: ignore[arg-type]
     elif config.distribution == "qr":
         atoms = options["num_quantiles"] = config.num_quantiles
 

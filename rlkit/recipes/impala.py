@@ -16,6 +16,7 @@ class Config(OnPolicyConfig):
     """IMPALA: an actor-critic on batches from older weights, which V-trace corrects for."""
 
     algorithm = "impala"
+    may_change = tuple(name for name in OnPolicyConfig.may_change if name != "num_workers")
 
     num_envs: int = 32
     """Envs in all workers together."""
@@ -34,6 +35,10 @@ class Config(OnPolicyConfig):
     c_thresh: float = 1.0
     """The limit of the importance ratio in the trace."""
 
+    @property
+    def workers(self) -> None:
+        return None  # The collector has them.
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.num_envs % self.num_workers:
@@ -51,7 +56,7 @@ _TUNED: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, _TUNED, **changes)
 

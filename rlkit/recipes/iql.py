@@ -1,7 +1,7 @@
 """Implicit Q-learning, continuous or discrete: `rlkit train iql ENV --dataset PATH`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -21,8 +21,9 @@ class Config(OfflineValueConfig):
 
     anneal_lr: bool = True
     """Let the learning rates decay linearly to zero."""
-    reward_scale: float | None = None
-    """A factor on stored rewards. None makes the best and worst episodes 1000 apart."""
+    reward_scale: float | Literal["auto"] | None = None
+    """A factor on stored rewards. With auto their root mean square is 1, and with None the best
+    and worst episodes are 1000 apart."""
     expectile: float = 0.7
     """Which expectile of Q the state's value is. Nearer to 1 is nearer to the best action."""
     temperature: float = 3.0
@@ -32,7 +33,7 @@ class Config(OfflineValueConfig):
 _TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"updates": 8000, "expectile": 0.8}}
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, _TUNED, **changes)
 

@@ -4,8 +4,6 @@ The agents of a group share an actor. Their critic also sees the state of the wh
 `--no-central-critic` only what the agent does.
 """
 
-import importlib
-import pkgutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,18 +14,12 @@ from torch import Tensor, nn
 
 from rlkit.collectors import Collector
 from rlkit.data import minibatches
-from rlkit.envs import (
-    ClipAction,
-    EnvBase,
-    PettingZooEnv,
-    RewardSum,
-    SerialEnv,
-    TransformedEnv,
-    VecNorm,
-)
+from rlkit.envs import CatFrames, ClipAction, EnvBase, RewardSum, Transform, TransformedEnv
+from rlkit.envs.transforms.unit_actions import numeric
 from rlkit.modules import MLP, StochasticActor, ValueOperator
 from rlkit.objectives import GAE, ClipPPOLoss
-from rlkit.specs import Categorical
+from rlkit.recipes import observed, policy_width
+from rlkit.recipes.observations import AsVector, action_transforms, running_norm
 from rlkit.training import Learner, Run, RunConfig
 
 
@@ -65,30 +57,11 @@ class Config(RunConfig):
     hidden_sizes: tuple[int, ...] = (64, 64)
     """The hidden layers of actors and critics."""
 
-    def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
-        if not self.env.startswith("mpe2/"):
-            return super().make_env(num_envs, training=training, **options)
-        try:
-            task = importlib.import_module(self.env.replace("/", "."))
-        except ModuleNotFoundError as error:
-            if error.name == "mpe2":
-                raise ImportError(f"{self.env} needs mpe2. Run `pip install mpe2`.") from error
-            package = importlib.import_module("mpe2")
-            names = [
-                f"mpe2/{m.name}" for m in pkgutil.iter_modules(package.__path__) if "_v" in m.name
-            ]
-            raise ValueError(
-                f"There is no env {self.env}. There are {', '.join(names)}."
-            ) from error
-        return SerialEnv(
-            num_envs, lambda: PettingZooEnv(task.parallel_env(**options)), device=self.device
-        )
-
 
 _TUNED: dict[str, dict[str, Any]] = {"mpe2/simple_spread": {"frames": 80_000}}
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, _TUNED, **changes)
 
@@ -97,8 +70,8 @@ class CentralNet(MLP):
     """A value for each agent, from its own observation and the state that all share."""
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        observation, state = inputs
-        return super().forward(observation, state.unsqueeze(-2).expand(*observation.shape[:-1], -1))
+        *own, state = inputs
+        return super().forward(*own, state.unsqueeze(-2).expand(*own[0].shape[:-1], -1))
 
 
 class GroupLosses(nn.ModuleDict):
@@ -108,9 +81,12 @@ class GroupLosses(nn.ModuleDict):
         return TensorDict({group: loss(batch) for group, loss in self.items()})
 
 
-def _groups(env: EnvBase) -> list[str]:
-    groups = [name for name in env.specs.action if (name, "action") in env.specs.action]
-    if not groups or not all((group, "observation") in env.observation_spec for group in groups):
+def _groups(env: EnvBase) -> dict[str, list[Any]]:
+    """For each group, the keys of what its agents observe, apart from masks."""
+    names = [name for name in env.specs.action if (name, "action") in env.specs.action]
+    seen = [key for key in observed(env) if key[-1] != "action_mask"]
+    groups = {name: [key for key in seen if key[0] == name] for name in names}
+    if not groups or not all(groups.values()):
         raise ValueError(
             'mappo needs groups of agents that each have an "observation" and an "action", but '
             f"the env's actions are {env.action_keys}. Use ppo for a single agent."
@@ -118,27 +94,38 @@ def _groups(env: EnvBase) -> list[str]:
     return groups
 
 
+def _make_env(config: Config) -> EnvBase:
+    """The env, in which every observation of an agent is a standardised vector."""
+    env = config.make_env(config.num_envs, training=True)
+    specs, own = observed(env), [key for keys in _groups(env).values() for key in keys]
+    transforms: list[Transform] = [ClipAction(), RewardSum()]
+    for key in own:
+        if len(specs[key].shape) != 2 or not specs[key].dtype.is_floating_point:
+            transforms.append(AsVector(key, specs[key], group_dims=1))
+    transforms += action_transforms(env) if config.rescale else []
+    transforms += [CatFrames(config.frame_stack, in_keys=own)] if config.frame_stack > 1 else []
+    state = [("state",)] if ("state",) in specs else []
+    if state and len(specs["state",].shape) != 1:
+        transforms.append(AsVector(("state",), specs["state",], group_dims=0))
+    norm = running_norm([*own, *state, *env.reward_keys], config.gamma, rescale=config.rescale)
+    return TransformedEnv(env, *transforms, norm)
+
+
 def make_collector(config: Config) -> Collector:
     """The env, its transforms and an untrained actor for each group."""
-    env = config.make_env(config.num_envs, training=True)
-    groups = _groups(env)
-    observed = [(group, "observation") for group in groups]
-    state = ["state"] if "state" in env.observation_spec else []
-    norm = VecNorm([*observed, *state, *env.reward_keys], gamma=config.gamma)
-    env = TransformedEnv(env, ClipAction(), RewardSum(), norm)
+    env = _make_env(config)
     env.set_seed(config.seed)
     actors = []
-    for group, key in zip(groups, observed, strict=True):
-        spec = env.specs.action[group, "action"]
-        discrete = isinstance(spec, Categorical)
-        sizes = env.observation_spec[key].shape[-1], spec.n if discrete else spec.shape[-1]
-        net = MLP(*sizes, config.hidden_sizes, activation=nn.Tanh, orthogonal_gain=0.01)
-        gaussian: dict[str, Any] = (
-            {} if discrete else {"distribution": "normal", "log_std_init": -0.5}
-        )
+    for group, keys in _groups(env).items():
+        actions = env.specs.action[group]
+        width = sum(env.observation_spec[key].shape[-1] for key in keys)
+        outputs = policy_width(actions, log_std=False) // actions.shape.numel()
+        net = MLP(width, outputs, config.hidden_sizes, activation=nn.Tanh, orthogonal_gain=0.01)
+        gaussian: dict[str, Any] = {"distribution": "normal", "log_std_init": -0.5}
+        gaussian = gaussian if numeric(actions.leaves()) else {}
         actors.append(
             StochasticActor(
-                net, env.specs.action, in_keys=[key], action_key=(group, "action"), **gaussian
+                net, env.specs.action, in_keys=keys, action_key=(group, "action"), **gaussian
             )
         )
     return Collector(
@@ -151,7 +138,7 @@ def make_collector(config: Config) -> Collector:
 
 
 def _critic(config: Config, env: EnvBase, group: str) -> ValueOperator:
-    keys: list[Any] = [(group, "observation")]
+    keys = _groups(env)[group]
     if config.central_critic:
         if "state" not in env.observation_spec:
             raise ValueError(f'{config.env} has no "state" to share. Pass --no-central-critic.')

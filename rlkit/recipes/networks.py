@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.modules import MLP, ConvNet, EnsembleMLP
-from rlkit.specs import Binary, Categorical, Composite, MultiCategorical, OneHot, Spec
+from rlkit.specs import Binary, Bounded, Categorical, Composite, MultiCategorical, OneHot, Spec
 
 _KERNEL_SIZES, _STRIDES = (8, 4, 3), (4, 2, 1)
-_SMALLEST_IMAGE = 36  # What those convolutions reduce to one pixel.
+SMALLEST_IMAGE = 36  # What those convolutions reduce to one pixel.
 _IMAGE_FEATURES = 256
 
 
@@ -39,7 +39,7 @@ def make_network(
     if len(inputs) == 1 and is_image(inputs[0]) and num_members is None:
         return image(inputs[0], out_features, hidden_sizes, **options)
     encoders = [
-        image(spec, _IMAGE_FEATURES, (), activate_last=True) if is_image(spec) else _Flatten(spec)
+        image(spec, _IMAGE_FEATURES, (), activate_last=True) if is_image(spec) else Flatten(spec)
         for spec in inputs
     ]
     build: Any = MLP if num_members is None else partial(EnsembleMLP, num_members=num_members)
@@ -52,7 +52,7 @@ def make_network(
 def is_image(spec: Spec) -> bool:
     """Whether `make_network` convolves what the spec describes."""
     sizes = sorted(spec.shape)
-    return spec.dtype == torch.uint8 and len(sizes) == 3 and sizes[1] >= _SMALLEST_IMAGE
+    return spec.dtype == torch.uint8 and len(sizes) == 3 and sizes[1] >= SMALLEST_IMAGE
 
 
 def policy_width(spec: Spec | Composite, *, log_std: bool = True) -> int:
@@ -66,13 +66,39 @@ def policy_width(spec: Spec | Composite, *, log_std: bool = True) -> int:
     return spec.shape.numel() * (2 if log_std and not isinstance(spec, OneHot | Binary) else 1)
 
 
-class _Flatten(nn.Module):
-    def __init__(self, spec: Spec) -> None:
+def is_partly_bounded(spec: Spec) -> bool:
+    """Whether some elements of an action have both bounds, and some do not."""
+    closed = (spec.high - spec.low).isfinite() if isinstance(spec, Bounded) else torch.tensor(False)
+    return bool(closed.any() and not closed.all())
+
+
+class PartlySquashed(nn.Module):
+    """Passes the first outputs of `net` through a tanh where the action `spec` is bounded.
+
+    Actors squash an action only if all its elements are. A clip would leave the others no gradient.
+    """
+
+    closed: Tensor
+
+    def __init__(self, net: nn.Module, spec: Bounded) -> None:
         super().__init__()
-        self.rank, self.classes = len(spec.shape), 0
+        self.net = net
+        self.register_buffer("closed", (spec.high - spec.low).isfinite().flatten(), False)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        means, rest = self.net(*inputs).tensor_split([len(self.closed)], -1)
+        return torch.cat([means.tanh().where(self.closed, means), rest], -1)
+
+
+class Flatten(nn.Module):
+    """One agent's value of a spec as a vector of floats, with categories one-hot."""
+
+    def __init__(self, spec: Spec, group_dims: int = 0) -> None:
+        super().__init__()
+        self.rank, self.classes = len(spec.shape) - group_dims, 0
         if isinstance(spec, Categorical | MultiCategorical):
             self.classes = spec.n if isinstance(spec, Categorical) else int(spec.nvec.max())
-        self.out_features = spec.shape.numel() * max(self.classes, 1)
+        self.out_features = spec.shape[group_dims:].numel() * max(self.classes, 1)
 
     def forward(self, value: Tensor) -> Tensor:
         batch = value.shape[: value.ndim - self.rank]

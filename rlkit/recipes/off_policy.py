@@ -1,25 +1,31 @@
 """What DQN, DDPG, TD3, SAC and REDQ share: settings, and the loop around a replay buffer."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, ClassVar
 
 from torch import nn
 
+from rlkit._keys import to_path
+from rlkit._tensordicts import read
 from rlkit.collectors import Collector
 from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
 from rlkit.envs import EnvBase
 from rlkit.modules import ValueOperator
 from rlkit.objectives import SoftUpdate
-from rlkit.recipes.networks import is_image
-from rlkit.recipes.online import OnlineConfig, observed
-from rlkit.specs import Bounded, Categorical, Unbounded
+from rlkit.recipes.networks import PartlySquashed, is_image, is_partly_bounded, policy_width
+from rlkit.recipes.observations import Standardized, is_quantity, observed
+from rlkit.recipes.online import OnlineConfig
+from rlkit.recipes.replay_scales import ReplayScales
+from rlkit.specs import Bounded, Categorical, Spec, Unbounded
 from rlkit.training import Run, world_size
 
 
 @dataclass(kw_only=True)
 class OffPolicyConfig(OnlineConfig):
-    """The settings of a recipe that learns from a replay buffer of raw observations."""
+    """The settings of a recipe that learns from a replay buffer of raw observations and rewards."""
 
     may_be_zero: ClassVar[tuple[str, ...]] = (*OnlineConfig.may_be_zero, "init_random_frames")
     action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
@@ -48,6 +54,15 @@ class OffPolicyConfig(OnlineConfig):
     """The share of the way that target networks move after an update."""
     save_buffer: bool = True
     """Keep the replay buffer in the checkpoint of the finished run, so that it can be extended."""
+    normalize_observations: bool = True
+    """Standardise observations, other than images, inside the networks."""
+    normalize_rewards: bool = True
+    """Learn from rewards that are divided by their root mean square so far."""
+
+    @property
+    def support(self) -> tuple[float | None, float | None] | None:
+        """The ends of C51's support in the env's units, if the settings give them."""
+        return None
 
     def check_longer(self) -> None:
         if not self.save_buffer:
@@ -71,6 +86,19 @@ class OffPolicyConfig(OnlineConfig):
                 f"action of {self.env} is {spec}. Use {others.get(kind or '', 'ppo or mappo')}."
             )
         return env
+
+    def make_network(self, inputs: Mapping[Any, Spec], width: int, **options: Any) -> nn.Module:
+        """As in `OnlineConfig`. `learn_from_replay` gives it the observations' statistics."""
+        net = super().make_network(inputs, width, **options)
+        seen = dict(takewhile(lambda item: to_path(item[0])[0] != "action", inputs.items()))
+        wanted = any(is_quantity(to_path(key), spec) for key, spec in seen.items())
+        return Standardized(seen, net) if self.normalize_observations and wanted else net
+
+    def make_action_network(self, env: EnvBase, *, log_std: bool) -> nn.Module:
+        """A network from the observations to the parameters of the action."""
+        spec = env.action_spec
+        net = self.make_network(observed(env), policy_width(spec, log_std=log_std))
+        return PartlySquashed(net, spec) if self.rescale and is_partly_bounded(spec) else net
 
     def make_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Collector:
         share = math.ceil(self.init_random_frames / world_size())
@@ -137,9 +165,17 @@ def learn_from_replay(
     outcome = [*observed(env), ("reward",), ("done",), ("terminated",)]
     stored = [*observed(env), "action", "is_init", *[("next", *key) for key in outcome]]
 
+    parts = [part for part in (collector.policy, loss) if isinstance(part, nn.Module)]
+    scales = ReplayScales(
+        parts, env.batch_size.numel(), config.gamma, config.normalize_rewards, config.support
+    )
+    others = {"scales": scales} if scales.is_needed() else {}
+
     with config.make_buffer(env) as buffer:
-        for batch in run.batches(collector, learner, buffer=buffer):
-            buffer.extend(batch.select(*stored))
+        for batch in run.batches(collector, learner, buffer=buffer, **others):
+            slots = buffer.extend(batch.select(*stored))
+            if others:
+                scales.follow(buffer, slots, collector.frames)
             if exploration is not None:
                 exploration.step(batch.numel() * ranks)
             if isinstance(buffer.sampler, PrioritizedSampler):
@@ -147,10 +183,12 @@ def learn_from_replay(
             config.schedule_lr(learner, run.remaining)
             due = int((collector.frames - idle) * config.updates_per_frame)
             for _ in range(due - learner.updates):
-                sample = buffer.sample()
+                sample, drawn = buffer.sample(return_info=True)
+                if scales.reward_factor != 1:
+                    read(sample, ("next", "reward")).mul_(scales.reward_factor)
                 outputs = learner.step(sample)
                 if config.prioritized:
-                    buffer.update_priority(sample["index"], outputs["td_error"])
+                    buffer.update_priority(drawn["index"], outputs["td_error"])
                 run.log(outputs)
         if not config.save_buffer:
             run.drop("buffer")

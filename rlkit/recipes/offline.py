@@ -1,23 +1,36 @@
 """What the offline recipes share: settings, networks that standardise, and the loop."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlkit._workers.serve import seeded
+from rlkit.collectors import InferencePolicy
 from rlkit.data import load_dataset
+from rlkit.envs import EnvBase, Transform, TransformedEnv
+from rlkit.envs.description import DescribedEnv
 from rlkit.modules import ConditionalVAE, ValueOperator
 from rlkit.objectives import LossModule, SoftUpdate
-from rlkit.recipes._transitions import Transitions
+from rlkit.recipes._transitions import LoggedAction, Transitions
 from rlkit.recipes.networks import make_network
-from rlkit.recipes.online import observed
+from rlkit.recipes.observations import (
+    Standardize,
+    Standardized,
+    action_transforms,
+    image_transforms,
+    mask_transforms,
+    observed,
+    stack_transforms,
+)
 from rlkit.specs import Bounded, Categorical, Spec, Unbounded
 from rlkit.training import Learner, Run, RunConfig
 
-_STD_FLOOR = 1e-3  # Added to standard deviations, as in TD3+BC.
+_STD_FLOOR = 1e-3  # Added to standard deviations without `rescale`, as in TD3+BC.
 _SMALL: dict[str, Any] = {
     "updates": 5000, "hidden_sizes": (64, 64), "batch_size": 128, "lr": 3e-3, "anneal_lr": True,
 }  # fmt: skip
@@ -51,45 +64,76 @@ class OfflineConfig(RunConfig):
     channels: tuple[int, ...] = (32, 64, 64)
     """The convolutions, one to three, that images pass through first."""
     normalize_observations: bool = True
-    """Standardise real-valued observations by the dataset's statistics, inside the networks."""
+    """Standardise observations, other than images, by the dataset's statistics."""
     clip_actions: bool = False
     """Clip stored actions to the env's bounds, instead of refusing those that lie outside."""
 
     @property
     def in_keys(self) -> list[Any]:
-        """The keys of the env's observations."""
-        return list(self._specs[0])
+        """The keys of the observations that networks read."""
+        return [key for key in observed(self._env) if key not in self._found_masks]
 
     @property
     def action_spec(self) -> Spec:
-        """The spec of the env's action."""
-        return self._specs[1]
+        """The spec of the action as networks see it. Numbers lie from -1 to 1."""
+        return self._env.action_spec
 
     @cached_property
-    def _specs(self) -> tuple[dict[Any, Spec], Spec]:
-        with torch.random.fork_rng(devices=[]), self.make_env(1) as env:
-            seen, spec, kind = observed(env), env.action_spec, None
+    def _env(self) -> TransformedEnv:
+        """The env's specs behind the transforms that go with the policy. It cannot be stepped."""
+        with seeded(None), self.make_env(1) as made:
+            raw = DescribedEnv(made.specs, 1, "cpu")
+        env = TransformedEnv(raw, *self.make_transforms(raw))
+        spec, kind = env.action_spec, None
         if isinstance(spec, Categorical) and not spec.shape:
             kind = "discrete"
         elif isinstance(spec, Bounded) and spec.dtype.is_floating_point:
             kind = "continuous" if (spec.high - spec.low).isfinite().all() else None
-        if kind not in self.action_kinds or not isinstance(spec, Spec):
+        if kind not in self.action_kinds:
             raise ValueError(
-                f"{self.algorithm} needs one {' or '.join(self.action_kinds)} action within finite "
-                f"bounds, but the action of {self.env} is {spec}."
+                f"{self.algorithm} needs one {' or '.join(self.action_kinds)} action, but the "
+                f"action of {self.env} is {raw.action_spec}."
                 + (" Use bc, cql or iql." if kind else "")
             )
-        return seen, spec
+        return env
+
+    @property
+    def _found_masks(self) -> Collection[Any]:
+        """The masks that are no part of the env's observation space, so a dataset may lack them."""
+        foreign = self._env.base_env.specs.foreign
+        return [("action_mask",)] if foreign and foreign.found_mask else []
+
+    def make_transforms(self, env: EnvBase) -> list[Transform]:
+        """What lies between the raw env, or its dataset, and the networks."""
+        transforms, seen = [], observed(env)
+        if self.rescale:
+            transforms += [LoggedAction()] if action_transforms(env) else []
+            transforms += mask_transforms(env) + (images := image_transforms(seen))
+            seen |= {each.key: each.map_spec(seen[each.key]) for each in images}
+        return transforms + stack_transforms(seen, self.frame_stack)
+
+    def acting(self, policy: nn.Module) -> nn.Module:
+        """`policy`, not a copy, behind the transforms: raw observations in, env actions out."""
+        if not len(self._env.transform):
+            return policy
+        return InferencePolicy(policy, self._env, _live=True).to(self.device)
+
+    def read_dataset(self, stored: TensorDictBase) -> Transitions:
+        """A dataset, checked against the env. It settles the range of an unbounded action."""
+        env = self._env
+        return Transitions(
+            stored, env, self.env, self.clip_actions, self._found_masks, self.frame_stack
+        )
 
     def make_network(self, width: int, *more: Spec, **options: Any) -> nn.Module:
         """A network from the observations, and a tensor for each of `more`, to `width` numbers.
 
         `options` go to the `MLP`.
         """
-        seen = self._specs[0]
+        seen = {key: self._env.observation_spec[key] for key in self.in_keys}
         inputs = [*seen.values(), *more]
         net = make_network(inputs, width, self.hidden_sizes, channels=self.channels, **options)
-        return _Standardized(seen, net) if self.normalize_observations else net
+        return Standardized(seen, net, rescale=self.rescale) if self.normalize_observations else net
 
     def make_optimizer(self, loss: LossModule) -> torch.optim.Adam:
         """Adam, on all that the loss trains."""
@@ -117,8 +161,9 @@ class OfflineValueConfig(OfflineConfig):
     """Normalise the critics' hidden layers, which bounds their values far from the data."""
     reward_shift: float = 0.0
     """Added to stored rewards before they are scaled. It changes a task that can terminate."""
-    reward_scale: float | None = 1.0
-    """A factor on stored rewards. None makes the best and worst episodes 1000 apart."""
+    reward_scale: float | Literal["auto"] | None = "auto"
+    """A factor on stored rewards. With auto their root mean square is 1, and with None the best
+    and worst episodes are 1000 apart."""
 
     def share_of_updates(self, warmup: float) -> int:
         """The length of a first phase that takes this share of the run."""
@@ -152,8 +197,8 @@ def learn_from_dataset(run: Run, loss: LossModule, policy: nn.Module) -> dict[st
     """Minimise `loss` on the run's dataset, and return the run's summary.
 
     The run's settings are an `OfflineConfig`, and an `OfflineValueConfig` if the loss has targets.
-    `policy` is what acts, and is evaluated and saved. Networks from `config.make_network` get the
-    dataset's statistics here.
+    `policy` is what acts: `config.acting(policy)` is evaluated and saved. Networks from
+    `config.make_network` get the dataset's statistics here.
     """
     config = run.config
     needed = OfflineValueConfig if loss.target_pairs() else OfflineConfig
@@ -161,63 +206,43 @@ def learn_from_dataset(run: Run, loss: LossModule, policy: nn.Module) -> dict[st
         raise TypeError(f"The run needs an {needed.__name__}, but has a {type(config).__name__}.")
     if not config.dataset:
         raise ValueError(f"{config.algorithm} learns from a dataset. Name one with --dataset PATH.")
-    stored = load_dataset(config.dataset)
-    data = Transitions(stored, *config._specs, config.env, config.clip_actions)
+    data = config.read_dataset(load_dataset(config.dataset))
     parts, returns = nn.ModuleList([loss, policy]), data.returns()
-    scalers = [module for module in parts.modules() if isinstance(module, _Standardize)]
+    for actor in (
+        part for part in policy.modules() if getattr(part, "action_keys", None) == [("action",)]
+    ):
+        if isinstance(actor.spec, Spec) and actor.spec != config.action_spec:
+            raise ValueError(
+                f"The policy's action is {actor.spec}, but it learns from {config.action_spec}. "
+                "Build it with config.action_spec."
+            )
+    scalers = [module for module in parts.modules() if isinstance(module, Standardize)]
     moments = {key: data.moments(key) for key in {scaler.key for scaler in scalers}}
     for scaler in scalers:
-        scaler.fit(*moments[scaler.key])
+        mean, std = moments[scaler.key]
+        scaler.fit(mean, std if config.rescale else std + _STD_FLOOR)
 
     parts.to(config.device)
     updater, shift, scale = None, 0.0, 1.0
     if isinstance(config, OfflineValueConfig):
-        spread = float(returns.max() - returns.min())
-        scale = config.reward_scale or (1000 / spread if spread else 1.0)
-        shift = config.reward_shift
+        shift, spread = config.reward_shift, float(returns.max() - returns.min())
+        if config.reward_scale == "auto" or (
+            config.reward_scale is None and config.rescale and not spread
+        ):
+            mean, std = data.moments(("next", "reward"))
+            scale = 1 / (float(std.hypot(mean + shift)) or 1.0)
+        else:
+            scale = config.reward_scale or (1000 / spread if spread else 1.0)
         updater = SoftUpdate(loss, tau=config.tau) if loss.target_pairs() else None
     adam = config.make_optimizer(loss)
     rates = [group["lr"] for group in adam.param_groups]
     learner = Learner(loss, adam, target_updater=updater, compile=config.compile)
 
     batches = data.batches(config.batch_size, config.device, shift, scale)
-    for _ in run.updates(config.updates, learner, policy):
+    run.note_longest(data.longest())
+    for _ in run.updates(config.updates, learner, config.acting(policy)):
         if config.anneal_lr:
             for group, rate in zip(adam.param_groups, rates, strict=True):
                 group["lr"] = rate * run.remaining
         run.log(learner.step(next(batches)))
     return run.finish(dataset_frames=len(data), dataset_return=returns.mean().item())
-
-
-class _Standardize(nn.Module):
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, key: Any, spec: Spec) -> None:
-        super().__init__()
-        self.key = key
-        self.register_buffer("mean", torch.zeros(spec.shape, dtype=spec.dtype))
-        self.register_buffer("std", torch.ones(spec.shape, dtype=spec.dtype))
-
-    def fit(self, mean: Tensor, std: Tensor) -> None:
-        self.mean.copy_(mean)
-        self.std.copy_(std + _STD_FLOOR)
-
-    def forward(self, value: Tensor) -> Tensor:
-        return (value - self.mean) / self.std
-
-
-class _Standardized(nn.Module):
-    """Standardises the real-valued observations, which are the first inputs of `net`."""
-
-    def __init__(self, seen: Mapping[Any, Spec], net: nn.Module) -> None:
-        super().__init__()
-        self.net = net
-        self.scalers = nn.ModuleList(
-            _Standardize(key, spec) if spec.dtype.is_floating_point else nn.Identity()
-            for key, spec in seen.items()
-        )
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        seen = [scale(value) for scale, value in zip(self.scalers, inputs, strict=False)]
-        return self.net(*seen, *inputs[len(seen) :])

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from rlkit.envs import ClipAction, EnvBase, Transform, VecNorm
+from rlkit.envs import ClipAction, EnvBase, Transform
+from rlkit.envs.transforms.unit_actions import numeric
 from rlkit.modules import StochasticActor, ValueOperator
 from rlkit.recipes.networks import policy_width
-from rlkit.recipes.online import OnlineConfig, observed
+from rlkit.recipes.observations import is_quantity, observed, running_norm
+from rlkit.recipes.online import OnlineConfig
 from rlkit.specs import Spec
 
 
@@ -44,10 +46,10 @@ class OnPolicyConfig(OnlineConfig):
         return {name: getattr(self, name) for name in names}
 
     def make_transforms(self, env: EnvBase) -> list[Transform]:
-        floats = [key for key, spec in observed(env).items() if spec.dtype.is_floating_point]
-        floats = [key for key in floats if key != ("action_mask",)]
-        normalized = [*floats * self.normalize_observations, *["reward"] * self.normalize_rewards]
-        norm = [VecNorm(normalized, gamma=self.gamma)] if normalized else []
+        seen = observed(env).items() if self.normalize_observations else ()
+        keys = [key for key, spec in seen if is_quantity(key, spec, whole_numbers=self.rescale)]
+        keys += ["reward"] * self.normalize_rewards
+        norm = [running_norm(keys, self.gamma, rescale=self.rescale)] if keys else []
         return [ClipAction(), *super().make_transforms(env), *norm]
 
     def make_actor(self, env: EnvBase, inputs: Mapping[Any, Spec]) -> StochasticActor:
@@ -55,7 +57,7 @@ class OnPolicyConfig(OnlineConfig):
         width = policy_width(env.action_spec, log_std=False)
         net = self.make_network(inputs, width, orthogonal_gain=0.01)
         gaussian: dict[str, Any] = {}
-        if any(spec.dtype.is_floating_point for spec in env.specs.action.leaves().values()):
+        if numeric(env.specs.action.leaves()):
             gaussian = {"distribution": "normal", "log_std_init": self.log_std_init}
         return StochasticActor(net, env.action_spec, in_keys=list(inputs), **gaussian)
 

@@ -1,29 +1,29 @@
 """The settings that the single-agent online recipes share, and the parts that they describe."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rlkit._extras import installed, require
 from rlkit.collectors import Collector
-from rlkit.envs import (
-    ActionMask,
-    EnvBase,
-    MapTransform,
-    RewardClipping,
-    RewardSum,
-    Transform,
-    TransformedEnv,
-)
+from rlkit.envs import EnvBase, RewardClipping, RewardSum, Transform, TransformedEnv
+from rlkit.envs.names import name_of
 from rlkit.recipes.networks import make_network
-from rlkit.specs import Categorical, Spec
+from rlkit.recipes.observations import (
+    Observe,
+    action_transforms,
+    image_transforms,
+    mask_transforms,
+    observed,
+    stack_transforms,
+)
+from rlkit.specs import Spec
 from rlkit.training import DataParallelLearner, Learner, RunConfig, world_size
 
-_SUMS = ("episode_reward", "episode_cost")
 _ATARI: dict[str, Any] = {
     "frames": 10_000_000, "num_envs": 8, "hidden_sizes": (512,), "activation": "relu",
     "clip_rewards": True, "episodic_life": True,
@@ -73,9 +73,9 @@ class OnlineConfig(RunConfig):
             raise ValueError("hidden_sizes is empty. List the width of at least one layer.")
 
     @classmethod
-    def tuned(cls, env: str, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
+    def tuned(cls, env: Any, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
         """The settings that `table` has under the env's name, or under "Atari", with `changes`."""
-        if _is_atari(env):
+        if _is_atari(name_of(env)):
             name = env.rpartition("-v")[0]
             table = {name: {**_ATARI, **table.get("Atari", {}), **table.get(name, {})}}
         return super().tuned(env, table, **changes)
@@ -105,14 +105,15 @@ class OnlineConfig(RunConfig):
 
     def make_transforms(self, env: EnvBase) -> list[Transform]:
         """The transforms for a raw env. `RewardSum` comes first, to report true returns."""
-        transforms: list[Transform] = [RewardSum()]
-        if ("action_mask",) in observed(env) and isinstance(env.action_spec, Categorical):
-            transforms.append(ActionMask())  # So that random actions are legal too.
+        transforms, seen = [RewardSum(), *mask_transforms(env)], observed(env)
         if self.observe:
-            transforms.append(_Observe(self.observe))
+            transforms.append(Observe(self.observe))
         if self.clip_rewards:
             transforms.append(RewardClipping(-1, 1))
-        return transforms
+        if self.rescale:
+            transforms += action_transforms(env) + (images := image_transforms(seen))
+            seen |= {each.key: each.map_spec(seen[each.key]) for each in images}
+        return transforms + stack_transforms(seen, self.frame_stack)
 
     def make_network(self, inputs: Mapping[Any, Spec], width: int, **options: Any) -> nn.Module:
         """A network from the entries in `inputs` to `width` numbers."""
@@ -145,28 +146,10 @@ class OnlineConfig(RunConfig):
             adam.param_groups[0]["lr"] = self.lr * remaining
 
 
-def observed(env: EnvBase) -> dict[Any, Spec]:
-    """The keys and specs that a policy may read: the observations, less what `RewardSum` adds."""
-    leaves = env.observation_spec.leaves()
-    return {key: spec for key, spec in leaves.items() if key[-1] not in _SUMS}
-
-
 def _is_atari(env: str) -> bool:
-    if not env.endswith("-v5") or not installed("envpool"):
+    import gymnasium
+
+    if not env.endswith("-v5") or env in gymnasium.registry or not installed("envpool"):
         return False
     envpool: Any = require("envpool", "Atari", "envpool")
     return env in envpool.list_all_envs() and "Atari" in type(envpool.make_spec(env)).__name__
-
-
-class _Observe(MapTransform):
-    def __init__(self, indices: Sequence[int]) -> None:
-        super().__init__()
-        self.indices = tuple(indices)
-
-    def map_spec(self, spec: Spec) -> Spec:
-        if len(spec.shape) != 1 or max(self.indices) >= spec.shape[0]:
-            raise ValueError(f"observe={self.indices} must list elements of a vector, from 0.")
-        return super().map_spec(spec)
-
-    def map(self, value: Tensor) -> Tensor:
-        return torch.stack([value[..., index] for index in self.indices], -1)

@@ -75,7 +75,7 @@ _TUNED: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, _TUNED, **changes)
 

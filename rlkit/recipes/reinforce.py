@@ -25,7 +25,7 @@ class Config(OnPolicyConfig):
 _TUNED: dict[str, dict[str, Any]] = {"CartPole": {"frames": 500_000, "lr": 5e-3}}
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, _TUNED, **changes)
 

@@ -7,7 +7,7 @@ from typing import Any
 from rlkit.collectors import Collector
 from rlkit.modules import StochasticActor
 from rlkit.objectives import DiscreteSACLoss, SACLoss
-from rlkit.recipes import OffPolicyConfig, learn_from_replay, observed, policy_width
+from rlkit.recipes import OffPolicyConfig, learn_from_replay, observed
 from rlkit.specs import Categorical
 from rlkit.training import Run
 
@@ -48,12 +48,12 @@ _TUNED: dict[str, dict[str, Any]] = {
     },
     "Atari": {
         "init_random_frames": 20_000, "batch_size": 64, "updates_per_frame": 0.25,
-        "save_buffer": False,
+        "save_buffer": False, "normalize_rewards": False,
     },
 }  # fmt: skip
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, _TUNED, **changes)
 
@@ -69,7 +69,7 @@ def make_collector(config: Config) -> Collector:
             f"The entropy of {spec.n} choices lies from 0 to {math.log(spec.n):.3f}, so "
             f"target_entropy={wanted} can never be met. Leave it out for half of that."
         )
-    net = config.make_network(inputs, policy_width(spec))
+    net = config.make_action_network(env, log_std=True)
     return config.make_collector(env, StochasticActor(net, spec, in_keys=list(inputs)))
 
 

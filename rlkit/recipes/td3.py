@@ -25,7 +25,7 @@ class Config(ddpg.Config):
     """Updates of the critics for each one of the actor and the targets."""
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, {}, **changes)
 

@@ -32,7 +32,7 @@ class Config(OfflineValueConfig):
 _TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"alpha": 60.0, "min_q_scale": 20.0}}
 
 
-def defaults(env: str, **changes: Any) -> Config:
+def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
     return Config.tuned(env, _TUNED, **changes)
 

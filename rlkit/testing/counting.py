@@ -36,6 +36,7 @@ class CountingEnv(EnvBase):
     ([0.0, 1.0, 0.0, 1.0], [1.0, 2.0, 1.0, 2.0])
     """
 
+    native = True
     count: Tensor
     limit: Tensor
 
@@ -103,6 +104,8 @@ class CountingEnv(EnvBase):
 
 class CountingGymEnv(gymnasium.Env[Any, Any]):
     """The flat `CountingEnv` as a Gymnasium env. A step's `info` holds its `"action"`."""
+
+    replay_safe = True
 
     def __init__(
         self, length: Length = 3, *, start: int = 0, truncate: bool = False, echo: bool = False

@@ -1,15 +1,19 @@
 """The settings that every run has."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal, Self, get_args, get_origin
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal, Self, cast, get_args, get_origin
 
+import numpy as np
 import torch
 
-from rlkit.envs import EnvBase, VelocityCost, make_env
+from rlkit.envs import EnvBase, EnvSpecs, VelocityCost, make_env
+from rlkit.envs.description import DescribedEnv
 from rlkit.envs.make import Backend
+from rlkit.envs.names import name_of
 from rlkit.envs.seeds import stream_seed
 from rlkit.training.distributed import rank
 
@@ -27,7 +31,7 @@ class RunConfig:
     signed: ClassVar[tuple[str, ...]] = ()
     may_change: ClassVar[tuple[str, ...]] = (
         "out", "compile", "device", "threads", "progress", "checkpoint_seconds", "loggers",
-        "profile",
+        "profile", "num_workers",
     )  # fmt: skip
     """The settings that a resumed run need not keep."""
     may_grow: ClassVar[tuple[str, ...]] = ("frames", "updates")
@@ -38,7 +42,23 @@ class RunConfig:
     """Settings by the env's name that suit a whole family of algorithms."""
 
     env: str
-    """The env's id."""
+    """An id, module:Id-v0, or module:Name of a class or function that makes the env."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the env's constructor, as in '{"size": 3}'."""
+    wrappers: tuple[str, ...] = ()
+    """module:Name of classes or functions that wrap the env, the first innermost."""
+    max_episode_steps: int | None = None
+    """A time limit, in place of any that the env was registered with."""
+    num_workers: int | None = None
+    """Step the envs in this many processes."""
+    frame_stack: int = 1
+    """Let the policy see this many of the latest observations."""
+    info_metrics: tuple[str, ...] = ()
+    """Numbers in the env's info to log."""
+    masks: bool = True
+    """Look for an action mask in info and in a method action_masks()."""
+    rescale: bool = True
+    """Let networks see actions from -1 to 1, and whole numbers and any image as they see others."""
     seed: int = 0
     """Seeds the weights, the envs and the sampling."""
     out: str | None = None
@@ -72,16 +92,29 @@ class RunConfig:
     profile: bool = False
     """Say where the time of the training loop goes."""
 
+    # These are no settings.
+    stand_in = cast(EnvSpecs | None, None)
+    """Specs to build a policy from, with no env."""
+    raw_specs = cast(EnvSpecs | None, None)
+    """Those of the first env that `make_env` has made."""
+    _chosen = cast(Any, None)  # From `tuned`: its presets, and the names that its caller gave.
+
     def __init_subclass__(cls) -> None:
         if "algorithm" in vars(cls):  # Its loop may keep state that the ranks do not share.
             cls.data_parallel = vars(cls).get("data_parallel", False)
 
     def __post_init__(self) -> None:
+        wrappers: Any = self.wrappers
+        wrappers = [wrappers] if isinstance(wrappers, str) or callable(wrappers) else wrappers
+        self.env, self.wrappers = name_of(self.env), tuple(map(name_of, wrappers))
+        metrics = self.info_metrics
+        self.info_metrics = (metrics,) if isinstance(metrics, str) else tuple(metrics)
+        self.env_kwargs = _as_stored(self.env_kwargs)
         if self.cost_key is not None and self.speed_limit is not None:
             raise ValueError("cost_key and speed_limit both give the cost. Set one to None.")
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            _check_choice(name, value, field.type)
+        for each in fields(self):
+            name, value = each.name, getattr(self, each.name)
+            _check_choice(name, value, each.type)
             for number in value if isinstance(value, tuple) else [value]:
                 if isinstance(number, bool) or not isinstance(number, int | float):
                     continue
@@ -99,10 +132,24 @@ class RunConfig:
             raise ValueError(f"The device {self.device!r} cannot be used: {cause}") from error
 
     @classmethod
-    def tuned(cls, env: str, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
+    def tuned(cls, env: Any, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
         """The settings that `table` has under the env's name, with `changes`."""
-        name = re.sub(r"[-_]v\d+$", "", env)
-        return cls(env=env, **{**cls.presets.get(name, {}), **table.get(name, {}), **changes})
+        name = re.sub(r"[-_]v\d+$", "", _without_module(name_of(env)))
+        presets = {**cls.presets.get(name, {}), **table.get(name, {})}
+        config = cls(env=env, **presets | changes)
+        config._chosen = presets, set(changes)
+        return config
+
+    def untouched(self) -> list[str]:
+        """The settings that are at their default for this env, without having been asked for."""
+        presets, asked = self._chosen or ({}, ())
+        defaults = {each.name: each.default for each in fields(self)} | presets
+        return [n for n, value in defaults.items() if n not in asked and getattr(self, n) == value]
+
+    @property
+    def workers(self) -> int | None:
+        """The processes among which `make_env` shares its envs."""
+        return self.num_workers
 
     @property
     def eval_seed(self) -> int:
@@ -119,13 +166,62 @@ class RunConfig:
 
     def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
         """The task with raw observations. The first call settles which backend `"auto"` is."""
+        if self.stand_in is not None:
+            return DescribedEnv(self.stand_in, num_envs, self.device)
+        if self.max_episode_steps is not None:
+            options["max_episode_steps"] = self.max_episode_steps
         if self.speed_limit is not None:
             options["cost"] = VelocityCost(self.speed_limit)
         elif self.cost_key is not None:
             options["cost"] = self.cost_key
-        env = make_env(self.env, num_envs, self.backend, device=self.device, **options)
+        env = make_env(
+            self.env,
+            num_envs,
+            self.backend,
+            device=self.device,
+            env_kwargs=self.env_kwargs,
+            wrappers=self.wrappers,
+            num_workers=self.workers if num_envs > 1 else None,
+            **{"masks": self.masks, "info_metrics": self.info_metrics} | options,
+        )
         self.backend = env.backend  # type: ignore[assignment]
+        self.raw_specs = self.raw_specs or env.specs
         return env
+
+
+def _without_module(env: str) -> str:
+    """The bare id, if `module:Id` is one of Gymnasium's own tasks."""
+    import gymnasium
+
+    bare = env.rpartition(":")[2]
+    entry_point = getattr(gymnasium.registry.get(bare), "entry_point", "")
+    return bare if str(entry_point).startswith("gymnasium.envs.") else env
+
+
+def _as_stored(kwargs: Any) -> dict[str, Any]:
+    """The keywords as config.json gives them back, so that every later env is made alike."""
+    try:
+        stored = json.loads(json.dumps(dict(kwargs), default=_refuse, allow_nan=True))
+        if _keys(stored) != _keys(kwargs):
+            raise TypeError("the keys of a dict in it are not strings")
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"env_kwargs must be a dict that JSON can hold, but {error}. Pass anything else "
+            "inside a function of your own that makes the env."
+        ) from None
+    return dict(stored)
+
+
+def _refuse(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _keys(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _keys(item) for key, item in value.items()}
+    return list(map(_keys, value)) if isinstance(value, list | tuple) else None
 
 
 def _check_choice(name: str, value: Any, hint: Any) -> None:

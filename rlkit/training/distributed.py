@@ -12,6 +12,8 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch import distributed as dist
 
+from rlkit._tensordicts import own_key
+
 _POOLED = 32  # Minibatches whose statistics travel in one message.
 
 
@@ -115,9 +117,10 @@ def pool_advantages(loss: Any, minibatches: Iterable[TensorDict]) -> Iterator[Te
     if world_size() == 1 or not loss.normalize_advantage:
         yield from remaining
         return
-    key, loss.normalize_advantage = loss.key("advantage"), False
+    loss.normalize_advantage = False
     try:
         while chunk := list(islice(remaining, _POOLED)):
+            key = own_key(chunk[0], loss.key("advantage"))
             advantages = [minibatch.get(key) for minibatch in chunk]
             for minibatch, scaled in zip(chunk, _standardise(advantages), strict=True):
                 yield minibatch.set(key, scaled)

@@ -21,6 +21,8 @@ from torch.export import Dim, ExportedProgram
 from rlkit._extras import require
 from rlkit.envs import EnvBase
 from rlkit.envs.base import check_is_env
+from rlkit.envs.description import DescribedEnv
+from rlkit.envs.predictor import Predictor
 from rlkit.envs.runner import Policy, check_is_policy
 from rlkit.envs.transforms.inference import InferencePolicy
 from rlkit.training.export_module import FlatPolicy, Named, Port
@@ -38,10 +40,11 @@ def export_policy(
 ) -> dict[str, Any]:
     """Write a policy to a `.pt2` (`torch.export`) or `.onnx` file, and return its description.
 
-    The file takes raw observations in any batch size, and gives the env's actions as `evaluate`
-    would. `policy` is `collector.inference_policy()`, or else any policy with the `env` that it
-    acts in, whose transforms go into the file too. The file is run against the policy before it
-    gets its name. The description, which it also holds, lists its `inputs` and `outputs`.
+    The file takes the env's own observations in any batch size, and gives its own actions as
+    `evaluate` would. `policy` is from `load_policy` or `collector.inference_policy()`, or else any
+    policy with the `env` that it acts in, whose transforms go into the file too. The file is run
+    against the policy before it gets its name. The description, which it also holds, lists its
+    `inputs` and `outputs`.
 
     >>> import tempfile
     >>> from rlkit.envs import GymEnv
@@ -92,6 +95,10 @@ def _frozen(policy: Policy, env: EnvBase | None) -> InferencePolicy:
     check_is_policy(policy)
     if isinstance(policy, InferencePolicy):
         return copy.deepcopy(policy).cpu()
+    if env is None and isinstance(
+        predictor := getattr(getattr(policy, "predict", None), "__self__", None), Predictor
+    ):
+        env = DescribedEnv(predictor.specs, 1, "cpu")  # It is from `load_policy`.
     if env is None or policy is None:
         raise TypeError(
             "export_policy needs the specs and transforms of an env. Pass "
@@ -102,13 +109,10 @@ def _frozen(policy: Policy, env: EnvBase | None) -> InferencePolicy:
 
 
 def _describe(flat: FlatPolicy) -> dict[str, Any]:
-    specs = {**flat.specs._observed, **flat.specs._actions}
-
     def entry(port: Port) -> dict[str, Any]:
         fields = {"name": port.name, "key": list(port.key), "role": port.role}
         layout = {"shape": list(port.shape), "dtype": str(port.dtype).removeprefix("torch.")}
-        start = torch.as_tensor(getattr(specs.get(port.key), "start", 0))
-        return fields | layout | ({"start": start.tolist()} if start.any() else {})
+        return fields | layout
 
     ports = {"inputs": list(map(entry, flat.inputs)), "outputs": list(map(entry, flat.outputs))}
     return {"format": FORMAT, "version": VERSION, **ports}

@@ -54,11 +54,15 @@ class FlatPolicy(nn.Module):
             *(
                 Port(k, "observation", (*s.shape,), s.dtype)
                 for k, s in self.specs._observed.items()
+                if k not in self.specs.reported
             ),
             Port(IS_INIT, "is_init", (1,), torch.bool),
         ]
-        given = self.example(2)
-        first = policy(build({p.key: given[p.name] for p in self.inputs}, _size(2), self.groups))
+        self.starts: Leaves = {}  # The numbers by which the env knows index 0.
+        for key, spec in {**self.specs._observed, **self.specs._actions}.items():
+            if (start := torch.as_tensor(getattr(spec, "start", 0))).any():
+                self.starts[key] = start
+        first = policy(build(self._indexed(self.example(2)), _size(2), self.groups))
         self.groups |= {k[1:] if k[0] == "next" else k: v for k, v in groups_of(first).items()}
         written = flatten(first)
 
@@ -86,20 +90,31 @@ class FlatPolicy(nn.Module):
                 value = spec.rand((batch,), generator=self.generator)
                 if port.dtype.is_floating_point:  # Bounds may be as wide as the dtype.
                     value = spec.project(torch.randn(value.shape, generator=self.generator))
-                if port.key in self.specs.action_masks.values():
-                    value[..., 0] += ~value.any(-1)
-                given[port.name] = value.to(port.dtype)
+                if port.key in self.specs._choices:
+                    choices, size = self.specs._choices[port.key], _size(batch)
+                    value = (value > 0).contiguous()
+                    for part in choices.split(value, size):
+                        part[..., 0] |= ~part.any(-1)
+                given[port.name] = (value + self.starts.get(port.key, 0)).to(port.dtype)
         return given | {"is_init": torch.ones(batch, 1, dtype=torch.bool)}
+
+    def _indexed(self, given: Named) -> Leaves:
+        """The inputs by key, with discrete values counted from 0."""
+        leaves = {port.key: given[port.name] for port in self.inputs}
+        return leaves | {k: leaves[k] - start for k, start in self.starts.items() if k in leaves}
 
     def forward(self, **given: Tensor) -> Named:
         batch = next(iter(given.values())).shape[0]
         leaves: Leaves = {port.key: port.zeros(batch) for port in self.unread}
-        leaves |= {port.key: given[port.name] for port in self.inputs}
+        leaves |= self._indexed(given)
         for key, role, *_ in self.inputs:
             if role == "state":  # As a collector does at the start of an episode.
                 starts = align(leaves[IS_INIT].squeeze(-1), leaves[key])
                 leaves[key] = _unless(starts, leaves[key])
         written = flatten(self.policy(build(leaves, _size(batch), self.groups)))
+        written |= {
+            k: written[k] + self.starts[k] for k in self.starts.keys() & self.specs._actions
+        }
         return {port.name: written[port.key].clone() for port in self.outputs}
 
     def prune(self) -> None:

@@ -7,14 +7,11 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
-import torch
-from tensordict import TensorDictBase
-
-from rlkit._tensordicts import flatten
 from rlkit.training.distributed import gather_json
 from rlkit.training.loggers import Metrics, scalars
+from rlkit.training.tallies import Tallies
 
-_KEPT = ("done", "logged", "saves", "rows", "returns", "recent", "dropped", "compiled")
+_KEPT = ("done", "logged", "saves", "rows", "recent", "dropped", "compiled")
 _RECENT = 20  # Episodes in the return that the progress bar shows.
 
 
@@ -25,7 +22,7 @@ class History:
         done: The frames of all ranks, or the updates, so far.
         logged: What `done` was at the last row.
         saves: How many checkpoints have been written.
-        returns: Those of the episodes that this rank has finished since the last row.
+        tallies: What this rank has seen of its episodes.
         recent: The latest returns that have been in a row.
         dropped: The names of the parts that the checkpoint leaves out.
         compiled: Whether the last process that did any training ran compiled.
@@ -35,7 +32,7 @@ class History:
         self.unit = unit
         self.done = self.logged = self.saves = 0
         self.rows: list[dict[str, float]] = []
-        self.returns: list[float] = []
+        self.tallies = Tallies()
         self.recent: list[float] = []
         self.dropped: list[str] = []
         self.compiled = True
@@ -61,31 +58,29 @@ class History:
         yield
         self._origin += time.perf_counter() - began
 
-    def note_episodes(self, batch: TensorDictBase) -> None:
-        """Take the returns that `RewardSum` wrote for the episodes that ended in `batch`."""
-        done = batch.get(("next", "done")).squeeze(-1)
-        if done.any():
-            leaves = flatten(batch["next"]).items()
-            sums = [v[done].flatten(1).mean(1) for p, v in leaves if p[-1] == "episode_reward"]
-            self.returns += torch.stack(sums).sum(0).tolist() if sums else []
-
     def add_row(self, **found: float) -> dict[str, float]:
         """Make a row of the episodes of all ranks, and the means of their latest scalars."""
-        ranks = gather_json([self.returns, scalars(self.outputs), scalars(self.extra)])
+        ranks = gather_json([self.tallies.take(), scalars(self.outputs), scalars(self.extra)])
         row = {self.unit: self.done, **found, "train_seconds": round(self.train_seconds, 3)}
-        if returns := [value for each in ranks for value in each[0]]:
+        if returns := [value for each in ranks for value in each[0]["returns"]]:
             row |= {"train_return": fmean(returns), "episodes": len(returns)}
+        for name in ranks[0][0]["sums"]:
+            total, count = map(
+                sum, zip(*(each[0]["sums"].get(name, (0, 0)) for each in ranks), strict=True)
+            )
+            row |= {name: total / count} if count else {}
         outputs, extra = (_means([each[index] for each in ranks]) for index in (1, 2))
         row |= {name: float(f"{value:.7g}") for name, value in outputs.items()} | extra
         row[self.unit] = self.done
         self.rows.append(row)
-        self.logged, self.returns, self.recent = self.done, [], (self.recent + returns)[-_RECENT:]
+        self.logged, self.recent = self.done, (self.recent + returns)[-_RECENT:]
         return row
 
     def state_dict(self) -> dict[str, Any]:
         """All of it, as JSON values."""
         return {
             **{name: copy.copy(getattr(self, name)) for name in _KEPT},
+            **self.tallies.state_dict(),
             "outputs": scalars(self.outputs),
             "extra": scalars(self.extra),
             "train_seconds": self.train_seconds,
@@ -96,6 +91,7 @@ class History:
         """The inverse of `state_dict`. The clock runs on from where it stood."""
         for name in (*_KEPT, "outputs", "extra"):
             setattr(self, name, state[name])
+        self.tallies.load_state_dict(state)
         self._compiled_before = state["compile_seconds"] - self._compiling()
         self._origin += self.train_seconds - state["train_seconds"]
 

@@ -1,6 +1,7 @@
 """The bookkeeping around a training loop."""
 
 import os
+import re
 import shlex
 import sys
 import time
@@ -19,6 +20,7 @@ from tqdm import tqdm
 from rlkit._extras import installed, missing
 from rlkit._moments import MomentSync
 from rlkit._numbers import whole
+from rlkit._workers.serve import seed_simulators
 from rlkit.training import distributed as ranks
 from rlkit.training.config import RunConfig
 from rlkit.training.curves import plot_curve
@@ -57,13 +59,13 @@ class Run:
             if not installed(logger):
                 raise missing(f"--loggers {logger}", logger, logger)
         self.config = config
-        name = f"{config.algorithm}-{config.env}-{config.seed}".replace("/", "-").replace(":", "-")
+        name = re.sub(r"[^\w.]+", "-", f"{config.algorithm}-{config.env}-{config.seed}")
         self.folder = Path(config.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
         self._loggers, self._interrupts = list(loggers), Interrupts()
         self._stack: ExitStack | None = None
         self._parts: dict[str, Any] = {}
         self._history = History("frames", float)
-        self._remaining = 1.0
+        self._remaining, self._longest = 1.0, 0
         self._profile: Profile | None = None
 
     def __enter__(self) -> Self:
@@ -73,11 +75,12 @@ class Run:
             self.folder = Path(ranks.gather_json(str(self.folder))[0])
             self._files = RunFolder(self.folder, config)
             self._found = ranks.together(self._files.inspect, first_only=True)
-            if config.backend == "auto":
-                config.backend = self._found["backend"]
+            for name, value in self._found["settings"].items():
+                setattr(config, name, tuple(value) if isinstance(value, list) else value)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(config.threads)
             torch.manual_seed(config.rank_seed)
+            seed_simulators(config.rank_seed)
             self._stack = stack.pop_all()
         return self
 
@@ -109,7 +112,7 @@ class Run:
         with self._bar(total, "frame") as bar:
             for batch in collector:
                 before, history.done = history.done, collector.frames * size
-                history.note_episodes(batch)
+                history.tallies.note(batch, collector.env.specs)
                 yield batch
                 self._remaining = 1 - history.done / total
                 found = self._small_evaluation(before, total)
@@ -143,6 +146,10 @@ class Run:
     def log(self, outputs: Metrics, **extra: float) -> None:
         """Have the scalars of an update, and any `extra` ones, in the next row of the logs."""
         self._history.outputs, self._history.extra = outputs, extra
+
+    def note_longest(self, steps: int) -> None:
+        """Say that an episode of this many steps has ended, so that evaluation waits for such."""
+        self._longest = max(self._longest, steps)
 
     def drop(self, *names: str) -> None:
         """Leave these of the `others` out of the checkpoint. Call it once the loop has ended."""
@@ -179,7 +186,8 @@ class Run:
 
     def _conclude(self, policy: nn.Module, facts: dict[str, Any]) -> dict[str, Any]:
         config = self.config
-        result = play(config, policy, config.eval_episodes, config.eval_seed)
+        longest = self._history.tallies.longest
+        result = play(config, policy, config.eval_episodes, config.eval_seed, longest)
         spread = result["return"].std(correction=0).item()
         summary = means(result) | {
             "eval_return_std": spread,
@@ -203,7 +211,10 @@ class Run:
         episodes = min(config.curve_episodes, config.eval_episodes)
         with history.paused():
             policy = self._with_policy()["policy"]
-            return means(play(config, policy, episodes, config.eval_seed + 1))
+            found = means(
+                play(config, policy, episodes, config.eval_seed + 1, history.tallies.longest)
+            )
+        return {name: value for name, value in found.items() if value or name != "eval_cut"}
 
     def _entered(self) -> ExitStack:
         if self._stack is None or self._parts:
@@ -229,6 +240,7 @@ class Run:
             self._found = ranks.together(claim, first_only=True)
         if self._found["checkpoint"]:
             self._files.load(history, self._with_policy())
+        history.tallies.longest = max(history.tallies.longest, self._longest)
         if self._found["longer"] and history.dropped:
             raise ValueError(
                 f"The run in {self.folder} cannot be made longer: it ended without saving "
@@ -333,6 +345,7 @@ class Run:
     def _stop(self, number: int) -> None:
         config, history = self.config, self._history
         command = ["rlkit", "train", config.algorithm, config.env, "--out", str(self.folder)]
+        command += ["--wrappers", *config.wrappers] if config.wrappers else []
         how = " under the same torchrun command" * (ranks.world_size() > 1)
         self._say(
             f"saved after {history.done:,} {history.unit}. To continue, run this{how} (from "

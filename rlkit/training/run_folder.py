@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -12,6 +12,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlkit import __version__
+from rlkit.envs import EnvSpecs
+from rlkit.envs.description import describe, specs_from
+from rlkit.envs.names import stored_in
 from rlkit.training.checkpoint import load, save
 from rlkit.training.checkpoint_folder import MANIFEST
 from rlkit.training.config import RunConfig
@@ -21,6 +24,13 @@ from rlkit.training.history import History
 
 FORMAT_VERSION = 1
 _LOCK = "run.lock"
+_SPECS = "env.json"
+# What a run behaves like if its config.json is from before a setting existed.
+_EARLIER: dict[str, Any] = {
+    "env_kwargs": {}, "wrappers": [], "max_episode_steps": None, "frame_stack": 1,
+    "info_metrics": [], "masks": False, "rescale": False, "normalize_observations": False,
+    "normalize_rewards": False,
+}  # fmt: skip
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -37,18 +47,62 @@ def _read_config(folder: Path) -> dict[str, Any]:
             f"{path} has format version {version}, but this rlkit reads {FORMAT_VERSION}. "
             "Upgrade rlkit."
         )
+    if "rescale" not in content and _found_a_cost_unasked(folder, content):
+        content["cost_key"] = "cost"
     return content
+
+
+def _found_a_cost_unasked(folder: Path, content: dict[str, Any]) -> bool:
+    """Release 0.1 took the sixth value of a step for a cost without being told."""
+    if (
+        content.get("backend") != "gymnasium"
+        or content.get("cost_key")
+        or content.get("speed_limit")
+    ):
+        return False
+    files = folder / "checkpoint" / MANIFEST, folder / "summary.json"
+    text = b"".join(file.read_bytes() for file in files if file.is_file())
+    return b'"episode_cost"' in text or b'"eval_cost"' in text
+
+
+def earlier_defaults(saved: Collection[str], known: Collection[str]) -> dict[str, Any]:
+    """Of the `known` settings, those that were not `saved`, as they were before they existed."""
+    return {name: value for name, value in _EARLIER.items() if name in known and name not in saved}
 
 
 def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:
     """The algorithm and the settings of the run in `folder`."""
     content = _read_config(folder)
     algorithm = content.pop("algorithm")
-    return algorithm, {
+    settings = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in content.items()
         if name not in ("rlkit_version", "world_size")
     }
+    if "env" in settings:
+        settings["env"] = stored_in(folder, str(settings["env"]))
+    if "wrappers" in settings:
+        settings["wrappers"] = tuple(stored_in(folder, str(name)) for name in settings["wrappers"])
+    return algorithm, settings
+
+
+def read_specs(folder: Path) -> EnvSpecs | None:
+    """The specs of the run's raw env, if it has stored them."""
+    if not (path := folder / _SPECS).is_file():
+        return None
+    try:
+        return specs_from(json.loads(path.read_bytes()))
+    except (ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
+        raise ValueError(
+            f"{path} is damaged: {error!r}. Remove it, and the env is built to find its specs."
+        ) from error
+
+
+def read_longest(folder: Path) -> int:
+    """The steps of the longest episode that is known to have ended in the run."""
+    history = History("frames", float)
+    load(folder / "checkpoint", run=history)
+    return history.tallies.longest
 
 
 def read_ranks(folder: Path) -> int:
@@ -71,12 +125,12 @@ class RunFolder:
     def inspect(self) -> dict[str, Any]:
         """Raise unless the run may use the folder. Otherwise say what is there, changing nothing.
 
-        That is the `backend`, whether there is a `checkpoint`, whether the run is now `longer`,
-        and the `summary` if there is nothing left to do.
+        That is the `settings` to take from it, whether there is a `checkpoint`, whether the run is
+        now `longer`, and the `summary` if there is nothing left to do.
         """
         path, config = self.path, self._config
         found: dict[str, Any] = {
-            "backend": config.backend,
+            "settings": {},
             "checkpoint": False,
             "longer": False,
             "summary": None,
@@ -97,8 +151,14 @@ class RunFolder:
                 f"The run in {path} has {ranks} rank(s), each with its own envs, but this job has "
                 f"{world_size()}. Resume it with as many processes as it had."
             )
-        if config.backend == "auto":
-            given["backend"] = found["backend"] = saved.get("backend", "auto")
+        saved = earlier_defaults(saved, given) | saved
+        # A run keeps the defaults of its release, and the backend that "auto" was.
+        kept = [] if saved["rescale"] else config.untouched()
+        kept = [name for name in kept if name not in (*config.may_change, *config.may_grow)]
+        kept += ["backend"] * (config.backend == "auto")
+        saved |= {"backend": config.backend} if saved.get("backend") == "auto" else {}
+        found["settings"] = {name: saved[name] for name in kept if name in saved}
+        given |= found["settings"]
         changes = {
             n: (saved[n], value) for n, value in given.items() if saved.get(n, value) != value
         }
@@ -154,6 +214,8 @@ class RunFolder:
         header = {"format_version": FORMAT_VERSION, "rlkit_version": __version__}
         settings = {**header, "world_size": world_size(), **settings_of(self._config)}
         write_json(self.path / "config.json", settings)
+        if self._config.raw_specs is not None:
+            write_json(self.path / _SPECS, describe(self._config.raw_specs))
 
     def _own_checkpoint(self, number: int) -> Path:
         return self.path / (f"ranks/{rank()}-{number}" if rank() else "checkpoint")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from rlkit._keys import Path, show
+from rlkit._keys import Path, own_path, show
 from rlkit.data._audit.findings import Report
 from rlkit.data._audit.windows import Window, differ
 from rlkit.data._rows import DONE, EPISODE, FLAGS, IS_INIT, TRAJ_IDS, not_finite
@@ -93,7 +93,7 @@ class Flags:
             self.unstarted.append((window.stream, window.steps(end & ~starts) + 1))
             message = 'it is true, but the row before has no "done". Mark a cut as truncated.'
             add(IS_INIT, starts & ~end & strict, message, 1)
-        for path in (EPISODE, TRAJ_IDS):
+        for path in (own_path(window.arrays, EPISODE), TRAJ_IDS):
             if path in window.arrays:
                 changes = differ(window[path][:linked], window.after(path))
                 message = 'it changes, but the row before has no "done". Mark a cut as truncated.'

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._keys import Path
+from rlkit._keys import Path, own_path
 from rlkit.data._checks import as_array
 from rlkit.data._rows import DONE, EPISODE, FLAGS, IS_INIT, TERMINATED, TRAJ_IDS, TRUNCATED
 from rlkit.data._streams import Stream, flag
 
-_NOT_OBSERVED = (*FLAGS, "active", "is_init", "reward", "cost", "discount", "action")
+_NOT_OBSERVED = (*FLAGS, "active", "is_init", "reward", "cost", "action")
 
 
 @dataclass
@@ -75,7 +75,7 @@ def windows(streams: list[Stream]) -> Iterator[Window]:
                 end |= as_array(flag(leaves, path)) if path in leaves else False
             init |= as_array(flag(leaves, IS_INIT)) if IS_INIT in leaves else False
             cut[:-1] = init[1:] | (not stream.ordered)
-            for path in (EPISODE, TRAJ_IDS):
+            for path in (own_path(arrays, EPISODE), TRAJ_IDS):
                 if path in arrays:
                     cut[:-1] |= differ(arrays[path][:-1], arrays[path][1:])
             cut &= ~end

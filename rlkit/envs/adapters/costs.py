@@ -1,10 +1,8 @@
 """Where a simulator's cost comes from: a sixth value of its step, or its `info`."""
 
-import dis
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from rlkit.envs.layout import COST
 from rlkit.specs import Composite, Unbounded
 
 Cost = bool | str | Callable[[Mapping[str, Any]], Any] | None
+_SIXTH = "If a cost follows the reward, as in Safety-Gymnasium, pass cost=True, or --cost-key cost."
 
 
 @dataclass(frozen=True)
@@ -55,19 +54,34 @@ class Costs:
         """The reward spec."""
         return Composite(dict.fromkeys(["reward", "cost"][: 1 + bool(self)], Unbounded(1, dtype)))
 
+    def take(self, arrays: Arrays, step: Any) -> Any:
+        """Write the cost of a step, and return its five other values."""
+        if len(step) < 5:
+            raise self._miscounted(len(step))
+        observation, reward, *sixth, terminated, truncated, info = step
+        self.write(arrays, sixth, info)
+        return observation, reward, terminated, truncated, info
+
+    def _miscounted(self, count: int) -> ValueError:
+        return ValueError(
+            f"A step of {self.who} returned {count} values. Gymnasium's has five: observation, "
+            f"reward, terminated, truncated and info. {_SIXTH if count == 6 else ''}".strip()
+        )
+
+    def explain(self, error: Exception) -> None:
+        """Add the way out to what Gymnasium's wrappers raise for a step of six values."""
+        if any(
+            text in str(error) for text in ("(expected 5", "Actual number of elements returned: 6")
+        ):
+            error.add_note(_SIXTH)
+
     def write(self, arrays: Arrays, sixth: Sequence[Any], info: Any, rows: Any = None) -> None:
         """`sixth` is what the step returned between the reward and the flags."""
         if len(sixth) > 1 or (sixth and self.source is None):
-            raise ValueError(
-                f"A step of {self.who} returned {5 + len(sixth)} values. Gymnasium's has five. If "
-                "a cost follows the reward, as in Safety-Gymnasium, pass cost=True."
-            )
+            raise self._miscounted(5 + len(sixth))
         if self:
-            value = sixth[0] if sixth and self.source is True else self._from(info)
-            target = arrays[COST][..., 0]
-            value = np.asarray(value)
-            value = value.reshape(()) if not target.ndim and value.size == 1 else value
-            put(target, value, self.who, COST, rows)
+            value = sixth[0] if sixth and self.source in (True, "cost") else self._from(info)
+            put(arrays[COST][..., 0], value, self.who, COST, rows)
 
     def _from(self, info: Any) -> Any:
         source = self.source
@@ -78,18 +92,3 @@ class Costs:
                 f"The cost needs info[{error}], but a step of {self.who} has {list(info)}."
                 f"{suggest(str(error.args[0]), map(str, info))}"
             ) from error
-
-
-def returns_six(env: Any) -> bool:
-    """Whether the outermost `step` that builds its result builds one of six values.
-
-    This reads the code, because trying a step would move the caller's env.
-    """
-    while env is not None:
-        code = getattr(type(env).step, "__code__", None)
-        instructions = pairwise(dis.get_instructions(code)) if code else ()
-        for made, then in instructions:
-            if made.opname == "BUILD_TUPLE" and then.opname == "RETURN_VALUE":
-                return made.arg == 6
-        env = vars(env).get("env")
-    return False

@@ -3,6 +3,7 @@
 import os
 import secrets
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,25 +12,50 @@ import torch
 from rlkit._extras import require
 from rlkit._keys import suggest
 from rlkit._numbers import whole
-from rlkit.envs.adapters.codec import Codec, InfoKeys, Infos, observation_codec
+from rlkit.envs.adapters.codec import Codec, observation_codec
 from rlkit.envs.adapters.costs import Cost, Costs
-from rlkit.envs.adapters.gym import REWARD, unknown_id
+from rlkit.envs.adapters.gym_ids import unknown_id
+from rlkit.envs.adapters.gym_simulator import REWARD
+from rlkit.envs.adapters.infos import InfoKeys, Infos, Metrics
 from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, check_saved_from, refuse_ended
-from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs
+from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs, Foreign
 from rlkit.envs.seeds import later_seed, spawn_seeds
 from rlkit.envs.serial import check_count
 
 # Tasks whose steps take less time than waking a second thread does.
 _CHEAP = ("envpool.classic_control", "envpool.toy_text")
 
+# A pool that reaches its own time limit hides a termination on that step. These tasks use the
+# limit for nothing else, so their pool runs without one and the adapter ends their episodes.
+_ONLY_STOP = (
+    *_CHEAP,
+    "envpool.atari",
+    "envpool.box2d",
+    "envpool.mujoco.dmc",
+    "envpool.mujoco.gym",
+    "envpool.mujoco.metaworld",
+    "envpool.mujoco.robotics",
+)
+# These end by rules of their own, such as a `duration`, which a limit can only cut short. Telling
+# the pool of one would turn their truncations into terminations. All other tasks are told the
+# limit, because their rewards, observations or resets may depend on it.
+_OWN_END = ("envpool.gfootball", "envpool.highway", "envpool.jumanji")
+_NEVER = 2**31 - 1  # EnvPool's spelling of "no limit".
+
 
 class EnvPoolEnv(ArrayEnv):
     """A batch of `num_envs` EnvPool envs. Further keywords go to `envpool.make_gymnasium`.
 
-    Keys, `info_keys` and `cost` are as in `GymEnv`. With `episodic_life=True`, a lost life ends an
-    episode, and the reset that follows continues the game. EnvPool's seeds are fixed when a pool
-    is made, so `set_seed` makes a new pool at the next reset of all envs.
+    Keys, `info_keys`, `info_metrics` and `cost` are as in `GymEnv`. With `episodic_life=True`, a
+    lost life ends an episode, and the reset that follows continues the game. EnvPool's seeds are
+    fixed when a pool is made, so `set_seed` makes a new pool at the next reset of all envs.
+
+    `max_episode_steps` is as in `gymnasium.make`: None is the task's default and -1 is no limit.
+    It counts the steps of a whole game, not of a life. `time_limit` is the number of steps after
+    which an episode is sure to have ended, or None if none is known.
     """
+
+    time_limit: int | None
 
     def __init__(
         self,
@@ -38,13 +64,17 @@ class EnvPoolEnv(ArrayEnv):
         *,
         seed: int | None = None,
         info_keys: InfoKeys = (),
+        info_metrics: Iterable[str] = (),
         cost: Cost = None,
         float_dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
         **options: Any,
     ) -> None:
-        simulator = PoolSimulator(env_id, num_envs, info_keys, cost, float_dtype, options)
+        simulator = PoolSimulator(
+            env_id, num_envs, info_keys, info_metrics, cost, float_dtype, options
+        )
         super().__init__(simulator, device)
+        self.time_limit = simulator.time_limit
         if seed is not None:
             self.set_seed(seed)
 
@@ -67,6 +97,7 @@ class PoolSimulator(Simulator):
         env_id: str,
         num_envs: int,
         info_keys: InfoKeys,
+        info_metrics: Iterable[str],
         cost: Cost,
         float_dtype: torch.dtype,
         options: dict[str, Any],
@@ -82,26 +113,43 @@ class PoolSimulator(Simulator):
         self.pool: Any = None
         self.seeds: list[int] | None = spawn_seeds(secrets.randbits(63), num_envs)
         self.used_seeds, self.calls = self.seeds, 0
-        self.ended = np.zeros(num_envs, bool)
+        self.ended, self.truncated = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
 
         if odd := options.keys() - (known := pool_options(env_id)):
             name = odd.pop()
             raise TypeError(f"EnvPool's {env_id} has no option {name!r}.{suggest(name, known)}")
+        if "xml_file" in options:
+            raise ValueError(
+                f"EnvPool's {env_id} loads only the models that come with it, not "
+                f'xml_file={options["xml_file"]!r}. Use backend="gymnasium".'
+            )
+        asked = options.pop("max_episode_steps", None)
         spec: Any = require("envpool", "EnvPoolEnv", "envpool").make_spec(env_id, **options)
         if spec.config.max_num_players != 1:
             raise ValueError(f"{env_id} has several players, which EnvPoolEnv does not support.")
-        if num_envs <= 256 and type(spec).__mro__[1].__module__.startswith(_CHEAP):
+        family = _family(env_id)
+        if num_envs <= 256 and family in _CHEAP:
             options.setdefault("num_threads", 1)
+        self.time_limit, options["max_episode_steps"] = _limits(
+            family, asked, spec.config.max_episode_steps
+        )
+        self.last_step = np.array(self.time_limit or _NEVER, np.int32)
+        self.rewards_only_ends = family == "envpool.minigrid"
         with warnings.catch_warnings(action="ignore"):  # About the precision of its own bounds.
             spaces = spec.gymnasium_observation_space, spec.gymnasium_action_space
         self.observation = observation_codec(_mend_bounds(spaces[0]), float_dtype, env_id)
         self.action = Codec(_mend_bounds(spaces[1]), ("action",), float_dtype, env_id)
-        self.infos = Infos(info_keys, env_id)
+        self.infos, self.metrics = Infos(info_keys, env_id), Metrics(info_metrics, env_id)
         observed = self.observation.spec
         if self.infos.paths:
             observed = self.infos.extend(observed, self._make(1, [0]).reset()[1], 1, float_dtype)
         self.costs = Costs(cost, env_id)
-        self.specs = EnvSpecs(observed, self.action.spec, self.costs.rewards(float_dtype))
+        self.specs = EnvSpecs(
+            self.metrics.extend(observed),
+            self.action.spec,
+            self.costs.rewards(float_dtype),
+            foreign=Foreign(self.action.space),
+        )
 
     def _make(self, num_envs: int, seeds: list[int]) -> Any:
         envpool = require("envpool", "EnvPoolEnv", "envpool")
@@ -125,12 +173,13 @@ class PoolSimulator(Simulator):
             self._observe(observation, info, None)
             self.ended[:] = False
             return
-        # An env that has ended resets on its next step, which keeps the game under
-        # `episodic_life`, where `reset` would start a new one.
-        if (ids := _ids(mask & self.ended)).size:
+        # An env that has terminated resets on its next step, which keeps the game under
+        # `episodic_life`, where `reset` would start a new one. A time limit does end the game.
+        by_step = self.ended & ~self.truncated
+        if (ids := _ids(mask & by_step)).size:
             observation, *_, info = self._live_pool().step(_take(self.read_action(), ids), ids)
             self._observe(observation, info, ids)
-        if (ids := _ids(mask & ~self.ended)).size:
+        if (ids := _ids(mask & ~by_step)).size:
             observation, info = self._live_pool().reset(ids)
             self._observe(observation, info, ids)
         self.ended &= ~mask
@@ -138,17 +187,23 @@ class PoolSimulator(Simulator):
     def step(self, mask: Mask) -> None:
         refuse_ended(self.name, self.ended if mask is None else self.ended & mask)
         ids, action = None if mask is None else _ids(mask), self.read_action()
-        observation, *results, info = self._live_pool().step(_take(action, ids), ids)
+        observation, reward, terminated, truncated, info = self._live_pool().step(
+            _take(action, ids), ids
+        )
+        truncated |= info["elapsed_step"] >= self.last_step  # A lost life does not restart it.
+        if self.rewards_only_ends:  # Shows a goal that was reached on the last step.
+            terminated |= reward != 0
         self._observe(observation, info, ids)
         self.costs.write(self.arrays, (), info, ids)
         rows = ... if ids is None else ids
-        for array, values in zip(self.results, results, strict=True):
+        for array, values in zip(self.results, (reward, terminated, truncated), strict=True):
             array[rows] = values
-        self.ended[rows] = results[1] | results[2]
+        self.ended[rows], self.truncated[rows] = terminated | truncated, truncated
 
     def _observe(self, observation: Any, info: Any, ids: Any) -> None:
         self.observation.write(self.arrays, observation, ids)
         self.infos.write(self.arrays, info, ids)
+        self.metrics.write_batch(self.arrays, info, ids)
 
     def _live_pool(self) -> Any:
         if self.pid != os.getpid():
@@ -180,6 +235,25 @@ class PoolSimulator(Simulator):
 
     def close(self) -> None:
         self.pool = None
+
+
+def _family(env_id: str) -> str:
+    """The package of EnvPool's that a task comes from."""
+    return require("envpool.registration", "EnvPoolEnv", "envpool").registry.specs[env_id][0]
+
+
+def _limits(family: str, asked: Any, default: int) -> tuple[int | None, int]:
+    """The time limit that the adapter enforces, and the one that the pool is given."""
+    if asked is None:
+        limit = default
+    else:
+        limit = _NEVER if asked == -1 else min(whole("max_episode_steps", asked), _NEVER)
+    enforced = limit if 0 < limit < _NEVER else None  # BabyAI's 0 leaves it to each mission.
+    if family in _ONLY_STOP:
+        return enforced, _NEVER
+    if family in _OWN_END:
+        return None if asked is None else enforced, default
+    return enforced, limit
 
 
 def _mend_bounds(space: Any) -> Any:

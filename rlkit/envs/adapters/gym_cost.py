@@ -1,15 +1,13 @@
-"""A step of six values beneath the wrappers of `gymnasium.make`, which take only five."""
+"""A step of six values beneath Gymnasium's wrappers, which take only five."""
 
 from typing import Any
 
 import gymnasium
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from rlkit.envs.adapters.costs import Cost, returns_six
-
 
 class CostInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Moves the cost of a step of six values to `info["cost"]`."""
+    """Moves the cost of a step of six values to `info["cost"]`. It has no state."""
 
     def step(self, action: Any) -> Any:
         step: Any = self.env.step(action)
@@ -18,13 +16,19 @@ class CostInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
         observation, reward, cost, terminated, truncated, info = step
         return observation, reward, terminated, truncated, {**info, "cost": cost}
 
+    def state_dict(self) -> dict[str, Any]:
+        return {}
 
-def pass_cost_on(env: Any, cost: Cost) -> Cost:
-    """Let a sixth value through the wrappers of a newly made `env`. Returns the `cost=` to use."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+def pass_cost_on(env: Any) -> Any:
+    """A newly made `env`, in which a sixth value gets through the wrappers."""
     wrapper, inner = None, env
     while type(inner) in (OrderEnforcing, PassiveEnvChecker, TimeLimit):
         wrapper, inner = inner, inner.env
-    if wrapper is None or not (cost is True or returns_six(inner)):
-        return cost
+    if wrapper is None:
+        return CostInInfo(env)
     wrapper.env = CostInInfo(inner)
-    return True if cost is None else cost
+    return env

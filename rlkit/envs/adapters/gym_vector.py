@@ -1,86 +1,164 @@
 """Gymnasium vector envs, with the same transitions in each auto-reset mode."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
-import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from rlkit.envs.adapters.codec import InfoKeys, put
-from rlkit.envs.adapters.costs import Cost
-from rlkit.envs.adapters.gym import PIXELS, REWARD, GymSimulator
-from rlkit.envs.arrays import Arrays, Mask, refuse_ended
+from rlkit.envs.adapters import first_release
+from rlkit.envs.adapters.codec import leaf_spaces, put
+from rlkit.envs.adapters.gym_simulator import REWARD, GymSimulator, Reading
+from rlkit.envs.adapters.layers import Layer, RemoteLayer
+from rlkit.envs.adapters.masks import MaskReader
+from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED
-from rlkit.envs.seeds import spawn_seeds
+from rlkit.envs.seeds import later_seed, spawn_seeds
+from rlkit.envs.serial import Members
+from rlkit.specs.choices import MASK
 
 _ADVICE = "Use SerialEnv, or a SyncVectorEnv, with the wrappers on the members."
+_FINAL = ("final_obs", "final_observation")
+# What Gymnasium's vector wrappers keep for each member, and clear for all on any reset.
+_PER_MEMBER = {
+    "NormalizeReward": ("accumulated_reward", "_prev_dones"),
+    "RecordEpisodeStatistics": (
+        "episode_start_times", "episode_returns", "episode_lengths", "prev_dones",
+    ),
+}  # fmt: skip
+
+
+def vector_simulator(env: Any, reading: Reading) -> Simulator:
+    """What steps a vector env."""
+    env = _with_partial_resets(env)
+    return (SyncMembers if type(env) is SyncVectorEnv else VectorSimulator)(env, reading)
+
+
+class SyncMembers(Members):
+    """The members of a plain `SyncVectorEnv`, each stepped and saved as an env of its own."""
+
+    def __init__(self, env: Any, reading: Reading) -> None:
+        self.env, self.ended = env, np.zeros(env.num_envs, bool)
+        super().__init__(
+            [partial(ArrayEnv, GymSimulator(member, reading), "cpu") for member in env.envs]
+        )
+
+    def reset(self, mask: Mask) -> None:
+        super().reset(mask)
+        self.ended &= False if mask is None else ~mask
+
+    def step(self, mask: Mask) -> None:
+        refuse_ended(self.name, self.ended if mask is None else self.ended & mask)
+        super().step(mask)
+        self.ended = (self.arrays[TERMINATED] | self.arrays[TRUNCATED])[:, 0]
+
+    def lookup(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def check_state(self, state: Any) -> None:
+        if not first_release.wrote(state):
+            super().check_state(state)
+
+    def set_state(self, state: Any) -> str | None:
+        self.ended[:] = False
+        if not first_release.wrote(state):
+            return super().set_state(state)
+        if state["seed"] is not None:
+            self.seed(later_seed(state["seed"][0], state["earlier"] + state["steps"]))
+        return "release 0.1 saved a vector env as a whole"
+
+    def close(self) -> None:
+        self.env.close()
 
 
 class VectorSimulator(GymSimulator):
     """A vector env whose ended members are reset by mask, before they can take a filler step.
 
-    Under `SAME_STEP` they have reset themselves: the final observation comes from `info`, and the
-    first of the new episode waits in `self.waiting` until the reset is asked for.
+    If they have reset themselves, the final observation comes from `info`, and the first of the
+    new episode waits in `self.waiting` until the reset is asked for.
     """
 
-    def __init__(
-        self, env: Any, info_keys: InfoKeys, from_pixels: bool, cost: Cost, float_dtype: torch.dtype
-    ) -> None:
-        env = _with_partial_resets(env)
+    def __init__(self, env: Any, reading: Reading) -> None:
         self.batch_size = (env.num_envs,)
-        mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self.same_step = getattr(env.unwrapped, "autoreset_mode", mode) == AutoresetMode.SAME_STEP
-        if self.same_step and from_pixels:
+        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+        self.mode = None if mode is None else AutoresetMode(mode)
+        self.same_step = self.mode == AutoresetMode.SAME_STEP
+        if self.same_step and reading.from_pixels:
             raise ValueError("Under SAME_STEP a final frame is lost: use another autoreset_mode.")
-        super().__init__(env, info_keys, from_pixels, cost, float_dtype)
+        if self.same_step and hasattr(env.unwrapped, "env_fns"):
+            _refuse_reused_arrays(env.unwrapped.env_fns[0])
+        if reading.cost:
+            _keep_fractions(env.unwrapped)
+        try:
+            super().__init__(env, reading)
+            if env is not env.unwrapped:  # Many cannot reset some envs. Find out before a run does.
+                self._reset_env(None)
+                self._reset_env(None, {"reset_mask": np.arange(env.num_envs) == 0})
+        except Exception as error:
+            if env is env.unwrapped:
+                raise
+            raise ValueError(
+                f"The wrappers of {self.name} do not fit: {error} {_ADVICE}"
+            ) from error
         self.ended = np.zeros(env.num_envs, bool)
         self.waiting = self.allocate()
         self.observed = list(self.specs._observed)
-        if env is not env.unwrapped:
-            self._try_wrappers()
 
-    def _try_wrappers(self) -> None:
-        """Many vector wrappers cannot reset some of their envs. Find out before a run does."""
-        try:
-            if not isinstance(self.env.reset()[1], Mapping):
-                raise TypeError("info is not a dict")
-            self.env.reset(options={"reset_mask": np.arange(self.env.num_envs) == 0})
-        except Exception as error:
-            raise ValueError(
-                f"The wrappers of {self.name} do not fit: {error}. {_ADVICE}"
-            ) from error
+    def _layers(self) -> list[Layer]:
+        return [RemoteLayer(self.env)]
+
+    def _mask_method(self) -> Any:
+        base = self.env.unwrapped
+        if hasattr(base, "env_fns") and all(base.call("has_wrapper_attr", "action_masks")):
+            return partial(base.call, "action_masks")
+        return getattr(base, "action_masks", None)
+
+    def _read_mask(self, reader: MaskReader, observation: Any, info: Any, ended: Any) -> Any:
+        if reader.method is not None:
+            info = {MASK: list(reader.method())}
+        alone = MaskReader(reader.space, reader.width, reader.who, None)
+        masks = np.empty((*self.batch_size, reader.width), bool)
+        for row, over in enumerate(np.broadcast_to(ended, self.batch_size)):
+            given = [_mask_of_member(source, row) for source in (observation, info)]
+            masks[row] = alone.read(*given, ended=over)
+        return masks
+
+    def _write_metrics(self, info: Any) -> None:
+        self.metrics.write_batch(self.arrays, info)
 
     def reset(self, mask: Mask) -> None:
-        self.tape.reset(self.pending_seed if mask is None else None, mask)
+        self.tape.reset(self.pending_seed if mask is None else None, self.options, mask)
         if mask is None:
-            observation, info = self.env.reset(seed=self.pending_seed)
+            options = None if self.options is None else dict(self.options)
+            observation, info = self._reset_env(self.pending_seed, options)
             self.pending_seed = None
-            self.observe(observation, info, reset=True)
+            self.observe(observation, info, False)
             self.ended[:] = False
             return
-        ready = mask & self.ended & self.same_step
+        ready = mask & self.ended & (self.same_step and self.options is None)
         self._copy(self.waiting, self.arrays, ready)
         if (mask & ~ready).any():
             self._reset_rows(mask & ~ready)
         self.ended &= ~mask
 
     def _reset_rows(self, mask: Any) -> None:
-        observation, info = self.env.reset(options={"reset_mask": mask.copy()})
-        fresh = self.allocate()
-        self.observation.write(fresh, observation)
+        kept = [(owner, name, getattr(owner, name).copy()) for owner, name in _per_member(self.env)]
+        options = {**(self.options or {}), "reset_mask": mask.copy()}
+        observation, info = self._reset_env(None, options)
+        for owner, name, before in kept:
+            getattr(owner, name)[~mask] = before[~mask]
+        before = {path: self.arrays[path].copy() for path in self.observed}
+        self.observe(observation, info, ~mask if self.mask else False)
         others = ~mask & ~self.ended
         for path in self.observation.spec.leaves():
-            if not np.array_equal(fresh[path][others], self.arrays[path][others]):
+            if not np.array_equal(before[path][others], self.arrays[path][others]):
                 raise ValueError(
                     f"{self.name} changed the envs outside reset_mask, so it cannot be stepped "
                     f"without filler transitions. {_ADVICE}"
                 )
-        self.infos.write(fresh, info, reset=True)
-        if self.from_pixels:
-            put(fresh[PIXELS], self.render(), self.name, PIXELS)
-        self._copy(fresh, self.arrays, mask)
+        self._copy(before, self.arrays, ~mask)
 
     def step(self, mask: Mask) -> None:
         refuse_ended(self.name, self.ended if mask is None else self.ended & mask)
@@ -92,20 +170,37 @@ class VectorSimulator(GymSimulator):
         put(self.terminated, terminated, self.name, TERMINATED)
         put(self.truncated, truncated, self.name, TRUNCATED)
         self.ended = self.terminated | self.truncated
+        of_step = _with_final(info, self.ended)
         if cost or self.costs:
-            self.costs.write(self.arrays, cost, _with_final(info, self.ended))
-        if not (self.same_step and self.ended.any()):
-            self.observe(observation, info, reset=False)
+            self.costs.write(self.arrays, cost, of_step)
+        final = self._final(info) if self.ended.any() else None
+        self.observe(observation, info, self.ended if final is None else False)
+        if final is None:
             return
-        self.observe(observation, info, reset=True)
         self._copy(self.arrays, self.waiting, self.ended)
         for row in np.flatnonzero(self.ended):
             own = {path: array[row, ...] for path, array in self.arrays.items()}
-            self.observation.write(own, info["final_obs"][row])
-            final = info.get("final_info", {})
-            self.infos.write(
-                own, {n: v[row] for n, v in final.items() if not isinstance(v, Mapping)}
+            self.observation.write(own, _of_member(final, row))
+            if self.mask is not None:  # A method would already show the next episode's.
+                reader = MaskReader(self.mask.space, self.mask.width, self.name, None)
+                last = _mask_of_member(info.get("final_info"), row)
+                own[MASK,][...] = reader.read(_of_member(final, row), last, ended=True)
+        self.infos.write(self.arrays, of_step)
+        self._write_metrics(of_step)
+
+    def _final(self, info: Any) -> Any:
+        """The last observations of the members that have reset themselves, if they do."""
+        final = next((info[key] for key in _FINAL if key in info), None)
+        if final is None and self.mode in (None, AutoresetMode.SAME_STEP):
+            raise ValueError(
+                f"An episode of {self.name} has ended, and its last observation may be lost. If "
+                'the env resets within step, put that observation in info["final_obs"]. If it does '
+                'not, set metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'
             )
+        if final is not None and self.from_pixels:
+            raise ValueError(f"{self.name} resets within step, so its final frame is lost.")
+        self.same_step = final is not None
+        return final
 
     def _copy(self, source: Arrays, target: Arrays, rows: Any) -> None:
         for path in self.observed:
@@ -115,14 +210,87 @@ class VectorSimulator(GymSimulator):
         takes_list = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         self.pending_seed = spawn_seeds(seed, self.env.num_envs) if takes_list else seed
 
+    def age(self, row: tuple[int, ...]) -> None:
+        return None
+
     def _find(self, name: str) -> Any:
         return getattr(self.env, name)
 
 
+def _of_member(batch: Any, row: int) -> Any:
+    """One member's part of a batched value."""
+    if isinstance(batch, Mapping):
+        return {key: _of_member(value, row) for key, value in batch.items()}
+    return tuple(_of_member(part, row) for part in batch) if type(batch) is tuple else batch[row]
+
+
+def _mask_of_member(source: Any, row: int) -> dict[str, Any]:
+    """Of a batch's observation or `info`, one member's mask, if it gave one."""
+    if not (isinstance(source, Mapping) and MASK in source):
+        return {}
+    gave = f"_{MASK}" not in source or source[f"_{MASK}"][row]
+    return {MASK: _of_member(source[MASK], row)} if gave else {}
+
+
+def _per_member(env: Any) -> list[tuple[Any, str]]:
+    found = []
+    while env is not env.unwrapped:
+        if type(env).__module__.startswith("gymnasium.wrappers."):
+            found += [
+                (env, name)
+                for name in _PER_MEMBER.get(type(env).__name__, ())
+                if hasattr(env, name)
+            ]
+        env = env.env
+    return found
+
+
 def _with_final(info: Any, ended: Any) -> Any:
     """The `info` of the step itself, where `SAME_STEP` has put that of a reset in its place."""
-    final = {n: v for n, v in info.get("final_info", {}).items() if not isinstance(v, Mapping)}
-    return {**info, **{n: np.where(ended, v.T, info.get(n, v).T).T for n, v in final.items()}}
+    if not isinstance(final := info.get("final_info"), Mapping):
+        return info
+    merged = dict(info)
+    for name in final.keys() | info.keys():
+        last, own = final.get(name), info.get(name)
+        if name not in _FINAL and not isinstance(own if last is None else last, Mapping):
+            last, own = (
+                (np.zeros_like(own) if last is None else last),
+                (np.zeros_like(last) if own is None else own),
+            )
+            merged[name] = np.where(ended, last.T, own.T).T
+    return merged
+
+
+def _keep_fractions(env: Any) -> None:
+    """Gymnasium gives an entry of `info` the type that the first member's has, such as an int 0."""
+    gather = env._add_info
+
+    def add_info(batch: Any, own: Any, row: int) -> Any:
+        for name, value in own.items():
+            if name in batch and np.ndim(value) == 0 and np.asarray(value).dtype.kind == "f":
+                batch[name] = batch[name].astype(np.result_type(batch[name], np.float64))
+        return gather(batch, own, row)
+
+    env._add_info = add_info
+
+
+def _refuse_reused_arrays(make: Any) -> None:
+    """Under `SAME_STEP`, Gymnasium hands on the final observation only after the reset."""
+    member = make()
+    try:
+        first, second = member.reset()[0], member.reset()[0]
+        for indices in leaf_spaces(member.observation_space):
+            one, other = first, second
+            for index in indices:
+                one, other = one[index], other[index]
+            if isinstance(one, np.ndarray) and np.shares_memory(one, other):
+                raise ValueError(
+                    f"{type(member.unwrapped).__name__} reuses the array of its observation, so "
+                    "under SAME_STEP a reset overwrites the final one. Return a copy, or use "
+                    "another autoreset_mode."
+                )
+    finally:
+        member.close()
 
 
 def _with_partial_resets(env: Any) -> Any:

@@ -101,7 +101,9 @@ class GymView(gymnasium.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        return self._translator.observe(flatten(self.rlkit_env.reset(seed=seed))), {}
+        return self._translator.observe(
+            flatten(self.rlkit_env.reset(None, seed, options or None))
+        ), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         translator = self._translator
@@ -112,6 +114,16 @@ class GymView(gymnasium.Env[Any, Any]):
 
     def render(self) -> Any:
         return self._translator.render(self.render_mode)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the env inside."""
+        return dict(self.rlkit_env.state_dict())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`. It raises if the episode cannot go on."""
+        self.rlkit_env.load_state_dict(state)
+        if self.rlkit_env._lost:
+            raise RuntimeError(self.rlkit_env._lost)
 
     def close(self) -> None:
         self.rlkit_env.close()
@@ -133,7 +145,8 @@ class VectorView(VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        td = self.rlkit_env.reset((options or {}).get("reset_mask"), seed)
+        options = dict(options or {})
+        td = self.rlkit_env.reset(options.pop("reset_mask", None), seed, options or None)
         super().reset(seed=seed)
         return self._translator.observe(flatten(td)), {}
 

@@ -21,6 +21,7 @@ class PointCircleEnv(TimedEnv):
     0.0
     """
 
+    native = True
     position: Tensor
     velocity: Tensor
 

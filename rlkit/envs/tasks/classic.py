@@ -21,6 +21,7 @@ class CartPoleEnv(TimedEnv):
     torch.Size([1024, 5, 4])
     """
 
+    native = True
     state: Tensor
 
     gravity, cart_mass, pole_mass, half_length, force, dt = 9.8, 1.0, 0.1, 0.5, 10.0, 0.02
@@ -80,6 +81,7 @@ class PendulumEnv(TimedEnv):
     torch.Size([8, 200])
     """
 
+    native = True
     state: Tensor
 
     mass, length, dt, max_speed, max_torque = 1.0, 1.0, 0.05, 8.0, 2.0

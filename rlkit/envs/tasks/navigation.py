@@ -24,6 +24,7 @@ class NavigationEnv(TimedEnv):
     torch.Size([8, 50, 3, 1])
     """
 
+    native = True
     position: Tensor
     velocity: Tensor
     goal: Tensor

@@ -25,6 +25,7 @@ class RingEnv(TimedEnv):
     (torch.Size([500, 3]), torch.Size([500, 2]))
     """
 
+    native = True
     position: Tensor
 
     inner, outer, farthest, start, reach = 0.7, 1.0, 1.7, 0.25, 5.0

@@ -21,6 +21,10 @@ class TimedEnv(EnvBase):
         self.max_episode_steps = max_episode_steps
         self.register_state("steps", Unbounded(1, torch.int64))
 
+    @property
+    def time_limit(self) -> int:  # type: ignore[override]
+        return self.max_episode_steps
+
     def _start_clock(self) -> None:
         self.steps = torch.zeros_like(self.steps)
 

@@ -11,9 +11,11 @@ from rlkit._keys import Key, Path, show, to_path, to_paths
 from rlkit._numbers import whole
 from rlkit._tensordicts import read
 from rlkit.envs.layout import EnvSpecs
+from rlkit.envs.masks import Choices
 from rlkit.envs.transforms.base import Transform
 from rlkit.envs.transforms.maps import MapTransform, require_keys
-from rlkit.specs import Binary, Bounded, Categorical, Composite, OneHot, Spec
+from rlkit.specs import Binary, Bounded, Composite, Spec
+from rlkit.specs.choices import choice_counts
 
 
 def _choose(in_keys: list[Path] | None, fit: Mapping[Path, Any], kind: str) -> dict[Path, Any]:
@@ -110,6 +112,7 @@ class RescaleAction(Transform):
 class ActionMask(MapTransform):
     """Declares that the observation `mask_key` says which choices of `action_key` are allowed.
 
+    That is a discrete action, or a group of them, whose choices the mask lists in turn.
     The mask becomes boolean, and random actions honour it. A policy must read it itself.
     """
 
@@ -124,18 +127,20 @@ class ActionMask(MapTransform):
         return Binary(spec.shape)
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        require_keys(self, [self.action_key], specs._actions)
+        key = self.action_key
+        actions = {path: spec for path, spec in specs._actions.items() if path[: len(key)] == key}
+        require_keys(self, actions or [key], specs._actions)
         require_keys(self, [self.mask_key], specs.observation.leaves())
-        action, mask = specs._actions[self.action_key], specs.observation[self.mask_key]
-        if not isinstance(action, Categorical | OneHot):
-            raise ValueError(f"Only a Categorical or OneHot action can be masked, not {action}.")
-        shape = tuple(action.shape) if isinstance(action, OneHot) else (*action.shape, action.n)
-        if mask.shape != shape:
+        discrete = {path: spec for path, spec in actions.items() if choice_counts(spec)}
+        if not discrete:
+            raise ValueError(f"Only a discrete action can be masked, not {specs.action[key]}.")
+        group, shape = specs._groups.get(key[:-1], ()), specs.observation[self.mask_key].shape
+        if not (choices := Choices(self.mask_key, discrete, group)).fits(shape):
             raise ValueError(
-                f"{show(self.mask_key)} has shape {tuple(mask.shape)}, but a mask of "
-                f"{show(self.action_key)} has an entry for each choice: {shape}."
+                f"{show(self.mask_key)} has shape {tuple(shape)}, but a mask of {show(key)} has an "
+                f"entry for each choice: {(*group, choices.width)}."
             )
-        masks = {**specs.action_masks, self.action_key: self.mask_key}
+        masks = {**specs.action_masks, **dict.fromkeys(discrete, self.mask_key)}
         return super().transform_specs(specs).replace(action_masks=masks)
 
 

@@ -49,6 +49,12 @@ class TransformedEnv(EnvBase):
         vars(self)["_inner"] = inner  # Its parts are registered above, so it is no submodule.
         self._links = list(zip(members, specs, specs[1:], strict=False))
         self._actors = [member for member in reversed(members) if member._overrides("on_action")]
+        self._doubtful = [
+            member
+            for member in members
+            if member.native is False or (not member.native and member._is_users("on_reset"))
+        ]
+        self.time_limit = env.time_limit
         self._all_builtin = all(is_builtin(type(member)) for member in members)
         self.register_load_state_dict_post_hook(_follow_base_env)
 
@@ -156,7 +162,15 @@ class TransformedEnv(EnvBase):
 
     def _is_native(self) -> bool:
         # A native env resets on every step, by mask, which only registered state survives.
-        return self._inner._is_native() and not any(m._has_plain_state() for m, *_ in self._links)
+        return not self._doubtful and self._inner._is_native()
+
+    def _undeclared(self) -> list[str]:
+        inner = self._inner._undeclared()
+        own = [type(member).__name__ for member in self._doubtful if member.native is None]
+        return inner + own if inner or self._inner._is_native() else []
+
+    def _offer(self, options: Any) -> None:
+        self.base_env._offer(options)
 
     def _raise_faults(self) -> None:
         self.base_env._raise_faults()
@@ -169,7 +183,8 @@ class TransformedEnv(EnvBase):
         return super()._owned_by(owner) and self.base_env._owned_by(owner)
 
     def _transforms(self) -> list[tuple[Transform, EnvSpecs]]:
-        return [*self._inner._transforms(), *((member, specs) for member, specs, _ in self._links)]
+        own = [(member, specs) for member, specs, _ in self._links]
+        return [] if self._sealed else [*self._inner._transforms(), *own]
 
     def _lookup(self, name: str) -> Any:
         return getattr(self, name) if hasattr(self, name) else self.base_env._lookup(name)

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, show, to_path, to_paths
+from rlkit._keys import Key, Path, aside, show, to_path, to_paths
 from rlkit._tensordicts import align, read, write
 from rlkit.envs.layout import DONE, TRUNCATED, EnvSpecs
 from rlkit.envs.transforms.base import Transform
@@ -52,6 +52,21 @@ class StepCounter(Transform):
         return next_td
 
 
+class Cutoff(StepCounter):
+    """Truncates at `max_steps`. `out_key` tells whether that ended an episode that would go on."""
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        return add_observation(specs, self.out_key, Binary(1), self)
+
+    def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        return super().on_reset(td, mask).set(self.out_key, self.count > 0)
+
+    def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
+        running = ~read(next_td, DONE)
+        next_td = super().on_step(next_td)
+        return next_td.set(self.out_key, running & read(next_td, DONE))
+
+
 class RewardSum(Transform):
     """Sums an episode's rewards so far. `"reward"` gives `"episode_reward"`, beside it.
 
@@ -67,7 +82,9 @@ class RewardSum(Transform):
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         self.in_keys = self.in_keys or list(specs.reward.leaves())
-        self.out_keys = self.out_keys or [(*p[:-1], f"episode_{p[-1]}") for p in self.in_keys]
+        usual = [(*path[:-1], f"episode_{path[-1]}") for path in self.in_keys]
+        observed = specs._outcome.keys() - specs.reported
+        self.out_keys = self.out_keys or [aside(p) if p in observed else p for p in usual]
         if len(self.in_keys) != len(self.out_keys):
             raise ValueError(f"RewardSum needs one out key for each of {show(*self.in_keys)}.")
         self._active: dict[str, Path] = {}  # A member earns nothing once it has ended.
@@ -79,6 +96,8 @@ class RewardSum(Transform):
             )
             self.register_state(name, spec)
             specs = add_observation(specs, out_key, spec, self)
+            if out_key in usual:
+                specs = specs.replace(reported=specs.reported | {out_key})
             for group in specs.done_groups:
                 if in_key[:-1] == group.key:
                     self._active[name] = group.path("active")

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -13,6 +14,7 @@ from rlkit._keys import Path, show, to_path
 from rlkit._tensordicts import Leaves, align, build, flatten, groups_of, read
 from rlkit.envs.base import EnvBase
 from rlkit.envs.layout import IS_INIT, EnvSpecs
+from rlkit.envs.predictor import Predictor
 from rlkit.envs.runner import Policy
 from rlkit.envs.state import merge
 from rlkit.envs.transforms.base import Compose, Transform
@@ -28,9 +30,13 @@ class InferencePolicy(nn.Module):
     recurrent policy does: it is written under `"next"`, read back from the root on the following
     step, and started afresh where `is_init` is true or the entry is absent. A `FrameSkip` is
     such a transform: the policy repeats its action.
+
+    `predict` and `reset` run it in a loop of your own, on the simulator's own values.
     """
 
-    def __init__(self, policy: Policy, env: EnvBase, *, _start: int = 0) -> None:
+    def __init__(
+        self, policy: Policy, env: EnvBase, *, _start: int = 0, _live: bool = False
+    ) -> None:
         super().__init__()
         if not _start:
             check_members(env)
@@ -53,24 +59,39 @@ class InferencePolicy(nn.Module):
         elif stop < len(chain):
             rest = InferencePolicy(policy, env, _start=stop + 1)
             policy = _Hold(rest, chain[stop][0]._repeats, f"skip_{stop}")
-        elif isinstance(policy, nn.Module):
+        elif isinstance(policy, nn.Module) and not _live:
             policy = copy.deepcopy(policy)
         self.policy, self._raw, self._seen = policy, specs[_start], specs[stop]
         # After a skip, the inputs lack whatever the transforms that were left out would add.
-        self._required = {} if _start else self._raw.observation.leaves()
+        self._required = (
+            {} if _start else self._raw.observation.exclude(*self._raw.reported).leaves()
+        )
+        self._predictor = Predictor(self, self._raw)
         self._slots: dict[Path, tuple[Transform, str]] = {
             (STATE, f"{index}_{name}"): (member, name)
             for index, member in enumerate(self.transform, _start)
             for name in member._state_specs
         }
         self._steps_differ = any(member._is_users("on_step") for member in self.transform)
-        self.requires_grad_(False).eval()
+        if not _live:  # A live one shares a policy that is still being trained.
+            self.requires_grad_(False).eval()
         if self._steps_differ:
             self._warn_about_rewards(env.device)
 
     def train(self, mode: bool = True) -> "InferencePolicy":
         """It stays in evaluation mode, whatever holds it."""
         return super().train(False)
+
+    def predict(self, observation: Any, info: Any = None) -> Any:
+        """An action of the env's own space for one of its own observations.
+
+        Pass `info` if the action mask is there. Memories and frame stacks last until `reset`.
+        """
+        return self._predictor.predict(observation, info)
+
+    def reset(self) -> None:
+        """Start an episode for `predict`."""
+        self._predictor.reset()
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         given = flatten(td)

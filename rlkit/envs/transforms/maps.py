@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import Key, Path, show, to_paths
-from rlkit._tensordicts import flatten
+from rlkit._tensordicts import flatten, own_key
 from rlkit.envs.layout import EnvSpecs, is_cost
 from rlkit.envs.transforms.base import Transform, is_builtin
 from rlkit.specs import Binary, Bounded, Categorical, MultiCategorical, Spec, Unbounded
@@ -120,7 +120,7 @@ class MapTransform(KeyedTransform):
         pairs = self._pairs or self._pair(self._default_keys(entries, rewards))
         require_keys(self, [source for source, _ in pairs], entries)
         summed = [p for p, _ in pairs if p[-1] in ("reward", "cost")]
-        if summed and ("discount",) in entries and not self._is_linear():
+        if summed and own_key(data, ("discount",)) in entries and not self._is_linear():
             raise ValueError(
                 f"{show(*summed)} is an n-step sum, and {type(self).__name__} of a sum is not the "
                 "sum of the transformed rewards. Put this transform in the env instead."

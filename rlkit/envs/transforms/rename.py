@@ -50,6 +50,7 @@ class Rename(Transform):
             plan.nest(specs.reward.leaves()),
             done_groups=plan.done_groups,
             action_masks={move(action): move(mask) for action, mask in specs.action_masks.items()},
+            reported=frozenset(map(move, specs.reported)),
         )
         self._plan = plan
         self._back = {move(path): path for path in (*specs._observed, *specs._actions)}

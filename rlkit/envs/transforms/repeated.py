@@ -51,6 +51,9 @@ class Repeated(EnvBase):
     def _is_native(self) -> bool:
         return self.env._is_native()
 
+    def _undeclared(self) -> list[str]:
+        return self.env._undeclared()
+
     def _transforms(self) -> list[tuple[Transform, EnvSpecs]]:
         return self.env._transforms()
 

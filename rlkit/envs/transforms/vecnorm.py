@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key, Path, show, to_path, to_paths
 from rlkit._moments import RunningMoments
-from rlkit._tensordicts import read, write
+from rlkit._tensordicts import align, read, write
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.base import Transform
-from rlkit.specs import Unbounded
+from rlkit.specs import Binary, Unbounded
 
 
 class VecNorm(Transform):
@@ -22,7 +22,8 @@ class VecNorm(Transform):
     An observation in `in_keys` becomes `(x - mean) / sqrt(var + eps)`. A reward is divided by the
     standard deviation of the return discounted by `gamma`, and keeps its mean. Both are clipped
     to `±clip`. The statistics are float64, and `.eval()` freezes them. It is for on-policy data:
-    what a replay buffer stored under earlier statistics would go stale.
+    what a replay buffer stored under earlier statistics would go stale. Agents that have left
+    their episode add nothing to them.
 
     >>> from rlkit.envs import GymEnv, TransformedEnv
     >>> norm = VecNorm(["observation", "reward"])
@@ -47,6 +48,7 @@ class VecNorm(Transform):
         self.moments = nn.ModuleDict()  # By position in `in_keys`, once the shapes are known.
         self._observations: dict[Path, RunningMoments] = {}
         self._rewards: dict[Path, tuple[str, RunningMoments]] = {}
+        self._teams: dict[Path, tuple[str, Path]] = {}  # The state of who has left, and "active".
         self._scale_rewards = True
         self.register_load_state_dict_pre_hook(_adopt_shapes)
 
@@ -67,8 +69,15 @@ class VecNorm(Transform):
                     f"VecNorm finds no {show(path)} among {show(*observations, *rewards)}."
                 )
             shape = () if path in rewards else tuple(spec.shape)
+            team = next(
+                (g for g in specs.done_groups if path[: len(g.key)] == g.key and g.shape), None
+            )
+            members = () if team is None else team.shape or ()
             if name not in self.moments:
-                self.moments[name] = RunningMoments(shape)
+                self.moments[name] = RunningMoments(shape, len(members) if shape else 0)
+            if team is not None:
+                self._teams[path] = f"left_{name}", team.path("active")
+                self.register_state(f"left_{name}", Binary(members))
             moments = self.statistics(path)
             if moments.mean.shape != shape:
                 raise ValueError(
@@ -90,6 +99,8 @@ class VecNorm(Transform):
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
         for name, _ in self._rewards.values():
             setattr(self, name, torch.zeros_like(getattr(self, name)))
+        for name, _ in self._teams.values():
+            setattr(self, name, torch.zeros_like(getattr(self, name)))
         return self._standardise(td, mask)
 
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
@@ -97,12 +108,23 @@ class VecNorm(Transform):
             reward = read(next_td, path)
             setattr(self, name, torch.add(reward, getattr(self, name), alpha=self.gamma))
             if self.training:
-                moments.update(getattr(self, name))
+                moments.update(getattr(self, name), self._counted(path, None, reward))
             if self._scale_rewards:
                 write(
                     next_td, path, moments.standardise(reward, self.eps, self._limit, centre=False)
                 )
-        return self._standardise(next_td, None)
+        next_td = self._standardise(next_td, None)
+        for name, active in self._teams.values():
+            setattr(self, name, ~read(next_td, active).squeeze(-1))
+        return next_td
+
+    def _counted(self, path: Path, mask: Tensor | None, like: Tensor | None = None) -> Any:
+        """Which samples count: the rows in `mask`, and in a group those who had not left."""
+        if path not in self._teams:
+            return mask
+        present = ~getattr(self, self._teams[path][0])
+        present = present if mask is None else present & align(mask, present)
+        return present if like is None else align(present, like).expand_as(like)
 
     def _standardise(self, td: TensorDictBase, mask: Tensor | None) -> TensorDictBase:
         if self.in_keys and self._inside is None:
@@ -110,7 +132,7 @@ class VecNorm(Transform):
         for path, moments in self._observations.items():
             value = read(td, path)
             value = moments.standardise(
-                value, self.eps, self._limit, learn=self.training, mask=mask
+                value, self.eps, self._limit, learn=self.training, mask=self._counted(path, mask)
             )
             write(td, path, value)
         return td
@@ -126,7 +148,7 @@ class VecNorm(Transform):
         frozen: Any = super().for_inference()
         for name in frozen._state_specs:
             delattr(frozen, name)
-        frozen._state_specs, frozen._rewards = {}, {}
+        frozen._state_specs, frozen._rewards, frozen._teams = {}, {}, {}
         return frozen
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -137,8 +159,8 @@ class VecNorm(Transform):
             raise ValueError(f"VecNorm has {show(*self.in_keys)}, but {show(*saved)} was saved.")
         # Statistics fit any batch of envs, whereas running returns fit only their own.
         own = super().get_extra_state()["state"]
-        shapes = [{name: v.shape for name, v in one.items()} for one in (own, state["state"])]
-        super().set_extra_state(state if shapes[0] == shapes[1] else {**state, "state": own})
+        fitting = {n: v for n, v in state["state"].items() if n in own and v.shape == own[n].shape}
+        super().set_extra_state({**state, "state": own | fitting})
 
 
 def _adopt_shapes(norm: VecNorm, state: dict[str, Any], prefix: str, *_: object) -> None:
@@ -146,4 +168,5 @@ def _adopt_shapes(norm: VecNorm, state: dict[str, Any], prefix: str, *_: object)
     for index in range(len(norm.in_keys)):
         mean = state.get(f"{prefix}moments.{index}.mean")
         if mean is not None and str(index) not in norm.moments:
-            norm.moments[str(index)] = RunningMoments(mean.shape)
+            norm.moments[str(index)] = moments = RunningMoments(mean.shape)
+            moments.count = moments.count.new_zeros(state[f"{prefix}moments.{index}.count"].shape)

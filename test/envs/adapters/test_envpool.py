@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
         ("Pendulum-v1", {"max_episode_steps": 30}),
         ("Hopper-v5", {}),
         ("Breakout-v5", {"episodic_life": True}),
+        ("Breakout-v5", {"episodic_life": True, "max_episode_steps": 45}),
     ],
 )
 def test_transitions_are_the_raw_pools_without_its_filler_steps(env_id, options):
@@ -67,6 +68,112 @@ def test_a_transforms_time_limit_resets_running_envs():
     check_rollout(env, data)
     assert (data["next", "truncated"] & ~data["next", "terminated"]).any()
     assert data["observation"][data["is_init"].squeeze(-1)].abs().max() <= 0.05
+
+
+def constant(env, action, steps):
+    """The outcomes of one env that repeats an action."""
+    actions = torch.full((1, *env.action_spec.shape), action, dtype=env.action_spec.dtype)
+    data = env.rollout(steps, lambda td: td.set("action", actions), break_when_any_done=False)
+    return data[0]["next"]
+
+
+def steps_with(flags):
+    return (flags.flatten().nonzero().flatten() + 1).tolist()
+
+
+@pytest.mark.parametrize(
+    "env_id",
+    [
+        "CliffWalking-v1",
+        "Catch-v0",
+        "LunarLander-v3",
+        "CheetahRun-v1",
+        "PointMaze_UMaze-v3",
+        "MiniGrid-Empty-5x5-v0",
+        "Maze-v0",
+        "Sokoban-v0",
+        "Parking-v0",
+        pytest.param("MetaWorld/Assembly-v3", marks=pytest.mark.slow),
+        pytest.param("AlohaHandOver-v1", marks=pytest.mark.slow),
+        pytest.param("D1Basic-v1", marks=pytest.mark.slow),
+        pytest.param("gfootball/academy_empty_goal-v1", marks=pytest.mark.slow),
+    ],
+)
+def test_a_time_limit_ends_the_episodes_of_every_family(env_id, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # ViZDoom leaves files there.
+    env = EnvPoolEnv(env_id, seed=0, max_episode_steps=3)
+    data = constant(env, 0, 10)
+    assert env.time_limit == 3
+    assert steps_with(data["truncated"]) == [3, 6, 9]
+    assert not data["terminated"].any()
+
+
+@pytest.mark.parametrize(
+    ("env_id", "limit", "time_limit", "ends"),
+    [
+        ("Pendulum-v1", None, 200, [200]),
+        ("Pendulum-v1", 230, 230, [230]),
+        ("Pendulum-v1", -1, None, []),
+        ("CliffWalking-v1", None, None, []),
+        ("MiniGrid-Empty-5x5-v0", None, 100, [100, 200]),
+        ("MiniGrid-Empty-5x5-v0", -1, None, []),
+        ("Sokoban-v0", 150, 150, [120, 240]),
+    ],
+)
+def test_none_is_the_default_limit_and_minus_one_is_none(env_id, limit, time_limit, ends):
+    env = EnvPoolEnv(env_id, seed=0, max_episode_steps=limit)
+    assert env.time_limit == time_limit
+    assert steps_with(constant(env, 0, 250)["truncated"]) == ends
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options", "time_limit", "end"),
+    [
+        ("CartpoleBalance-v1", {}, 1000, 1000),
+        ("LevelBasedForaging-v0", {"max_episode_steps": -1}, None, 100),
+        ("Highway-v0", {"duration": 45, "vehicles_count": 0}, None, 45),
+        ("BabyAI-GoToLocal-v0", {}, None, 64),
+    ],
+)
+def test_a_tasks_own_truncation_stays_one(env_id, options, time_limit, end):
+    env = EnvPoolEnv(env_id, seed=0, **options)
+    data = constant(env, 0, end + 1)
+    assert env.time_limit == time_limit
+    assert steps_with(data["truncated"]) == [end]
+    assert not data["terminated"].any()
+
+
+@pytest.mark.parametrize(
+    ("env_id", "action"), [("CartPole-v1", 0), ("Hopper-v5", 1), ("Breakout-v5", 1)]
+)
+def test_a_termination_on_the_last_step_is_terminated_and_truncated(env_id, action):
+    end = steps_with(constant(EnvPoolEnv(env_id, seed=0), action, 150)["terminated"])[0]
+    data = constant(EnvPoolEnv(env_id, seed=0, max_episode_steps=end), action, end)
+    assert steps_with(data["terminated"]) == steps_with(data["truncated"]) == [end]
+
+
+def test_a_minigrid_goal_on_the_last_step_is_terminated():
+    env = EnvPoolEnv("MiniGrid-Empty-5x5-v0", max_episode_steps=5)
+    way = iter(torch.tensor([[2], [2], [1], [2], [2]]))
+    data = env.rollout(5, lambda td: td.set("action", next(way)))["next"]
+    assert steps_with(data["terminated"]) == steps_with(data["truncated"]) == [5]
+
+
+def test_a_time_limit_counts_the_whole_game_and_starts_another():
+    options = {"seed": 0, "episodic_life": True, "info_keys": ["lives"]}
+    second = steps_with(constant(EnvPoolEnv("Breakout-v5", **options), 1, 60)["terminated"])[1]
+    data = constant(EnvPoolEnv("Breakout-v5", **options, max_episode_steps=second), 1, second + 1)
+    assert steps_with(data["truncated"]) == [second]
+    assert data["terminated"][second - 1]
+    assert data["lives"][-2:].tolist() == [3, 5]
+
+
+def test_each_env_of_a_batch_has_its_own_count():
+    env = EnvPoolEnv("CartPole-v1", 4, seed=0, max_episode_steps=15)
+    for row in env.rollout(200, break_when_any_done=False)["next"]:
+        lengths = np.diff([0, *steps_with(row["done"])])
+        assert lengths.min() < lengths.max() == 15
+        assert row["truncated"][row["done"]].tolist() == (lengths == 15).tolist()
 
 
 def test_seeds_take_effect_and_share_no_stream():
@@ -113,6 +220,8 @@ def test_a_pool_from_before_a_fork_raises_instead_of_hanging(monkeypatch):
         (lambda: EnvPoolEnv("CartPole-v1", 0), "at least 1"),
         (lambda: EnvPoolEnv("CartPole-v1", 4, batch_size=2), "no batch_size"),
         (lambda: EnvPoolEnv("CartPole-v1", gravity=3), "gravity"),
+        (lambda: EnvPoolEnv("CartPole-v1", max_episode_steps=0), "max_episode_steps"),
+        (lambda: EnvPoolEnv("Hopper-v5", xml_file="hopper.xml"), 'backend="gymnasium"'),
         (lambda: EnvPoolEnv("TicTacToe-v1"), "several players"),
         (lambda: EnvPoolEnv("Pong-v5", info_keys=["reward"]), "info_reward"),
         (lambda: GymEnv(envpool.make_gymnasium("CartPole-v1")), "use EnvPoolEnv"),
@@ -124,6 +233,6 @@ def test_bad_arguments_are_explained(make, message):
 
 
 def test_auto_takes_envpool_when_it_can_and_says_so(capsys):
-    assert make_env("Pendulum-v1", 2).backend == "envpool"
+    assert make_env("CartPole-v1", 2).backend == "envpool"
     assert "envpool" in capsys.readouterr().err
-    assert make_env("Pendulum-v1", 2, g=3.0).backend == "gymnasium"
+    assert make_env("CartPole-v1", 2, sutton_barto_reward=True).backend == "gymnasium"

@@ -1,0 +1,144 @@
+"""What a simulator and each of its wrappers declare about their state.
+
+An env or a wrapper gives its state through `state_dict()` and `load_state_dict(state)`, or says
+with `replay_safe = True` that an episode follows from `np_random`, the reset and the actions, and
+that playing it again has no other effect. For well-known ones, this file makes the declaration.
+"""
+
+import copy
+from collections import deque
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+_REPLAY_SAFE = (
+    "gymnasium.envs.box2d.", "gymnasium.envs.classic_control.", "gymnasium.envs.mujoco.",
+    "gymnasium.envs.toy_text.", "gymnasium_robotics.envs.", "ale_py.", "minigrid.envs.", "mpe2.",
+    "pettingzoo.sisl.", "pettingzoo.utils.",
+)  # fmt: skip
+_MOMENTS = ("mean", "var", "count")
+# Gymnasium's wrappers that have no side effects and run no code of a user's, with their state.
+_WRAPPERS: dict[str, tuple[str, ...]] = {
+    "TimeLimit": ("_elapsed_steps",),
+    "OrderEnforcing": ("_has_reset",),
+    "TimeAwareObservation": ("timesteps",),
+    "StickyAction": ("last_action", "is_sticky_actions", "num_repeats", "repeats_taken"),
+    "DelayObservation": ("observation_queue",),
+    "FrameStackObservation": ("obs_queue", "padding_value"),
+    "MaxAndSkipObservation": ("_obs_buffer",),
+    "AtariPreprocessing": ("obs_buffer", "lives", "game_over"),
+    "RecordEpisodeStatistics": ("episode_count", "episode_returns", "episode_lengths"),
+    "NormalizeObservation": tuple(f"obs_rms.{name}" for name in _MOMENTS),
+    "NormalizeReward": ("discounted_reward", *(f"return_rms.{name}" for name in _MOMENTS)),
+    **dict.fromkeys(
+        (
+            "AddRenderObservation", "ClipAction", "ClipReward", "DiscretizeAction",
+            "DiscretizeObservation", "DtypeObservation", "FilterObservation", "FlattenObservation",
+            "GrayscaleObservation", "PassiveEnvChecker", "RepeatAction", "RescaleAction",
+            "RescaleObservation", "ReshapeObservation", "ResizeObservation",
+        ),
+        (),
+    ),
+}  # fmt: skip
+
+
+class Layer:
+    """One env or wrapper. `whole` tells whether `state` is all of its state."""
+
+    def __init__(self, part: Any, *, innermost: bool) -> None:
+        kind = type(part)
+        self.part, self.name, self.innermost = part, kind.__name__, innermost
+        stock = kind.__module__.startswith("gymnasium.wrappers.")
+        self.fields = _WRAPPERS.get(self.name) if stock else None
+        self.declared = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+        self.whole = self.declared or self.fields is not None
+        said = vars(part).get("replay_safe", getattr(kind, "replay_safe", None))
+        known = kind.__module__.startswith(_REPLAY_SAFE) or (self.whole and not innermost)
+        self.replay_safe = known if said is None else bool(said)
+        self.is_ale = kind.__module__.startswith("ale_py.")
+
+    def state(self) -> dict[str, Any]:
+        """A copy of what is declared, and of the generator that Gymnasium gives every env."""
+        part, state = self.part, {}
+        for name in self.fields or ():
+            value = attrgetter(name)(part)
+            state[name] = copy.deepcopy(list(value) if type(value) is deque else value)
+        if self.declared:
+            state["own"] = copy.deepcopy(part.state_dict())
+        if self.innermost and type(rng := getattr(part, "np_random", None)) is np.random.Generator:
+            state["np_random"] = rng.bit_generator.state
+        if self.is_ale:  # Its sticky actions have a generator that outlasts resets.
+            state["ale"] = np.frombuffer(part.ale.cloneState(include_rng=True).serialize(), "B")
+        return state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """The inverse of `state`."""
+        part, state = self.part, copy.deepcopy(state)
+        for field in self.fields or ():
+            *inner, name = field.split(".")
+            owner = getattr(part, inner[0]) if inner else part
+            now, value = getattr(owner, name), state[field]
+            setattr(owner, name, deque(value, now.maxlen) if type(now) is deque else value)
+        if "own" in state:
+            part.load_state_dict(state["own"])
+        if "np_random" in state:
+            restore_np_random(part, state["np_random"])
+        if "ale" in state:
+            restore_ale(part.ale, state["ale"].tobytes())
+
+
+class RemoteLayer(Layer):
+    """A vector env, whose members may be in other processes and are known by their specs."""
+
+    def __init__(self, env: Any) -> None:
+        self.part, self.name, self.whole = env, type(env).__name__, False
+        specs = env.get_attr("spec") if self.name == "AsyncVectorEnv" else [None]
+        self.replay_safe = all(
+            spec
+            and str(spec.entry_point).startswith(_REPLAY_SAFE[:4])
+            and not spec.additional_wrappers
+            for spec in specs
+        )
+
+    def state(self) -> dict[str, Any]:
+        generators = self.part.get_attr("np_random") if self.replay_safe else ()
+        return {"np_random": [each.bit_generator.state for each in generators]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state["np_random"]:
+            self.part.set_attr("np_random", list(map(generator, state["np_random"])))
+
+
+def layers_of(env: Any) -> list[Layer]:
+    """The wrappers of a Gymnasium or PettingZoo env from the outside in, and then the env."""
+    layers = []
+    while env is not env.unwrapped and (inner := _inside(env)) is not None:
+        layers.append(Layer(env, innermost=False))
+        env = inner
+    return [*layers, Layer(env, innermost=True)]
+
+
+def _inside(wrapper: Any) -> Any:
+    return vars(wrapper).get("env", vars(wrapper).get("aec_env"))
+
+
+def generator(state: dict[str, Any]) -> np.random.Generator:
+    """A new NumPy generator in this state."""
+    kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+    bits = kinds[state["bit_generator"]]()
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def restore_np_random(env: Any, state: dict[str, Any]) -> None:
+    """Set the state of `env.np_random`, in place since the env's parts may hold it too."""
+    if type(getattr(env, "np_random", None)) is np.random.Generator:
+        env.np_random.bit_generator.state = state
+    else:
+        env.np_random = generator(state)
+
+
+def restore_ale(ale: Any, state: bytes) -> None:
+    """Set the state of an Atari emulator."""
+    ale.restoreState(type(ale.cloneState())(state))

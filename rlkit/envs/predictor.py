@@ -1,0 +1,146 @@
+"""A policy as a function from a simulator's own observation to its own action."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.nn import InteractionType, set_interaction_type
+
+from rlkit._keys import Path, show
+from rlkit._tensordicts import Leaves, build, flatten, groups_of
+from rlkit.envs.adapters.codec import OBSERVED, Codec, put
+from rlkit.envs.adapters.masks import MaskReader, shows_mask
+from rlkit.envs.contract import is_checked, unusable, usable
+from rlkit.envs.layout import IS_INIT, EnvSpecs
+from rlkit.envs.runner import Policy
+from rlkit.envs.state import scoring
+from rlkit.specs import Spec
+from rlkit.specs.choices import MASK
+from rlkit.specs.spaces import numpy_dtype
+
+_WHO = "the caller of predict"
+_ONE = torch.Size([1])
+
+
+class Predictor:
+    """Runs `policy`, which takes the raw observations of an env with `specs`, one step a call."""
+
+    _graph_opaque = True
+
+    def __init__(self, policy: Policy, specs: EnvSpecs) -> None:
+        self.policy, self.specs = policy, specs
+        self.agents = specs.foreign.agents if specs.foreign else None
+        self.groups = dict(specs._groups)
+        self.carried: Leaves | None = None
+
+    def reset(self) -> None:
+        """Start an episode: forget what memories and frame stacks hold."""
+        self.carried = None
+
+    def predict(self, observation: Any, info: Any = None) -> Any:
+        """The action that `evaluate` would take. `info` is needed if the mask is in it."""
+        specs = self.specs
+        arrays = {
+            path: np.zeros(spec.shape, numpy_dtype(spec.dtype))
+            for path, spec in specs._observed.items()
+            if path not in specs.reported
+        }
+        if self.agents is None:
+            self._read(arrays, (), observation, info)
+        else:
+            self._read_agents(arrays, observation, info or {})
+        parameters = getattr(self.policy, "parameters", tuple)()
+        device = next((weight.device for weight in parameters), torch.device("cpu"))
+        leaves = {path: torch.from_numpy(array)[None].to(device) for path, array in arrays.items()}
+        leaves[IS_INIT] = torch.tensor([[self.carried is None]], device=device)
+        with (
+            torch.no_grad(),
+            scoring(self.policy),
+            set_interaction_type(InteractionType.DETERMINISTIC),
+        ):
+            result = self.policy(build(leaves | (self.carried or {}), _ONE, self.groups))
+        written = flatten(result)
+        self.groups |= {p[1:]: shape for p, shape in groups_of(result).items() if p[0] == "next"}
+        self.carried = {path[1:]: value for path, value in written.items() if path[0] == "next"}
+        actions = {path: written[path][0].numpy(force=True) for path in specs._actions}
+        return self._action(actions, observation)
+
+    def _read(self, arrays: dict[Path, Any], group: Path, observation: Any, info: Any) -> None:
+        """Fill one agent's `arrays`, whose keys are those within `group`."""
+        for path, array in arrays.items():
+            spec, choices = (
+                self.specs._observed[*group, *path],
+                self.specs._choices.get((*group, *path)),
+            )
+            if choices is not None and path == (MASK,):
+                if not shows_mask(observation, info):
+                    raise KeyError(
+                        "This policy was trained with an action mask. Pass the env's info, or "
+                        f'predict(observation, {{"{MASK}": env.action_masks()}}).'
+                    )
+                reader = MaskReader(self._space(group), choices.width, _WHO, None)
+                array[...] = reader.read(observation, info).reshape(array.shape)
+                if not group and not choices.offers_array(array, ()).all():
+                    raise choices.error(_WHO)
+            else:
+                _write(array, _entry(observation, info, path), spec, path, len(group))
+
+    def _read_agents(self, arrays: dict[Path, Any], observations: Any, infos: Any) -> None:
+        for group, names in (self.agents or {}).items():
+            own = {path[1:]: array for path, array in arrays.items() if path[0] == group}
+            active = own.pop(("active",))
+            for row, agent in enumerate(names):
+                rows = {path: array[row, ...] for path, array in own.items()}
+                active[row] = agent in observations
+                if agent in observations:
+                    self._read(rows, (group,), observations[agent], infos.get(agent))
+                elif (MASK,) in rows:
+                    rows[MASK,][...] = True
+
+    def _space(self, group: Path) -> Any:
+        space = self.specs.foreign and self.specs.foreign.action_space
+        return space[group[0]] if group else space
+
+    def _action(self, actions: dict[Path, Any], observation: Any) -> Any:
+        if self.specs.foreign is None:  # An rlkit env takes arrays by key.
+            if list(actions) == [("action",)]:
+                return actions["action",][()]
+            return {path[0] if len(path) == 1 else path: value for path, value in actions.items()}
+        if self.agents is None:
+            return Codec(self._space(()), ("action",), torch.float32, _WHO).reader(actions)()
+        chosen = {}
+        for group, names in self.agents.items():
+            codec = Codec(self._space((group,)), (group, "action"), torch.float32, _WHO)
+            for row, agent in enumerate(names):
+                if agent in observation:
+                    own = {
+                        path: each[row, ...] for path, each in actions.items() if path[0] == group
+                    }
+                    chosen[agent] = codec.reader(own)()
+        return chosen
+
+
+def _entry(observation: Any, info: Any, path: Path) -> Any:
+    """The part of an observation, or else of `info`, that has the key `path` in a transition."""
+    bare = path[0] == "observation" and not isinstance(observation, Mapping)
+    for value in ({"observation": observation} if bare else observation, info):
+        for name in path:
+            parts = enumerate(value) if isinstance(value, tuple | list) else ()
+            named = {str(k): v for k, v in (value.items() if isinstance(value, Mapping) else parts)}
+            value = named.get(name, named.get(name.removeprefix(OBSERVED)))
+        if value is not None:
+            return value
+    raise KeyError(
+        f"The policy needs {show(path)}, which is in neither the observation nor the info. Pass "
+        "one observation, as the env's reset or step returns it."
+    )
+
+
+def _write(array: Any, value: Any, spec: Spec, path: Path, group_dims: int) -> None:
+    start = np.asarray(getattr(spec, "start", 0))
+    start = start[(0,) * group_dims] if start.ndim else start
+    put(array, np.asarray(value) - start if start.any() else value, _WHO, path)
+    held = torch.from_numpy(array).expand(spec.shape)
+    if is_checked(spec) and not usable(spec, held).all():
+        raise unusable(_WHO, path, spec, held, "")

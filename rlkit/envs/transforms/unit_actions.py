@@ -1,0 +1,141 @@
+"""Actions in which the env's units play no part."""
+
+from collections.abc import Mapping
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rlkit._keys import Path
+from rlkit._tensordicts import read, write
+from rlkit.envs.layout import EnvSpecs
+from rlkit.envs.transforms.base import Transform
+from rlkit.specs import Bounded, Spec, Unbounded
+
+_HUGE = 1e18  # A bound of this size stands for none, as the limits of float32 and int64 do.
+
+
+class NormalizeAction(Transform):
+    """Lets the policy give every numeric action from -1 to 1, whatever its bounds and dtype.
+
+    Actions beyond that are clipped. Whole numbers get equal shares of the range, and an element
+    whose bounds are equal is constant. An element that lacks a bound stays unbounded for the
+    policy: with one bound, the env gets that bound plus or minus a softplus.
+
+    >>> from rlkit.envs import GymEnv, TransformedEnv
+    >>> TransformedEnv(GymEnv("Pendulum-v1"), NormalizeAction()).action_spec
+    Bounded(low=-1.0, high=1.0, shape=(1,), dtype=torch.float32)
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scales = nn.ModuleList()
+        self._scales: dict[Path, ActionScale] = {}
+
+    def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
+        if not self._scales:
+            self._scales = {
+                path: self._scale(spec) for path, spec in numeric(specs._actions).items()
+            }
+            self.scales.extend(self._scales.values())
+        outside = {path: scale.spec for path, scale in self._scales.items()}
+        return specs.replace(action=specs._nest({**specs._actions, **outside}))
+
+    def _scale(self, spec: Spec) -> "ActionScale":
+        return ActionScale(spec)
+
+    def on_action(self, td: TensorDictBase) -> TensorDictBase:
+        for path, scale in self._scales.items():
+            write(td, path, scale(read(td, path)))
+        return td
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        if self._inside is None:
+            raise ValueError("NormalizeAction needs the specs of an env. Put it into one first.")
+        data = data.copy()
+        for path, scale in self._scales.items():
+            data.set(path, scale.inverse(read(data, path)))
+        return data
+
+
+def numeric(actions: Mapping[Path, Spec]) -> dict[Path, Spec]:
+    """The actions that are numbers, as opposed to choices."""
+    return {
+        path: spec
+        for path, spec in actions.items()
+        if isinstance(spec, Bounded | Unbounded) and spec.dtype != torch.bool
+    }
+
+
+def is_normal(spec: Spec) -> bool:
+    """Whether `NormalizeAction` would give the policy this very spec."""
+    return spec == ActionScale(spec).spec
+
+
+def limits(spec: Spec) -> tuple[Tensor, Tensor]:
+    """The bounds in float64, infinite where they only stand for none."""
+    if not isinstance(spec, Bounded):
+        return spec.zero().double() - torch.inf, spec.zero().double() + torch.inf
+    huge = 2**31 - 1 if spec.dtype == torch.int32 else _HUGE
+    low, high = spec.low.double(), spec.high.double()
+    return low.where(low > -huge, -torch.inf), high.where(high < huge, torch.inf)
+
+
+class ActionScale(nn.Module):
+    """From the policy's value of one action to the env's, whose spec is `inner`."""
+
+    start: Tensor
+    stop: Tensor
+    low: Tensor
+    high: Tensor
+    side: Tensor
+    closed: Tensor
+
+    def __init__(self, inner: Spec) -> None:
+        super().__init__()
+        self.dtype, self.whole = inner.dtype, not inner.dtype.is_floating_point
+        low, high = limits(inner)
+        # Whole numbers beyond 2^24 need float64, which not every device has.
+        large = self.whole and not (torch.maximum(low.abs(), high.abs()) < 2**23).all()
+        exact = torch.float64 if large or self.dtype == torch.float64 else torch.float32
+        for name in ("start", "stop", "low", "high", "side"):
+            self.register_buffer(name, torch.zeros(inner.shape, dtype=exact), name != "side")
+        self.register_buffer("closed", torch.zeros(inner.shape, dtype=torch.bool), False)
+        self.set_bounds(low, high)
+
+    def set_bounds(self, low: Tensor, high: Tensor) -> None:
+        """Let -1 and 1 stand for these."""
+        below, above = low.isfinite(), high.isfinite()
+        self.closed.copy_(below & above)
+        self.side.copy_(below.double() - above.double())
+        self.is_closed = bool(self.closed.all())
+        margin = 0.5 * self.whole  # So that the extremes get as wide a share as the others.
+        self.start.copy_((low - margin).where(below, (high + margin).where(above, 0.0)))
+        self.stop.copy_((high + margin).where(self.closed.cpu(), self.start.cpu()))
+        reach = min(torch.iinfo(self.dtype).max, 2.0**62) if self.whole else torch.inf
+        self.low.copy_(low.clamp_min(-reach))
+        self.high.copy_(high.clamp_max(reach))
+        unit = torch.where(self.closed.cpu(), 1.0, torch.inf)
+        dtype = torch.float32 if self.whole else self.dtype
+        self.spec: Spec = Bounded(-unit, unit, dtype=dtype)
+        if not self.closed.any():
+            self.spec = Unbounded(unit.shape, dtype)
+
+    def forward(self, action: Tensor) -> Tensor:
+        action = action.to(self.start.dtype)
+        value = torch.lerp(self.start, self.stop, 0.5 * action + 0.5)
+        if not self.is_closed:
+            outward = self.start + self.side * F.softplus(self.side * action)
+            value = value.where(self.closed, outward.where(self.side != 0, action))
+        return (value.round() if self.whole else value).clamp(self.low, self.high).to(self.dtype)
+
+    def inverse(self, value: Tensor) -> Tensor:
+        """The policy's action that gives the env's `value`."""
+        value, width = value.to(self.start.dtype), self.stop - self.start
+        action = (2 * (value - self.start) / width - 1).where(width > 0, 0.0)
+        if not self.is_closed:
+            gap = (self.side * (value - self.start)).clamp_min(1e-6)
+            outward = self.side * (gap + (-(-gap).expm1()).log())
+            action = action.where(self.closed, outward.where(self.side != 0, value))
+        return action.to(self.spec.dtype)
