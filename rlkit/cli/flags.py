@@ -1,7 +1,7 @@
 """Flags that several commands share."""
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
@@ -25,6 +25,7 @@ _JSON: Any = PrimitiveConstructorSpec(
     is_instance=lambda value: isinstance(value, dict),
     str_from_instance=lambda value: [json.dumps(value)],
 )
+Keywords = Annotated[dict[str, Any], _JSON]
 
 
 def parse(target: Any, arguments: list[str], prog: str, **options: Any) -> Any:

@@ -31,11 +31,7 @@ def run(arguments: list[str]) -> None:
     else:
         raise ValueError(f"Name an env after the algorithm: rlkit train {algorithm} CartPole-v1.")
     default = _resumed(algorithm, env, flags) or recipe.defaults(env)
-    # A field of its own default would become a flag for each of its keys.
-    stored, default.env_kwargs = default.env_kwargs, {}
     config = parse(recipe.Config, flags, f"rlkit train {algorithm} {env}", default=default)
-    if not any(flag.replace("_", "-").startswith("--env-kwargs") for flag in flags):
-        config.env_kwargs = stored
     if "--wrappers" not in flags:  # They keep the mark of the run folder that named them.
         config.wrappers = default.wrappers
     summary = recipe.train(config)

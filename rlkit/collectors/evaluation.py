@@ -118,13 +118,13 @@ def evaluate(
     if cut is not None:
         result["cut"] = per_episode(cut.squeeze(-1).long()).bool()
     for name, values in metrics.items():
-        total, count = per_episode(values).unbind(-1)
+        sums, count = per_episode(values).unbind(-1)
         came = values[..., 1].flatten() > 0
         steps_with = torch.arange(len(came))[came]
         last = rows.new_zeros(episodes + 1).scatter_reduce_(0, rows[came], steps_with, "amax")
         final = values[..., 0].flatten()[last[:episodes]].where(count > 0, torch.nan)
         if name != SUCCESS:
-            result["info", name], result["info", f"{name}_last"] = total / count, final
+            result["info", name], result["info", f"{name}_last"] = sums / count, final
         elif count.any():  # Some envs mention it only when they succeed.
             result["success"] = final.nan_to_num() != 0
     return result

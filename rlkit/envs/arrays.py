@@ -159,22 +159,24 @@ class ArrayEnv(EnvBase):
         self._simulator.reset(_rows(mask))
         observed = self._read(self.specs._observed)
         if self.specs._choices:
-            self._check_arrays_masks(np.False_ if mask is None else ~mask.numpy(force=True))
+            self._check_masks(np.False_ if mask is None else ~mask.numpy(force=True))
         self._now.update(observed)
         return observed
 
-    def _check_arrays_masks(self, excused: Any) -> None:
-        """As `_check_masks`, in NumPy. The members of a group are checked by their own env."""
+    def _check_masks(self, excused: Any) -> None:
+        """As `_check_legal_choices`, in NumPy. The members of a group are left to their env."""
         for path, choices in self.specs._choices.items():
             if not choices.group:
                 offers = choices.offers_array(self._simulator.arrays[path], self.batch_size)
                 if not (sound := offers | excused).all():
-                    raise choices.error(self._display_name(), self._place(~torch.tensor(sound)))
+                    raise choices.error(
+                        self._display_name(), self._whereabouts(~torch.tensor(sound))
+                    )
 
-    def _offer(self, options: Any) -> None:
+    def _offer_reset_options(self, options: Any) -> None:
         self._simulator.offer(options)
 
-    def _age(self, row: tuple[int, ...]) -> int | None:
+    def _episode_step_of(self, row: tuple[int, ...]) -> int | None:
         return self._simulator.age(row)
 
     def _advance(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
@@ -193,7 +195,7 @@ class ArrayEnv(EnvBase):
         outcome = self._read(specs._outcome)
         if specs._choices:
             ended = arrays[DONE][..., 0]
-            self._check_arrays_masks(ended if mask is None else ended | ~mask.numpy(force=True))
+            self._check_masks(ended if mask is None else ended | ~mask.numpy(force=True))
         for path in specs._observed:
             self._now[path] = outcome[path]
         return outcome
@@ -280,7 +282,7 @@ class ArrayEnv(EnvBase):
         return getattr(self, name) if hasattr(self, name) else self._simulator.lookup(name)
 
     def _transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
-        return [] if self._sealed else self._simulator.transforms()
+        return [] if self._hides_transforms else self._simulator.transforms()
 
     def get_extra_state(self) -> dict[str, Any]:
         return {**super().get_extra_state(), "simulator": self._simulator.get_state()}

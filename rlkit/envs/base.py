@@ -1,7 +1,7 @@
 """The interface of every env."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -53,8 +53,10 @@ class EnvBase(Dynamics):
     time_limit: int | None = None
     """The steps after which its episodes are known to end."""
 
-    _settings: Settings  # Only an env that calls this constructor has them.
-    _sealed = False  # Whether its transforms are part of the task, and so do not go with a policy.
+    _tracked_settings: Settings  # Only an env that calls this constructor has them.
+    _hides_transforms = (
+        False  # Whether its transforms are part of the task, and so do not go with a policy.
+    )
 
     def __init__(
         self,
@@ -74,8 +76,8 @@ class EnvBase(Dynamics):
         )
         early = dict(vars(self))
         self._setup(specs, to_size(batch_size), torch.device(device))
-        managed = vars(self).keys() - early.keys() | {"backend", "_sealed"}
-        vars(self)["_settings"] = settings = Settings(managed)
+        managed = vars(self).keys() - early.keys() | {"backend", "_hides_transforms"}
+        vars(self)["_tracked_settings"] = settings = Settings(managed)
         for name, value in early.items():
             settings.note(self, name, value)
 
@@ -124,11 +126,11 @@ class EnvBase(Dynamics):
         `options` reach the `reset` of each of those envs, on this reset only.
         """
         if options is not None:
-            self._offer(options)
+            self._offer_reset_options(options)
             try:
                 return self.reset(mask, seed)
             finally:
-                self._offer(None)
+                self._offer_reset_options(None)
         self._claim(started=False)
         if mask is not None:
             mask = self._as_mask(mask)
@@ -150,8 +152,8 @@ class EnvBase(Dynamics):
         return self._build(self._observe())
 
     def _restart(self, mask: Tensor | None) -> Leaves:
-        if mask is None and "_settings" in vars(self):
-            self._settings.running = True
+        if mask is None and "_tracked_settings" in vars(self):
+            self._tracked_settings.running = True
         return super()._restart(mask)
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
@@ -230,23 +232,20 @@ class EnvBase(Dynamics):
 
     def get_extra_state(self) -> dict[str, Any]:
         state = {**super().get_extra_state(), "action_rng": self._action_rng.get_state()}
-        if "_settings" in vars(self):
-            changed = self._settings.changed(self)
+        if "_tracked_settings" in vars(self):
+            changed = self._tracked_settings.changed(self)
             state["settings"] = {n: copy.deepcopy(v) for n, v in changed.items() if is_plain(v)}
-            if why := self._unsaved(changed.keys() - state["settings"].keys()):
-                state["lost"] = why
+            if unsaved := self._unsaved_attributes(changed.keys(), state["settings"].keys()):
+                state["unsaved"] = unsaved
         return state
 
-    def _unsaved(self, changed: set[str]) -> str | None:
-        """Why a checkpoint may not hold all that the running episodes need."""
-        name = type(self).__name__
-        if type(self).get_extra_state is not EnvBase.get_extra_state:
-            return None
-        if names := sorted(changed if self.native else changed | {*self._settings.opaque(self)}):
-            return f"{name} keeps {', '.join(names)} outside register_state and get_extra_state"
-        if not (self.native or self._state_specs):
-            return f"{name} declares no state, with register_state or with get_extra_state"
-        return None
+    def _unsaved_attributes(self, changed: Set[str], saved: Set[str]) -> list[str]:
+        """The attributes on whose account the running episodes cannot be trusted to go on."""
+        if type(self).get_extra_state is not EnvBase.get_extra_state:  # It saves them itself.
+            return []
+        return sorted(
+            changed - saved if self.native else {*changed, *self._tracked_settings.opaque(self)}
+        )
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
@@ -255,15 +254,11 @@ class EnvBase(Dynamics):
             return
         self._owner = None
         if "settings" in state:
-            self._settings.restore(self, state["settings"])
-            self._settings.running |= self._started()
-        why = state.get("lost")
-        if "unsaved" in state:  # As release 0.1 wrote it.
-            why = (
-                f"{type(self).__name__} keeps {', '.join(state['unsaved'])} outside register_state"
-            )
-        if why:
-            self._lose(why)
+            self._tracked_settings.restore(self, state["settings"])
+            self._tracked_settings.running |= self._started()
+        if "unsaved" in state:
+            names = ", ".join(state["unsaved"])
+            self._lose(f"{type(self).__name__} keeps {names} outside register_state")
             # It may have a generator of its own, which would repeat the first episodes.
             self.set_seed(int(torch.randint(2**31, (), generator=self._action_rng)))
 

@@ -179,5 +179,5 @@ class Blueprint:
         if limit:
             env = TransformedEnv(env, StepCounter(limit, out_key=(ASIDE, "step_count")))
             env.time_limit = limit
-        env._sealed = True
+        env._hides_transforms = True
         return env

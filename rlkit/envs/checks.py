@@ -21,7 +21,7 @@ def check_env_specs(env: EnvBase, *, steps: int = 50, seed: int = 0) -> None:
     """
     check_is_env(env)
     env.set_seed(seed)
-    settings, source = vars(env._source()).get("_settings"), env._source()
+    settings, source = vars(env._source()).get("_tracked_settings"), env._source()
     before = set(settings.changed(source)) if settings else set()
     data = flatten(env.rollout(steps, break_when_any_done=False))
     specs = {**env.specs._observed, **{("next", *p): s for p, s in env.specs._outcome.items()}}

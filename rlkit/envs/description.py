@@ -54,7 +54,9 @@ def specs_from(described: dict[str, Any]) -> EnvSpecs:
     ]
     space = described["action_space"]
     return EnvSpecs(
-        *(_to_spec(described[kind]) for kind in ("observation", "action", "reward")),
+        _to_spec(described["observation"]),
+        _to_spec(described["action"]),
+        _to_spec(described["reward"]),
         done_groups=tuple(groups),
         action_masks={tuple(action): tuple(mask) for action, mask in described["action_masks"]},
         foreign=space and Foreign(_to_space(space), described["agents"], described["found_mask"]),

@@ -37,14 +37,14 @@ _OFFERS = "<offers>"  # Before the key of a mask, it stands for whether that all
 class Dynamics(Stateful):
     """The part of `EnvBase` that turns what a subclass returns into whole, checked steps."""
 
-    _graph_ignore = ("_owner", "_options")
+    _graph_ignore = ("_owner", "_pending_reset_options")
 
     def __init__(self, specs: EnvSpecs, batch_size: torch.Size, device: torch.device) -> None:
         super().__init__(batch_size, device)
         self.specs = specs
         self._now: Leaves = {}  # The current observations and the members' flags.
         self._lost: str | None = None  # Why the last load could not continue the episodes.
-        self._options: Any = None  # For the reset that is under way.
+        self._pending_reset_options: Any = None  # For the reset that is under way.
         self._accepted = {path: with_slack(spec) for path, spec in specs._actions.items()}
         self._derived = {*specs._flags, *(group.path("active") for group in specs.done_groups)}
         # Code that is traced or on a GPU cannot raise on a value, so it notes faults here.
@@ -75,26 +75,26 @@ class Dynamics(Stateful):
         before = {} if mask is None else {path: value.clone() for path, value in self._now.items()}
         # Only an env that is traced needs a mask for a single row.
         rows = mask if self.batch_size or self._is_native() else None
-        reset = self._reset
-        if self._options is not None:
-            reset = update_wrapper(partial(reset, options=self._options), reset)
+        reset: Any = self._reset
+        if self._pending_reset_options is not None:
+            reset = update_wrapper(partial(reset, options=self._pending_reset_options), reset)
         fresh = self._masked(mask, self._run, reset, rows, specs._observed)
         fresh.update(starting_flags(specs, self.batch_size, self.device))
         self._now.update(fresh if mask is None else merge(mask, fresh, before))
         observed = {path: self._now[path].clone() for path in specs._observed}
         self._check_values(observed)
         if specs._choices:
-            self._check_masks(observed, ~(self._all_rows() if mask is None else mask))
+            self._check_legal_choices(observed, ~(self._all_rows() if mask is None else mask))
         return observed
 
-    def _offer(self, options: Any) -> None:
+    def _offer_reset_options(self, options: Any) -> None:
         """Have the resets from now on take these options."""
         if options is not None and "options" not in inspect.signature(self._reset).parameters:
             raise TypeError(
                 f"{type(self).__name__} takes no options at a reset. For that, it must define "
                 "_reset(self, mask, options=None)."
             )
-        self._options = options
+        self._pending_reset_options = options
 
     def _advance(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
         """Take the actions in `row` and return all that belongs under `"next"`.
@@ -114,7 +114,7 @@ class Dynamics(Stateful):
         self._check_values(outcome)
         if specs._choices:
             ended = outcome[DONE].squeeze(-1)
-            self._check_masks(outcome, ended if mask is None else ended | ~mask)
+            self._check_legal_choices(outcome, ended if mask is None else ended | ~mask)
         return {path: outcome[path].clone() for path in specs._outcome}
 
     def _play(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
@@ -179,7 +179,7 @@ class Dynamics(Stateful):
             ):
                 raise self._unusable(path, value)
 
-    def _check_masks(self, leaves: Leaves, excused: Tensor) -> None:
+    def _check_legal_choices(self, leaves: Leaves, excused: Tensor) -> None:
         """Whoever must act next needs a legal choice. `excused` is `[*batch]`."""
         for path, choices in self.specs._choices.items():
             sound = choices.offers(leaves[path], self.batch_size)
@@ -188,20 +188,20 @@ class Dynamics(Stateful):
                 if group.key == path[:-1]:
                     sound = sound | ~leaves[group.path("active")].squeeze(-1)
             if not self._note((_OFFERS, *path), sound):
-                raise choices.error(self._display_name(), self._place(~sound))
+                raise choices.error(self._display_name(), self._whereabouts(~sound))
 
     def _unusable(self, path: Path, value: Tensor | None = None) -> ValueError:
         spec = self.specs._outcome[path]
-        where = "" if value is None else self._place(~usable(spec, value))
+        where = "" if value is None else self._whereabouts(~usable(spec, value))
         return unusable(self._display_name(), path, spec, value, where)
 
-    def _place(self, wrong: Tensor) -> str:
+    def _whereabouts(self, wrong: Tensor) -> str:
         """Where the first of the `wrong` elements came from, in words."""
         row = tuple(wrong.nonzero()[0, : len(self.batch_size)].tolist())
         env = f" in env {row[0] if len(row) == 1 else row}" if row else ""
-        return env + at_step(self._age(row))
+        return env + at_step(self._episode_step_of(row))
 
-    def _age(self, row: tuple[int, ...]) -> int | None:
+    def _episode_step_of(self, row: tuple[int, ...]) -> int | None:
         """The steps of the episode in one row, if they are counted."""
         return None
 

@@ -50,7 +50,7 @@ class Predictor:
             self._read(arrays, (), observation, info)
         else:
             self._read_agents(arrays, observation, info or {})
-        parameters = getattr(self.policy, "parameters", tuple)()
+        parameters: Any = getattr(self.policy, "parameters", tuple)()
         device = next((weight.device for weight in parameters), torch.device("cpu"))
         leaves = {path: torch.from_numpy(array)[None].to(device) for path, array in arrays.items()}
         leaves[IS_INIT] = torch.tensor([[self.carried is None]], device=device)
@@ -99,7 +99,7 @@ class Predictor:
                     rows[MASK,][...] = True
 
     def _space(self, group: Path) -> Any:
-        space = self.specs.foreign and self.specs.foreign.action_space
+        space: Any = self.specs.foreign and self.specs.foreign.action_space
         return space[group[0]] if group else space
 
     def _action(self, actions: dict[Path, Any], observation: Any) -> Any:

@@ -264,7 +264,7 @@ class TensorSimulator(Simulator):
             self.arrays[path][...] = value.numpy(force=True)
 
     def offer(self, options: Any) -> None:
-        self.env._offer(options)
+        self.env._offer_reset_options(options)
 
     def seed(self, seed: int) -> None:
         self.env.set_seed(seed)

@@ -89,7 +89,7 @@ class Stateful(nn.Module):
     one can follow every step, by mask, inside a graph. False declares the opposite. A subclass
     that overrides a step or a reset must declare it anew."""
 
-    _graph_ignore: tuple[str, ...] = ("_checked",)
+    _graph_ignore: tuple[str, ...] = ("_hooks_checked",)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -99,7 +99,7 @@ class Stateful(nn.Module):
     def __init__(self, batch_size: torch.Size, device: torch.device) -> None:
         super().__init__()
         self._state_specs: dict[str, Spec] = {}
-        self._checked: set[str] = set()  # The hooks that have left the state in shape.
+        self._hooks_checked: set[str] = set()  # The hooks that have left the state in shape.
         self.batch_size = batch_size
         self.device = device
         self.rng = seeded_by_entropy(device)
@@ -121,8 +121,8 @@ class Stateful(nn.Module):
         if name in fields.get("_state_specs", ()):
             fields[name] = value
             return
-        if "_settings" in fields:
-            fields["_settings"].note(self, name, value)
+        if "_tracked_settings" in fields:
+            fields["_tracked_settings"].note(self, name, value)
         super().__setattr__(name, value)
 
     def _masked(self, mask: Tensor | None, function: Callable[..., T], *args: Any) -> T:
@@ -139,7 +139,7 @@ class Stateful(nn.Module):
     def _run_hook(self, name: str, method: Callable[..., T], *args: Any) -> T:
         """Call a user's method. The first time, check what it has made of the state."""
         result = method(*args)
-        if name not in self._checked and not is_tracing():
+        if name not in self._hooks_checked and not is_tracing():
             for field, spec in self._state_specs.items():
                 value, shape = getattr(self, field), self.batch_size + spec.shape
                 if getattr(value, "shape", None) != shape:
@@ -147,7 +147,7 @@ class Stateful(nn.Module):
                         f"The state {field!r} of {type(self).__name__} must stay a tensor of shape "
                         f"{tuple(shape)}, but became {value!r}."
                     )
-            self._checked.add(name)
+            self._hooks_checked.add(name)
         return result
 
     def _scoring(self, on: bool) -> None:

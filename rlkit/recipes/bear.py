@@ -42,6 +42,7 @@ _TUNED: dict[str, dict[str, Any]] = {
         "updates": 5000,
         "warmup": 0.1,
         "mmd_threshold": 0.03,
+        "mmd_sigma": 10.0,
         "num_target_samples": 3,
         "actor_lr_scale": 1.0,
     }

@@ -105,7 +105,8 @@ class OfflineConfig(RunConfig):
 
     def make_transforms(self, env: EnvBase) -> list[Transform]:
         """What lies between the raw env, or its dataset, and the networks."""
-        transforms, seen = [], observed(env)
+        transforms: list[Transform] = []
+        seen = observed(env)
         if self.rescale:
             transforms += [LoggedAction()] if action_transforms(env) else []
             transforms += mask_transforms(env) + (images := image_transforms(seen))

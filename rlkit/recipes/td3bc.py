@@ -29,7 +29,7 @@ class Config(OfflineValueConfig):
     """Updates of the critics for each one of the actor and the targets."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"alpha": 60.0, "min_q_scale": 20.0}}
+_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"alpha": 15.0, "min_q_scale": 20.0}}
 
 
 def defaults(env: Any, **changes: Any) -> Config:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Literal, Self, cast, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, Union, cast, get_args, get_origin
 
 import numpy as np
 import torch
@@ -174,6 +174,7 @@ class RunConfig:
             options["cost"] = VelocityCost(self.speed_limit)
         elif self.cost_key is not None:
             options["cost"] = self.cost_key
+        options = {"masks": self.masks, "info_metrics": self.info_metrics, **options}
         env = make_env(
             self.env,
             num_envs,
@@ -182,7 +183,7 @@ class RunConfig:
             env_kwargs=self.env_kwargs,
             wrappers=self.wrappers,
             num_workers=self.workers if num_envs > 1 else None,
-            **{"masks": self.masks, "info_metrics": self.info_metrics} | options,
+            **options,
         )
         self.backend = env.backend  # type: ignore[assignment]
         self.raw_specs = self.raw_specs or env.specs
@@ -225,8 +226,11 @@ def _keys(value: Any) -> Any:
 
 
 def _check_choice(name: str, value: Any, hint: Any) -> None:
-    """Refuse a value that a `Literal`, or a tuple of them, does not list."""
+    """Refuse a value that a `Literal`, alone, in a union or in a tuple, does not list."""
     choices = get_args(hint)
+    if get_origin(hint) is Union and isinstance(value, str) and str not in choices:
+        for each in choices:
+            _check_choice(name, value, each)
     if get_origin(hint) is Literal and value not in choices:
         raise ValueError(f"{name} must be one of {choices}, but got {value!r}.")
     if get_origin(hint) is tuple and choices[1:] == (...,) and get_origin(choices[0]) is Literal:

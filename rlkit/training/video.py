@@ -25,7 +25,7 @@ def record(config: RunConfig, policy: Policy, seed: int, folder: Path) -> Path:
     config, frames = replace(config, num_workers=None if config.workers else config.num_workers), []
     if ":" not in config.env and registered_id(config.env):  # Only Gymnasium's simulators render.
         config.backend = "gymnasium"
-    options = {} if config.backend == "envpool" else {"render_mode": "rgb_array"}
+    options: dict[str, Any] = {} if config.backend == "envpool" else {"render_mode": "rgb_array"}
     with (
         seeded(seed),
         config.make_env(1, **options) as env,

@@ -124,9 +124,7 @@ class Costly(gymnasium.Wrapper):
 
 def test_costs_are_kept_when_the_env_gives_them(runs, tmp_path, monkeypatch):
     def costly(config, num_envs, **options):
-        return SerialEnv(
-            num_envs, lambda: GymEnv(Costly(gymnasium.make("Pendulum-v1")), info_keys=["cost"])
-        )
+        return SerialEnv(num_envs, lambda: GymEnv(Costly(gymnasium.make("Pendulum-v1")), cost=True))
 
     loaded = load_policy(runs[0])
     monkeypatch.setattr(collecting, "load_policy", lambda run: loaded)

@@ -283,15 +283,15 @@ def test_an_env_with_plain_state_is_reset_only_when_it_ends():
     assert env.resets == [None] * 3
 
 
-def test_check_env_specs_names_unsaved_attributes_and_nothing_else(recwarn):
+def test_check_env_specs_names_the_missing_declaration_and_nothing_else(recwarn):
     check_env_specs(team(batch_size=(2,)))
     check_env_specs(SerialEnv(2, team))
     assert not recwarn
-    with pytest.warns(UserWarning, match="resets, t in plain attributes, which will not be saved"):
+    with pytest.warns(UserWarning, match="`native = True` is missing from Plain"):
         check_env_specs(Plain((2,)))
 
 
-@pytest.mark.filterwarnings("ignore:.*plain attributes")
+@pytest.mark.filterwarnings("ignore:.*is missing from")
 def test_check_env_specs_finds_a_reset_that_ignores_its_mask():
     with pytest.raises(ValueError, match="only the rows in its mask"):
         check_env_specs(Plain((2,), honours_mask=False))

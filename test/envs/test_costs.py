@@ -63,15 +63,15 @@ def vector(mode):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: GymEnv(Six()),
-        lambda: GymEnv(Passing(Six())),
+        lambda: GymEnv(Six(), cost=True),
+        lambda: GymEnv(Passing(Six()), cost="cost"),
         lambda: GymEnv(Hidden(), cost=True),
         lambda: GymEnv(Five(), cost=True),
         lambda: GymEnv(Five(), cost=lambda info: [info["cost"]]),
-        lambda: SerialEnv(2, lambda: GymEnv(Six())),
-        lambda: ParallelEnv(2, lambda: GymEnv(Six()), start_method="fork"),
-        lambda: GymEnv(as_gymnasium(GymEnv(Six())), cost="cost"),
-        lambda: GymEnv(as_gymnasium(SerialEnv(2, lambda: GymEnv(Six()))), cost="cost"),
+        lambda: SerialEnv(2, lambda: GymEnv(Six(), cost=True)),
+        lambda: ParallelEnv(2, lambda: GymEnv(Six(), cost=True), start_method="fork"),
+        lambda: GymEnv(as_gymnasium(GymEnv(Six(), cost=True)), cost="cost"),
+        lambda: GymEnv(as_gymnasium(SerialEnv(2, lambda: GymEnv(Six(), cost=True))), cost="cost"),
         *map(vector, AutoresetMode),
     ],
 )
@@ -91,10 +91,9 @@ def test_every_source_gives_the_same_costs(make):
 @pytest.mark.parametrize(
     ("kind", "make"),
     [
-        (Six, GymEnv),
         (Hidden, lambda name: GymEnv(name, cost=True)),
         (Five, lambda name: GymEnv(name, cost=True)),
-        (Six, lambda name: RunConfig(env=name, backend="gymnasium").make_env(1)),
+        (Six, lambda name: RunConfig(env=name, backend="gymnasium", cost_key="cost").make_env(1)),
         (Five, lambda name: RunConfig(env=name, backend="gymnasium", cost_key="cost").make_env(1)),
     ],
 )
@@ -109,12 +108,20 @@ def test_a_registered_env_keeps_its_cost_and_its_time_limit(kind, make, monkeypa
     assert after["truncated"].flatten().tolist() == [False, True, False]
 
 
+@pytest.mark.parametrize("options", [{}, {"disable_env_checker": True}, None])
+def test_six_values_must_be_declared(options, monkeypatch):
+    spec = EnvSpec("Costly-v0", Six, max_episode_steps=2)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    with pytest.raises((ValueError, gymnasium.error.Error), match="pass cost=True"):
+        (GymEnv(Six()) if options is None else GymEnv(spec.id, **options)).rollout(2)
+
+
 def test_skipped_frames_and_n_step_samples_add_costs_up():
-    skipping = TransformedEnv(GymEnv(Six()), FrameSkip(2))
+    skipping = TransformedEnv(GymEnv(Six(), cost=True), FrameSkip(2))
     assert skipping.rollout(2)["next", "cost"].flatten().tolist() == [30, 30]
     sampler = SamplerWithoutReplacement()
     buffer = ReplayBuffer(LazyTensorStorage(3), sampler, 3, n_step=2, gamma=0.5)
-    buffer.extend(GymEnv(Six()).rollout(3))
+    buffer.extend(GymEnv(Six(), cost=True).rollout(3))
     sample = buffer.sample()
     assert sample["next", "cost"][sample["index"].argsort()].flatten().tolist() == [20, 35, 30]
 

@@ -195,7 +195,12 @@ def episodes(*rewards, action=(0.0, 0.0), width=3):
 
 @pytest.mark.parametrize(
     ("shift", "scale", "rewards", "scaled"),
-    [(-2.0, 2.0, [1, 3], {-2, 2}), (0.0, None, [1, 3], {250, 750}), (0.0, None, [3], {3})],
+    [
+        (-2.0, 2.0, [1, 3], {-2, 2}),
+        (0.0, None, [1, 3], {250, 750}),
+        (0.0, None, [3], {1}),
+        (-1.0, "auto", [3, -1], {1, -1}),
+    ],
 )
 def test_rewards_are_shifted_and_then_scaled(tiny, updates, shift, scale, rewards, scaled):
     data = episodes(*rewards)
@@ -206,7 +211,7 @@ def test_rewards_are_shifted_and_then_scaled(tiny, updates, shift, scale, reward
 @pytest.mark.parametrize(("action", "clip"), [(9.0, True), (3.00001, False)])
 def test_actions_are_clipped_on_request_or_if_only_rounded(tiny, updates, action, clip):
     train(tiny("bc", data=episodes(1, action=(0.0, action)), clip_actions=clip))
-    assert updates[0]["batch"]["action"].tolist() == [[0.0, 3.0]] * 8
+    assert updates[0]["batch"]["action"].tolist() == [[-0.5, 1.0]] * 8
 
 
 @pytest.mark.parametrize(
@@ -249,6 +254,8 @@ def test_a_dataset_is_only_read_in_pieces(tiny, monkeypatch):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
             if isinstance(result, torch.Tensor) and not function.is_view:
+                if result.dtype == torch.uint8:  # A generator's state.
+                    return result
                 self.size = max(self.size, result.numel())
             return result
 
@@ -269,7 +276,7 @@ def test_a_dataset_is_only_read_in_pieces(tiny, monkeypatch):
     assert largest.size == 300
     scaler, rows = policy.net.scalers[0], seen[:, :-1].reshape(-1, 3)
     assert_close(scaler.mean, torch.tensor(rows.mean(0)).float())
-    assert_close(scaler.std, torch.tensor(rows.std(0) + 1e-3).float())
+    assert_close(scaler.std, torch.tensor(rows.std(0)).float())
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

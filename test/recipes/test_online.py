@@ -167,7 +167,8 @@ def test_a_finished_run_keeps_its_buffer_unless_told_not_to(tiny, tmp_path, save
 
 
 def test_clipping_changes_what_is_learned_but_not_what_is_reported(tiny, updates, tmp_path):
-    train(tiny("ddpg", PENDULUM, clip_rewards=True, n_step=1, frames=400, steps=100))
+    settings = {"clip_rewards": True, "normalize_rewards": False, "n_step": 1}
+    train(tiny("ddpg", PENDULUM, frames=400, steps=100, **settings))
     assert min(update["batch"]["next", "reward"].min() for update in updates) == -1
     with (tmp_path / "run" / "metrics.csv").open() as file:
         assert float(list(csv.DictReader(file))[-1]["train_return"]) < -200
@@ -259,7 +260,7 @@ def test_images_may_have_their_channels_last_and_come_with_vectors():
         ("dqn", CARTPOLE, {"observe": (0, 4)}, r"observe=\(0, 4\)"),
         ("dqn", CARTPOLE, {"episodic_life": True}, "Atari"),
         ("dqn", CARTPOLE, {"distribution": "iqn"}, "distribution must be one of"),
-        ("dqn", CARTPOLE, {"distribution": "c51", "v_min": 200.0}, "rising"),
+        ("dqn", CARTPOLE, {"distribution": "c51", "v_min": 200.0, "v_max": 10.0}, "rising"),
         ("dqn", CARTPOLE, {"hidden_sizes": ()}, "hidden_sizes is empty"),
         ("dqn", PONG, {"channels": (2, 2, 2, 2)}, "one to three"),
         ("dqn", CARTPOLE, {"tau": 0.1}, "Set target_period to None"),

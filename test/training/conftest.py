@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from rlkit.recipes.registry import find_recipe
+from rlkit.training import Run
 from rlkit.training.checkpoint import load
-from rlkit.training.history import History
 
 # An eager collector forgets "known" when it loads, and finds it out again with its next step.
 INCIDENTAL = ("train_seconds", "compile_seconds", "out", "saves", "known")
@@ -41,13 +41,14 @@ def tiny(tmp_path, monkeypatch):
 @pytest.fixture
 def at_frame(monkeypatch):
     """`at_frame(n, action)` acts once, while the batch that ends with frame n is being learned."""
-    actions, note = {}, History.note_episodes
+    actions, batches = {}, Run.batches
 
-    def spy(self, batch):
-        note(self, batch)
-        actions.pop(self.done, lambda: None)()
+    def spy(self, *args, **kwargs):
+        for batch in batches(self, *args, **kwargs):
+            actions.pop(self._history.done, lambda: None)()
+            yield batch
 
-    monkeypatch.setattr(History, "note_episodes", spy)
+    monkeypatch.setattr(Run, "batches", spy)
     # A shell starts its background jobs with Ctrl-C ignored.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield actions.__setitem__

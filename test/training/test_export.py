@@ -248,6 +248,8 @@ def test_a_process_without_rlkit_takes_the_same_actions(cases, ending, tmp_path)
         assert data["is_init"][:, 1:].any()
         if inputs and ("reward",) in env.specs._outcome:  # As in the env that it was trained in.
             torch.testing.assert_close(data["next", "reward"], play(env, policy)["next", "reward"])
+        if raw is sensors:  # Its actions start at -2.
+            data["action"] -= 2
         record(data, file)
     consume(files)
 
@@ -288,7 +290,7 @@ def test_the_description_lists_every_input_and_output(tmp_path):
         ["arm_angle", ["arm", "angle"], "observation", [2], "float32"],
         ["is_init", ["is_init"], "is_init", [1], "bool"],
         ["recurrent_state", ["recurrent_state"], "state", [1, 4], "float32"],
-        ["action", ["action"], "action", [], "int64", -2],
+        ["action", ["action"], "action", [], "int64"],
         ["next_recurrent_state", ["next", "recurrent_state"], "state", [1, 4], "float32"],
     ]
 

@@ -178,7 +178,7 @@ class VectorSimulator(GymSimulator):
         if final is None:
             return
         self._copy(self.arrays, self.waiting, self.ended)
-        for row in np.flatnonzero(self.ended):
+        for row in np.flatnonzero(self.ended).tolist():
             own = {path: array[row, ...] for path, array in self.arrays.items()}
             self.observation.write(own, _of_member(final, row))
             if self.mask is not None:  # A method would already show the next episode's.

@@ -58,6 +58,13 @@ class Layer:
         self.replay_safe = known if said is None else bool(said)
         self.is_ale = kind.__module__.startswith("ale_py.")
 
+    def forget_episodes(self) -> None:
+        """Before a reset, make the next episode independent of the earlier ones."""
+        if type(self.part).__module__ == "gymnasium.envs.box2d.bipedal_walker":
+            # Box2D orders contacts by the world's past. LunarLander makes a new one by itself.
+            self.part._destroy()
+            self.part.world = type(self.part.world)()
+
     def state(self) -> dict[str, Any]:
         """A copy of what is declared, and of the generator that Gymnasium gives every env."""
         part, state = self.part, {}

@@ -86,7 +86,7 @@ class PettingZooEnv(EnvBase):
         state = _state_codec(env, float_dtype, name) if return_state else None
         shared = metrics.extend(Composite() if state is None else state.spec)
         specs = EnvSpecs(
-            Composite(observed, **dict(shared.items())),
+            Composite(dict([*observed.items(), *shared.items()])),
             Composite({group.key: group.actions for group in groups}),
             Composite({group.key: group.rewards for group in groups}),
             tuple(DoneGroup(group.key) for group in groups),
@@ -188,7 +188,7 @@ class PettingZooEnv(EnvBase):
     def _display_name(self) -> str:
         return self._name
 
-    def _age(self, row: tuple[int, ...]) -> int | None:
+    def _episode_step_of(self, row: tuple[int, ...]) -> int | None:
         return self._tape.steps
 
     def get_extra_state(self) -> dict[str, Any]:

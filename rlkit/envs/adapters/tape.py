@@ -66,6 +66,7 @@ class Tape:
         if mask is None:
             self.earlier += self.steps + 1
             self.actions, self.events, self.steps = bytearray(), [], 0
+            self.layers[-1].forget_episodes()
             self.anchor = self._declared() if self.replays else None
             self.seed = self.seed if seed is None else seed
         if self.anchor is not None:
@@ -108,7 +109,7 @@ class Tape:
 
     def get_state(self, pending_seed: Any) -> dict[str, Any]:
         """All that can be saved, with a checksum of the observation as it is now."""
-        state = {
+        state: dict[str, Any] = {
             "now": self._declared(),
             "anchor": self.anchor,
             "events": list(self.events),

@@ -169,8 +169,8 @@ class TransformedEnv(EnvBase):
         own = [type(member).__name__ for member in self._doubtful if member.native is None]
         return inner + own if inner or self._inner._is_native() else []
 
-    def _offer(self, options: Any) -> None:
-        self.base_env._offer(options)
+    def _offer_reset_options(self, options: Any) -> None:
+        self.base_env._offer_reset_options(options)
 
     def _raise_faults(self) -> None:
         self.base_env._raise_faults()
@@ -184,7 +184,7 @@ class TransformedEnv(EnvBase):
 
     def _transforms(self) -> list[tuple[Transform, EnvSpecs]]:
         own = [(member, specs) for member, specs, _ in self._links]
-        return [] if self._sealed else [*self._inner._transforms(), *own]
+        return [] if self._hides_transforms else [*self._inner._transforms(), *own]
 
     def _lookup(self, name: str) -> Any:
         return getattr(self, name) if hasattr(self, name) else self.base_env._lookup(name)

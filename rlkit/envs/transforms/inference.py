@@ -51,7 +51,7 @@ class InferencePolicy(nn.Module):
         specs: list[EnvSpecs] = [*(inside for _, inside in chain), env.specs]
         frozen = (member.for_inference() for member, _ in chain[_start:stop])
         self.transform = Compose(*(member for member in frozen if member is not None))
-        self.transform.rng.manual_seed(0)  # It is saved but never drawn from.
+        self.transform._seed(0)  # Its generators are saved but never drawn from.
         for member in self.transform:  # Saved weights must not depend on the number of envs.
             member._resize(torch.Size(), member.device)
         if stop < len(chain) and stop > _start and chain[stop - 1][0]._is_users("on_action"):

@@ -29,6 +29,8 @@ def mpe(name, **options):
 class Leavers(pettingzoo.ParallelEnv):
     """Agent i leaves after i + 1 steps, and may only take the action `(time + i) % 3`."""
 
+    replay_safe = True
+
     def __init__(self, mask_in="observation", flags=True, start=0):
         self.possible_agents = ["p_0", "p_1", "p_2"]
         self.mask_in, self.flags, self.start, self.closes = mask_in, flags, start, 0

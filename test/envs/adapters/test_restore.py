@@ -1,5 +1,4 @@
 import copy
-import enum
 import importlib
 import itertools
 import os
@@ -7,7 +6,6 @@ import random
 import re
 import warnings
 from functools import partial
-from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -37,64 +35,54 @@ from rlkit.training import load, save
 
 pytestmark = [
     pytest.mark.filterwarnings("error:.*new episodes"),
+    pytest.mark.filterwarnings("ignore:.*is text"),
     pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"),
 ]
 
 
 class Console(gymnasium.Env, EzPickle):
-    """Like an emulator: generators of its own, a game that outlasts resets, and no copy."""
+    """Like an emulator: a generator of its own, a game that outlasts resets, and no copy."""
 
     observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
     action_space = spaces.Discrete(3)
+    steps = 0
 
     def __init__(self, length=7):
         EzPickle.__init__(self, length)
-        self.length, self.sticky, self.noise = length, random.Random(), None
-        self.memory = np.zeros(4)
-        self.screen = self.memory[2:]  # A view, which must stay one.
+        self.length, self.noise, self.memory, self.time = length, random.Random(), np.zeros(4), 0
 
     def reset(self, *, seed=None, options=None):
-        if seed is not None or self.noise is None:
-            self.sticky.seed(seed)
-            self.noise = self.also_noise = np.random.RandomState(seed)
+        super().reset(seed=seed)
+        if seed is not None:
+            self.noise.seed(seed)
         self.time = 0
-        return self.screen.copy(), {}
+        return self.memory[2:] + self.noise.random(), {}
 
     def step(self, action):
-        self.time += 1
-        self.memory += self.noise.rand(4) * (action if self.sticky.random() < 0.7 else -1)
-        return self.screen.copy(), self.also_noise.rand(), self.time == self.length, False, {}
+        self.time, self.steps = self.time + 1, self.steps + 1
+        self.memory += self.np_random.random(4) * (action if self.noise.random() < 0.7 else -1)
+        return self.memory[2:].copy(), self.noise.random(), self.time == self.length, False, {}
 
 
-class Levels(gymnasium.Env):
-    """It points at one of its objects after another, and at rows of a table."""
+class SavedConsole(Console):
+    def state_dict(self):
+        return {"noise": self.noise.getstate(), "memory": self.memory, "time": self.time}
 
-    observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(2)
+    def load_state_dict(self, state):
+        self.noise.setstate(state["noise"])
+        self.memory, self.time = state["memory"], state["time"]
 
-    firsts = itertools.cycle(range(3))
 
-    def __init__(self):
-        self.levels = [SimpleNamespace(height=float(i), visits=0) for i in range(3)]
-        self.table = np.arange(20, dtype=np.float32).reshape(10, 2)
-        self.level, self.row, self.episodes = self.levels[next(self.firsts)], self.table[0], 0
-
-    def reset(self, *, seed=None, options=None):
-        self.episodes, self.time = self.episodes + 1, 0
-        self.level = self.levels[self.episodes % 3]
-        self.level.visits += 1
-        return self.row.copy(), {}
-
-    def step(self, action):
-        self.time += 1
-        self.row = self.table[self.time + action]
-        seen = self.row + np.float32([self.level.height, self.level.visits])
-        return seen, 0.0, self.time == 7, False, {}
+class Unsavable(SavedConsole):
+    def state_dict(self):
+        return {"seen": {1, 2}}
 
 
 class Opaque(gymnasium.Env):
     """Its state is out of sight, as behind a C++ handle. Only a reset rebuilds it."""
 
     observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2)
+    replay_safe = True
 
     def __init__(self, length=7, hidden_stream=False):
         self.length, self.hidden_stream = length, hidden_stream
@@ -104,7 +92,7 @@ class Opaque(gymnasium.Env):
         if not (self.hidden_stream and seed is None and hasattr(self, "draw")):
             self.draw = np.random.default_rng(self.np_random.integers(2**31)).random
         self.clock = itertools.count(1)
-        return np.float32([self.draw()]), {}
+        return np.float32([self.draw() + (options or {}).get("offset", 0)]), {}
 
     def step(self, action):
         return np.float32([self.draw() + action]), 0.0, next(self.clock) == self.length, False, {}
@@ -116,42 +104,40 @@ class Weather(Opaque):
         return observation + np.float32(int.from_bytes(os.urandom(3)) / 2**24), *rest
 
 
-Side = enum.Enum("Side", ["SHORT", "FLAT", "LONG"], start=0)
-MARKETS = {"open": [SimpleNamespace(price=float(i), fees=[i]) for i in range(5)]}
+class Bonus(gymnasium.RewardWrapper):
+    """It counts all steps, and that shows only in the rewards."""
+
+    count = 0
+
+    def reward(self, reward):
+        self.count += 1
+        return reward + self.count
 
 
-class Trader(gymnasium.Env):
-    """It points at objects that are not its own: members of an enum, and rows of tables."""
+class SavedBonus(Bonus):
+    def state_dict(self):
+        return {"count": self.count}
 
-    observation_space, action_space = spaces.Box(-np.inf, np.inf, (4,)), spaces.Discrete(3)
-
-    def __init__(self):
-        self.days = [SimpleNamespace(number=i) for i in range(300)]
-        self.side = self.last_side = None
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.last_side, self.side, self.time = self.side or Side.FLAT, Side.FLAT, 0
-        self.market = MARKETS["open"][self.np_random.integers(5)]
-        self.day = self.days[self.np_random.integers(300)]
-        return self.step(1)[0], {}
-
-    def step(self, action):
-        self.side, self.time = list(Side)[action], self.time + 1
-        seen = np.float32([self.side.value, self.market.price, *self.market.fees, self.day.number])
-        return seen, float(self.last_side.value), self.time == 8, False, {}
+    def load_state_dict(self, state):
+        self.count = state["count"]
 
 
 def gym(name, **options):
-    if name.endswith("v5"):
-        pytest.importorskip("mujoco")
+    needs = {"v5$": "mujoco", "Lunar|Bipedal": "Box2D", "MiniGrid": "minigrid"}
+    for pattern, module in (needs | {"Maze": "gymnasium_robotics"}).items():
+        if re.search(pattern, name):
+            pytest.importorskip(module)
     return GymEnv(name, **options)
 
 
 def wrapped():
-    env = wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"))
+    return GymEnv(stacked(gymnasium.make("CartPole-v1")))
+
+
+def stacked(env):
+    env = wrappers.RecordEpisodeStatistics(env)
     env = wrappers.NormalizeReward(wrappers.NormalizeObservation(wrappers.StickyAction(env, 0.3)))
-    return GymEnv(wrappers.FrameStackObservation(wrappers.DelayObservation(env, 2), 3))
+    return wrappers.FrameStackObservation(wrappers.DelayObservation(env, 2), 3)
 
 
 def vector(mode, kind="sync"):
@@ -178,8 +164,16 @@ ENVS = {
     "Ant": partial(gym, "Ant-v5", max_episode_steps=17),
     "Atari": atari,
     "wrappers": wrapped,
-    "levels": lambda: GymEnv(Levels()),
-    "console": lambda: GymEnv(Console()),
+    "LunarLander": partial(gym, "LunarLander-v3", max_episode_steps=17, enable_wind=True),
+    "BipedalWalker": partial(gym, "BipedalWalker-v3", max_episode_steps=17),
+    "Taxi": partial(gym, "Taxi-v4", max_episode_steps=17),
+    "MiniGrid": partial(gym, "MiniGrid-DoorKey-5x5-v0", max_episode_steps=17),
+    "PointMaze": partial(gym, "PointMaze_UMaze-v3", max_episode_steps=17),
+    "safe to replay": lambda: GymEnv(Opaque()),
+    "console": lambda: GymEnv(SavedConsole()),
+    "console in wrappers": lambda: GymEnv(stacked(wrappers.TimeLimit(SavedConsole(), 6))),
+    "a wrapper with state": lambda: GymEnv(SavedBonus(gymnasium.make("CartPole-v1"))),
+    "async": partial(vector, AutoresetMode.NEXT_STEP, "async"),
     "an rlkit env inside": lambda: GymEnv(as_gymnasium(gym("CartPole-v1"))),
     **{f"vector {mode.name}": partial(vector, mode) for mode in AutoresetMode},
     "vector under a skip": lambda: TransformedEnv(vector(AutoresetMode.NEXT_STEP), FrameSkip(3)),
@@ -187,10 +181,6 @@ ENVS = {
     "speaker": partial(mpe, "simple_speaker_listener_v4", max_cycles=7, continuous_actions=True),
     "serial": lambda: SerialEnv(2, lambda: TransformedEnv(gym("CartPole-v1"), StepCounter(9))),
     "parallel": lambda: ParallelEnv(3, wrapped, 2, start_method="fork"),
-}
-ONLY_FROM_A_RESET = {
-    "opaque": lambda: GymEnv(Opaque()),
-    "async": partial(vector, AutoresetMode.NEXT_STEP, "async"),
 }
 
 
@@ -217,46 +207,67 @@ def check_resume(make, folder, seed=0):
         assert_same(take(first, 2), expected[..., 20:])
 
 
-@pytest.fixture
-def short_tapes(monkeypatch):
-    monkeypatch.setattr(tape, "SHORTEST", 5)
-    monkeypatch.setattr(tape, "STEPS_PER_COST", 0)
-
-
-@pytest.mark.parametrize("name", ENVS | ONLY_FROM_A_RESET)
-def test_a_simulator_goes_on_bit_for_bit(name, tmp_path, short_tapes):
-    check_resume((ENVS | ONLY_FROM_A_RESET)[name], tmp_path)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_objects_that_an_env_only_points_at_are_not_overwritten(seed, tmp_path, short_tapes):
-    envs, markets = [Trader(), Trader()], copy.deepcopy(MARKETS)
-    check_resume(partial(next, map(GymEnv, envs)), tmp_path, seed)
-    assert [(side.name, side.value) for side in Side] == [("SHORT", 0), ("FLAT", 1), ("LONG", 2)]
-    assert markets == MARKETS
-    assert all([day.number for day in env.days] == list(range(300)) for env in envs)
+@pytest.mark.parametrize("name", ENVS)
+def test_a_simulator_goes_on_bit_for_bit(name, tmp_path):
+    check_resume(ENVS[name], tmp_path)
 
 
 @pytest.mark.parametrize("name", ["CartPole", "vector SAME_STEP", "async", "speaker"])
 def test_so_does_one_that_was_never_seeded(name, tmp_path):
-    check_resume((ENVS | ONLY_FROM_A_RESET)[name], tmp_path, seed=None)
+    check_resume(ENVS[name], tmp_path, seed=None)
 
 
-@pytest.mark.parametrize("name", [name for name in ENVS if name not in ("serial", "parallel")])
-def test_an_episode_longer_than_the_tape_goes_on_too(name, tmp_path, monkeypatch):
+def test_the_options_of_a_reset_are_replayed():
+    first, second = GymEnv(Opaque()), GymEnv(Opaque())
+    start = first.reset(seed=0, options={"offset": 50})
+    second.load_state_dict(first.state_dict())
+    assert start["observation"] > 50
+    assert_same(*(env.step(start.clone().set("action", 1)) for env in (first, second)))
+
+
+@pytest.mark.parametrize("kind", [Console, SavedConsole])
+@pytest.mark.filterwarnings("ignore:.*new episodes")
+def test_a_load_steps_no_env_that_has_not_allowed_it(kind, tmp_path):
+    first, second = (collector(lambda: GymEnv(kind())) for _ in range(2))
+    take(first)
+    save(tmp_path, collector=first)
+    load(tmp_path, collector=second)
+    assert second.env.gym_env.steps == 0
+
+
+def test_a_replay_holds_only_the_running_episode():
+    running = collector(lambda: GymEnv(Opaque(7)), steps=500)
+    take(running)
+    assert running.env.state_dict()["_extra_state"]["simulator"]["actions"].size == 8 * (500 % 7)
+
+
+def test_an_episode_that_is_too_long_to_replay_is_given_up(monkeypatch):
     monkeypatch.setattr(tape, "LONGEST", 6)
-    check_resume(ENVS[name], tmp_path)
+    first, second = (collector(lambda: GymEnv(Opaque(None))) for _ in range(2))
+    take(first)
+    second.load_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match="new episodes.*too long to replay"):
+        take(second)
 
 
-def test_a_tape_stays_short_whether_episodes_end_or_not(monkeypatch):
-    monkeypatch.setattr(tape, "LARGEST", 8 * 1500)
-    for length, most in ((7, 1007), (None, 1500)):
-        running = collector(lambda length=length: GymEnv(Opaque(length)), steps=500)
-        sizes = []
-        for _ in itertools.islice(running, 8):
-            own = running.env._simulator.tape
-            sizes.append(len(own.actions) // 8 + len(own.events))
-        assert most // 2 < max(sizes) <= most + 1
+def test_a_state_that_no_checkpoint_can_hold_does_not_stop_a_save(tmp_path):
+    first, second = (collector(lambda: GymEnv(Unsavable())) for _ in range(2))
+    take(first)
+    with pytest.warns(UserWarning, match="will start new episodes.*Unsavable.*holds more than"):
+        save(tmp_path, collector=first)
+    with pytest.warns(UserWarning, match="holds more than"):
+        load(tmp_path, collector=second)
+    assert second.frames == first.frames
+
+
+def test_a_checkpoint_can_call_only_setters():
+    first, second = collector(ENVS["CartPole"]), collector(ENVS["CartPole"])
+    take(first)
+    state = first.state_dict()
+    state["env"]["_extra_state"]["simulator"]["anchor"]["settings"] = {"x": ["close", [], {}]}
+    second.load_state_dict(state)
+    with pytest.warns(UserWarning, match="new episodes.*close is no setter"):
+        take(second)
 
 
 def test_pixels_are_restored_without_rendering_the_replay(tmp_path):
@@ -349,11 +360,14 @@ def mixed():
         (lambda: GymEnv(Weather()), "Weather arrived at another observation"),
         (lambda: GymEnv(Opaque(hidden_stream=True)), "Opaque (raised|arrived)"),
         (mixed, "Weather arrived"),
+        (lambda: GymEnv(Console()), "Console must have state_dict.*or declare replay_safe"),
+        (lambda: GymEnv(Bonus(gymnasium.make("CartPole-v1"))), "Bonus must have state_dict"),
+        (lambda: GymEnv(Bonus(SavedConsole())), "Bonus must have state_dict"),
         (Plain, "Plain keeps stream, time outside register_state"),
         (lambda: SerialEnv(2, Plain), "Plain keeps"),
     ],
 )
-def test_lost_episodes_are_named_once_and_replaced_by_new_ones(make, why, tmp_path, short_tapes):
+def test_lost_episodes_are_named_once_and_replaced_by_new_ones(make, why, tmp_path):
     def starts(batch):
         return batch["observation"][batch["is_init"].squeeze(-1)][:, 0].tolist()
 
@@ -402,7 +416,7 @@ def test_the_state_of_another_simulator_is_refused(saved, other, why, tmp_path):
         ),
     ],
 )
-def test_a_refused_load_leaves_even_an_unrestorable_env_running(make, tmp_path, short_tapes):
+def test_a_refused_load_leaves_even_an_unrestorable_env_running(make, tmp_path):
     with collector(make, 1) as first, collector(make) as second, collector(make) as twin:
         for each in (first, first, second, twin):
             take(each)

@@ -12,6 +12,8 @@ class World(EnvBase):
     Agent 0 terminates after two steps. All observations depend on the actions taken.
     """
 
+    native = True
+
     def __init__(self, ids=(0, 1, 2), device="cpu"):
         def agents(**leaves):
             return Composite(leaves, shape=2)

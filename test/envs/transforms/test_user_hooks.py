@@ -40,11 +40,16 @@ class Age(Transform):
 
 
 @pytest.mark.parametrize("make", [partial(CountingEnv, 4), lambda: GymEnv(CountingGymEnv(4))])
-def test_plain_state_works_on_a_native_env_too_and_is_reported(make):
+def test_plain_state_works_on_a_native_env_too(make):
     env = TransformedEnv(make(), Age())
     assert env.rollout(6, None, False)["next", "done"].flatten().tolist() == [False, True] * 3
-    with pytest.warns(UserWarning, match="Age keeps age in plain attributes"):
-        check_env_specs(env)
+
+
+def test_a_transform_that_keeps_a_native_env_out_of_the_graph_is_named(recwarn):
+    check_env_specs(TransformedEnv(GymEnv(CountingGymEnv(4)), Age()))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="`native = True` is missing from Age"):
+        check_env_specs(TransformedEnv(CountingEnv(4), Age()))
 
 
 class Residual(Transform):

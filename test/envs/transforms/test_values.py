@@ -307,7 +307,7 @@ class Collapse(MapTransform):
         (lambda: Exclude("done"), KeyError, 'no "done"'),
         (lambda: Exclude("action"), KeyError, 'no "action"'),
         (lambda: Compose(ActionMask("choice", "allowed"), Exclude("allowed")), KeyError, "both"),
-        (lambda: ActionMask("action", "allowed"), ValueError, "Categorical"),
+        (lambda: ActionMask("action", "allowed"), ValueError, "discrete action"),
         (lambda: ActionMask("choice", "pixels"), ValueError, "each choice"),
         (lambda: Rename(["a", "b"], ["c"]), ValueError, "one out key"),
         (lambda: Rename("nothing", "x"), KeyError, 'no "nothing"'),

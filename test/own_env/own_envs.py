@@ -114,5 +114,7 @@ def gap_closed(env, policy):
     def learned(observation):
         return policy.predict(observation, {"action_mask": env.action_masks()} if masked else None)
 
-    low, own, high = (mean_return(env, act) for act in (at_random, learned, lambda _: env.scripted()))
+    low, own, high = (
+        mean_return(env, act) for act in (at_random, learned, lambda _: env.scripted())
+    )
     return low, own, high, (own - low) / (high - low)
