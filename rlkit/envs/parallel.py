@@ -16,7 +16,7 @@ import torch
 from rlkit._numbers import whole
 from rlkit._workers.channel import dumps, importable
 from rlkit._workers.pool import Pool
-from rlkit._workers.serve import Note, get_globals, seed_globals, set_globals
+from rlkit._workers.serve import Note, get_globals, seed_globals, seed_simulators, set_globals
 from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, array_layout
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.serial import (
@@ -121,8 +121,10 @@ class Workers(Simulator):
         self.astray = False  # Whether a command stopped halfway, with only some envs moved on.
         self.bare = False  # Whether the envs are known to have no transforms, which outlasts them.
         registry = {} if start_method == "fork" else gym_registry()
+        # So that a program's seed also fixes what constructors draw from NumPy and `random`.
+        entropy = int(np.random.randint(2**31))
         self.pool = Pool(
-            [partial(WorkerMembers, factories[own], own.start, registry) for own in rows],
+            [partial(WorkerMembers, factories[own], own.start, registry, entropy) for own in rows],
             labels=[_label(own) for own in rows],
             item="env",
             timeout=timeout,
@@ -232,8 +234,14 @@ class WorkerMembers(Members):
     """The envs in one worker, which note whose turn it is for the case that it dies or hangs."""
 
     def __init__(
-        self, factories: Sequence[Factory], first: int, registry: dict[str, Any], note: Note
+        self,
+        factories: Sequence[Factory],
+        first: int,
+        registry: dict[str, Any],
+        entropy: int,
+        note: Note,
     ) -> None:
+        seed_simulators(entropy + first)
         adopt_gym_registry(registry)
         self.note = note
         self.described = [0]  # The members that the parent must compare with its first env.

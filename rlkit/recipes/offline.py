@@ -108,7 +108,8 @@ class OfflineConfig(RunConfig):
         transforms: list[Transform] = []
         seen = observed(env)
         if self.rescale:
-            transforms += [LoggedAction()] if action_transforms(env) else []
+            unbounded = isinstance(env.action_spec, Unbounded)
+            transforms += [LoggedAction()] if unbounded or action_transforms(env) else []
             transforms += mask_transforms(env) + (images := image_transforms(seen))
             seen |= {each.key: each.map_spec(seen[each.key]) for each in images}
         return transforms + stack_transforms(seen, self.frame_stack)

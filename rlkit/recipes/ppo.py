@@ -90,9 +90,11 @@ def make_collector(config: Config) -> Collector:
         inputs, width, hidden_sizes=(), activate_last=True, orthogonal_gain=1.0
     )
     memory = LSTMModule if config.recurrent == "lstm" else GRUModule
+    taken = any(key[0].startswith("recurrent_state") for key in inputs)
+    state_key = ("rlkit", "recurrent_state") if taken else None
     actor = TensorDictSequential(
         TensorDictModule(encoder, list(inputs), ["encoded"]),
-        memory(width, width, in_key="encoded"),
+        memory(width, width, in_key="encoded", state_key=state_key),
         config.make_actor(env, {"features": Unbounded(width)}),
     )
     return config.make_collector(env, actor)

@@ -85,8 +85,9 @@ def test_an_exported_policy_takes_and_gives_the_envs_own_values(train):
     assert "start" not in json.dumps(description)
     exported = torch.export.load("policy.pt2").module()
     for seen, taken in Recorder.episodes[-1]:
-        values = [seen["done"], *seen["gauges"], seen["hour"]]
-        ports = zip(description["inputs"], values, strict=True)
+        values = {"observed_done": seen["done"], "hour": seen["hour"]}
+        values["gauges_0"], values["gauges_1"] = seen["gauges"]
+        ports = ((port, values[port["name"]]) for port in description["inputs"])
         given = {p["name"]: torch.tensor(v).to(getattr(torch, p["dtype"]))[None] for p, v in ports}
         assert exported(**given)["action"].item() == taken
 

@@ -236,7 +236,7 @@ class Bare(Plant):
         (["my_env.py:Plant"], ["without .py"]),
         (["unparsed:Plant"], ["Importing unparsed", "SyntaxError", "line 1"]),
         (["raising:Plant"], ["NameError", "raising.py, line 2"]),
-        (["my_env:Plant", "--env-kwargs", '{"sise": 3}'], ["Did you mean size", "--env-kwargs"]),
+        (["broken:Wide", "--env-kwargs", '{"sise": 3}'], ["Did you mean size", "--env-kwargs"]),
         (["my_env:Plant-v0", "--env-kwargs", '{"sise": 3}'], ["sise", "--env-kwargs"]),
         (["my_env:Plant", "--wrappers", "gymnasium.wrappers:TimeLimit"], ["with the env alone"]),
         (["broken:Wide"], ['"observation" from Wide has shape (2,)', "at step 3 of an episode"]),

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("seed", range(3))]
         ("ppo", "Workshop", {"frames": 200_000}),
         ("dqn", "Workshop", {}),
         ("ppo", "Catcher", {"frames": 100_000}),
-        ("dqn", "Catcher", {}),
+        ("dqn", "Catcher", {"frames": 30_000}),
     ],
     ids=str,
 )
