@@ -41,6 +41,7 @@ plugins:
 
 nav:
   - index.md
+  - own-env.md
   - tutorials.md
   - Envs:
       - transitions.md
@@ -78,6 +79,7 @@ nav:
       - results.md
       - architecture.md
       - CONTRIBUTING.md
+      - CHANGELOG.md
   - API:
       - api/specs.md
       - api/envs.md

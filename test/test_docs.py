@@ -24,7 +24,8 @@ from rlkit.recipes import ALGORITHMS
 from rlkit.recipes.registry import find_recipe
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 TINY = {
     "frames": "32", "num_envs": "2", "steps": "8", "epochs": "1", "minibatch_size": "16",
@@ -41,6 +42,10 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)  # As for a script in that folder.
+    monkeypatch.delitem(sys.modules, "my_env", raising=False)
+    yield
+    sys.modules.pop("my_env", None)
 
 
 def blocks(page, *languages):
@@ -52,7 +57,15 @@ def prose(page):
     return FENCE.sub("", page.read_text(encoding="utf-8"))
 
 
+def write_files(page):
+    """A Python block that starts with a file's name is that file."""
+    for _, code in blocks(page, "python"):
+        if name := re.match(r"# (\w+\.py)\n", code):
+            Path(name[1]).write_text(code, encoding="utf-8")
+
+
 def run_python(page):
+    write_files(page)
     namespace = {"__name__": "__main__"}
     for _, code in blocks(page, "python"):
         exec(compile(code, str(page), "exec"), namespace)
@@ -163,6 +176,7 @@ def torchrun(words, *, launch):
 
 def run_shell(page, *, fully):
     """Unless `fully`, training is eager, and a page with a costly command is only parsed."""
+    write_files(page)
     listed = list(commands(page))
     only_parse = not fully and any(COSTLY & {*words} for words, _ in listed)
     for words, shown in listed:

@@ -127,7 +127,7 @@ def test_errors_keep_their_type_where_they_can_and_the_pool_carries_on(pool):
 
 def test_a_death_is_noticed_while_waiting_for_another_worker(pool):
     pool.send(0, "run", time.sleep, 600)
-    pool.send(1, "run", sys.exit, "gave up")
+    pool.send(1, "run", exec, "raise SystemExit('gave up')", {})
     with pytest.raises(RuntimeError, match="Worker 1 ended with exit code 1"):
         pool.receive([0])
     assert pool.closed

@@ -90,7 +90,7 @@ torch.set_num_threads(1)  # Small networks are fastest on one thread.
 # ## The env
 #
 # An env gives its specs, which describe one env without the batch, and two methods. Four habits
-# make it **tensor-native**, so that rlkit can save it, move it and compile it:
+# make it **tensor-native**, which `native = True` declares, so that rlkit can compile it:
 #
 # 1. **Declare state with `register_state`.** `_reset` can then start every row afresh and ignore
 #    its mask. rlkit keeps the new values only in the rows that ended.
@@ -108,6 +108,8 @@ def current(x):
 
 
 class River(EnvBase):
+    native = True
+
     def __init__(self, batch_size=(), device="cpu"):
         position, velocity = Unbounded(2), Bounded(-1.0, 1.0, 2)
         super().__init__(position, velocity, batch_size=batch_size, device=device)
@@ -192,6 +194,8 @@ class FromDock(MapTransform):
 
 
 class Inertia(Transform):
+    native = True
+
     def transform_specs(self, specs):
         spec = Unbounded(specs.action["action"].shape)
         self.register_state("velocity", spec)

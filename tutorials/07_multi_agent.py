@@ -95,8 +95,7 @@ torch.set_num_threads(1)  # Small networks are fastest on one thread.
 # cannot be batched as the river of tutorial 6 was. For a PettingZoo env, `PettingZooEnv` makes the
 # same layout.
 #
-# `check_env_specs` will warn that the state is in plain attributes. That is the price of this
-# style: a checkpoint cannot hold an episode in progress, and the env is not compiled.
+# The price of this style is that the env is not compiled with the policy.
 
 # %%
 BOATS, STEPS = 3, 10

@@ -133,4 +133,4 @@ def _pool(plan: Blueprint, num_envs: int, device: Any, num_workers: int | None) 
     options = {k: v for k, v in options.items() if k not in ("masks", "from_pixels")}
     options |= {"num_threads": num_workers} if num_workers else {}
     options |= {"render_mode": plan.render_mode} if plan.render_mode else {}
-    return EnvPoolEnv(plan.source, num_envs, device=device, **options)
+    return EnvPoolEnv(str(plan.source), num_envs, device=device, **options)

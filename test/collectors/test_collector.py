@@ -170,6 +170,8 @@ def test_an_untraceable_policy_warns_once_and_runs_eagerly():
 @pytest.mark.parametrize("compile", MODES)
 def test_a_non_finite_observation_is_reported_and_poisons_nothing(compile):
     class Diverging(CountingEnv):
+        native = True
+
         def _step(self, td):
             outcome = super()._step(td)
             return outcome | {("observation",): outcome["observation",] / (self.count != 6)}
@@ -275,7 +277,7 @@ def test_a_policy_that_reads_the_simulator_never_acts_on_a_stale_value(held):
 
 def test_an_envs_plain_state_does_not_stop_the_policy_from_compiling():
     class Plain(CountingEnv):
-        steps = 0
+        native, steps = False, 0
 
         def _step(self, td):
             self.steps += 1

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("seed", range(3))]
         ("sac", "Boiler", {"frames": 30_000}),
         ("ppo", "Workshop", {"frames": 200_000}),
         ("dqn", "Workshop", {}),
-        ("ppo", "Catcher", {"frames": 100_000}),
+        ("ppo", "Catcher", {"frames": 40_000}),
         ("dqn", "Catcher", {"frames": 30_000}),
     ],
     ids=str,

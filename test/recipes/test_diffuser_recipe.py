@@ -238,7 +238,7 @@ def test_on_mixed_data_the_return_follows_what_is_asked_for(tmp_path):
     half, trained, mixed = (str(tmp_path / name) for name in ("half", "trained", "mixed"))
     quiet = ["--seed", "100", "--no-progress", "--out"]
     for command in (
-        ["train", "sac", "Pendulum-v1", "--frames", "3500", "--no-compile", *quiet, half],
+        ["train", "sac", "Pendulum-v1", "--frames", "3750", "--no-compile", *quiet, half],
         ["train", "sac", "Pendulum-v1", *quiet, trained],
         ["collect", f"{trained}:untrained", half, trained, "--frames", "100000", *quiet, mixed],
     ):

@@ -23,7 +23,7 @@ def score(tmp_path_factory):
     folder = tmp_path_factory.mktemp("offline")
     half, trained = str(folder / "half"), str(folder / "trained")
     quiet = ["--seed", "100", "--no-progress", "--out"]
-    main(["train", "sac", ENV, "--frames", "3500", "--no-compile", *quiet, half])
+    main(["train", "sac", ENV, "--frames", "3750", "--no-compile", *quiet, half])
     main(["train", "sac", ENV, *quiet, trained])
     sources = [f"{trained}:untrained", half, trained]
     main(["collect", *sources, "--frames", "100000", *quiet, str(folder / "mixed")])

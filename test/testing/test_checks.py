@@ -41,6 +41,8 @@ def test_an_env_that_ignores_its_seed_is_caught():
 
 def test_a_transform_that_ignores_partial_resets_is_caught():
     class Clock(Transform):
+        native = False
+
         def on_reset(self, td, mask):
             self.steps = 0
             return td
