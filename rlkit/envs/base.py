@@ -54,9 +54,7 @@ class EnvBase(Dynamics):
     """The steps after which its episodes are known to end."""
 
     _tracked_settings: Settings  # Only an env that calls this constructor has them.
-    _hides_transforms = (
-        False  # Whether its transforms are part of the task, and so do not go with a policy.
-    )
+    _hides_transforms = False  # If so they are part of the task, and do not go with a policy.
 
     def __init__(
         self,

@@ -211,9 +211,8 @@ class Run:
         episodes = min(config.curve_episodes, config.eval_episodes)
         with history.paused():
             policy = self._with_policy()["policy"]
-            found = means(
-                play(config, policy, episodes, config.eval_seed + 1, history.tallies.longest)
-            )
+            longest = history.tallies.longest
+            found = means(play(config, policy, episodes, config.eval_seed + 1, longest))
         return {name: value for name, value in found.items() if value or name != "eval_cut"}
 
     def _entered(self) -> ExitStack:

@@ -54,11 +54,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 def _found_a_cost_unasked(folder: Path, content: dict[str, Any]) -> bool:
     """Release 0.1 took the sixth value of a step for a cost without being told."""
-    if (
-        content.get("backend") != "gymnasium"
-        or content.get("cost_key")
-        or content.get("speed_limit")
-    ):
+    told = content.get("cost_key") or content.get("speed_limit")
+    if told or content.get("backend") != "gymnasium":
         return False
     files = folder / "checkpoint" / MANIFEST, folder / "summary.json"
     text = b"".join(file.read_bytes() for file in files if file.is_file())

@@ -70,9 +70,8 @@ class GymSimulator(Simulator):
             ["cost"] * bool(self.costs),
             [(MASK,)] * bool(self.mask),
         )
-        self.unwraps = bool(self.mask) and ("observation",) in [
-            r[0] for r in self.observation.routes if not r[1]
-        ]
+        is_one_array = ("observation",) in [r[0] for r in self.observation.routes if not r[1]]
+        self.unwraps = bool(self.mask) and is_one_array
         observed = self._observed(dtype)
         if width and MASK in observed:
             check_mask_size(observed[MASK].shape.numel(), width, action_space, self.name)
@@ -153,12 +152,8 @@ class GymSimulator(Simulator):
 
     def time_limit(self) -> int | None:
         """The steps after which a `TimeLimit` wrapper ends each episode."""
-        limits = [
-            x.part._max_episode_steps
-            for x in self.tape.layers
-            if x.name == "TimeLimit" and x.fields
-        ]
-        return min(limits, default=None)
+        stock = (x.part for x in self.tape.layers if x.name == "TimeLimit" and x.fields)
+        return min((wrapper._max_episode_steps for wrapper in stock), default=None)
 
     def bind(self, arrays: Arrays) -> None:
         super().bind(arrays)

@@ -169,15 +169,16 @@ class Tape:
                 return None
         elif self.replays and state["earlier"]:
             lost = f"the episode of {self.name} was too long to replay"
-        elif self.whole and not all(
-            "own" in each or not layer.declared
-            for layer, each in zip(self.layers, state["now"]["layers"], strict=True)
-        ):
+        elif self.whole and self._declares_more_than(state["now"]):
             lost = f"{self.name} gave no state when it was saved"
         # Even if the episode is lost, statistics and settings carry over to the next.
         self.settings = state["now"]["settings"]
         self._restore(state["now"])
         return lost
+
+    def _declares_more_than(self, saved: dict[str, Any]) -> bool:
+        pairs = zip(self.layers, saved["layers"], strict=True)
+        return any(layer.declared and "own" not in state for layer, state in pairs)
 
     def _continue_first_release(self, state: Any, reset: Reset, step: Step) -> str | None:
         root, lost = self.layers[0].part, self._cannot_replay()
