@@ -48,7 +48,7 @@ bench: .venv/.dev  ## Every benchmark. Run nothing else meanwhile
 bench-check: .venv/.dev  ## Every benchmark once, tiny and untimed
 	$(BIN)/pytest benchmarks --tiny -m '' --numprocesses 2 --dist worksteal --quiet
 
-bench-peers: .venv/.dev  ## One table of ratios
+bench-peers: .venv/.dev .venv/.jax  ## One table of ratios
 	$(BIN)/python -m benchmarks.harness.peers $(ARGS)
 
 bench-commits: .venv/.dev  ## The working tree beside the commit BASE
@@ -64,3 +64,9 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[box2d,dev,docs,envpool,marl,mujoco,offline,onnx,peers,tensorboard,video,wandb]'
 	touch $@ .venv/.core
+
+# The peers that run on JAX have an environment of their own.
+.venv/.jax: constraints.txt | $(BIN)/python
+	$(PYTHON) -m venv .venv/jax
+	.venv/jax/bin/python -m pip install --quiet --constraint constraints.txt sbx-rl rejax gymnax
+	touch $@

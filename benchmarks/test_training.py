@@ -1,9 +1,8 @@
-"""Whole training runs, beside Stable-Baselines3 and the hand-written scripts in baselines/.
+"""Whole training runs, beside Stable-Baselines3, Rejax, SBX and the scripts in baselines/.
 
-All sides have the same networks and simulator: EnvPool for PPO, with a thread for each core on
-HalfCheetah, and Gymnasium for SAC. Each case checks its frames and updates. The time is that of
-training: compiling is reported apart, and evaluation is left out. The cases that time a whole
-process leave out nothing.
+All sides have the same networks and simulator, and are pinned to one core. Each case checks its
+frames and updates. The time is that of training: compiling is reported apart, and evaluation is
+left out. The cases that time a whole process leave out nothing.
 """
 
 import json
@@ -11,10 +10,12 @@ import math
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from benchmarks.harness import conditions
 from benchmarks.harness.conditions import count_only, now, sized
 from rlkit.recipes import ppo, sac
 
@@ -28,6 +29,37 @@ CHEETAH = {
 }  # fmt: skip
 PPO = {"CartPole-v1": CARTPOLE, "HalfCheetah-v5": CHEETAH}
 LIBRARIES = ["rlkit", "sb3", "script"]
+JAX_PYTHON = Path(__file__).parents[1] / ".venv" / "jax" / "bin" / "python"
+
+
+@pytest.fixture(autouse=True)
+def _one_core():
+    """XLA and EnvPool start threads, which inherit it, as other processes do."""
+    if conditions.tiny or not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(cores)])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+@contextmanager
+def with_jax(name, **settings):
+    """A function that trains once more in a process of the JAX peers."""
+    if not JAX_PYTHON.exists():
+        pytest.skip("needs make .venv/.jax")
+    script = Path(__file__).with_name("baselines") / "with_jax.py"
+    command = [JAX_PYTHON, script, name, json.dumps(settings)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+
+        def train():
+            print(file=peer.stdin, flush=True)
+            return json.loads(peer.stdout.readline())
+
+        yield train
 
 
 def stable_baselines():
@@ -59,37 +91,51 @@ def ours(benchmark, folders, recipe, env, **settings):
     return summary["frames"], summary["updates"], summary["train_seconds"]
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
-@pytest.mark.parametrize("env", PPO)
-def test_ppo(benchmark, env, library, tmp_path_factory):
-    benchmark.group = f"PPO on {env}"
-    pytest.importorskip("envpool")
+def ppo_work(settings):
+    size = settings["num_envs"] * settings["steps"]
+    frames = math.ceil(settings["frames"] / size) * size
+    return frames, frames * settings["epochs"] // settings["minibatch_size"]
+
+
+@pytest.mark.parametrize(
+    ("env", "backend", "library"),
+    [
+        *((env, "envpool", library) for env in PPO for library in LIBRARIES),
+        *(("CartPole-v1", "gymnasium", library) for library in ("rlkit", "sb3")),
+        *(("CartPole-v1", "native", library) for library in ("rlkit", "rejax")),
+    ],
+)
+def test_ppo(benchmark, env, backend, library, tmp_path_factory):
+    benchmark.group = f"PPO on {env}, {backend}"
+    pytest.importorskip("envpool" if backend == "envpool" else "gymnasium")
     settings, normalize = PPO[env], env != "CartPole-v1"
+    if library == "rejax":
+        with with_jax("ppo", **settings) as train:
+            return time_training(benchmark, train, ppo_work(settings))
 
     def train():
         if library == "sb3":
-            return stable_baselines().ppo(env, **settings, normalize=normalize)
+            return stable_baselines().ppo(env, backend, **settings, normalize=normalize)
         if library == "script":
             from benchmarks.baselines.ppo import train
 
             return train(env, **settings, normalize=normalize)
-        plain = {"recompute_advantage": False, "log_std_init": -0.5, "backend": "envpool"}
+        plain = {"recompute_advantage": False, "log_std_init": -0.5, "backend": backend}
         return ours(benchmark, tmp_path_factory, ppo, env, **settings, **plain)
 
-    size = settings["num_envs"] * settings["steps"]
-    frames = math.ceil(settings["frames"] / size) * size
-    time_training(
-        benchmark, train, (frames, frames * settings["epochs"] // settings["minibatch_size"])
-    )
+    return time_training(benchmark, train, ppo_work(settings))
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("library", [*LIBRARIES, "sbx"])
 @pytest.mark.parametrize("width", [256, 64])
 def test_sac(benchmark, width, library, tmp_path_factory):
     """One env, and an update after each step. The batch is as large as a layer is wide."""
     benchmark.group = f"SAC on Pendulum, 2x{width}"
     frames = sized(1100, 103)
     settings = {"frames": frames, "init_random_frames": 100, "batch_size": width, "lr": 1e-3}
+    if library == "sbx":
+        with with_jax("sac", **settings, width=width) as train:
+            return time_training(benchmark, train, (frames, frames - 100))
 
     def train():
         if library == "sb3":
@@ -107,7 +153,7 @@ def test_sac(benchmark, width, library, tmp_path_factory):
         }
         return ours(benchmark, tmp_path_factory, sac, "Pendulum-v1", **settings, **plain)
 
-    time_training(benchmark, train, (frames, frames - 100))
+    return time_training(benchmark, train, (frames, frames - 100))
 
 
 def run_python(folder, *arguments, **variables):
@@ -122,31 +168,36 @@ def run_python(folder, *arguments, **variables):
     ).stdout
 
 
-@pytest.mark.benchmark(group="PPO on CartPole as a whole process")
-@pytest.mark.parametrize("way", ["warm", "cold", "sb3"])
-def test_process(benchmark, way, tmp_path_factory):
-    """From the command to its end, with imports, compiling and 100 episodes of evaluation."""
-    pytest.importorskip("envpool")
-    if way == "sb3":
+@pytest.mark.parametrize(
+    ("backend", "library"),
+    [("gymnasium", "rlkit"), ("gymnasium", "sb3"), ("native", "rlkit"), ("native", "rejax")],
+)
+def test_process(benchmark, backend, library, tmp_path_factory):
+    """From the command to its end: imports, compiling from empty caches, and 100 evaluations."""
+    benchmark.group = f"PPO on CartPole as a whole process, {backend}"
+    if library == "sb3":
         stable_baselines()
 
     def run():
         folder = tmp_path_factory.mktemp("process")
-        if way == "sb3":
+        if library == "rejax":
+            with with_jax("ppo", **CARTPOLE, episodes=100) as train:
+                return train()[:2]
+        if library == "sb3":
             script = "from benchmarks.baselines.stable_baselines import ppo; "
-            script += f"print(list(ppo('CartPole-v1', **{CARTPOLE}, episodes=100)[:2]))"
+            script += (
+                f"print(list(ppo('CartPole-v1', {backend!r}, **{CARTPOLE}, episodes=100)[:2]))"
+            )
             return json.loads(run_python(folder, "-c", script).splitlines()[-1])
-        caches = ["TORCHINDUCTOR_CACHE_DIR", "NUMBA_CACHE_DIR", "TMPDIR"] if way == "cold" else []
-        command = "rlkit", "train", "ppo", "CartPole-v1", "--frames", str(CARTPOLE["frames"])
-        run_python(folder, "-m", *command, "--out", "run", **dict.fromkeys(caches, str(folder)))
+        command = ["rlkit", "train", "ppo", "CartPole-v1", "--frames", str(CARTPOLE["frames"])]
+        command += ["--backend", backend, "--out", "run"]
+        run_python(folder, "-m", *command, NUMBA_CACHE_DIR=str(folder), TMPDIR=str(folder))
         summary = json.loads((folder / "run" / "summary.json").read_text())
         assert summary["compiled"]
         benchmark.extra_info["compile_seconds"] = summary["compile_seconds"]
         return [summary["frames"], summary["updates"]]
 
-    work = benchmark.pedantic(run, rounds=2, warmup_rounds=int(way == "warm"))
-    batches = math.ceil(CARTPOLE["frames"] / 256)
-    assert work == [batches * 256, batches * CARTPOLE["epochs"]]
+    assert tuple(benchmark.pedantic(run, rounds=3)) == ppo_work(CARTPOLE)
 
 
 @pytest.mark.benchmark(group="Importing")

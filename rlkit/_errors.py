@@ -24,4 +24,6 @@ def explain(error: BaseException) -> str:
     elif own and own[-1] is not files[0] and not Path(files[-1].filename).is_relative_to(_PACKAGE):
         where = f"{own[-1].filename}, line {own[-1].lineno}"
         message = f"{type(error).__name__}: {error} ({where})."
-    return " ".join(map(str, [message, *getattr(error, "__notes__", ())]))
+    if notes := getattr(error, "__notes__", ()):
+        message = str(message) + "." * (not str(message).endswith((".", "?")))
+    return " ".join(map(str, [message, *notes]))

@@ -5,7 +5,7 @@ Outside `rlkit.graphs`, this is the only module that touches tensordict's privat
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -60,7 +60,7 @@ def groups_of(td: TensorDictBase) -> dict[Path, tuple[int, ...]]:
     pending: list[tuple[Path, TensorDictBase]] = [((), td)]
     for prefix, node in pending:
         for name, value in entries(node).items():
-            if not isinstance(value, Tensor) and isinstance(value, TensorDictBase):
+            if type(value) is not Tensor and isinstance(value, TensorDictBase):
                 pending.append(((*prefix, name), value))
                 if len(value.batch_size) > rank:
                     groups[*prefix, name] = tuple(value.batch_size[rank:])
@@ -99,10 +99,35 @@ def build(
     return wrap(tree, (), batch_size)
 
 
+class Frame(NamedTuple):
+    """All that a TensorDict is beside its leaves. It is hashable."""
+
+    batch_size: torch.Size
+    groups: tuple[tuple[Path, tuple[int, ...]], ...]
+    device: torch.device | None
+    names: tuple[str | None, ...] | None
+
+
+def frame_of(td: TensorDictBase) -> Frame:
+    names = tuple(td.names)
+    return Frame(
+        td.batch_size, tuple(groups_of(td).items()), td.device, names if any(names) else None
+    )
+
+
+def rebuild(leaves: Mapping[Path, Tensor], frame: Any) -> TensorDict:
+    """The inverse of `flatten` and `frame_of`."""
+    return build(leaves, frame.batch_size, dict(frame.groups), frame.device, frame.names)
+
+
 def read(td: TensorDictBase, key: Key) -> Tensor:
     """`td[key]`, with an error that lists the keys that are present."""
     if type(td) is TensorDict and type(key) is tuple and len(key) == 1 and key[0] in td._tensordict:
         return td._tensordict[key[0]]
+    if type(key) is tuple and len(key) == 2 and type(td) is TensorDict:
+        inner = td._tensordict.get(key[0])
+        if type(inner) is TensorDict and type(value := inner._tensordict.get(key[1])) is Tensor:
+            return value
     value = td.get(key, None)
     if value is None:
         present, path = list(flatten(td)), to_path(key)
@@ -112,6 +137,11 @@ def read(td: TensorDictBase, key: Key) -> Tensor:
         hint = f": name {show(*moved)} with set_keys or in_keys" if moved else ""
         raise KeyError(f"{show(key)} is missing{hint}. The data holds {show(*present)}.")
     return value
+
+
+def selected(td: TensorDictBase, paths: Sequence[Path]) -> TensorDict:
+    """`td.select(*paths)`, for leaves."""
+    return rebuild({path: read(td, path) for path in paths}, frame_of(td))
 
 
 def holds(td: TensorDictBase, path: Path) -> bool:
@@ -134,6 +164,8 @@ def write(td: TensorDictBase, path: Path, value: Tensor) -> None:
     """`td[path] = value`, for a value whose shape and device the caller vouches for."""
     if type(td) is TensorDict and len(path) == 1 and not td._is_locked:
         td._tensordict[path[0]] = value
+    elif type(td) is TensorDict and path[1:] and type(td._tensordict.get(path[0])) is TensorDict:
+        write(td._tensordict[path[0]], path[1:], value)
     else:
         td.set(path, value)
 

@@ -1,15 +1,16 @@
 """Stable-Baselines3 with the settings of the hand-written scripts, and what they return.
 
-Like them, it has fused Adam, and EnvPool for PPO. Neither is its default.
+Like them, it has fused Adam, which is not its default.
 """
 
 import time
 
+import gymnasium
 import numpy as np
 import torch
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, VecNormalize
 
 
 class Pool(VecEnv):
@@ -47,12 +48,18 @@ class Pool(VecEnv):
     set_attr = env_method = close = None  # Abstract, and never called here.
 
 
+def make_envs(env_id, backend, count):
+    if backend == "envpool":
+        return VecMonitor(Pool(env_id, count))
+    return VecMonitor(DummyVecEnv([lambda: gymnasium.make(env_id)] * count))
+
+
 def ppo(
-    env_id, *, frames, num_envs, steps, epochs, minibatch_size, lr, gamma, lmbda, anneal_clip,
-    normalize=False, episodes=0,
+    env_id, backend, *, frames, num_envs, steps, epochs, minibatch_size, lr, gamma, lmbda,
+    anneal_clip, normalize=False, episodes=0,
 ):  # fmt: skip
     torch.set_num_threads(1)
-    envs = VecMonitor(Pool(env_id, num_envs))
+    envs = make_envs(env_id, backend, num_envs)
     model = PPO(
         "MlpPolicy",
         VecNormalize(envs, gamma=gamma) if normalize else envs,
@@ -71,7 +78,7 @@ def ppo(
     model.learn(frames)
     seconds = time.perf_counter() - start
     if episodes:
-        score = evaluate_policy(model, VecMonitor(Pool(env_id, 20)), episodes)[0]
+        score = evaluate_policy(model, make_envs(env_id, backend, 20), episodes)[0]
         print(f"Trained on {model.num_timesteps:,} frames. Mean return: {score:.2f}")
     return model.num_timesteps, model._n_updates * steps * num_envs // minibatch_size, seconds
 

@@ -61,31 +61,38 @@ def sample(title, shape, storage, sampler, aim):
     return beside_torchrl(f"Buffer: {title}", case, aim, *[floor] * bare)
 
 
-def training(title, case, aim, script_aim=1.0, per=1):
+NAMES = {"sb3": "Stable-Baselines3", "script": "Hand-written", "rejax": "Rejax", "sbx": "SBX"}
+
+
+def training(title, case, per=1, **aims):
     case = f"test_training.py::{case}"
-    sb3 = Peer("Stable-Baselines3", case.format("sb3"), aim)
-    script = Peer("Hand-written", case.format("script"), script_aim)
-    return Comparison(f"Training: {title}", case.format("rlkit"), [sb3, script], per)
+    peers = [Peer(NAMES[library], case.format(library), aim) for library, aim in aims.items()]
+    return Comparison(title, case.format("rlkit"), peers, per)
 
 
-def process(cache, aim):
-    case = "test_training.py::test_process[{}]"
-    sb3 = Peer("Stable-Baselines3", case.format("sb3"), aim)
-    return Comparison(f"Process: PPO on CartPole, {cache} cache", case.format(cache), [sb3])
+def ppo(title, env, backend, per=1, **aims):
+    return training(f"Training: PPO, {title}", f"test_ppo[{env}-{backend}-{{}}]", per, **aims)
+
+
+def sac(width, **aims):
+    title = f"Training: SAC, a step of Pendulum, 2×{width}"
+    return training(title, f"test_sac[{width}-{{}}]", per=1000, script=1, **aims)
 
 
 TRAINING = [
-    training("PPO, 100k frames of CartPole", "test_ppo[CartPole-v1-{}]", 6, 2),
-    training("PPO, a frame of HalfCheetah", "test_ppo[HalfCheetah-v5-{}]", 4, per=20_480),
-    training("SAC, a step of Pendulum, 2×256", "test_sac[256-{}]", 2, per=1000),
-    training("SAC, a step of Pendulum, 2×64", "test_sac[64-{}]", 6, per=1000),
+    ppo("100k frames of Gymnasium's CartPole", "CartPole-v1", "gymnasium", sb3=7),
+    ppo("the same on the native CartPole", "CartPole-v1", "native", rejax=1.3),
+    ppo("the same on EnvPool's", "CartPole-v1", "envpool", sb3=6, script=2),
+    ppo("a frame of HalfCheetah", "HalfCheetah-v5", "envpool", 20_480, sb3=4.5, script=1),
+    sac(256, sb3=2, sbx=1.3),
+    sac(64, sb3=6, sbx=2.5),
     Comparison(
         "Two ranks: PPO on HalfCheetah, a core each",
         "test_distributed.py::test_two_processes[ranks]",
         [Peer("Two independent runs", "test_distributed.py::test_two_processes[independent]", 0.8)],
     ),
-    process("warm", 2.5),
-    process("cold", 1),
+    training("Process: PPO on Gymnasium's CartPole, cold", "test_process[gymnasium-{}]", sb3=2.5),
+    training("Process: PPO on the native CartPole, cold", "test_process[native-{}]", rejax=1.3),
     Comparison(
         "Process: `import rlkit.envs, rlkit.objectives`",
         "test_training.py::test_import[rlkit.envs,rlkit.objectives]",
@@ -105,7 +112,7 @@ ENVS = [
     beside_torchrl(
         "Env step: the same with `StepCounter`, `RewardSum` and `VecNorm`",
         "test_envs.py::test_transformed_env[{}]",
-        8,
+        10,
         per=500,
     ),
     beside_torchrl(
@@ -218,7 +225,10 @@ UPDATES = [
     Comparison(
         "Update: SAC",
         update("SAC"),
-        [eager_torchrl("SAC", 8), Peer("TorchRL, compiled", update("SAC", library="torchrl"), 3.5)],
+        [
+            eager_torchrl("SAC", 30),
+            Peer("TorchRL, compiled", update("SAC", library="torchrl"), 3.5),
+        ],
     ),
     Comparison(
         "Update: SAC, 2×256, batch 256", update("SAC", 256), [eager_torchrl("SAC", 2, size=256)]

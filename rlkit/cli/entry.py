@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 from rlkit import __version__
 from rlkit._errors import explain
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning, set())
             importlib.import_module(f"rlkit.cli.{command}").run(rest)
     except SystemExit as stop:  # The parser has printed its help or its own error.
         return int(stop.code or 0)
@@ -59,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _show_warning(message: object, *where: object, **more: object) -> None:
+def _show_warning(shown: set[str], message: object, *where: object, **more: object) -> None:
     plain = re.sub(r"\x1b\[[\d;]*m(WARN: )?", "", str(message))  # Gymnasium colours its own.
-    print(f"rlkit: warning: {plain}", file=sys.stderr)
+    if plain not in shown:  # Training and evaluation each build the env.
+        shown.add(plain)
+        print(f"rlkit: warning: {plain}", file=sys.stderr)

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,14 +13,15 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from rlkit._numbers import whole
+from rlkit.collectors._loops import StepLoops
 from rlkit.envs import EnvBase
 from rlkit.envs.base import check_is_env
 from rlkit.envs.checks import warn_about_declarations
+from rlkit.envs.layout import IS_INIT
 from rlkit.envs.runner import Policy, Runner
 from rlkit.envs.state import is_spared
 from rlkit.envs.transforms.inference import InferencePolicy
 from rlkit.graphs import Graph
-from rlkit.graphs.introspection import is_stock
 from rlkit.graphs.state import State
 
 
@@ -85,6 +85,7 @@ class Collector:
         runner.stages.update(self._graphs)
         if self._graphs:
             warn_about_declarations(env)
+            runner.shortcut = StepLoops(runner, self._graphs)
 
     @property
     def compiled(self) -> bool:
@@ -116,39 +117,32 @@ class Collector:
         return True
 
     def _collect(self) -> TensorDict:
-        self._check_device()
+        if not self.frames:
+            self._check_device()
         if self.frames and not self._runner.in_control():
+            what = "The env is not where the collector left it"
             why = "Something else used it, or a step failed"
             if self.env._lost and not self.env._started():
-                why = f"The saved episodes could not be restored: {self.env._lost}"
-            warnings.warn(
-                f"The env is not where the collector left it, so new episodes start. {why}.",
-                stacklevel=3,
-            )
+                what, why = (
+                    "The saved episodes could not be restored",
+                    f"The cause: {self.env._lost}",
+                )
+            warnings.warn(f"{what}, so new episodes start. {why}.", stacklevel=3)
         num_envs = self.env.batch_size.numel()
         steps = self.frames_per_batch // num_envs
         random_steps = max(0, math.ceil((self.init_random_frames - self.frames) / num_envs))
-        with ExitStack() as stack:
-            stack.enter_context(set_interaction_type(interaction_type() or InteractionType.RANDOM))
-            if self._graphs and steps > 1 and self._is_steady():
-                for graph in self._graphs.values():
-                    stack.enter_context(graph.pinned())
-            batch = self._runner.run(steps, random_steps)
+        try:
+            with (
+                set_interaction_type(interaction_type() or InteractionType.RANDOM),
+                torch.no_grad(),
+            ):
+                leaves = self._runner.gather(steps, random_steps)
+        except RuntimeError:
+            self._check_device()
+            raise
         self.frames += self.frames_per_batch
-        return batch.set(("collector", "traj_ids"), self._number(batch["is_init"].squeeze(-1)))
-
-    def _is_steady(self) -> bool:
-        """Whether no Python value that a graph reads can change within a batch.
-
-        Simulators and resets run between graphs. Only a user's code could read what they change.
-        """
-        roots = [
-            self.policy,
-            *(part for part in self.env._around_source() if type(part) is not dict),
-        ]
-        return self.env._is_native() or all(
-            isinstance(root, nn.Module) and all(map(is_stock, root.modules())) for root in roots
-        )
+        leaves["collector", "traj_ids"] = self._number(leaves[IS_INIT])
+        return self._runner.as_batch(leaves)
 
     def _warn_about_hidden_weights(self, loss: str) -> None:
         hidden = not isinstance(self.policy, nn.Module | None)
@@ -162,7 +156,7 @@ class Collector:
     def _number(self, starts: Tensor) -> Tensor:
         """Give each episode the next free id, in the order in which they start."""
         # In NumPy, whose calls cost a fraction of torch's. That counts when a batch is one step.
-        begins, running = starts.numpy(force=True), self._traj_ids.numpy(force=True)
+        begins, running = starts.numpy(force=True)[..., 0], self._traj_ids.numpy(force=True)
         ids = running[..., None].repeat(begins.shape[-1], -1)
         if count := np.count_nonzero(begins):
             np.moveaxis(ids, -1, 0)[np.moveaxis(begins, -1, 0)] = np.arange(count) + self._trajs

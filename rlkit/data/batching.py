@@ -1,8 +1,7 @@
 """Shuffled passes over one batch, for on-policy updates."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from rlkit._keys import show
 from rlkit._numbers import whole
-from rlkit._tensordicts import build, groups_of
+from rlkit._tensordicts import Frame, Leaves, frame_of, rebuild
 from rlkit.data._columns import all_leaves, time_last
 
 
@@ -37,6 +36,36 @@ def minibatches(
     >>> [tuple(minibatch.shape) for minibatch in minibatches(batch, size=6, seq_len=3)]
     [(2, 3), (2, 3)]
     """
+    stacks = minibatch_stacks(batch, size, epochs, 0, shuffle, drop_last, seq_len, generator)
+    return (minibatch for stack in stacks for minibatch in stack.unstacked())
+
+
+class Stack(NamedTuple):
+    """Batches of one shape, whose leaves lie one after another along a first dimension."""
+
+    leaves: Leaves
+    frame: Frame
+
+    @property
+    def length(self) -> int:
+        return next(iter(self.leaves.values())).shape[0]
+
+    def unstacked(self) -> Iterator[TensorDict]:
+        for parts in zip(*(leaf.unbind() for leaf in self.leaves.values()), strict=True):
+            yield rebuild(dict(zip(self.leaves, parts, strict=True)), self.frame)
+
+
+def minibatch_stacks(
+    batch: TensorDictBase,
+    size: int,
+    epochs: int,
+    most_bytes: int,
+    shuffle: bool = True,
+    drop_last: bool = False,
+    seq_len: int | None = None,
+    generator: torch.Generator | None = None,
+) -> Iterator[Stack]:
+    """The `minibatches` of an epoch at a time, or of as many as fit into `most_bytes`."""
     if not isinstance(batch, TensorDictBase):
         raise TypeError(f"minibatches needs a TensorDict, but got {type(batch).__name__}.")
     frames = batch.batch_size.numel()
@@ -68,39 +97,34 @@ def minibatches(
                 "Leave it out with batch.exclude(...)."
             )
         leaves[path] = leaf.reshape(count, *tail, *leaf.shape[batch.ndim :])
-    groups, device = groups_of(batch), batch.device
-    sizes = [per_minibatch] * (count // per_minibatch)
-    if count % per_minibatch and not drop_last:
-        sizes.append(count % per_minibatch)
-    shapes = [torch.Size((rows, *tail)) for rows in sizes]
+    frame = frame_of(batch)._replace(names=names)
+    full = count // per_minibatch * per_minibatch
+    size_of_epoch = max(1, sum(leaf.nbytes for leaf in leaves.values()))
+    together = max(1, most_bytes // size_of_epoch) if drop_last or full == count else 1
 
-    def passes() -> Iterator[TensorDict]:
-        for _ in range(epochs):
-            if shuffle:
-                where = None if generator is None else generator.device
-                drawn = torch.randperm(count, generator=generator, device=where)
-            else:
-                drawn = torch.arange(count)
-            order = drawn[: sum(sizes)].numpy(force=True)
-            # One gather and one split per leaf and epoch leave no tensor work for each minibatch.
-            columns = [gather(order) for gather in gathers]
-            for shape, *parts in zip(shapes, *columns, strict=True):
-                yield build(dict(zip(leaves, parts, strict=True)), shape, groups, device, names)
+    def stack(order: Tensor) -> Stack:
+        taken = {path: _take(leaf, order) for path, leaf in leaves.items()}
+        return Stack(taken, frame._replace(batch_size=torch.Size((order.shape[1], *tail))))
 
-    gathers = [_gather(leaf, sizes) for leaf in leaves.values()]
+    def drawn() -> Tensor:
+        where = None if generator is None else generator.device
+        if shuffle:
+            return torch.randperm(count, generator=generator, device=where).cpu()
+        return torch.arange(count)
+
+    def passes() -> Iterator[Stack]:
+        for first in range(0, epochs, together):
+            orders = torch.stack([drawn() for _ in range(min(together, epochs - first))])
+            if full:
+                yield stack(orders[:, :full].reshape(-1, per_minibatch))
+            if full < count and not drop_last:
+                yield stack(orders[:, full:])
+
     return passes()
 
 
-def _gather(leaf: Tensor, sizes: list[int]) -> Callable[[Any], Sequence[Tensor]]:
-    """A function from an order of rows to those rows of `leaf`, in parts of `sizes`."""
+def _take(leaf: Tensor, order: Tensor) -> Tensor:
     try:
-        array = leaf.numpy()
+        return torch.from_numpy(leaf.numpy().take(order.numpy(), 0))
     except (TypeError, RuntimeError):  # It is on a GPU, needs a gradient or has an odd dtype.
-        return lambda order: leaf[torch.from_numpy(order)].contiguous().split(sizes)
-    cuts = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
-
-    def gather(order: Any) -> list[Tensor]:
-        rows = array.take(order, 0)
-        return [torch.from_numpy(rows[cut]) for cut in cuts]
-
-    return gather
+        return leaf[order].contiguous()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlkit._keys import Key, Keyed, own_path, show, to_paths
 from rlkit._numbers import whole
+from rlkit._tensordicts import Frame
 from rlkit.data import _columns
 from rlkit.data._checks import as_array, check_priorities, check_slots
 from rlkit.data._contents import Contents
@@ -20,6 +21,7 @@ from rlkit.data._n_step import NStep
 from rlkit.data._prefetch import Prefetcher, Sample
 from rlkit.data._ring import Ring
 from rlkit.data._step_keys import DEFAULT_KEYS, StepKeys
+from rlkit.data.batching import Stack
 from rlkit.data.samplers import Draw, RandomSampler, Sampler, SliceSampler
 from rlkit.data.storages import ListStorage, Storage
 
@@ -94,7 +96,7 @@ class ReplayBuffer(Keyed):
         linked = gamma is not None or isinstance(sampler, SliceSampler)
         self._ring = Ring(storage.max_size, linked=linked)
         self._contents = Contents(storage, self._ring, once)
-        self._lock, self._closed = threading.RLock(), False
+        self._lock, self._closed, self._sample_bytes = threading.RLock(), False, 0
         traj_key = sampler._traj_key if isinstance(sampler, SliceSampler) else None
         self.set_keys(**({"traj_ids": traj_key} if traj_key else {}))
         sampler._attach(self._ring)
@@ -110,6 +112,25 @@ class ReplayBuffer(Keyed):
 
     def __len__(self) -> int:
         return self._ring.size
+
+    def _stack(self, most: int, most_bytes: int) -> Stack | None:
+        """The next samples, up to `most` of them, if they can be read in one go."""
+        plain = type(self.sampler) is RandomSampler and not (self.transform or self._prefetcher)
+        size, on_cpu = self.batch_size, self.device == self.storage.device == _CPU
+        with self._lock:
+            if not (plain and on_cpu and size and len(self) and self.storage._holds_steps()):
+                return None
+            count = max(1, min(most, most_bytes // (self._sample_bytes or most_bytes)))
+            draw = self.sampler._draw(count * size, self._rng)
+            if self._n_step:
+                columns, groups = self._gather(draw)
+                columns = {path: rows.unflatten(0, (count, size)) for path, rows in columns.items()}
+            else:
+                columns, groups = self._gather(draw._replace(slots=draw.slots.reshape(count, size)))
+        slots = torch.from_numpy(draw.slots.reshape(count, size))
+        columns[own_path(columns, self._keys("index"))] = slots
+        self._sample_bytes = self._sample_bytes or sum(rows.nbytes for rows in columns.values())
+        return Stack(columns, Frame(torch.Size([size]), tuple(groups.items()), _CPU, None))
 
     def add(self, item: Any) -> int:
         """Write one step, or one item of a `ListStorage`, and return its slot."""

@@ -89,6 +89,10 @@ class Storage(ABC):
         """Try a shortcut for one step of each env. If it does not apply, change nothing."""
         return False
 
+    def _holds_steps(self) -> bool:
+        """Whether all rows are TensorDicts of one layout, without batch dimensions."""
+        return False
+
     def _check(self, batch: Batch) -> None:  # noqa: B027
         """Raise if the storage cannot hold these rows."""
 
@@ -174,6 +178,9 @@ class LazyTensorStorage(Storage):
                     "Call extend(data) for steps in time, or extend(data.unsqueeze(-1)) for one "
                     "step of several envs."
                 )
+
+    def _holds_steps(self) -> bool:
+        return () not in self._blocks and () not in self._groups
 
     def _put_step(self, data: TensorDict, start: int) -> bool:
         if self._step is None or self._step.shape != data.batch_size:

@@ -154,9 +154,11 @@ class ArrayEnv(EnvBase):
             for path, spec in checked.items()
             if spec is not None
         }
+        self._checked = [path for path in self.specs._outcome if path in self._passes]
 
     def _restart(self, mask: Tensor | None) -> Leaves:
         self._simulator.reset(_rows(mask))
+        self._check_arrays(self.specs._observed)
         observed = self._read(self.specs._observed)
         if self.specs._choices:
             self._check_masks(np.False_ if mask is None else ~mask.numpy(force=True))
@@ -180,25 +182,36 @@ class ArrayEnv(EnvBase):
         return self._simulator.age(row)
 
     def _advance(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
-        simulator, specs = self._simulator, self.specs
-        arrays = simulator.arrays
-        for path, spec in specs._actions.items():
+        actions = {}
+        for path, spec in self.specs._actions.items():
             action = take_action(row, path, spec, self.batch_size)
-            values = (action.float() if action.dtype is torch.bfloat16 else action).numpy(
-                force=True
-            )
-            if not self._passes[path](values):
-                raise out_of_range(path, spec, action)
-            arrays[path][...] = values
-        simulator.step(_rows(mask))
-        np.logical_or(arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE])
-        outcome = self._read(specs._outcome)
-        if specs._choices:
-            ended = arrays[DONE][..., 0]
-            self._check_masks(ended if mask is None else ended | ~mask.numpy(force=True))
-        for path in specs._observed:
+            action = action.float() if action.dtype is torch.bfloat16 else action
+            actions[path] = action.numpy(force=True)
+        self._simulate(actions, _rows(mask))
+        outcome = self._read(self.specs._outcome)
+        for path in self.specs._observed:
             self._now[path] = outcome[path]
         return outcome
+
+    def _simulate(self, actions: Arrays, mask: Mask = None) -> None:
+        """A step that leaves its checked outcome in the simulator's arrays, and `_now` behind."""
+        arrays, passes = self._simulator.arrays, self._passes
+        for path, values in actions.items():
+            if not passes[path](values):
+                raise out_of_range(path, self.specs._actions[path], torch.tensor(values))
+            arrays[path][...] = values
+        self._simulator.step(mask)
+        np.logical_or(arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE])
+        self._check_arrays(self._checked)
+        if self.specs._choices:
+            ended = arrays[DONE][..., 0]
+            self._check_masks(ended if mask is None else ended | ~mask)
+
+    def _check_arrays(self, paths: Iterable[Path]) -> None:
+        arrays, passes = self._simulator.arrays, self._passes
+        for path in paths:
+            if path in passes and not passes[path](arrays[path]):
+                raise self._unusable(path, torch.tensor(arrays[path]))
 
     def _play(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
         simulator, specs = self._simulator, self.specs
@@ -243,13 +256,8 @@ class ArrayEnv(EnvBase):
         return {path: value.contiguous().to(self.device) for path, value in leaves.items()}
 
     def _read(self, paths: Iterable[Path]) -> Leaves:
-        arrays, passes = self._simulator.arrays, self._passes
-        leaves = {}
-        for path in paths:
-            array = arrays[path]
-            leaves[path] = value = torch.from_numpy(array.copy())
-            if path in passes and not passes[path](array):
-                raise self._unusable(path, value)
+        arrays = self._simulator.arrays
+        leaves = {path: torch.from_numpy(arrays[path].copy()) for path in paths}
         if self.device.type != "cpu":
             return {path: value.to(self.device) for path, value in leaves.items()}
         return leaves
@@ -324,7 +332,7 @@ class _Between:
         self.low, self.high = low, high
 
     def __call__(self, values: NDArray[Any]) -> bool:
-        if not values.ndim:
+        if values.size == 1:
             return self.low.item() <= values.item() <= self.high.item()
         return 0 not in (values >= self.low).tobytes() and 0 not in (values <= self.high).tobytes()
 

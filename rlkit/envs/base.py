@@ -286,8 +286,7 @@ class EnvBase(Dynamics):
         if started and not self._started():
             why = f" Its episodes were not restored: {self._lost}." if self._lost else ""
             raise RuntimeError(f"Reset all of this {type(self).__name__} before you step it.{why}")
-        if self._owner != owner:
-            self._owner = owner
+        vars(self)["_owner"] = owner  # A module's own assignment costs as much as a small step.
 
     def _owned_by(self, owner: int) -> bool:
         return self._owner == owner

@@ -133,7 +133,7 @@ def _entry(observation: Any, info: Any, path: Path) -> Any:
             return value
     raise KeyError(
         f"The policy needs {show(path)}, which is in neither the observation nor the info. Pass "
-        "one observation, as the env's reset or step returns it."
+        "one observation, such as the first of the values that the env's reset or step returns."
     )
 
 
@@ -143,4 +143,6 @@ def _write(array: Any, value: Any, spec: Spec, path: Path, group_dims: int) -> N
     put(array, np.asarray(value) - start if start.any() else value, _WHO, path)
     held = torch.from_numpy(array).expand(spec.shape)
     if is_checked(spec) and not usable(spec, held).all():
+        if spec.dtype.is_floating_point:
+            raise ValueError(f"predict was given {show(path)} that is not finite: {value!r:.80}.")
         raise unusable(_WHO, path, spec, held, "")

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,7 @@ Policy = Callable[[Any], Any]
 
 Stage = Callable[[Leaves], Leaves]
 
-_SENT, _OUTCOME, _ROOT = "<sent>", "<outcome>", "<root>"  # Prefixes within a stage's results.
+SENT, OUTCOME, ROOT = "<sent>", "<outcome>", "<root>"  # Prefixes within a stage's results.
 _RUNNER_IDS = count()
 _CHUNK = 128  # Steps stacked at once. More small tensors alive would slow the garbage collector.
 
@@ -44,36 +45,52 @@ class Runner:
         self.carried: Leaves = {}  # What the policy last wrote under "next".
         self.groups = dict(env.specs._groups)
         self.stages: dict[str, Stage] = {}
+        self.shortcut: Any = None
+        """From a compiled collector. `take(steps)` may make some of them, and else `pinned(steps)`
+        is entered while the stages do."""
         self._known: set[Path] = set()
 
     def in_control(self) -> bool:
         """Whether the env is where this runner left it."""
         return self.env._owned_by(self.id) and self.env._started()
 
-    @torch.no_grad()
     def run(
         self, steps: int, random_steps: int = 0, break_when_any_done: bool = False
     ) -> TensorDict:
         """Gather `[*batch, steps]` transitions, the first `random_steps` with random actions."""
-        env, batch = self.env, self.env.batch_size
+        with torch.no_grad():
+            return self.as_batch(self.gather(steps, random_steps, break_when_any_done))
+
+    def as_batch(self, leaves: Leaves) -> TensorDict:
+        """The TensorDict of what `gather` returns."""
+        shape, names = leaves[IS_INIT].shape[:-1], [*[None] * len(self.env.batch_size), "time"]
+        return build(leaves, shape, self.groups, self.env.device, names)
+
+    def gather(self, steps: int, random_steps: int = 0, stop_at_end: bool = False) -> Leaves:
+        """The leaves of `run`. Call it without gradients."""
+        env, rank = self.env, len(self.env.batch_size)
         if not self.in_control():
             env.reset()
             self.carried = {path: torch.zeros_like(value) for path, value in self.carried.items()}
         env._claim()  # If the loop fails, the next run starts afresh.
-        chunks = []
-        for start in range(0, steps, _CHUNK):
+        chunks, start = [], 0
+        while start < steps:
             length = min(_CHUNK, steps - start)
             randoms = length if self.policy is None else min(length, max(0, random_steps - start))
             drawn = draw_actions(env, randoms) if randoms else {}
-            chunk = env._play(drawn, break_when_any_done) if self.policy is None else None
-            chunks.append(chunk or self._chunk(length, randoms, drawn, break_when_any_done))
-            if break_when_any_done and chunks[-1]["next", *DONE].any():
+            chunk = env._play(drawn, stop_at_end) if self.policy is None else None
+            if self.shortcut and self._known and not (randoms or stop_at_end):
+                chunk = self.shortcut.take(length)
+            if chunk is None:
+                with self.shortcut.pinned(length) if self.shortcut else nullcontext():
+                    chunk = self._chunk(length, randoms, drawn, stop_at_end)
+            chunks.append(chunk)
+            start += chunks[-1][IS_INIT].shape[rank]
+            if stop_at_end and chunks[-1]["next", *DONE].any():
                 break
         env._raise_faults()
         env._claim(self.id)
-        leaves = chunks[0] if len(chunks) == 1 else _join(torch.cat, chunks, len(batch))
-        shape, names = leaves[IS_INIT].shape[:-1], [*[None] * len(batch), "time"]
-        return build(leaves, shape, self.groups, env.device, names)
+        return chunks[0] if len(chunks) == 1 else _join(torch.cat, chunks, rank)
 
     def _chunk(self, steps: int, randoms: int, drawn: Leaves, stop_at_end: bool) -> Leaves:
         env = self.env
@@ -92,10 +109,10 @@ class Runner:
                 outcome = env._advance(row)
             elif env._is_native():
                 row = self.stages["whole_step"](root)
-                outcome, after = _pop(row, _OUTCOME), _pop(row, _ROOT)
+                outcome, after = _pop(row, OUTCOME), _pop(row, ROOT)
             else:
                 row, source = self.stages["act"](root), env._source()
-                sent = _pop(row, _SENT)
+                sent = _pop(row, SENT)
                 outcome = source._advance({**row, **sent})
                 outcome = outcome if source is env else self.stages["observe"](outcome)
             rows.append(row)
@@ -117,7 +134,7 @@ class Runner:
         row = self._decide(root)
         sent = self.env._to_source(row)
         actions = self.env._source().specs._actions
-        return {**row, **{(_SENT, *p): sent[p] for p in actions if sent.get(p) is not row.get(p)}}
+        return {**row, **{(SENT, *p): sent[p] for p in actions if sent.get(p) is not row.get(p)}}
 
     def observe(self, outcome: Leaves) -> Leaves:
         """The transforms' view of a step."""
@@ -128,7 +145,7 @@ class Runner:
         row = self._decide(root)
         outcome = self.env._advance(row)
         after = follow(self.env, outcome, self._carry(row))
-        parts = ((_OUTCOME, outcome), (_ROOT, after))
+        parts = ((OUTCOME, outcome), (ROOT, after))
         return {
             **row,
             **{(part, *p): value for part, leaves in parts for p, value in leaves.items()},

@@ -146,7 +146,7 @@ class Members(Simulator):
             for arguments in zip(*columns, strict=True):
                 results.append(function(*arguments))
         except Exception as error:
-            error.add_note(f"It was raised by env {self.first + len(results)} of the batch.")
+            self._blame(error, len(results))
             raise
         return results
 
@@ -170,8 +170,12 @@ class Members(Simulator):
                 elif 1 in (rows := mask[row, ...]).tobytes():
                     getattr(member, method)(rows)
         except Exception as error:
-            error.add_note(f"It was raised by env {self.first + row} of the batch.")
+            self._blame(error, row)
             raise
+
+    def _blame(self, error: Exception, row: int) -> None:
+        if self.first or len(self.envs) > 1 or row:  # Otherwise there is no other env yet.
+            error.add_note(f"It was raised by env {self.first + row} of the batch.")
 
     def seed(self, seed: int) -> None:
         seeds = spawn_seeds(seed, self.first + len(self.envs))[self.first :]

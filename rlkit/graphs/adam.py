@@ -1,6 +1,7 @@
 """Take the steps of a user's Adam or AdamW: as traceable maths, or eagerly in one fused call."""
 
 from collections.abc import Mapping
+from operator import is_
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ Gradients = Mapping[Tensor, Tensor]
 
 def gradient_norm(gradients: list[Tensor]) -> Tensor:
     """The Euclidean norm of all the gradients together."""
-    if is_tracing():  # Inductor has no CPU kernel for the batched norm.
+    if is_tracing():  # These fuse with the steps that make the gradients.
         return torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
 
@@ -29,11 +30,11 @@ class AdamStep:
     a graph that watches this object follows it without being traced again.
     """
 
-    _graph_ignore = ("optimizer", "_numbers", "_known", "_new")
+    _graph_ignore = ("optimizer", "_numbers", "_state", "_new")
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self._known = 0
+        self._moments: list[Any] = []  # the values of `_state`, which are quicker to guard so
         self._new: list[Tensor] = []  # the parameters whose state the last `refresh` created
         self._state: Any = None
         self._groups: list[tuple[list[Tensor], bool, bool, bool, bool]] = []
@@ -69,14 +70,15 @@ class AdamStep:
             for new, old in zip(kinds, self._groups, strict=True)
         )
         self._new = []
-        if not same or state is not self._state or len(state) != self._known:
+        same = same and state is self._state and len(state) == len(self._moments)
+        if not (same and all(map(is_, state.values(), self._moments))):
             self._state, self._groups = state, kinds
             for parameters, amsgrad, *_ in kinds:
                 for parameter in parameters:
                     if parameter in state or parameter.requires_grad:
                         self._new += [] if parameter in state else [parameter]
                         self._prepare(parameter, amsgrad)
-            self._known = len(state)
+            self._moments = list(state.values())
             device = next((p.device for kind in kinds for p in kind[0]), None)
             self._table = torch.zeros(len(groups), 5, dtype=torch.float64, device=device)
             self._numbers = [[None] * 5 for _ in groups]

@@ -1,5 +1,6 @@
 """Compare a new program with the function that it was traced from."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from rlkit._keys import show
 from rlkit._tensordicts import Leaves
+from rlkit.graphs.backends import interpret
 from rlkit.graphs.failure import Untraceable
 from rlkit.graphs.journal import LARGEST_COPY, Journal, assign, position
+from rlkit.graphs.layout import with_strides
 from rlkit.graphs.program import Program
 from rlkit.graphs.state import State
 
@@ -52,6 +55,7 @@ def check(
     names = [*state.names, *(f"the input {show(key)}" for key in leaves)]
     start = [*state.tensors, *leaves.values(), *trace.constants]
     journal.keep(start[place] for place in trace.written)
+    doubts: list[tuple[int, float, int]] = []  # a weight, its error beyond the slack, and the call
     try:
         for call, eager in enumerate(expected, 1):
             pool = [*state.read(), *leaves.values()]
@@ -60,27 +64,32 @@ def check(
                 for place in trace.written
                 if place < len(pool) and (value := eager.pool[place]) is not None
             }
-            moves = [
-                _size(value.double() - pool[i].detach().double()) for i, value in written.items()
-            ]
+            moves = {
+                i: _size(value.double() - pool[i].detach().double()) for i, value in written.items()
+            }
             outputs = program(state, leaves)
             if outputs is None:  # The first call changed which slots hold the same tensor.
-                return
+                break
             got = Outcome.of(outputs, state, leaves, journal)
             if list(got.outputs) != list(eager.outputs):
                 raise Untraceable(f"its output keys differ from eager code's on call {call}")
-            # Adam blows the rounding error of a zero gradient up to a whole step. So what changes
-            # in place is judged against the whole update, and the next call starts from eager's.
-            slack = max(tolerance, 0.02) * sum(move**2 for move in moves) ** 0.5
+            # What changes in place is judged against the whole update, and the weights against
+            # theirs. The next call starts from eager's values.
+            share, trained = max(tolerance, 0.02), [p for p in program.trained if p in written]
+            slack = share * math.hypot(*moves.values())
+            step = share * math.hypot(*(moves[place] for place in trained))
             wrong = [
                 f"the output {show(key)}"
                 for key, value in eager.outputs.items()
                 if not _close(got.outputs[key], value, tolerance)
             ]
             for place, (a, b) in enumerate(zip(got.pool, eager.pool, strict=True)):
-                if a is None or b is None or _close(a, b, tolerance):
+                if a is None or b is None:
                     continue
-                if not (place in written and _within(a, b, slack, pool[place].requires_grad)):
+                if place in trained and a.is_floating_point():
+                    if (error := _error(a, b) - step - torch.finfo(a.dtype).eps * _size(b)) > 0:
+                        doubts.append((place, error, call))
+                elif not (_close(a, b, tolerance) or (place in written and _error(a, b) <= slack)):
                     wrong.append(names[place])
             wrong += [
                 f"the generator {name}"
@@ -92,6 +101,14 @@ def check(
             pool = [*state.read(), *leaves.values()]
             for place, value in written.items():
                 assign(pool[place], value)
+        if doubts:
+            journal.undo()
+            noise = _rounding_noise(program, start)
+            for place, error, call in doubts:
+                if not error <= noise[place]:
+                    raise Untraceable(
+                        f"{names[place]} differs from what eager code gives on call {call}"
+                    )
     finally:
         journal.undo()
 
@@ -100,10 +117,42 @@ def _size(tensor: Tensor) -> float:
     return float(tensor.nan_to_num(0.0, 0.0, 0.0).norm())
 
 
-def _within(got: Tensor, expected: Tensor, slack: float, trained: bool) -> bool:
+def _error(got: Tensor, expected: Tensor) -> float:
     if not got.is_floating_point() or not torch.equal(got.isfinite(), expected.isfinite()):
-        return False
-    return trained or _size(got.double() - expected) <= slack
+        return math.inf
+    return _size(got.double() - expected)
+
+
+@torch.no_grad()
+def _rounding_noise(program: Program, pool: Sequence[Tensor]) -> dict[int, float]:
+    """How far rounding may move each weight, by running the trace on slightly shaken arguments.
+
+    Adam blows the rounding error of a zero gradient up to a whole step.
+    """
+    trace, generator = program.trace, torch.Generator().manual_seed(0)
+    code, draws = interpret(trace), [draw() for draw in trace.draws]
+
+    def weights_after(shakes: list[Tensor], size: float) -> list[Tensor]:
+        given = []
+        for place, shake, like in zip(trace.arguments, shakes, trace.examples, strict=False):
+            value = pool[place].detach().to(like.device)
+            if value.is_floating_point() and value.nbytes <= LARGEST_COPY:
+                value = value * (1 + min(0.01, 64 * torch.finfo(value.dtype).eps) * size * shake)
+            value = value.clone() if place in trace.written else value
+            given.append(with_strides(value.to(like.dtype), like.stride()))
+        with torch._C._DisableAutocast():
+            code([*given, *draws])
+        return [given[trace.arguments.index(place)] for place in program.trained]
+
+    noise = dict.fromkeys(program.trained, 0.0)
+    for _ in range(3):
+        shapes = (t.shape if t.numel() * 4 <= LARGEST_COPY else () for t in trace.examples)
+        shakes = [torch.randn(shape, generator=generator) for shape in shapes]
+        shakes = [shake.to(like.device) for shake, like in zip(shakes, trace.examples, strict=True)]
+        both = weights_after(shakes, 1), weights_after(shakes, -1)
+        for place, a, b in zip(program.trained, *both, strict=True):
+            noise[place] = max(noise[place], 4 * _size(a.double() - b))
+    return noise
 
 
 def _close(got: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -19,8 +19,6 @@ def explain(error: Exception) -> str:
         cause = "it reads the value of a tensor in Python, as `if` and `.item()` do"
     elif kind == "DynamicOutputShapeException":
         cause = "the shape of a tensor depends on data, as with a boolean index"
-    elif "InvalidCxxCompiler" in kind + str(error):
-        cause = "no working C++ compiler was found (install g++, or name one in CXX)"
     else:
         cause = f"of {kind}: {lines[0].rstrip('.') if lines else 'no message'}"
     frames = [

@@ -1,5 +1,6 @@
 """`Graph`: choose the program that fits a call, make one if none does, or run eagerly."""
 
+import gc
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -15,10 +16,12 @@ from rlkit._tracing import is_tracing
 from rlkit.graphs import backends, capture
 from rlkit.graphs.check import Outcome, check
 from rlkit.graphs.failure import Untraceable, explain
+from rlkit.graphs.introspection import is_users
 from rlkit.graphs.journal import Journal
 from rlkit.graphs.program import Program
 from rlkit.graphs.state import State
 from rlkit.graphs.tracer import trace
+from rlkit.graphs.tripwires import first_touched
 
 _MAX_CHANGES = 8  # Compilations for changed Python values, and traces in all, before giving up.
 _MAX_TRACES = 40
@@ -33,7 +36,7 @@ class Graph:
     Args:
         fn: `fn(leaves, *static)` takes and returns a dict of tensors. It may change the tensors
             in `watch`, in place or by assignment, and draw random numbers from torch.
-        watch: The modules, functions and other objects that `fn` uses. Their tensors are read
+        watch: The modules and other objects that `fn` uses. Their tensors are read
             on each call, and a change in any other value that they hold retraces. An object is
             skipped if its class sets `_graph_opaque = True`, and so are the attributes that it
             names in `_graph_ignore`.
@@ -44,7 +47,7 @@ class Graph:
         commit: The key of a boolean scalar output. A call in which it is false changes no state.
 
     Attributes:
-        compilations: How many different graphs have been compiled or loaded from the cache.
+        compilations: How many different graphs have been compiled.
         compile_seconds: The time spent on tracing, compiling and checking them.
         eager: Whether calls go straight to `fn`, by choice or after a warning.
 
@@ -72,8 +75,10 @@ class Graph:
         self.compile_seconds = 0.0
         self.eager = not compile
         self._fn, self._watch, self._name, self._commit = fn, list(watch), name, commit
+        if is_users(getattr(fn, "__module__", None)) and not any(fn is w for w in self._watch):
+            self._watch.append(fn)
         self._strict, self._cudagraph = compile == "strict", cudagraph
-        self._backend = backends.chosen()
+        self._only_traces = backends.only_traces()
         self._pins = 0
         self._forget()
 
@@ -81,7 +86,8 @@ class Graph:
         self._codes: dict[str, backends.Code] = {}
         self._programs: dict[Hashable, _Programs] = {}  # by signature
         self._recent: list[tuple[State, _Programs]] = []
-        self._pinned: tuple[State, _Programs] | None = None
+        self._pinned: dict[Hashable, tuple[State, _Programs]] = {}  # by the static arguments
+        self._touched: set[str] = set()  # the closed objects that the function uses
         self._traced: State | None = None  # the state at the last trace
         self._calls = self._traces = self._changes = 0
 
@@ -105,55 +111,63 @@ class Graph:
 
     @contextmanager
     def pinned(self) -> Iterator[None]:
-        """Promise that no Python value in `watch` changes, so that only the first call checks."""
+        """Promise that no Python value in `watch` changes, so that only the first call checks.
+
+        Values may change along with the static arguments: the first call with each of those checks.
+        """
         self._pins += 1
         try:
             yield
         finally:
             self._pins -= 1
-            self._pinned = None
+            self._pinned.clear()
 
     def __call__(self, leaves: Leaves, *static: Hashable) -> Leaves:
         """`fn(leaves, *static)`. Compiled outputs carry no gradient and never alias the state."""
         if self.eager:
             return self._run_eagerly(leaves, static)
-        key = (
-            tuple(leaves),
-            static,
-            interaction_type(),
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            torch.get_default_dtype(),
-            torch._C._is_any_autocast_enabled() and _autocast(),
-        )
         if torch._C._len_torch_dispatch_stack() and (is_tracing() or _in_journal()):
             return self._run_eagerly(leaves, static)  # This graph becomes part of an outer one.
-        pinned = self._pinned
-        state, programs = pinned or self._current()
-        for program in programs.get(key, ()):
-            if (outputs := program(state, leaves)) is not None:
-                self._calls += 1
-                return outputs
-        if pinned:
-            self._pinned = None
-            return self(leaves, *static)
+        key = _key(leaves, static)
+        for thorough in (False, True):
+            state, programs = self._current(static, thorough)
+            for program in programs.get(key, ()):
+                if (outputs := program(state, leaves)) is not None:
+                    self._calls += 1
+                    return outputs
 
-        start = time.perf_counter()
+        start, collecting = time.perf_counter(), gc.isenabled()
+        gc.disable()  # Tracing makes many objects, and each collection walks all of torch's too.
         try:
             made = self._make(leaves, static)
         finally:
+            if collecting:
+                gc.enable()
             self.compile_seconds += time.perf_counter() - start
+        if made is not None:
+            state, programs = self._current(static, True)  # It may have found more to watch.
         if made is None or (outputs := made(state, leaves)) is None:
-            self._pinned = None
+            self._pinned.clear()
             return self._run_eagerly(leaves, static)
         programs.setdefault(key, []).append(made)
         self._calls += 1
         return outputs
 
-    def _current(self) -> tuple[State, _Programs]:
-        """The state as it is now, and the programs that were made for its signature."""
+    def _compiled_for(self, keys: Iterable[Path], *static: Hashable) -> tuple[State, list[Program]]:
+        """The state as it is now, and the programs that exist for it and for such a call."""
+        state, programs = self._current(static)
+        apart = self.eager or torch._C._len_torch_dispatch_stack()
+        return state, [] if apart else programs.get(_key(keys, static), [])
+
+    def _current(self, static: Hashable, thorough: bool = False) -> tuple[State, _Programs]:
+        """The state as it is now, and the programs that were made for its signature.
+
+        Unless `thorough`, the tensors may have changed their layout. A program checks that itself.
+        """
+        if not thorough and (found := self._pinned.get(static)):
+            return found
         for i, found in enumerate(self._recent):
-            if found[0].is_current():
+            if found[0].is_current() if thorough else found[0].guards.hold():
                 if i:
                     self._recent.insert(0, self._recent.pop(i))
                 break
@@ -162,11 +176,11 @@ class Graph:
             found = state, self._programs.setdefault(state.signature, {})
             self._recent = [found, *self._recent[:3]]
         if self._pins:
-            self._pinned = found
+            self._pinned[static] = found
         return found
 
     def _walk(self) -> State:
-        return State(self._watch)
+        return State(self._watch, self._touched)
 
     def _run_eagerly(self, leaves: Leaves, static: tuple[Hashable, ...]) -> Leaves:
         if self._commit is None:
@@ -186,6 +200,10 @@ class Graph:
             return None  # Initialising a lazy layer cannot be undone.
         # Tensors on the meta device have no values to check. They show that none is read.
         blind = any(getattr(t, "is_meta", False) for t in (*state.tensors, *leaves.values()))
+        state = state if blind else self._with_all_touched(state, leaves, static)
+        if state.hidden:
+            self.give_up(state.hidden)
+            return None
         journal = Journal(state)
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
@@ -194,8 +212,6 @@ class Graph:
             # An error from the first eager call is the caller's, and is no reason to fall back.
             first = None if blind else self._rehearse(leaves, static, journal)
             try:
-                if state.scripted:
-                    raise Untraceable(f"{state.scripted} is TorchScript, which hides its state")
                 changed, before = self._count_trace(state), self.compilations
                 expected = []
                 if first:
@@ -218,6 +234,24 @@ class Graph:
             torch.set_autocast_cache_enabled(cached)
         self.give_up(explain(failure), failure)
         return None
+
+    def _with_all_touched(
+        self, state: State, leaves: Leaves, static: tuple[Hashable, ...]
+    ) -> State:
+        """The state, once its walk goes into each closed object that the function touches."""
+        while state.closed and not state.hidden:
+            journal = Journal(state)
+            try:
+                with journal:
+                    place = first_touched(state.closed, lambda: self._fn(dict(leaves), *static))
+            finally:
+                journal.undo()
+            if place is None:
+                break
+            self._touched.add(place.name)
+            self._recent, self._traced, state = [], None, self._walk()
+            self._pinned.clear()
+        return state
 
     def give_up(self, reason: str, failure: Exception | None = None) -> None:
         """Run eagerly from now on, with a warning that gives the reason; or raise, if strict."""
@@ -273,9 +307,9 @@ class Graph:
         check(program, expected, state, leaves, journal, 0.02 if rough else 1e-4)
         fingerprint = traced.fingerprint()
         if fingerprint not in self._codes:
-            if self._backend == "inductor" and expected:
+            if expected and not self._only_traces:
                 with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-                    program.code = backends.unaliased(backends.inductor(traced))
+                    program.code = backends.compiled(traced)
                 journal.undo()
                 check(program, expected[:1], state, leaves, journal, 0.2 if rough else 0.01)
             self._codes[fingerprint] = program.code
@@ -301,6 +335,19 @@ class Graph:
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+
+def _key(keys: Iterable[Path], static: Hashable) -> Hashable:
+    """All that selects a program, apart from the state and the layout of the inputs."""
+    return (
+        tuple(keys),
+        static,
+        interaction_type(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch._C._is_any_autocast_enabled() and _autocast(),
+    )
 
 
 def _autocast() -> Hashable:

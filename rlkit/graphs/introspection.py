@@ -1,16 +1,29 @@
 """Look into Python objects: whose code they are, what it names, and how to reach attributes."""
 
+import datetime
 import dis
+import re
 import sys
+from enum import Enum
 from functools import cache
-from types import CodeType
+from itertools import accumulate
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, EllipsisType, FunctionType, ModuleType, UnionType
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 _LIBRARIES = {"torch", "tensordict", "numpy", "numba"}  # Wherever they are installed.
 _SEALED = {*_LIBRARIES, *sys.stdlib_module_names}
 _MISSING = object()
+_CONSTANTS = (
+    *(Enum, Number, frozenset, slice, EllipsisType, UnionType, PurePath, re.Pattern),
+    *(datetime.date, datetime.timedelta, np.dtype, np.ufunc, np.finfo, np.iinfo),
+    *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
+)
 
 
 class Same:
@@ -79,6 +92,42 @@ def names_in(code: CodeType) -> tuple[dict[str, None], dict[str, None]]:
     return used, every
 
 
+def imported_by(function: FunctionType) -> list[ModuleType]:
+    """The modules that a function imports as it runs, with their packages, if they are loaded."""
+    package = function.__globals__.get("__package__") or ""
+    names = []
+    for name in _imports(function.__code__):
+        for base in ("", *accumulate(part + "." for part in package.split("."))):  # if relative
+            names += accumulate(f"{base}{name}".strip(".").split("."), "{}.{}".format)
+    return [sys.modules[name] for name in dict.fromkeys(names) if name in sys.modules]
+
+
+@cache
+def _imports(code: CodeType) -> list[str]:
+    own = [op.argval for op in dis.get_instructions(code) if op.opname == "IMPORT_NAME"]
+    return own + [name for c in code.co_consts if isinstance(c, CodeType) for name in _imports(c)]
+
+
+def class_settings(kind: type) -> list[str]:
+    """The attributes of one class that its user may change: of a library's, only the usual ones."""
+    if is_users(kind.__module__):
+        special = FunctionType | staticmethod
+        return [k for k, v in vars(kind).items() if k[:2] != "__" or isinstance(v, special)]
+    plain = () if is_sealed(kind.__module__) else (int, float, str, tuple, Tensor)
+    public = ((key, value) for key, value in vars(kind).items() if key[0] != "_")
+    return [key for key, value in public if key == "forward" or isinstance(value, plain)]
+
+
+def is_constant(value: object) -> bool:
+    """Whether nothing about an object can change that a function could compute with."""
+    kind = type(value)
+    if kind.__module__.partition(".")[0] in ("_thread", "logging", "typing"):
+        return kind.__name__ != "_local"
+    in_c = not hasattr(value, "__dict__") and not hasattr(kind, "__slots__")
+    stateless = callable(value) or hasattr(kind, "__get__") or kind.__module__ == "torch"
+    return isinstance(value, _CONSTANTS) or kind is object or (in_c and stateless)
+
+
 def is_sealed(module: str) -> bool:
-    """Whether the insides of a module's objects are none of a graph's business."""
+    """Whether a module is torch's, NumPy's or of the standard library."""
     return module.partition(".")[0] in _SEALED and not is_users(module)

@@ -1,7 +1,8 @@
 """Undo whatever a call did to tensors, Python values and random generators."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,35 @@ from rlkit.graphs.state import State
 LARGEST_COPY = 1 << 26  # Bytes. A larger tensor is copied only where and when it is written.
 
 
-def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    """The arguments that an ATen operator changes in place."""
-    names = [argument.name for argument in op._schema.arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
+def by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of an ATen operator, in the order of its schema."""
+    defaults = _schema_of(op)[0]
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def written_names(op: Any, arguments: dict[str, Any]) -> list[str]:
+    """The names of the arguments that an ATen operator changes in place."""
+    _, declared, statistics = _schema_of(op)
+    return declared + statistics if arguments.get("training") else declared
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Those arguments."""
+    if not any(_schema_of(op)[1:]):
+        return []
+    given = by_name(op, args, kwargs)
+    found = tree_leaves([given[name] for name in written_names(op, given)])
+    return [tensor for tensor in found if isinstance(tensor, Tensor)]
+
+
+@cache
+def _schema_of(op: Any) -> tuple[dict[str, Any], list[str], list[str]]:
+    arguments = op._schema.arguments
+    declared = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
     # Batch norm updates its statistics without saying so in its schema.
-    training = given.get("training") and "backward" not in op.__name__
-    for argument in op._schema.arguments:
-        declared = argument.alias_info is not None and argument.alias_info.is_write
-        if declared or (training and argument.name in ("running_mean", "running_var")):
-            yield from (t for t in tree_leaves(given.get(argument.name)) if isinstance(t, Tensor))
+    statistics = [a.name for a in arguments if a.name in ("running_mean", "running_var")]
+    defaults = {argument.name: argument.default_value for argument in arguments}
+    return defaults, declared, [] if "backward" in op.__name__ else statistics
 
 
 def position(generator: Any) -> Any:
@@ -77,7 +97,7 @@ class Journal(TorchDispatchMode):
 
     def undo(self, *, draws: bool = True) -> None:
         """Put everything back, the generators too unless `draws` is false."""
-        self._state.restore()
+        self._state.guards.restore()
         for tensor, alias in zip(self._state.tensors, self._aliases, strict=True):
             if tensor.data_ptr() != alias.data_ptr() or tensor.shape != alias.shape:
                 tensor.data = alias

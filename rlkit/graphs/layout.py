@@ -1,12 +1,39 @@
 """Checks that tensors look like those that a graph was made for, cheap enough for every call."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 Strides = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """Where the elements of a traced tensor lie. Tensors that alias have the same `storage`."""
+
+    storage: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: Strides
+    dtype: torch.dtype
+    is_plain: bool
+    """Whether it is an array of real numbers on the CPU."""
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Geometry":
+        if tensor.layout != torch.strided:
+            return cls(0, 0, tuple(tensor.shape), (0,) * tensor.ndim, tensor.dtype, False)
+        plain = tensor.device.type == "cpu" and not (tensor.is_complex() or tensor.is_neg())
+        storage, offset = tensor.untyped_storage()._cdata, int(tensor.storage_offset())
+        return cls(storage, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype, plain)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
 
 def is_weight(tensor: Tensor) -> bool:

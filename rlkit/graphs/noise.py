@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from rlkit.graphs.failure import Untraceable
+from rlkit.graphs.journal import by_name
 
-Draw = Callable[[], Tensor]
+Draw = Callable[..., Tensor]
+"""`draw()` gives new noise, and `draw(out=noise)` writes it over some that it gave."""
 
 _FACTORIES = {"rand", "randn", "randint", "randperm"}
 _LIKE = {"rand_like", "randn_like", "randint_like"}
@@ -25,7 +27,7 @@ def is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether this call of an ATen operator draws random numbers."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    given = _by_name(op, args, kwargs)
+    given = by_name(op, args, kwargs)
     return all(given.get(name, True) for name in ("dropout_p", "dropout", "train", "training"))
 
 
@@ -34,7 +36,7 @@ def split(
 ) -> Any:
     """What `op` returns, computed from `noise(draw)`, the graph input that `draw` will fill."""
     name = op.overloadpacket.__name__
-    given = _by_name(op, args, kwargs)
+    given = by_name(op, args, kwargs)
     if "out" in given:
         raise Untraceable(f"it calls {name} with out=")
     first, generator = args[0], given.get("generator")
@@ -43,7 +45,7 @@ def split(
     def fill(like: Tensor, method: str, *parameters: Any, **options: Any) -> Tensor:
         blank, call = _blank(like), getattr(Tensor, method)
         options["generator"] = generator
-        return noise(lambda: call(blank(), *parameters, **options))
+        return noise(lambda out=None: call(blank() if out is None else out, *parameters, **options))
 
     def uniform(shape: Any, dtype: torch.dtype) -> Tensor:
         return noise(
@@ -59,7 +61,7 @@ def split(
         return first.copy_(fill(first, name, *args[1:], **kwargs))
     if (name in _LIKE or op is torch.ops.aten.bernoulli.p) and not needs_data:
         blank, rest = _blank(first), args[1:]
-        return noise(lambda: op(blank(), *rest, **kwargs))
+        return noise(_copying(lambda: op(blank(), *rest, **kwargs)))
     if name == "normal":
         mean, std = given["mean"], given["std"]
         if isinstance(std, Tensor):
@@ -80,21 +82,16 @@ def split(
         return race.argmax(-1, keepdim=True) if count == 1 else race.topk(count).indices
     if name == "native_dropout":
         blank, p = _blank(first), given["p"]
-        mask = noise(lambda: op(blank(), p, True)[1])
+        mask = noise(_copying(lambda: op(blank(), p, True)[1]))
         return first * mask * (1 / (1 - p) if p < 1 else 0.0), mask
     raise Untraceable(f"how many random numbers {name} draws depends on its input")
+
+
+def _copying(make: Callable[[], Tensor]) -> Draw:
+    return lambda out=None: make() if out is None else out.copy_(make())
 
 
 def _blank(like: Tensor) -> Draw:
     """A maker of tensors laid out as `like`, since the layout decides which number goes where."""
     shape, strides = tuple(like.shape), like.stride()
     return partial(torch.empty_strided, shape, strides, dtype=like.dtype, device=like.device)
-
-
-def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {
-        argument.name: args[i]
-        if i < len(args)
-        else kwargs.get(argument.name, argument.default_value)
-        for i, argument in enumerate(op._schema.arguments)
-    }

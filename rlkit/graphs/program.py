@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import getitem, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,11 @@ from rlkit.graphs.state import State
 from rlkit.graphs.tracer import Trace
 
 
+class Kind(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
 def _picker(indices: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
     if len(indices) > 1:
         return itemgetter(*indices)
@@ -22,12 +27,22 @@ def _picker(indices: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
 
 
 class Program:
-    """One variant of a graph: for some shapes of the inputs, in states of one signature."""
+    """One variant of a graph: for some shapes of the inputs, in states of one signature.
+
+    Attributes:
+        pool: The shape and dtype of each of the `slots`, the inputs at `keys`, and the constants.
+        unread: The keys of the inputs whose values make no difference.
+        trained: The places of the weights that it writes.
+    """
 
     def __init__(self, trace: Trace, code: Code, state: State, leaves: Leaves) -> None:
         self.trace, self.code = trace, code
         slots = len(state.tensors)
         pool = [*state.tensors, *leaves.values(), *trace.constants]
+        self.loops: dict[object, Any] = {}  # What callers have built on it, and is freed with it.
+        self.slots, self.keys = slots, tuple(leaves)
+        self.pool = [Kind(tensor.shape, tensor.dtype) for tensor in pool]
+        self.trained = [place for place in trace.written if is_weight(pool[place])]
         examples = [
             with_strides(pool[place], fake.stride())
             for place, fake in zip(trace.arguments, trace.examples, strict=False)
@@ -36,13 +51,17 @@ class Program:
         self._exact = Layout(examples, strided=True).exact
         self._of_state = Layout(examples[: self._split], strided=True)
         self._of_rest = Layout(examples[self._split :], strided=True)
-        # The function may have read the shape of an input whose values it does not need.
-        idle = [i for i in range(slots, slots + len(leaves)) if i not in trace.arguments]
+        # The function may have read the shape of a tensor whose values it does not need.
+        idle = sorted({*range(slots + len(leaves))} - {*trace.arguments})
+        self.idle_slots = [i for i in idle if i < slots]
+        passed_on = {*trace.outputs.values(), *(place for _, place in trace.stores)}
+        self.unread = {self.keys[i - slots] for i in idle if i >= slots and i not in passed_on}
         self._idle = _picker(idle)
         self._of_idle = Layout(self._idle(pool))
+        self.of_idle_slots = Layout([pool[i] for i in self.idle_slots])
         self._arguments = _picker(trace.arguments)
         self._written = trace.written_arguments()
-        self._weights = _picker([place for place in trace.written if is_weight(pool[place])])
+        self._weights = _picker(self.trained)
         self._outputs = _picker(list(trace.outputs.values()))
         # The places in the pool that hold another tensor on each call.
         self.transient = {*range(slots, slots + len(leaves)), *(slot for slot, _ in trace.stores)}
@@ -51,6 +70,11 @@ class Program:
 
     def __call__(self, state: State, leaves: Leaves) -> Leaves | None:
         """The function's outputs, or None, with nothing done, if the tensors do not fit."""
+        gathered = self.gather(state, leaves)
+        return gathered and self._apply(state, *gathered)
+
+    def gather(self, state: State, leaves: Leaves) -> tuple[list[Any], Any, Any] | None:
+        """If the tensors fit: the pool, and its arguments as given and as the code needs them."""
         trace = self.trace
         try:
             pool = [*map(getitem, state.boxes, state.keys), *leaves.values(), *trace.constants]
@@ -66,7 +90,10 @@ class Program:
         for a, b in trace.ties:
             if pool[a] is not pool[b]:
                 return None
+        return pool, given, arguments
 
+    def _apply(self, state: State, pool: list[Any], given: Any, arguments: Any) -> Leaves:
+        trace = self.trace
         grad = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
         try:

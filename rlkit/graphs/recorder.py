@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rlkit.graphs.failure import Untraceable
 from rlkit.graphs.journal import written_by
-from rlkit.graphs.layout import Strides, dense_strides
+from rlkit.graphs.layout import Geometry, Strides, dense_strides
 from rlkit.graphs.noise import Draw, is_random, split
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ class Recorder(TorchDispatchMode):
     def placeholder(self, like: Tensor, strides: Strides) -> tuple[Tensor, fx.Node]:
         fake = torch.empty_strided(like.shape, strides, dtype=like.dtype, device=like.device)
         node = self.graph.placeholder(f"input_{len(self.nodes)}")
-        self.nodes[id(fake)] = fake, node
+        self.nodes[id(fake)], node.meta["geometry"] = (fake, node), Geometry.of(fake)
         return fake, node
 
     def admit(self, tensor: Tensor, strides: Strides, *, real: bool) -> Tensor:
@@ -111,12 +111,17 @@ class Recorder(TorchDispatchMode):
         node = self.graph.call_function(op, *tree_map_only(Tensor, self.node, (args, kwargs)))
         node.meta["writes"] = bool(written)
 
-        def track(value: Any, node: fx.Node) -> None:
+        def track(value: Any, node: fx.Node) -> Any:
+            geometry: Any = None
             if isinstance(value, Tensor):
-                self.nodes.setdefault(id(value), (value, node))
+                geometry = Geometry.of(value)
+                if id(value) not in self.nodes or torch.Tag.inplace_view in op.tags:
+                    self.nodes[id(value)] = value, node
             elif isinstance(value, tuple | list):
-                for i, item in enumerate(value):
-                    track(item, self.graph.call_function(getitem, (node, i)))
+                call = self.graph.call_function
+                geometry = [track(item, call(getitem, (node, i))) for i, item in enumerate(value)]
+            node.meta["geometry"] = geometry
+            return geometry
 
         track(result, node)
 

@@ -2,12 +2,21 @@
 
 import argparse
 import random
-from collections import deque
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable
 from functools import partial
 from itertools import zip_longest
-from operator import attrgetter, getitem, is_
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from operator import getitem
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -15,10 +24,23 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rlkit.graphs.introspection import Attributes, Same, is_sealed, is_users, names_in
+from rlkit.graphs.guards import Guards, hooks_of
+from rlkit.graphs.introspection import (
+    Attributes,
+    Same,
+    class_settings,
+    imported_by,
+    is_constant,
+    is_sealed,
+    is_users,
+    names_in,
+)
 from rlkit.graphs.layout import Layout, describe, is_weight
+from rlkit.graphs.tripwires import Place
 
 _ATOMS = {type(None), bool, int, str, bytes, range, CodeType, torch.Size, torch.dtype, torch.device}
+_CONTAINERS = {dict, OrderedDict, list, deque, set, tuple}
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _MODULE_INTERNALS = {name for name, value in vars(nn.Module()).items() if name != "training"}
 _NO_PART_IN_FORWARD = {
     name
@@ -26,11 +48,11 @@ _NO_PART_IN_FORWARD = {
     if any(word in name for word in ("state_dict", "persistent", "kwargs", "always_called"))
 }
 _GLOBAL_HOOKS = [
-    nn.modules.module._global_forward_pre_hooks,
-    nn.modules.module._global_forward_hooks,
+    getattr(nn.modules.module, f"_global_{way}_hooks")
+    for way in ("forward_pre", "forward", "backward_pre", "backward")
 ]
-_hooks_of = attrgetter("_backward_hooks")
-_LARGEST_ARRAY = 1 << 16  # Bytes. Larger NumPy arrays are known by their identity alone.
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_LARGEST_ARRAY = 1 << 18  # Bytes. Comparing a larger NumPy array on each call would take too long.
 
 
 class _Keys(tuple[str, ...]):
@@ -43,34 +65,37 @@ class State:
     A place that holds a tensor is a slot, `boxes[i][keys[i]]`. Everything else goes into
     `signature`. A graph traced in one state is right in any other that has the same signature,
     even if it is made of other objects, and their slots correspond one to one.
+
+    Objects of torch, NumPy and the standard library, and those that cannot be looked into, stay
+    `closed` unless their place is among `touched`. One that is touched but cannot be looked into
+    is `hidden`.
     """
 
-    def __init__(self, roots: Iterable[object]) -> None:
+    def __init__(self, roots: Iterable[object], touched: Collection[str] = ()) -> None:
         self.boxes: list[Any] = []
         self.keys: list[Any] = []
         self.names: list[str] = []
         self.generators: dict[str, Any] = {}
-        self.scripted: str | None = None  # a TorchScript module, whose state is out of sight
+        self.closed: list[Place] = []
+        self.hidden: str | None = None  # a clause that names it
         self.lazy = False  # whether some layer is yet to be initialised
+        self.guards, self._touched = Guards(), touched
         self._tokens: list[tuple[str, Any]] = []
         self._seen: dict[object, tuple[int, object]] = {}
-        self._copies: list[tuple[Any, Any]] = []
-        self._entries: list[tuple[Any, Any, Any]] = []
-        self._arrays: list[tuple[np.ndarray, bytes]] = []
-        # The guards: containers compared whole or by length, and entries compared by identity.
-        self._empty: list[Any] = []
-        self._unhooked: list[Tensor] = []
-        self._whole: tuple[list[Any], list[Any]] = [], []
-        self._sized: tuple[list[Any], list[int]] = [], []
-        self._same: tuple[list[Any], list[Any], list[Any]] = [], [], []
+        self._modules: list[ModuleType] = []
+        self._spelled: dict[str, None] = {}  # the names in the user's code
+        self._strings: dict[str, None] = {}
 
         self._pending = deque(
             (getattr(root, "__name__", type(root).__name__), root)
             for root in (*roots, *_GLOBAL_HOOKS)
         )
         while self._pending:
-            name, value = self._pending.popleft()
-            self._tokens.append((name, self._visit(name, value)))
+            while self._pending:
+                name, value = self._pending.popleft()
+                self._tokens.append((name, self._visit(name, value)))
+            for module in self._modules:
+                self._module(module)
         self.signature = tuple(self._tokens)
         self.tensors = self.read()
         self._layout: Layout | None = None
@@ -80,20 +105,14 @@ class State:
         return list(map(getitem, self.boxes, self.keys))
 
     def is_current(self) -> bool:
-        """Whether a new walk would find the same containers and signature. May err towards no."""
+        """Whether a new walk would find the same containers and signature. May err towards no.
+
+        `guards.hold()` is the part of it that leaves the slots' tensors to a program.
+        """
         self._layout = self._layout or Layout(self.tensors)
-        boxes, keys, values = self._same
         try:
-            return (
-                not any(self._empty)
-                and not any(map(_hooks_of, self._unhooked))
-                and all(map(is_, map(getitem, boxes, keys), values))
-                and self._whole[0] == self._whole[1]
-                and list(map(len, self._sized[0])) == self._sized[1]
-                and self._layout.fits(self.read())
-                and all(array.tobytes() == content for array, content in self._arrays)
-            )
-        except (LookupError, RuntimeError, ValueError):  # A lost key, or `==` met a new array.
+            return self.guards.hold() and self._layout.fits(self.read())
+        except LookupError:
             return False
 
     def difference(self, other: "State") -> str | None:
@@ -109,32 +128,18 @@ class State:
             return ".".join([mine[0], *map(str, added[:1])])
         return (mine or theirs)[0]
 
-    def restore(self) -> None:
-        """Put back every Python value and what each slot held, but not the tensors' values."""
-        for box, copy in self._copies:
-            if list(map(id, box)) != list(map(id, copy)):
-                box.clear()
-                if not isinstance(box, dict):
-                    (box.update if isinstance(box, set) else box.extend)(copy)
-            for key, value in copy.items() if isinstance(box, dict) else ():
-                if key not in box or box[key] is not value:
-                    box[key] = value
-        for box, key, value in self._entries:
-            if box[key] is not value:
-                box[key] = value
-        for array, content in self._arrays:
-            if array.tobytes() != content:
-                array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
-
     def _visit(self, name: str, value: Any) -> Any:
         """Queue what `value` holds, and return the token that stands for it in the signature."""
         kind = type(value)
         if kind in _ATOMS:
+            if kind is str:
+                self._strings[value] = None
             return kind, value
         if isinstance(value, float | complex | np.generic):
             return repr(value)
         if isinstance(value, tuple):
             self._pending.extend((f"{name}[{i}]", item) for i, item in enumerate(value))
+            self._subclass(name, value)
             return kind, len(value)
         if isinstance(value, MethodType):
             owner = value.__self__
@@ -145,96 +150,107 @@ class State:
         self._seen[id(value)] = len(self._seen), value
         if getattr(kind, "_graph_opaque", False):
             return Same(value)
-        if isinstance(value, torch.jit.ScriptModule):
-            self.scripted = name
-            return Same(value)
-        if isinstance(value, dict):
-            self._container(name + "[", value, list(value))
-            return kind, tuple(Same(key) if isinstance(key, Tensor) else key for key in value)
-        if isinstance(value, list | deque):
-            self._container(name + "[", value, range(len(value)))
-            return kind, len(value)
-        if isinstance(value, set):
-            self._container(name, value, ())
-            return frozenset(value)
-        if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY and value.dtype != "O":
-            self._arrays.append((value, value.tobytes()))
-            return value.shape, value.dtype, value.tobytes()
+        if isinstance(value, dict | list | deque | set):
+            return self._collection(name, value)
         if isinstance(value, FunctionType):
             self._function(name, value)
             return kind
-        if isinstance(value, partial):
-            self._pending.append((name, (value.func, value.args, value.keywords)))
-            return kind
-        if isinstance(value, staticmethod | classmethod | property):
-            self._pending.append(
-                (name, value.fget if isinstance(value, property) else value.__func__)
-            )
+        if inner := _wrapped(value):
+            self._pending.append((name, inner))
             return kind
         if isinstance(value, TensorDict):
             self._some(name + ".", vars(value), ["_tensordict", "_batch_size"])
             return kind
+        if _is_small_array(value):
+            self.guards.array(value)
+            return value.shape, value.dtype, value.tobytes()
         if isinstance(value, type):
-            for base in filter(lambda base: is_users(base.__module__), value.__mro__):
-                names = [key for key in vars(base) if key[:2] != "__" or key == "__call__"]
-                ignored = getattr(value, "_graph_ignore", ())
-                names = [key for key in names if key not in ignored]
-                self._some(base.__name__ + ".", Attributes(base), names)
-        elif isinstance(
-            value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-        ):
+            self._class(value, constructors=True)
+        elif isinstance(value, ModuleType):
+            self._modules.append(value)
+        elif isinstance(value, _GENERATORS):
             self.generators[name] = value
-        elif (
-            isinstance(value, nn.Module | SimpleNamespace | argparse.Namespace)
-            or not is_sealed(kind.__module__)
-        ) and not isinstance(value, Tensor | ModuleType):
-            return self._object(name, value)
+        elif isinstance(value, torch.jit.ScriptModule):
+            self.hidden = f"{name} is TorchScript, which hides its state"
+        elif isinstance(value, np.ndarray):
+            self.hidden = f"it reads {name}, an array too large to compare, where a tensor belongs"
+        elif not (isinstance(value, Tensor) or is_constant(value)):
+            if _has_attributes(value):
+                return self._object(name, value)
+            self.hidden = f"it uses {name}, and the state of {kind.__name__} objects is hidden"
         return Same(value)
+
+    def _collection(self, name: str, value: Any) -> Any:
+        self._subclass(name, value)
+        if isinstance(value, set):
+            self._container(name, value, ())
+            return frozenset(value)
+        if isinstance(value, dict):
+            self._container(name + "[", value, list(value))
+            return type(value), tuple(Same(k) if isinstance(k, Tensor) else k for k in value)
+        self._container(name + "[", value, range(len(value)))
+        return type(value), len(value)
+
+    def _subclass(self, name: str, container: object) -> None:
+        if type(container) not in _CONTAINERS and id(container) in self._seen:
+            self._tokens.append((name, self._object(name, container)))
+        elif type(container) not in _CONTAINERS:
+            self._class(type(container))
 
     def _object(self, name: str, value: object) -> Any:
         kind = type(value)
-        self._pending.append((kind.__name__, kind))
+        self._class(kind)
+        self._tokens.append((name, kind))
         ignored = {key for base in kind.__mro__ for key in vars(base).get("_graph_ignore", ())}
         slots = [key for base in kind.__mro__ for key in vars(base).get("__slots__", ())]
         slots = [key for key in slots if key[:2] != "__" and key not in ignored]
         self._some(name + ".", Attributes(value), slots)
         if not hasattr(value, "__dict__"):
-            return kind if slots else Same(value)
+            return kind
         keys = [key for key in vars(value) if key not in ignored]
         self._container(name + ".", vars(value), keys, isinstance(value, nn.Module), ignored)
         return _Keys(keys)
 
+    def _class(self, kind: type, constructors: bool = False) -> None:
+        if (kind, constructors) in self._seen:
+            return
+        self._seen[kind, constructors] = len(self._seen), kind
+        ignored = {*getattr(kind, "_graph_ignore", ()), *([] if constructors else _CONSTRUCTORS)}
+        for base in kind.__mro__:
+            names = [key for key in class_settings(base) if key not in ignored]
+            if is_users(base.__module__) and ("length", base) not in self._seen:
+                self._seen["length", base] = len(self._seen), base
+                self.guards.length(vars(base))  # A notebook may add an override.
+            self._some(base.__name__ + ".", Attributes(base), names)
+
     def _function(self, name: str, function: FunctionType) -> None:
         code = function.__code__
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._some(variable, Attributes(cell), ["cell_contents"])
+            if variable != "__class__":  # It is there for `super()`.
+                self._some(variable, Attributes(cell), ["cell_contents"])
         if not is_users(function.__globals__.get("__name__")):
             self._tokens.append((name, code))
             self._pending.append((name, function.__defaults__))
             return
-        parts = ["__code__", "__defaults__", "__kwdefaults__"]
+        parts = ["__code__", "__defaults__", "__kwdefaults__", "__dict__"]
         self._some(name + ".", Attributes(function), parts)
         used, every = names_in(code)
-        known = [key for key in used if key in function.__globals__]
-        self._some("", function.__globals__, known)
-        for module in map(function.__globals__.get, known):
-            if isinstance(module, ModuleType) and is_users(module.__name__):
-                attributes = [key for key in every if key in vars(module)]
-                self._some(module.__name__ + ".", vars(module), attributes)
+        self._spelled |= every
+        self._some("", function.__globals__, [key for key in used if key in function.__globals__])
+        self._pending.extend((module.__name__, module) for module in imported_by(function))
+
+    def _module(self, module: ModuleType) -> None:
+        """Watch those of a module's attributes that the user's code may ask for."""
+        strings = self._strings if is_users(module.__name__) else ()  # for `getattr`
+        names = [key for key in (*self._spelled, *strings) if key in vars(module)]
+        self._some(module.__name__ + ".", vars(module), [k for k in names if k[:2] != "__"])
 
     def _container(
         self, label: str, box: Any, keys: Any, module: bool = False, ignored: Collection[str] = ()
     ) -> None:
         """Watch a whole container, or all of it but the `ignored` keys."""
-        copy = dict(box) if isinstance(box, dict) else box.copy()
-        self._copies.append((box, copy))
         whole = not ignored and not any(isinstance(box[key], Tensor) for key in keys)
-        if not box:
-            self._empty.append(box)
-        else:
-            boxes, expected = self._whole if whole else self._sized
-            boxes.append(box)
-            expected.append(copy if whole else len(box))  # type: ignore[arg-type]
+        self.guards.container(box, whole=whole)
         for key in keys:
             value = box[key]
             if module and key in _MODULE_INTERNALS:
@@ -254,7 +270,7 @@ class State:
             entry = id(box.owner if isinstance(box, Attributes) else box), key
             if entry not in self._seen:
                 self._seen[entry] = len(self._seen), box
-                self._entries.append((box, key, box[key]))
+                self.guards.remember(box, key)
                 self._entry(label, box, key, guard=True)
 
     def _entry(self, label: str, box: Any, key: Any, guard: bool) -> None:
@@ -263,7 +279,10 @@ class State:
             name = f"{label}{'tensor' if isinstance(key, Tensor) else repr(key)}]"
         else:
             name = label if key == "cell_contents" else label + key
-        if not isinstance(value, Tensor) or (id(value) in self._seen and is_weight(value)):
+        if _is_closed(value) and name not in self._touched:
+            self.closed.append(Place(name, box, key))
+            self._tokens.append((name, Same(value)))
+        elif not isinstance(value, Tensor) or (id(value) in self._seen and is_weight(value)):
             self._pending.append((name, value))
         elif nn.parameter.is_lazy(value) or value.layout != torch.strided:
             self.lazy |= nn.parameter.is_lazy(value)
@@ -273,13 +292,67 @@ class State:
             self.keys.append(key)
             self.names.append(name)
             self._tokens.append((name, describe(value)))
-            guard = is_weight(value)  # A tied weight has one slot, and must stay tied.
-            if guard:
-                self._seen[id(value)] = len(self._seen), value
-                if _hooks_of(value):
-                    self._pending.append((f"the hooks of {name}", _hooks_of(value)))
-                else:
-                    self._unhooked.append(value)
+            if guard := is_weight(value):  # A tied weight has one slot, and must stay tied.
+                self._weight(name, value)
         if guard:
-            for column, item in zip(self._same, (box, key, value), strict=True):
-                column.append(item)
+            self.guards.same(box, key)
+
+    def _weight(self, name: str, weight: Tensor) -> None:
+        self._seen[id(weight)] = len(self._seen), weight
+        if own := [key for key in vars(weight) if key[0] != "_"]:
+            self._some(name + ".", vars(weight), own)
+        if hooks_of(weight):
+            self._pending.append((f"the hooks of {name}", hooks_of(weight)))
+        else:
+            self.guards.unhooked(weight)
+
+
+def _wrapped(value: object) -> tuple[object, ...]:
+    """All that an object stands for, if it only passes calls on."""
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, staticmethod | classmethod):
+        return (value.__func__,)
+    if isinstance(value, property):
+        return (value.fget,)
+    if isinstance(value, weakref.ref):
+        return (value(),)
+    if _is_bound(value):
+        return value.__name__, value.__self__  # type: ignore[attr-defined]
+    return ()
+
+
+def _is_bound(value: object) -> bool:
+    """Whether it is a method, written in C, of some instance."""
+    method = isinstance(value, BuiltinMethodType | MethodWrapperType)
+    return method and not isinstance(value.__self__, ModuleType | type | None)  # type: ignore[attr-defined]
+
+
+def _is_small_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY and value.dtype != "O"
+
+
+def _has_attributes(value: object) -> bool:
+    """Whether its state is in attributes. That of a file or a cursor is not."""
+    bases = type(value).__mro__
+    in_c = hasattr(value, "__next__") and not isinstance(type(value).__next__, FunctionType)  # type: ignore[attr-defined]
+    return not in_c and (hasattr(value, "__dict__") or any("__slots__" in vars(b) for b in bases))
+
+
+_OPEN = (
+    *(float, complex, np.generic, tuple, dict, list, deque, set, type, ModuleType, *_GENERATORS),
+    *(FunctionType, MethodType, partial, staticmethod, classmethod, property),
+    *(Tensor, TensorDict, nn.Module, SimpleNamespace, argparse.Namespace),
+)
+
+
+def _is_closed(value: object) -> bool:
+    """Whether a walk stops here, unless the function is known to touch it."""
+    kind = type(value)
+    if kind in _ATOMS or isinstance(value, _OPEN) or getattr(kind, "_graph_opaque", False):
+        return False
+    if isinstance(value, np.ndarray):
+        return not _is_small_array(value)
+    if isinstance(value, weakref.ref) or _is_bound(value):
+        return True
+    return not is_constant(value) and (is_sealed(kind.__module__) or not _has_attributes(value))

@@ -2,18 +2,19 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
 from rlkit._keys import Path, show
 from rlkit._tensordicts import Leaves
 from rlkit._tracing import tracing
 from rlkit.graphs.devices import relocate
 from rlkit.graphs.failure import Untraceable
-from rlkit.graphs.layout import dense_strides, is_weight, overlap
+from rlkit.graphs.layout import Geometry, dense_strides, is_weight, overlap
 from rlkit.graphs.noise import Draw
 from rlkit.graphs.recorder import NoPeeking, Recorder, no_validation
 from rlkit.graphs.state import State
@@ -147,11 +148,20 @@ def _merge_aliases(recorder: Recorder, written: Sequence[int]) -> list[tuple[int
                 continue
             a, b = recorder.pool[place], recorder.pool[other]
             if a is b:
-                node.replace_all_uses_with(recorder.inputs[place][1])
+                node.replace_all_uses_with(kept := recorder.inputs[place][1])
+                _rename_storage(recorder.graph, node.meta["geometry"], kept.meta["geometry"])
                 ties[other] = place
             elif overlap(a, b):
                 raise Untraceable("it writes to a tensor that shares memory with another it uses")
     return list(ties.items())
+
+
+def _rename_storage(graph: fx.Graph, old: Geometry, new: Geometry) -> None:
+    def renamed(each: Geometry) -> Geometry:
+        return replace(each, storage=new.storage) if each.storage == old.storage else each
+
+    for node in graph.nodes:
+        node.meta["geometry"] = tree_map_only(Geometry, renamed, node.meta.get("geometry"))
 
 
 def _gate(recorder: Recorder, written: Sequence[int], keep: fx.Node) -> None:
@@ -162,7 +172,10 @@ def _gate(recorder: Recorder, written: Sequence[int], keep: fx.Node) -> None:
         with graph.inserting_before():
             old = graph.call_function(aten.clone.default, (node,))
         chosen = graph.call_function(aten.where.self, (keep, node, old))
-        graph.call_function(aten.copy_.default, (node, chosen)).meta["writes"] = True
+        given = graph.call_function(aten.copy_.default, (node, chosen))
+        given.meta |= {"writes": True, "geometry": (geometry := node.meta["geometry"])}
+        for new in (old, chosen):
+            new.meta["geometry"] = replace(geometry, storage=-id(new))
 
 
 def _tidy(graph: fx.Graph, inputs: Sequence[fx.Node]) -> fx.Graph:
@@ -173,4 +186,6 @@ def _tidy(graph: fx.Graph, inputs: Sequence[fx.Node]) -> fx.Graph:
         if node.op != "placeholder":
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = tidy.create_node(node.op, node.target, args, kwargs)
+        if node in copies:
+            copies[node].meta["geometry"] = node.meta.get("geometry")
     return tidy

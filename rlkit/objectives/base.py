@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from itertools import takewhile
 
 import torch
 from tensordict import TensorDict
@@ -47,6 +48,11 @@ class LossModule(Keyed, Schedulable):
                 "pass target_updater=SoftUpdate(loss) to the Learner.",
                 stacklevel=2,
             )
+
+    def updates_in_phase(self, most: int) -> int:
+        """How many updates from now on, up to `most`, have the present phase."""
+        later = (self._phase_at(self.updates + ahead) for ahead in range(1, most))
+        return 1 + sum(1 for _ in takewhile(lambda phase: phase == self.phase, later))
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each network that has a target, with that target. Target updaters work on these."""

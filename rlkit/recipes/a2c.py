@@ -48,7 +48,7 @@ def train(config: Config) -> dict[str, Any]:
         actor: Any = collector.policy
         critic = config.make_critic(observed(collector.env))
         loss = A2CLoss(actor, critic, **config.loss_options)
-        gae = GAE(gamma=config.gamma, lmbda=config.lmbda, value_network=critic).to(config.device)
+        gae = run.compiled(GAE(gamma=config.gamma, lmbda=config.lmbda, value_network=critic))
         learner = config.make_learner(loss)
 
         for batch in run.batches(collector, learner):

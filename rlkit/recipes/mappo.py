@@ -13,7 +13,6 @@ from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
 
 from rlkit.collectors import Collector
-from rlkit.data import minibatches
 from rlkit.envs import CatFrames, ClipAction, EnvBase, RewardSum, Transform, TransformedEnv
 from rlkit.envs.transforms.unit_actions import numeric
 from rlkit.modules import MLP, StochasticActor, ValueOperator
@@ -167,12 +166,12 @@ def train(config: Config) -> dict[str, Any]:
                 normalize_advantage=True,
                 entropy_coeff=config.entropy_coeff,
             ).set_keys(**keys)
-        losses.to(config.device), estimators.to(config.device)
+        losses.to(config.device)
+        estimate = run.compiled(estimators)
         adam = torch.optim.Adam(losses.parameters(), config.lr, eps=1e-5)
         learner = Learner(losses, adam, max_grad_norm=config.max_grad_norm, compile=config.compile)
 
         for batch in run.batches(collector, learner):
             adam.param_groups[0]["lr"] = config.lr * run.remaining
-            for minibatch in minibatches(estimators(batch), config.minibatch_size, config.epochs):
-                run.log(learner.step(minibatch))
+            run.log(learner.epochs(estimate(batch), config.minibatch_size, config.epochs))
         return run.finish()

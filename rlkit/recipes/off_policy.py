@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from rlkit._keys import to_path
-from rlkit._tensordicts import read
+from rlkit._tensordicts import selected
 from rlkit.collectors import Collector
 from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
 from rlkit.envs import EnvBase
@@ -72,7 +72,7 @@ class OffPolicyConfig(OnlineConfig):
             )
 
     def make_training_env(self) -> EnvBase:
-        env = super().make_training_env()
+        env: Any = super().make_training_env()
         spec, kind = env.action_spec, None
         if isinstance(spec, Categorical) and not spec.shape:
             kind = "discrete"
@@ -83,7 +83,8 @@ class OffPolicyConfig(OnlineConfig):
             others = {"discrete": "dqn, sac or ppo", "continuous": "sac, td3 or ppo"}
             raise ValueError(
                 f"{self.algorithm} needs one {' or '.join(self.action_kinds)} action, but the "
-                f"action of {self.env} is {spec}. Use {others.get(kind or '', 'ppo or mappo')}."
+                f"action of {self.env} is {env.base_env.action_spec}. "
+                f"Use {others.get(kind or '', 'ppo or mappo')}."
             )
         return env
 
@@ -163,7 +164,7 @@ def learn_from_replay(
     updater = target_updater or SoftUpdate(loss.to(config.device), tau=config.tau)
     learner = config.make_learner(loss, target_updater=updater)
     outcome = [*observed(env), ("reward",), ("done",), ("terminated",)]
-    stored = [*observed(env), "action", "is_init", *[("next", *key) for key in outcome]]
+    stored = [*observed(env), ("action",), ("is_init",), *[("next", *key) for key in outcome]]
 
     parts = [part for part in (collector.policy, loss) if isinstance(part, nn.Module)]
     scales = ReplayScales(
@@ -173,7 +174,7 @@ def learn_from_replay(
 
     with config.make_buffer(env) as buffer:
         for batch in run.batches(collector, learner, buffer=buffer, **others):
-            slots = buffer.extend(batch.select(*stored))
+            slots = buffer.extend(selected(batch, stored))
             if others:
                 scales.follow(buffer, slots, collector.frames)
             if exploration is not None:
@@ -182,14 +183,8 @@ def learn_from_replay(
                 buffer.sampler.beta = 1 - 0.6 * run.remaining
             config.schedule_lr(learner, run.remaining)
             due = int((collector.frames - idle) * config.updates_per_frame)
-            for _ in range(due - learner.updates):
-                sample, drawn = buffer.sample(return_info=True)
-                if scales.reward_factor != 1:
-                    read(sample, ("next", "reward")).mul_(scales.reward_factor)
-                outputs = learner.step(sample)
-                if config.prioritized:
-                    buffer.update_priority(drawn["index"], outputs["td_error"])
-                run.log(outputs)
+            if (updates := due - learner.updates) > 0:
+                run.log(learner.replay(buffer, updates, reward_scale=scales.reward_factor))
         if not config.save_buffer:
             run.drop("buffer")
         return run.finish()

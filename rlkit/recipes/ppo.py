@@ -6,12 +6,11 @@ from typing import Any, Literal
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from rlkit.collectors import Collector
-from rlkit.data import minibatches
 from rlkit.modules import GRUModule, LSTMModule
 from rlkit.objectives import GAE, ClipPPOLoss
 from rlkit.recipes import OnPolicyConfig, observed
 from rlkit.specs import Unbounded
-from rlkit.training import Run, pool_advantages
+from rlkit.training import Run
 
 
 @dataclass(kw_only=True)
@@ -112,7 +111,9 @@ def train(config: Config) -> dict[str, Any]:
         else:
             critic = config.make_critic(observed(collector.env))
         loss = ClipPPOLoss(actor, critic, clip_epsilon=config.clip_epsilon, **config.loss_options)
-        gae = GAE(gamma=config.gamma, lmbda=config.lmbda, value_network=critic).to(config.device)
+        gae = GAE(gamma=config.gamma, lmbda=config.lmbda, value_network=critic)
+        # A memory's steps over a whole batch would take long to compile.
+        estimate = gae.to(config.device) if config.recurrent else run.compiled(gae)
         learner = config.make_learner(loss)
         rounds = config.epochs if config.recompute_advantage else 1
         size, epochs = config.minibatch_size, config.epochs // rounds
@@ -123,8 +124,6 @@ def train(config: Config) -> dict[str, Any]:
             if config.anneal_clip:
                 loss.clip_epsilon.fill_(config.clip_epsilon * run.remaining)
             for _ in range(rounds):
-                rows = gae(batch).exclude("next", "collector")  # The loss reads neither.
-                passes = minibatches(rows, size, epochs, seq_len=seq_len)
-                for minibatch in pool_advantages(loss, passes):
-                    run.log(learner.step(minibatch))
+                rows = estimate(batch).exclude("next", "collector")  # The loss reads neither.
+                run.log(learner.epochs(rows, size, epochs, seq_len=seq_len))
         return run.finish()

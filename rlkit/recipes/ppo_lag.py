@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from torch import nn
+
 from rlkit.collectors import Collector
-from rlkit.data import minibatches
 from rlkit.modules import ValueOperator
 from rlkit.objectives import GAE, GradientMultiplier, PIDMultiplier, PPOLagrangianLoss
 from rlkit.recipes import OnPolicyConfig, observed
@@ -96,15 +97,13 @@ def train(config: Config) -> dict[str, Any]:
         )
         learner = config.make_learner(loss)
         horizon = {"gamma": config.gamma, "lmbda": config.lmbda}
-        gae = GAE(**horizon, value_network=critic).to(config.device)
-        cost_gae = loss.cost_estimator(**horizon).to(config.device)
+        gae = GAE(**horizon, value_network=critic)
+        estimate = run.compiled(nn.Sequential(gae, loss.cost_estimator(**horizon)))
 
         for batch in run.batches(collector, learner):
             config.schedule_lr(learner, run.remaining)
             cost = loss.update_multiplier(batch).item()
             known = {"train_cost": cost} if loss.episodes else {}
-            for minibatch in minibatches(
-                cost_gae(gae(batch)), config.minibatch_size, config.epochs
-            ):
-                run.log(learner.step(minibatch), **known)
+            rows = estimate(batch)
+            run.log(learner.epochs(rows, config.minibatch_size, config.epochs), **known)
         return run.finish()

@@ -43,7 +43,7 @@ def train(config: Config) -> dict[str, Any]:
         actor: Any = collector.policy
         critic = config.make_critic(observed(collector.env)) if config.baseline else None
         loss = ReinforceLoss(actor, critic, **config.loss_options)
-        reward_to_go = TD1Estimator(gamma=config.gamma, value_network=critic).to(config.device)
+        reward_to_go = run.compiled(TD1Estimator(gamma=config.gamma, value_network=critic))
         learner = config.make_learner(loss)
 
         for batch in run.batches(collector, learner):

@@ -5,17 +5,18 @@ from functools import reduce
 from typing import Any, Literal
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.optim import Optimizer
 
-from rlkit._tensordicts import Leaves
+from rlkit._tensordicts import Leaves, rebuild
+from rlkit.data.batching import Stack, minibatches
 from rlkit.graphs import Graph
 from rlkit.graphs.adam import Gradients, gradient_norm
 from rlkit.training._learner_checks import ADVICE, NORM, raise_unless_finite, terms_of
-from rlkit.training.distributed import communicate, gather_json, rank, world_size
-from rlkit.training.learner import _FINITE, Learner, _rebuild
+from rlkit.training.distributed import communicate, gather_json, pool_advantages, rank, world_size
+from rlkit.training.learner import _FINITE, Learner
 from rlkit.training.summing import AllReduce
 
 _MESSAGE = ("_message",)
@@ -79,6 +80,19 @@ class DataParallelLearner(Learner):
         """Whether both halves run as CUDA graphs."""
         return self._graph.captured and self._second_graph.captured
 
+    def epochs(
+        self, batch: TensorDictBase, size: int, epochs: int = 1, *, seq_len: int | None = None
+    ) -> TensorDict:
+        """As in `Learner`. A loss that standardises advantages does it over all ranks."""
+        passes = minibatches(batch, size, epochs, seq_len=seq_len)
+        pooled = getattr(self.loss, "normalize_advantage", False)
+        for minibatch in pool_advantages(self.loss, passes) if pooled else passes:
+            outputs = self.step(minibatch)
+        return outputs
+
+    def _steps(self, stack: Stack) -> TensorDict:
+        return [self.step(batch) for batch in stack.unstacked()][-1]  # Ranks meet in each.
+
     def _copy_first_rank(self) -> None:
         stepped = (p for each in self._optimizers for g in each.param_groups for p in g["params"])
         found = (*self.loss.parameters(), *self.loss.buffers(), *stepped)
@@ -98,13 +112,13 @@ class DataParallelLearner(Learner):
         with self._buffers_guarded():
             return self._share_and_apply(self._pack(td), plain, compiled=False)
 
-    def _compiled_step(self, leaves: Leaves, shape: Any, plain: list[bool]) -> Leaves:
+    def _compiled_step(self, leaves: Leaves, frame: Hashable, plain: list[bool]) -> Leaves:
         with self._buffers_guarded():
-            outputs = self._graph(leaves, shape, getattr(self.loss, "phase", None))
+            outputs = self._graph(leaves, frame, getattr(self.loss, "phase", None))
             return self._share_and_apply(outputs, plain, compiled=all(plain))
 
-    def _first_half(self, leaves: Leaves, shape: Any, phase: Hashable) -> Leaves:
-        return self._pack(_rebuild(leaves, shape))
+    def _first_half(self, leaves: Leaves, frame: Hashable, phase: Hashable) -> Leaves:
+        return self._pack(rebuild(leaves, frame))
 
     def _pack(self, td: TensorDictBase) -> Leaves:
         """The outputs, and a message whose layout is the same whatever has a gradient.

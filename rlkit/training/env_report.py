@@ -15,6 +15,7 @@ from rlkit._tensordicts import Leaves, flatten
 from rlkit._workers.serve import seeded
 from rlkit.envs import EnvBase, EnvSpecs
 from rlkit.envs.adapters.infos import SUCCESS
+from rlkit.envs.adapters.tape import ASTRAY
 from rlkit.envs.layout import METRICS, is_cost
 from rlkit.envs.transforms.unit_actions import limits, numeric
 from rlkit.specs import Bounded, Categorical
@@ -165,32 +166,44 @@ def _trials(config: RunConfig, steps: int) -> Iterator[Line]:
         return
     if _same(first, trial(other_actions=True)):
         yield "PROBLEM", f"Other actions gave the same {steps} observations and rewards."
-    if not _same(first, trial(globals_seed=1)):
+    if unseeded := not _same(first, trial(globals_seed=1)):
         yield "note", "It draws from np.random or random. Runs seed those too."
     elif not _same(first, trial(twin=True)):
         yield "PROBLEM", (
             "Stepping a second env changed the first. They share state, such as a list in the "
             "class or the module. Make it in __init__."
         )  # fmt: skip
-    yield from _resume(config, steps)
+    yield from _resume(config, steps, replayable=not unseeded)
 
 
-def _resume(config: RunConfig, steps: int) -> Iterator[Line]:
+def _resume(config: RunConfig, steps: int, replayable: bool) -> Iterator[Line]:
     with seeded(0), config.make_env(1) as first, config.make_env(1) as second:
         td = first.reset(seed=0)
         for _ in range(steps + 1):
             td = first.step_and_maybe_reset(first.rand_action(td))[1]
         second.load_state_dict(first.state_dict())
+        if second._lost and ASTRAY in second._lost:
+            yield "PROBLEM", (
+                f"It is declared replay_safe, but {second._lost}. Give it state_dict() and "
+                "load_state_dict(state) instead."
+            )  # fmt: skip
+            return
         if second._lost:
-            yield "resuming", f"Starts new episodes: {second._lost}."
+            caveat = "" if replayable else " Take the methods: a replay needs self.np_random."
+            yield "resuming", f"Starts new episodes: {second._lost}.{caveat}"
             return
         outcomes: list[list[Any]] = [[], []]
         for env, rows in zip((first, second), outcomes, strict=True):
             root = td.clone()
-            with seeded(1):  # A checkpoint holds the global generators.
-                for _ in range(steps):
-                    transition, root = env.step_and_maybe_reset(env.rand_action(root))
-                    rows.append(transition["next"])
+            try:
+                with seeded(1):  # A checkpoint holds the global generators.
+                    for _ in range(steps):
+                        transition, root = env.step_and_maybe_reset(env.rand_action(root))
+                        rows.append(transition["next"])
+            except Exception as error:
+                if env is second:
+                    error.add_note("That was after a load, so state_dict() leaves something out.")
+                raise
     if _same(*map(TensorDict.cat, outcomes)):
         yield "resuming", "Goes on exactly."
     else:

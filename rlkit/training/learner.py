@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from operator import attrgetter
+from contextlib import contextmanager, nullcontext
+from operator import attrgetter, is_
 from typing import Any, Literal
 
 import torch
@@ -12,9 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rlkit._keys import Path, show
-from rlkit._tensordicts import Leaves, build, flatten, groups_of
+from rlkit._numbers import whole
+from rlkit._tensordicts import Leaves, build, flatten, frame_of, read, rebuild, write
+from rlkit.data import PrioritizedSampler, ReplayBuffer
+from rlkit.data.batching import Stack, minibatch_stacks
 from rlkit.graphs import Graph
 from rlkit.graphs.adam import AdamStep, Gradients, gradient_norm
+from rlkit.objectives import LossModule
 from rlkit.training._learner_checks import (
     ADVICE,
     NORM,
@@ -24,8 +28,11 @@ from rlkit.training._learner_checks import (
     terms_of,
 )
 from rlkit.training._optimizer_state import check_like, optimizer_state, to_torch_format
+from rlkit.training._update_loops import UpdateLoops
 
 _FINITE, _TERMS, _GRADIENT = ("_finite",), ("_terms",), "_gradient"
+_REWARD = ("next", "reward")
+STACK_BYTES = 1 << 22  # Batches are gathered ahead up to this size, which stays in the caches.
 _CHECK_EVERY = 100  # Updates between looks at the losses, where each look would stall a GPU.
 
 
@@ -82,6 +89,7 @@ class Learner:
             for name, _ in module.named_buffers(recurse=False)
         ]
         self._unchecked: list[tuple[list[Path], Tensor]] = []
+        self._loops = UpdateLoops(_FINITE)
         self._graph = Graph(
             self._traceable_step,
             watch=[loss, target_updater, self._groups, self._adams],
@@ -119,14 +127,7 @@ class Learner:
         """
         if not isinstance(td, TensorDictBase):
             raise TypeError(f"A batch is a TensorDict, but got a {type(td).__name__}.")
-        plain = [adam.applies() for adam in self._adams]
-        for adam, applies in zip(self._adams, plain, strict=True):
-            if applies:
-                adam.refresh()
-        groups = [group["params"] for each in self._optimizers for group in each.param_groups]
-        if list(map(id, groups)) != list(map(id, self._groups)):
-            self._groups[:] = groups
-
+        plain = self._refresh()
         leaves = {} if self._graph.eager else flatten(td)
         if odd := [key for key, value in leaves.items() if not isinstance(value, Tensor)]:
             self._graph.give_up(f"the batch holds {show(*odd)}, which is not a tensor; exclude it")
@@ -134,19 +135,104 @@ class Learner:
             if self._graph.eager:
                 outputs = self._eager_step(td, plain)
             else:
-                shape = td.batch_size, tuple(groups_of(td).items()), td.device, tuple(td.names)
-                outputs = self._compiled_step(leaves, shape, plain)
+                outputs = self._compiled_step(leaves, frame_of(td), plain)
         except Exception:
             for adam in self._adams:
                 adam.discard_unused()
             raise
-        torch.clear_autocast_cache()  # It may hold casts of the old weights.
-        self.updates += 1
-        if (advance := getattr(self.loss, "advance", None)) is not None:
-            advance()
+        self._count(1)
         if len(self._unchecked) >= _CHECK_EVERY:
             self._check_skipped()
         return build(outputs, torch.Size(), {})
+
+    def steps(self, batches: TensorDictBase) -> TensorDict:
+        """`step` on `batches[0]`, `batches[1]` and so on. Returns the outputs of the last.
+
+        Compiled on a CPU, the updates are a loop inside the program.
+        """
+        if not isinstance(batches, TensorDictBase) or not (batches.ndim and len(batches)):
+            raise ValueError("steps takes a TensorDict whose first dimension counts the batches.")
+        leaves, frame = flatten(batches), frame_of(batches)
+        if not all(isinstance(leaf, Tensor) for leaf in leaves.values()):
+            return [self.step(batch) for batch in batches.unbind(0)][-1]
+        names = frame.names[1:] if frame.names and any(frame.names[1:]) else None
+        return self._steps(Stack(leaves, frame._replace(batch_size=frame[0][1:], names=names)))
+
+    def epochs(
+        self, batch: TensorDictBase, size: int, epochs: int = 1, *, seq_len: int | None = None
+    ) -> TensorDict:
+        """`steps` on `minibatches(batch, size, epochs, seq_len=seq_len)`."""
+        for stack in minibatch_stacks(batch, size, epochs, STACK_BYTES, seq_len=seq_len):
+            outputs = self._steps(stack)
+        return outputs
+
+    def replay(self, buffer: ReplayBuffer, updates: int, *, reward_scale: float = 1) -> TensorDict:
+        """`steps` on samples of `buffer`, whose `("next", "reward")` is times `reward_scale`.
+
+        A prioritized buffer gets the loss's `td_error` as priorities after each update.
+        """
+        left = whole("updates", updates)
+        while left:
+            if stack := buffer._stack(left, STACK_BYTES):
+                if reward_scale != 1:
+                    stack.leaves[_REWARD] = stack.leaves[_REWARD] * reward_scale
+                outputs, left = self._steps(stack), left - stack.length
+                continue
+            sample, drawn = buffer.sample(return_info=True)
+            if reward_scale != 1:
+                write(sample, _REWARD, read(sample, _REWARD) * reward_scale)
+            outputs, left = self.step(sample), left - 1
+            if isinstance(buffer.sampler, PrioritizedSampler):
+                buffer.update_priority(drawn["index"], read(outputs, "td_error"))
+        return outputs
+
+    def _steps(self, stack: Stack) -> TensorDict:
+        advance = getattr(self._loss, "advance", None)
+        counts = advance is None or getattr(advance, "__func__", None) is LossModule.advance
+        ours = getattr(self.step, "__func__", None) is Learner.step
+        # Otherwise other code runs between two updates, and may change anything.
+        if self._graph.eager or not (counts and ours and all(self._refresh())):
+            return [self.step(batch) for batch in stack.unstacked()][-1]
+        done = 0
+        with self._graph.pinned() if stack.length > 1 else nullcontext():
+            while left := stack.length - done:
+                alike = self._loss.updates_in_phase(left) if advance and left > 1 else left  # type: ignore[operator]
+                before = self.updates
+                if (outputs := self._loop(stack, done, alike)) is None:
+                    leaves = {path: leaf[done] for path, leaf in stack.leaves.items()}
+                    outputs = self.step(rebuild(leaves, stack.frame))
+                done += max(1, self.updates - before)
+        return outputs
+
+    def _loop(self, stack: Stack, start: int, count: int) -> TensorDict | None:
+        """Up to `count` updates in one native call, if there is such a program."""
+        static = stack.frame, True, self.max_grad_norm, getattr(self._loss, "phase", None)
+        outputs = self._loops.run(self._graph, static, stack.leaves, start, count, self._count)
+        if outputs is None:
+            return None
+        finite, _ = outputs.pop(_FINITE), outputs.pop(_TERMS)
+        if not finite:
+            raise_unless_finite(outputs)
+        return build(outputs, torch.Size(), {})
+
+    def _refresh(self) -> list[bool]:
+        """Catch up with the optimisers. Returns which of them are plain Adam."""
+        plain = [adam.applies() for adam in self._adams]
+        for adam, applies in zip(self._adams, plain, strict=True):
+            if applies:
+                adam.refresh()
+        groups = [group["params"] for each in self._optimizers for group in each.param_groups]
+        if len(groups) != len(self._groups) or not all(map(is_, groups, self._groups)):
+            self._groups[:] = groups
+        return plain
+
+    def _count(self, updates: int) -> None:
+        torch.clear_autocast_cache()  # It may hold casts of the old weights.
+        advance = getattr(self.loss, "advance", None)
+        for _ in range(updates):
+            self.updates += 1
+            if advance is not None:
+                advance()
 
     @contextmanager
     def _buffers_guarded(self) -> Iterator[None]:
@@ -166,9 +252,9 @@ class Learner:
         self._apply(gradients, float(outputs[NORM]), plain)
         return outputs
 
-    def _compiled_step(self, leaves: Leaves, shape: Any, plain: list[bool]) -> Leaves:
+    def _compiled_step(self, leaves: Leaves, frame: Hashable, plain: list[bool]) -> Leaves:
         phase = getattr(self.loss, "phase", None)
-        outputs = self._graph(leaves, shape, all(plain), self.max_grad_norm, phase)
+        outputs = self._graph(leaves, frame, all(plain), self.max_grad_norm, phase)
         finite, terms = outputs.pop(_FINITE), outputs.pop(_TERMS)
         if all(plain) and not finite.is_cpu:
             self._unchecked.append((terms_of(outputs), terms))
@@ -183,10 +269,10 @@ class Learner:
         return outputs
 
     def _traceable_step(
-        self, leaves: Leaves, shape: Any, whole: bool, limit: float | None, phase: Hashable
+        self, leaves: Leaves, frame: Hashable, whole: bool, limit: float | None, phase: Hashable
     ) -> Leaves:
         """The update, which the graph undoes if it is not finite; or else its first half."""
-        outputs, gradients = self._gradients(_rebuild(leaves, shape))
+        outputs, gradients = self._gradients(rebuild(leaves, frame))
         terms = torch.stack([outputs[key].isfinite() for key in (*terms_of(outputs), NORM)])
         outputs |= {_TERMS: terms, _FINITE: terms.all()}
         if not whole:
@@ -293,8 +379,3 @@ class Learner:
         if hasattr(self.target_updater, "load_state_dict"):
             self.target_updater.load_state_dict(state["target_updater"])
         self.updates = int(state["updates"])
-
-
-def _rebuild(leaves: Leaves, shape: Any) -> TensorDict:
-    batch_size, groups, device, names = shape
-    return build(leaves, batch_size, dict(groups), device, names if any(names) else None)

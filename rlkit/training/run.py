@@ -6,7 +6,7 @@ import shlex
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +21,7 @@ from rlkit._extras import installed, missing
 from rlkit._moments import MomentSync
 from rlkit._numbers import whole
 from rlkit._workers.serve import seed_simulators
+from rlkit.graphs import Compiled, Graph
 from rlkit.training import distributed as ranks
 from rlkit.training.config import RunConfig
 from rlkit.training.curves import plot_curve
@@ -64,6 +65,7 @@ class Run:
         self._loggers, self._interrupts = list(loggers), Interrupts()
         self._stack: ExitStack | None = None
         self._parts: dict[str, Any] = {}
+        self._graphs: list[Graph] = []
         self._history = History("frames", float)
         self._remaining, self._longest = 1.0, 0
         self._profile: Profile | None = None
@@ -147,6 +149,14 @@ class Run:
         """Have the scalars of an update, and any `extra` ones, in the next row of the logs."""
         self._history.outputs, self._history.extra = outputs, extra
 
+    def compiled(self, estimator: nn.Module) -> Callable[[Any], Any]:
+        """A value estimator on the run's device, as `Compiled` if the run compiles on a CPU."""
+        estimator.to(self.config.device)
+        if not self.config.compile or torch.device(self.config.device).type != "cpu":
+            return estimator
+        self._graphs.append((made := Compiled(estimator)).graph)
+        return made
+
     def note_longest(self, steps: int) -> None:
         """Say that an episode of this many steps has ended, so that evaluation waits for such."""
         self._longest = max(self._longest, steps)
@@ -227,7 +237,10 @@ class Run:
             raise ValueError(f"The checkpoint uses the name {min(taken)!r} itself. Choose another.")
         self._parts = parts = own | others
         self._history = history = History(
-            unit, lambda: sum(getattr(part, "compile_seconds", 0.0) for part in parts.values())
+            unit,
+            lambda: sum(
+                getattr(p, "compile_seconds", 0.0) for p in (*parts.values(), *self._graphs)
+            ),
         )
         self._check_ranks_agree()
 
@@ -272,6 +285,9 @@ class Run:
 
     def _open_logs(self, stack: ExitStack) -> None:
         config, folder, history = self.config, self.folder, self._history
+        stack.callback(
+            lambda: history.done or history.saves or config.resume or self._files.clear()
+        )
         self._files.write_settings()
         (folder / "metrics.csv").unlink(missing_ok=True)  # The checkpoint has its rows.
         named: list[Logger] = []

@@ -214,6 +214,11 @@ class RunFolder:
         if self._config.raw_specs is not None:
             write_json(self.path / _SPECS, describe(self._config.raw_specs))
 
+    def clear(self) -> None:
+        """Remove what a new run wrote before its first turn, so that it can be started again."""
+        for name in ("config.json", _SPECS, "metrics.csv"):
+            (self.path / name).unlink(missing_ok=True)
+
     def _own_checkpoint(self, number: int) -> Path:
         return self.path / (f"ranks/{rank()}-{number}" if rank() else "checkpoint")
 

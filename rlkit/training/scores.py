@@ -73,6 +73,7 @@ def score(config: RunConfig, policy: Policy, episodes: int, seed: int) -> torch.
 def cut_note(cut: int, episodes: int) -> str:
     """What the command line says of the episodes that an evaluation cut."""
     return (
-        f"{cut} of {episodes} episodes did not end by themselves, and were cut. "
-        "--max-episode-steps gives the env a time limit."
+        f"{cut} of {episodes} episodes did not end by themselves, and were cut at ten times the "
+        f"longest of training, or at least {_SHORTEST_CAP:,} steps. --max-episode-steps gives the "
+        "env a time limit."
     )

@@ -29,12 +29,13 @@ class Tallies:
 
     def note(self, batch: TensorDictBase, specs: EnvSpecs) -> None:
         """Take in a batch of an env with these specs."""
-        done = read(batch, ("next", "done")).squeeze(-1)
-        if ended := bool(done.any()):
+        done = read(batch, ("next", "done")).numpy(force=True)[..., 0]
+        if ended := 1 in done.tobytes():
             paths = sorted(path for path in specs.reported if path[-1] == "episode_reward")
-            sums = [batch["next", *path][done].flatten(1).mean(1) for path in paths]
-            self.returns += torch.stack(sums).sum(0).tolist() if sums else []
-            self._note_lengths(done.reshape(-1, done.shape[-1]).numpy(force=True))
+            totals = (read(batch, ("next", *path)).numpy(force=True)[done] for path in paths)
+            means = [rows.reshape(len(rows), -1).mean(1) for rows in totals]
+            self.returns += sum(means[1:], means[0]).tolist() if means else []
+            self._note_lengths(done.reshape(-1, done.shape[-1]))
         self.steps += done.shape[-1]
         for path in specs.reported:
             if path[:-1] == METRICS:

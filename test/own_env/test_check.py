@@ -28,7 +28,7 @@ class Sound(gymnasium.Env):
         return 0
 
     def state_dict(self):
-        return {"x": self.x, "time": self.time} if hasattr(self, "x") else {}
+        return {"x": self.x, "time": self.time}
 
     def load_state_dict(self, state):
         vars(self).update(state)
@@ -71,6 +71,24 @@ class Forgetful(Sound):
         return {**super().state_dict(), "time": 0}
 
 
+class Timeless(Sound):
+    def state_dict(self):
+        return {"x": self.x}
+
+
+class Unsafe(gymnasium.Env):
+    replay_safe = True
+    observation_space, action_space = Sound.observation_space, Sound.action_space
+    step = Sound.step
+
+    def reset(self, *, seed=None, options=None):
+        self.x, self.time = np.zeros(1), 0
+        return self.x, {}
+
+    def push(self):
+        return random.random()
+
+
 def pushed(draw):
     return type("Pushed", (Sound,), {"push": lambda self: draw()})
 
@@ -84,6 +102,8 @@ CASES = {
     "deaf": (Deaf, 1, "Other actions gave the same"),
     "shared": (Shared, 1, "Stepping a second env changed the first"),
     "forgetful": (Forgetful, 1, "leaves something out"),
+    "timeless": (Timeless, 1, "That was after a load"),
+    "unsafe": (Unsafe, 1, "It is declared replay_safe, but"),
     "normalised": (lambda: gymnasium.wrappers.NormalizeObservation(Sound()), 1, "Take it out"),
     "diverging": (changed(reward=np.nan), 1, "not finite: it holds nan in env 0 at step 1"),
     "outside": (pushed(lambda: 50), 0, "which is outside its space"),
@@ -107,3 +127,22 @@ def test_a_sound_env_of_any_kind_passes(env, capsys):
     pytest.importorskip("mpe2" if "mpe2" in env else "torch")
     assert main(["check", env, "--steps", "60"]) == 0
     assert "PROBLEM" not in capsys.readouterr().out
+
+
+def test_state_that_a_reset_creates_resumes_exactly(train):
+    settings = {"anneal_lr": False, "frames": 128}
+    whole = train("ppo", Sound, **settings)
+    train("ppo", Sound, **settings | {"frames": 64, "out": "cut"})
+    resumed = train("ppo", Sound, **settings, out="cut", resume=True)
+    assert resumed["eval_return"] == whole["eval_return"]
+
+
+def test_a_run_that_fails_at_once_leaves_its_folder_free(train):
+    with pytest.raises(ValueError, match="not finite"):
+        train("ppo", changed(reward=np.nan), out="run")
+    assert train("ppo", Sound, out="run")["frames"] == 64
+
+
+def test_a_misspelt_metric_is_named_after_one_episode(train):
+    with pytest.warns(UserWarning, match=r"had \['sucess'\] in its info.*had \['is_success'\]"):
+        train("ppo", Sound, info_metrics=("sucess",))

@@ -183,6 +183,8 @@ class GymSimulator(Simulator):
             self.observe(observation, info, False)
         except Exception as error:
             error.add_note(f"It happened in {self.name}{at_step(0)}.")
+            if "keyword argument 'seed'" in str(error):
+                error.add_note("Define reset(self, *, seed=None, options=None).")
             raise
 
     def step(self, mask: Mask) -> None:
@@ -220,6 +222,8 @@ class GymSimulator(Simulator):
                 self.infos.episode_ended(info)
         if self.metrics.paths:
             self._write_metrics(info)
+            if self.metrics.unseen and ended is True:
+                self.metrics.episode_ended(info)
         if self.from_pixels:
             put(self.arrays[PIXELS], self.render(), self.name, PIXELS)
 

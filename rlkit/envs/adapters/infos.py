@@ -92,6 +92,7 @@ class Metrics:
         names = [names] if isinstance(names, str) else names
         self.paths: dict[str, Path] = {name: (*METRICS, name) for name in names}
         self.who = who
+        self.unseen = self.paths.keys() - {SUCCESS}
 
     def extend(self, spec: Composite) -> Composite:
         """`spec` with the entries added."""
@@ -105,6 +106,17 @@ class Metrics:
             found = [info[name] for info in infos if info.get(name) is not None]
             value = self._numbers(name, found).mean() if found else np.nan
             arrays[path][:] = (value, 1) if np.isfinite(value) else 0
+            if found:
+                self.unseen.discard(name)
+
+    def episode_ended(self, info: Any) -> None:
+        """Name the entries that a whole episode has not had, before a long run is spent."""
+        unseen, self.unseen = sorted(self.unseen), set()
+        warnings.warn(
+            f"No step of an episode of {self.who} had {unseen} in its info, so there is nothing "
+            f"to log yet. The last step had {list(info)}.",
+            stacklevel=1,
+        )
 
     def write_batch(self, arrays: Arrays, info: Any, rows: Any = None) -> None:
         """Write the `info` of a vector env, in which `_name` says which members gave `name`."""

@@ -7,6 +7,7 @@ that playing it again has no other effect. For well-known ones, this file makes 
 
 import copy
 from collections import deque
+from contextlib import nullcontext, suppress
 from operator import attrgetter
 from typing import Any
 
@@ -46,6 +47,9 @@ _WRAPPERS: dict[str, tuple[str, ...]] = {
 class Layer:
     """One env or wrapper. `whole` tells whether `state` is all of its state."""
 
+    started = False
+    """Whether it has been reset."""
+
     def __init__(self, part: Any, *, innermost: bool) -> None:
         kind = type(part)
         self.part, self.name, self.innermost = part, kind.__name__, innermost
@@ -72,7 +76,9 @@ class Layer:
             value = attrgetter(name)(part)
             state[name] = copy.deepcopy(list(value) if type(value) is deque else value)
         if self.declared:
-            state["own"] = copy.deepcopy(part.state_dict())
+            # It is usual for a reset to create the attributes.
+            with nullcontext() if self.started else suppress(AttributeError):
+                state["own"] = copy.deepcopy(part.state_dict())
         if self.innermost and type(rng := getattr(part, "np_random", None)) is np.random.Generator:
             state["np_random"] = rng.bit_generator.state
         if self.is_ale:  # Its sticky actions have a generator that outlasts resets.

@@ -22,6 +22,8 @@ from rlkit.envs.seeds import later_seed
 LONGEST, LARGEST = 1 << 21, 64 << 20
 """The steps, and the bytes of actions, beyond which an episode is too long to replay."""
 
+ASTRAY = "arrived at another observation"
+
 Reset = Callable[[Any, Any, Mask], object]
 Step = Callable[[Mask], object]
 
@@ -69,6 +71,8 @@ class Tape:
             self.layers[-1].forget_episodes()
             self.anchor = self._declared() if self.replays else None
             self.seed = self.seed if seed is None else seed
+            for layer in self.layers:
+                layer.started = True
         if self.anchor is not None:
             given = [seed, options and copy.deepcopy(options)]
             self.events.append((self.steps, "reset", given, None if mask is None else mask.copy()))
@@ -224,5 +228,5 @@ class Tape:
                 step(mask)
         self.settings = state.get("now", {}).get("settings", {})
         if self._checksum() != state["checksum"]:
-            return f"a replay of {self.name} arrived at another observation"
+            return f"a replay of {self.name} {ASTRAY}"
         return None
