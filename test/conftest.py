@@ -1,6 +1,6 @@
 import pytest
 
-from rlkit.graphs import capture
+from rlkit.graphs import capture, loops
 
 
 @pytest.fixture
@@ -16,3 +16,16 @@ def captured_devices(monkeypatch):
     monkeypatch.setenv("RLKIT_BACKEND", "trace")
     monkeypatch.setitem(capture.CAPTURERS, "meta", spy)
     return devices
+
+
+@pytest.fixture
+def native_turns(monkeypatch):
+    """Holds the count of turns that each call of a native loop was asked for."""
+    counts, run = [], loops.Part.run
+
+    def spy(self, turn, count=1):
+        counts.append(count)
+        return run(self, turn, count)
+
+    monkeypatch.setattr(loops.Part, "run", spy)
+    return counts

@@ -211,8 +211,7 @@ def test_links_lead_to_files_and_every_block_is_of_a_kind_that_runs(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_python_blocks_run(page, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_python_blocks_run(page):
     run_python(page)
 
 
@@ -227,8 +226,7 @@ def test_the_readmes_loop_learns_cartpole(capsys):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "sh", "console")], ids=lambda page: page.name
 )
-def test_shell_blocks_run_at_a_tiny_size(page, fully, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_shell_blocks_run_at_a_tiny_size(page, fully):
     run_shell(page, fully=fully)
 
 

@@ -65,8 +65,7 @@ def test_without_statistics_there_is_nothing_to_tell():
     assert sync.size == len(sync.news()) == 0
 
 
-def test_a_compiled_collector_sees_the_merge(monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_a_compiled_collector_sees_the_merge():
     other = RunningMoments((1,))
     remote = MomentSync(other)
     other.update(torch.full([1000, 1], 50.0))

@@ -117,19 +117,15 @@ def test_every_module_imports_without_extras(from_wheel, tmp_path):
     assert Path(location).is_relative_to(from_wheel.parent)
 
 
-@pytest.mark.parametrize(
-    ("installed", "compiler"), [("from_wheel", True), ("from_wheel", False), ("from_git", True)]
-)
-def test_ppo_learns_cartpole_and_eval_repeats_its_score(installed, compiler, request, tmp_path):
+@pytest.mark.parametrize("installed", ["from_wheel", "from_git"])
+def test_ppo_learns_cartpole_with_no_compiler_on_the_path(installed, request, tmp_path):
     programs = request.getfixturevalue(installed)
-    path = os.pathsep.join([str(programs), *[os.environ["PATH"]] * compiler])
-    options = {"cwd": tmp_path, "PATH": path, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
-    _, messages = call(programs / "rlkit", "train", "ppo", "CartPole-v1", **options)
+    options = {"cwd": tmp_path, "PATH": str(programs)}
+    call(programs / "rlkit", "train", "ppo", "CartPole-v1", **options)
     (run,) = tmp_path.glob("runs/*")
     summary = json.loads((run / "summary.json").read_text())
-    print(installed, "with" if compiler else "without", "a compiler:", summary)
-    assert summary["compiled"] == compiler
-    assert ("no working C++ compiler was found" in messages) == (not compiler)
+    print(installed, summary)
+    assert summary["compiled"]
     assert summary["eval_return"] >= 475
     output, _ = call(programs / "rlkit", "eval", run, **options)
     assert float(output.split()[-1]) == pytest.approx(summary["eval_return"], abs=0.005)

@@ -200,7 +200,6 @@ def miniature(tmp_path, monkeypatch):
     """Runs a tutorial at reduced size, with its own asserts, and returns its variables."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RLKIT_TUTORIAL_QUICK", "1")
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
     plt.switch_backend("agg")
     drawn = []
 

@@ -106,7 +106,6 @@ def run(prefixes: list[str], out: Path) -> bool:
 
         passed = []
         for script in chosen:
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)
             passed.append(_execute(script, wheel, Path(tempfile.mkdtemp(dir=scratch)), out))
             if _torch_install(scratch) != torch:
                 raise SystemExit(f"{script.stem} replaced the installed torch.")

@@ -36,7 +36,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {os: ubuntu-latest, torch: "torch==2.11.*"}
+          - {os: ubuntu-latest, torch: "torch==2.11.*", numba: "numba==0.61.*"}  # As on Colab.
           - {os: ubuntu-latest, torch: torch}
           - {os: macos-latest, torch: ""}
           - {os: windows-latest, torch: ""}
@@ -52,17 +52,15 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - name: Let go of the pin on torch
+      - name: Let go of the pins on torch and numba
         if: matrix.torch
-        run: sed -i '/^torch==/d' constraints.txt
+        run: sed -i -E '/^(torch|numba|llvmlite|numpy)==/d' constraints.txt
       # Tests that need a peer skip without it.
       - name: Install
         env:
           TORCH: ${{ matrix.torch || 'torch' }}
+          NUMBA: ${{ matrix.numba || 'numba' }}
         run: >-
-          python -m pip install --constraint constraints.txt "$TORCH"
+          python -m pip install --constraint constraints.txt "$TORCH" "$NUMBA"
           --editable '.[dev,envpool,marl,mujoco,offline,onnx,tensorboard,video,wandb]'
-      # Inductor needs MSVC on the path.
-      - uses: ilammy/msvc-dev-cmd@v1
-        if: runner.os == 'Windows'
       - run: python -m pytest --numprocesses 2 --dist loadfile

@@ -20,7 +20,7 @@ from rlkit.envs.layout import DONE, IS_INIT
 from rlkit.envs.runner import OUTCOME, ROOT, SENT, Runner, follow
 from rlkit.graphs import Graph
 from rlkit.graphs.introspection import is_stock
-from rlkit.graphs.loops import Call, Loop, Tapes, every_turn, most_turns, tape
+from rlkit.graphs.loops import Call, Loop, Part, Tapes, every_turn, most_turns, tape
 from rlkit.graphs.program import Program
 from rlkit.graphs.state import State
 
@@ -157,7 +157,7 @@ class _SimulatedSteps(_Steps):
     def wire(self, *programs: Program) -> None:
         loop, env = self.loop, self.runner.env
         self.source: Any = env._source()
-        self.arrays = self.source._simulator.arrays
+        self.arrays: Tapes = self.source._simulator.arrays
         self.calls = [act := Call(loop, programs[0], self.root, {})]
         row = {path: rows for path, rows in act.outputs.items() if path[0] != SENT}
         sent = row | {path[1:]: rows for path, rows in act.outputs.items() if path[0] == SENT}
@@ -168,6 +168,7 @@ class _SimulatedSteps(_Steps):
         raw = {
             path: every_turn(self.arrays[path], loop.turns) for path in self.source.specs._outcome
         }
+        parts: list[Part]
         if programs[1:]:
             self.calls.append(observe := Call(loop, programs[1], raw, {}))
             self.outcome, parts = observe.outputs, [observe]

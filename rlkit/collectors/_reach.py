@@ -4,13 +4,14 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.graphs.introspection import Same
+from rlkit.graphs.introspection import Same, is_users
 from rlkit.graphs.state import State
 
 Places = dict[str, tuple[Any, Any]]
@@ -29,11 +30,6 @@ class Reach(State):
         self._plain: list[tuple[str, Any, Any]] = []
         self._fixed: list[tuple[str, Any, Any]] = []  # Arrays, and tensors in tuples.
         super().__init__([policy])
-        if self.scripted:
-            raise TypeError(
-                f"{self.scripted} is TorchScript, whose weights cannot be followed into worker "
-                "processes. Pass the plain module, with compile=True."
-            )
         if self.lazy:
             raise ValueError(
                 "The policy has lazy layers, which each worker would initialise differently. Run "
@@ -48,7 +44,19 @@ class Reach(State):
         else:
             super()._entry(label, box, key, guard)
 
+    def _stops_at(self, name: str, value: object) -> bool:
+        return not isinstance(value, np.ndarray) and super()._stops_at(name, value)
+
+    def _module(self, module: ModuleType) -> None:
+        if is_users(module.__name__):  # A library's own values are each process's business.
+            super()._module(module)
+
     def _visit(self, name: str, value: Any) -> Any:
+        if isinstance(value, torch.jit.ScriptModule):
+            raise TypeError(
+                f"{name} is TorchScript, whose weights cannot be followed into worker "
+                "processes. Pass the plain module, with compile=True."
+            )
         if isinstance(value, Tensor) and id(value) not in self._seen:
             self._fixed.append((name, [value], 0))
         elif isinstance(value, np.ndarray) and value.flags.writeable:

@@ -95,7 +95,7 @@ def names_in(code: CodeType) -> tuple[dict[str, None], dict[str, None]]:
 def imported_by(function: FunctionType) -> list[ModuleType]:
     """The modules that a function imports as it runs, with their packages, if they are loaded."""
     package = function.__globals__.get("__package__") or ""
-    names = []
+    names: list[str] = []
     for name in _imports(function.__code__):
         for base in ("", *accumulate(part + "." for part in package.split("."))):  # if relative
             names += accumulate(f"{base}{name}".strip(".").split("."), "{}.{}".format)

@@ -279,7 +279,7 @@ class State:
             name = f"{label}{'tensor' if isinstance(key, Tensor) else repr(key)}]"
         else:
             name = label if key == "cell_contents" else label + key
-        if _is_closed(value) and name not in self._touched:
+        if self._stops_at(name, value):
             self.closed.append(Place(name, box, key))
             self._tokens.append((name, Same(value)))
         elif not isinstance(value, Tensor) or (id(value) in self._seen and is_weight(value)):
@@ -296,6 +296,9 @@ class State:
                 self._weight(name, value)
         if guard:
             self.guards.same(box, key)
+
+    def _stops_at(self, name: str, value: object) -> bool:
+        return _is_closed(value) and name not in self._touched
 
     def _weight(self, name: str, weight: Tensor) -> None:
         self._seen[id(weight)] = len(self._seen), weight
@@ -335,7 +338,7 @@ def _is_small_array(value: object) -> bool:
 def _has_attributes(value: object) -> bool:
     """Whether its state is in attributes. That of a file or a cursor is not."""
     bases = type(value).__mro__
-    in_c = hasattr(value, "__next__") and not isinstance(type(value).__next__, FunctionType)  # type: ignore[attr-defined]
+    in_c = hasattr(value, "__next__") and not isinstance(type(value).__next__, FunctionType)
     return not in_c and (hasattr(value, "__dict__") or any("__slots__" in vars(b) for b in bases))
 
 

@@ -285,9 +285,7 @@ class Run:
 
     def _open_logs(self, stack: ExitStack) -> None:
         config, folder, history = self.config, self.folder, self._history
-        stack.callback(
-            lambda: history.done or history.saves or config.resume or self._files.clear()
-        )
+        stack.callback(self._free_unused_folder)
         self._files.write_settings()
         (folder / "metrics.csv").unlink(missing_ok=True)  # The checkpoint has its rows.
         named: list[Logger] = []
@@ -305,6 +303,11 @@ class Run:
                 logger.log_config(settings_of(config))
             for row in [row for row in history.rows if row[history.unit] > logger.last_step]:
                 logger.log(row, int(row[history.unit]))
+
+    def _free_unused_folder(self) -> None:
+        """A run that fails at once leaves nothing, so the mended command can use its folder."""
+        if not (self._history.done or self._history.saves or self.config.resume):
+            self._files.clear()
 
     def _bar(self, total: int, unit: str) -> Any:
         hidden = not self.config.progress or ranks.rank() > 0

@@ -29,12 +29,6 @@ from rlkit.training import load, save
 MODES = [False, "strict"]
 
 
-@pytest.fixture(autouse=True)
-def _cheap_backend(monkeypatch, request):
-    if not request.node.get_closest_marker("slow"):
-        monkeypatch.setenv("RLKIT_BACKEND", "trace")
-
-
 def counting(native, length=3):
     if native:
         return CountingEnv(length, start=7, batch_size=(2,))
@@ -128,10 +122,7 @@ def test_it_samples_unless_told_otherwise_and_eval_freezes_the_statistics(compil
 
 
 @pytest.mark.parametrize("backend", ["gymnasium", "envpool", "native"])
-@pytest.mark.parametrize(
-    "_", [pytest.param("trace"), pytest.param("inductor", marks=pytest.mark.slow)]
-)
-def test_compiled_equals_eager_from_the_first_step(backend, _):
+def test_compiled_equals_eager_from_the_first_step(backend):
     eager = take(pendulum(backend), 4)
     collector = pendulum(backend, compile="strict")
     assert_same(take(collector, 4), eager, tolerance=2e-4)
@@ -141,9 +132,7 @@ def test_compiled_equals_eager_from_the_first_step(backend, _):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("backend", ["gymnasium", "native"])
-def test_captured_equals_eager(backend, monkeypatch):
-    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
-
+def test_captured_equals_eager(backend):
     def collect(**options):
         collector = pendulum(backend, **options)
         collector.env.to("cuda").set_seed(0)

@@ -30,12 +30,6 @@ compiled_or_not = pytest.mark.parametrize("compile", [False, "strict"])
 LEVEL = 0.0
 
 
-@pytest.fixture(autouse=True)
-def _cheap_backend(monkeypatch, request):
-    if not request.node.get_closest_marker("slow"):
-        monkeypatch.setenv("RLKIT_BACKEND", "trace")
-
-
 def take(collector, batches=1):
     return torch.cat(list(islice(collector, batches)), -1)
 
@@ -465,9 +459,8 @@ def test_a_new_interpreter_gets_the_policy_and_its_changes(monkeypatch):
     assert (batch["level"] == 3).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gymnasium", "native"])
-def test_inductor_in_the_workers_equals_eager(backend):
+def test_compiled_workers_equal_eager_ones(backend):
     def factory():
         return TransformedEnv(make_env("Pendulum-v1", 2, backend), VecNorm())
 

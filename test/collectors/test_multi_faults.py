@@ -87,10 +87,7 @@ def learn(collector, batches):
     ids=str,
 )
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_resumed_collector_equals_one_that_was_never_saved(
-    before, options, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_a_resumed_collector_equals_one_that_was_never_saved(before, options, tmp_path):
     with pendulums(0, **options) as unbroken:
         expected = learn(unbroken, before + 4)[:, 3 * before :]
     with pendulums(0, **options) as first, pendulums(1, **options) as second:

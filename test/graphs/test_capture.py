@@ -33,9 +33,7 @@ def captures(monkeypatch):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request, captures, monkeypatch):
-    if request.param == "cuda":
-        monkeypatch.setenv("RLKIT_BACKEND", "inductor")
+def device(request, captures):
     return request.param
 
 
@@ -164,9 +162,7 @@ def test_a_mirror_follows_its_source_at_one_address():
 
 
 @pytest.mark.cuda
-def test_a_capture_sees_changes_on_the_host(monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "inductor")
-
+def test_a_capture_sees_changes_on_the_host():
     def outputs(function, module):
         torch.manual_seed(1)
         rows = []

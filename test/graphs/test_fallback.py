@@ -99,9 +99,13 @@ def test_strict_raises_and_changes_nothing():
 
 
 def test_state_that_freezes_out_of_sight_shows_on_the_second_call():
-    ticks = itertools.cycle([0.0, 1.0])  # The trace sees what the first eager call saw.
+    class Ticks:
+        _graph_opaque = True
+        values = itertools.cycle([0.0, 1.0])  # The trace sees what the first eager call saw.
+
+    ticks = Ticks()
     with pytest.warns(RuntimeWarning, match="differs from what eager code gives on call 2"):
-        Graph(lambda leaves: {Y: leaves[X] + next(ticks)})({X: torch.ones(1)})
+        Graph(lambda leaves: {Y: leaves[X] + next(ticks.values)})({X: torch.ones(1)})
 
 
 @pytest.mark.parametrize("wrong", ["output", "state"])
@@ -114,8 +118,7 @@ def test_wrongly_compiled_code_is_caught(wrong, monkeypatch):
 
         return code
 
-    monkeypatch.setenv("RLKIT_BACKEND", "inductor")
-    monkeypatch.setattr(backends, "inductor", miscompile)
+    monkeypatch.setattr(backends, "compiled", miscompile)
     module = Odd(lambda s, x: x)
     with pytest.warns(
         RuntimeWarning, match={"output": '"y" differs', "state": "steps differs"}[wrong]

@@ -47,7 +47,7 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("explicit", [False, True])
-def test_every_kind_of_draw_equals_eager(explicit, backend):
+def test_every_kind_of_draw_equals_eager(explicit):
     rng = torch.Generator() if explicit else None
 
     def fn(leaves):
@@ -66,7 +66,7 @@ def test_every_kind_of_draw_equals_eager(explicit, backend):
     assert graph.compilations == 1
 
 
-def test_a_unit_gaussian_policy_stays_random(backend):
+def test_a_unit_gaussian_policy_stays_random():
     graph = Graph(lambda leaves: {Y: D.Normal(leaves[X], 1.0).sample()}, compile="strict")
     leaves = {X: torch.zeros(())}
     samples = torch.stack([graph(leaves)[Y] for _ in range(10_000)])

@@ -163,7 +163,7 @@ def test_hooking_or_freezing_a_weight_takes_effect():
         partial(torch.autocast, "cpu", torch.bfloat16),
     ],
 )
-def test_an_ambient_mode_takes_effect(mode, backend):
+def test_an_ambient_mode_takes_effect(mode):
     net, x = nn.Sequential(nn.Linear(3, 3), nn.Dropout()), torch.randn(4, 3)
 
     def policy(x):

@@ -50,7 +50,7 @@ class Walker(nn.Module):
         return flatten(td)
 
 
-def test_state_follows_eager_from_the_first_call(backend):
+def test_state_follows_eager_from_the_first_call():
     eager = Walker()
     walker = copy.deepcopy(eager)
     graph = strict(walker)
@@ -64,13 +64,13 @@ def test_state_follows_eager_from_the_first_call(backend):
     assert graph.compile_seconds > 0
 
 
-def test_a_later_call_leaves_an_earlier_result_alone(backend):
+def test_a_later_call_leaves_an_earlier_result_alone():
     graph = strict(add_one)
     first, second = graph({X: torch.tensor(1.0)}), graph({X: torch.tensor(-1.0)})
     assert (first[Y].item(), second[Y].item()) == (2.0, 0.0)
 
 
-def test_outputs_never_alias_state(backend):
+def test_outputs_never_alias_state():
     state = {"sum": torch.zeros(2), "last": torch.zeros(2), "fixed": torch.ones(2)}
 
     def fn(leaves):
@@ -84,7 +84,7 @@ def test_outputs_never_alias_state(backend):
 
 
 def test_results_that_compiled_code_lets_share_memory_are_copied():
-    code = backends.unaliased(lambda arguments: [arguments[0][1:], y := arguments[0] + 1, y, -y])
+    code = backends._unaliased(lambda arguments: [arguments[0][1:], y := arguments[0] + 1, y, -y])
     for x in (torch.zeros(2), torch.ones(2)):
         assert len({t.untyped_storage().data_ptr() for t in (x, *code([x]))}) == 5
 
@@ -148,7 +148,7 @@ def test_a_container_may_be_replaced_by_the_function_or_from_outside():
     assert (holder.now["n"].item(), graph.compilations) == (3, 1)
 
 
-def test_tensors_that_the_walk_misses_are_used_by_reference(backend):
+def test_tensors_that_the_walk_misses_are_used_by_reference():
     class Hidden:
         _graph_opaque = True
         calls, scale, rng = torch.zeros(()), torch.ones(2), torch.Generator().manual_seed(3)
@@ -168,7 +168,7 @@ def test_tensors_that_the_walk_misses_are_used_by_reference(backend):
     assert (hidden.calls.item(), graph.compilations) == (2, 1)
 
 
-def test_strides_need_no_new_graph_and_an_input_is_written_through_them(backend):
+def test_strides_need_no_new_graph_and_an_input_is_written_through_them():
     def fn(leaves):
         leaves[X].add_(1)
         return {Y: leaves[X] @ leaves[Z]}
@@ -191,7 +191,7 @@ def test_one_tensor_may_be_given_under_two_keys():
     assert graph({X: both, Z: both})[Y].tolist() == [2, 2]
 
 
-def test_a_call_that_does_not_commit_changes_nothing(backend):
+def test_a_call_that_does_not_commit_changes_nothing():
     state = {"sum": torch.zeros(()), "last": torch.zeros(())}
 
     def fn(leaves):

@@ -283,15 +283,12 @@ def collect(device="cpu", **options):
     return [batch.to_dict() for batch in batches]
 
 
-@pytest.mark.parametrize("backend", ["trace", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_compiled_collector_plans_as_an_eager_one(backend, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", backend)
+def test_a_compiled_collector_plans_as_an_eager_one():
     assert_close(collect(compile="strict"), collect(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.cuda
-def test_a_captured_collector_plans_as_an_eager_one(monkeypatch):
-    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
+def test_a_captured_collector_plans_as_an_eager_one():
     assert_close(collect("cuda", compile="strict"), collect("cuda"), atol=1e-3, rtol=1e-3)
 
 

@@ -34,8 +34,7 @@ def test_settings_start_on_the_device_of_the_networks(build):
     assert {t.device.type for t in (*module.parameters(), *module.buffers())} == {"meta"}
 
 
-def test_networks_that_were_moved_first_train_without_moving_the_loss(monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_networks_that_were_moved_first_train_without_moving_the_loss():
     loss, seen = SACLoss(actor(), critics()), torch.zeros(4, 3)
     after = {"observation": seen, "reward": seen[:, :1], "terminated": seen[:, :1].bool()}
     batch = TensorDict(observation=seen, action=BOX.rand(4), next=after, batch_size=4).to("meta")

@@ -283,35 +283,18 @@ def assert_compiled_equals_eager(build, shared=None, **compiled):
     )
 
 
-def test_a_traced_learner_equals_an_eager_one(name, make_case, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_a_compiled_learner_equals_an_eager_one(name, make_case):
     assert_compiled_equals_eager(lambda: make_case(name, warmup=2))
 
 
-def test_a_traced_recurrent_learner_with_hard_updates(make_case, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
-    assert_compiled_equals_eager(
-        lambda: make_case("DQNLoss", recurrent=True), {"updater": HardUpdate}
-    )
-
-
-@pytest.mark.slow
-def test_an_inductor_learner_equals_an_eager_one(name, make_case, monkeypatch):
-    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
-    assert_compiled_equals_eager(lambda: make_case(name, warmup=2))
-
-
-@pytest.mark.slow
-def test_a_recurrent_inductor_learner_equals_an_eager_one(make_case, monkeypatch):
-    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
+def test_a_compiled_recurrent_learner_with_hard_updates(make_case):
     assert_compiled_equals_eager(
         lambda: make_case("DQNLoss", recurrent=True), {"updater": HardUpdate}
     )
 
 
 @pytest.mark.cuda
-def test_compiled_and_captured_learners_equal_an_eager_one(name, make_case, monkeypatch):
-    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
+def test_compiled_and_captured_learners_equal_an_eager_one(name, make_case):
     for cudagraph in (False, True):
         assert_compiled_equals_eager(
             lambda: make_case(name, warmup=2), {"device": "cuda"}, cudagraph=cudagraph
@@ -319,8 +302,7 @@ def test_compiled_and_captured_learners_equal_an_eager_one(name, make_case, monk
 
 
 @pytest.mark.cuda
-def test_a_captured_recurrent_learner_equals_an_eager_one(make_case, monkeypatch):
-    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
+def test_a_captured_recurrent_learner_equals_an_eager_one(make_case):
     shared = {"updater": HardUpdate, "device": "cuda"}
     assert_compiled_equals_eager(
         lambda: make_case("DQNLoss", recurrent=True), shared, cudagraph=True

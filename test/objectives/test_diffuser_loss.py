@@ -226,23 +226,15 @@ def train(inverse, device="cpu", **options):
     return outs, dict(loss.state_dict())
 
 
-@pytest.mark.parametrize(
-    ("inverse", "backend"),
-    [
-        (AutoregressiveInverseDynamics, "trace"),
-        *(pytest.param(inverse, "inductor", marks=pytest.mark.slow) for inverse in INVERSES),
-    ],
-)
-def test_a_compiled_learner_equals_an_eager_one(inverse, backend, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", backend)
+@pytest.mark.parametrize("inverse", INVERSES)
+def test_a_compiled_learner_equals_an_eager_one(inverse):
     assert_close(train(inverse, compile="strict"), train(inverse), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("cudagraph", [False, True])
 @pytest.mark.parametrize("inverse", INVERSES)
-def test_compiled_and_captured_learners_equal_an_eager_one(inverse, cudagraph, monkeypatch):
-    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
+def test_compiled_and_captured_learners_equal_an_eager_one(inverse, cudagraph):
     compiled = train(inverse, "cuda", compile="strict", cudagraph=cudagraph)
     assert_close(compiled, train(inverse, "cuda"), atol=1e-4, rtol=1e-3)
 

@@ -104,8 +104,7 @@ def test_the_multiplier_follows_the_last_finished_episodes_and_is_saved():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_one_graph_serves_a_moving_multiplier(device, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace" if device == "cpu" else "inductor")
+def test_one_graph_serves_a_moving_multiplier(device):
     loss = make_loss(multiplier=GradientMultiplier(lr=1.0))
     batch, weights = rollout(loss).to(device), []
     for compile in (False, "strict"):

@@ -25,8 +25,7 @@ class Own(LossModule):
         return TensorDict(loss=self.net(batch["x"]).sum(), scaled=self.alpha * batch["x"].sum())
 
 
-def test_assigning_a_number_fills_a_buffer_of_your_own(monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_assigning_a_number_fills_a_buffer_of_your_own():
     loss = Own()
     learner = Learner(loss, torch.optim.Adam(loss.net.parameters()), compile="strict")
     batch, held = TensorDict(x=torch.ones(4, 1), batch_size=[4]), loss.alpha

@@ -28,8 +28,7 @@ def env():
 
 
 @pytest.fixture(params=[False, "strict"])
-def collect(request, env, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def collect(request, env):
     return lambda policy: list(
         Collector(env, policy, frames_per_batch=16, total_frames=32, compile=request.param)
     )

@@ -67,8 +67,7 @@ def test_an_undeclared_env_is_reset_only_when_it_ends():
 
 
 @pytest.mark.filterwarnings("error")
-def test_compiling_names_the_missing_declaration(monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_compiling_names_the_missing_declaration():
     with pytest.warns(UserWarning, match="`native = True` is missing from Walk"):
         undeclared = Collector(Walk(), stay, frames_per_batch=12, compile="strict")
     declared = Collector(NativeWalk(), stay, frames_per_batch=12, compile="strict")

@@ -16,8 +16,7 @@ TINY = {"frames": 40, "num_envs": 2, "steps": 10, "epochs": 1, "minibatch_size":
         ("mpe2/simple_tag_v4", {"compile": False}),
     ],
 )
-def test_every_group_is_trained_and_reloads(env, changes, tmp_path, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_every_group_is_trained_and_reloads(env, changes, tmp_path):
     config = mappo.defaults(env, **TINY, **changes, out=str(tmp_path), eval_episodes=2)
     summary = mappo.train(config)
     assert (summary["updates"], summary["compiled"]) == (4, config.compile)

@@ -303,8 +303,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tiny, tmp_path, algorithm, mo
     assert_close(weights(broken), weights(whole), rtol=0, atol=0)
 
 
-def test_the_command_line_trains_a_traced_learner(tiny, datasets, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_the_command_line_trains_a_traced_learner(tiny, datasets, tmp_path, capsys):
     flags = f"--dataset {datasets / REAL} --updates 3 --hidden-sizes 8 --eval-episodes 1"
     main(["train", "bc", REAL, *flags.split(), "--out", str(tmp_path / "run"), "--no-progress"])
     printed = capsys.readouterr().out

@@ -56,8 +56,7 @@ def dataset(env, folder):
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"), CASES, ids=[f"{a}-{e}-{s['backend']}" for a, e, s in CASES]
 )
-def test_it_trains_resumes_and_loads_on_the_cpu(algorithm, env, settings, tmp_path, monkeypatch):
-    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
+def test_it_trains_resumes_and_loads_on_the_cpu(algorithm, env, settings, tmp_path):
     if settings["backend"] == "envpool":
         pytest.importorskip("envpool")
     unit = "updates" if "updates" in settings else "frames"

@@ -112,8 +112,7 @@ def test_a_run_trains_its_policy_and_eval_repeats_its_score(
     ("algorithm", "env", "changes"),
     [("dqn", CARTPOLE, {"dueling": True}), ("ppo", CARTPOLE, {"recurrent": "gru", "seq_len": 2})],
 )
-def test_chains_of_modules_trace(tiny, monkeypatch, algorithm, env, changes):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_chains_of_modules_trace(tiny, algorithm, env, changes):
     assert train(tiny(algorithm, env, compile=True, observe=(0, 2), **changes))["compiled"]
 
 

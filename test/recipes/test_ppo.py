@@ -31,8 +31,7 @@ def test_any_kind_of_observation_trains_and_reloads(env, backend, tmp_path):
     assert score(saved, policy, 2, saved.eval_seed).mean() == summary["eval_return"]
 
 
-def test_compiled_and_eager_runs_learn_the_same_weights(tmp_path, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_compiled_and_eager_runs_learn_the_same_weights(tmp_path):
     weights = []
     for compile in (False, True):
         out = str(tmp_path / str(compile))

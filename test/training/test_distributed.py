@@ -37,12 +37,11 @@ def free_port():
 
 
 @pytest.fixture
-def job(tmp_path, monkeypatch):
+def job(tmp_path):
     """`job(work)` calls `work(rank)` in two processes, set up as torchrun does.
 
     It gives how each ended: with "ok", with a traceback, or with the signal that killed it.
     """
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
     torch.optim.Adam(nn.Linear(1, 1).parameters())  # Its first use imports much: do that once.
 
     def run(work, ranks=2):
@@ -326,7 +325,6 @@ def test_under_torchrun_a_killed_rank_fails_the_job_which_then_resumes(tmp_path,
 
 @pytest.mark.cuda
 def test_one_rank_on_nccl_equals_a_learner(tmp_path, monkeypatch):
-    monkeypatch.delenv("RLKIT_BACKEND", raising=False)
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(name, "lo")
 

@@ -16,12 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWar
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
 
-@pytest.fixture(autouse=True)
-def _cheap_backend(monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
-
-
-@pytest.fixture(params=[False, "strict"], ids=["eager", "traced"])
+@pytest.fixture(params=[False, "strict"], ids=["eager", "compiled"])
 def compile(request):
     return request.param
 
@@ -180,16 +175,9 @@ def test_updates_equal_a_hand_written_loop(name, compile):
     assert not any(value.requires_grad for value in got[0][0].values())
 
 
-@pytest.mark.parametrize(
-    ("backend", "device"),
-    [
-        ("trace", "cpu"),
-        pytest.param("inductor", "cpu", marks=pytest.mark.slow),
-        pytest.param("inductor", "cuda", marks=pytest.mark.cuda),
-    ],
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("cudagraph", [False, True])
-def test_schedules_need_one_compilation(backend, device, cudagraph, monkeypatch):
+def test_schedules_need_one_compilation(device, cudagraph, monkeypatch):
     def stand_in(code, arguments):
         results = code(arguments)
         return lambda: [r.copy_(v) for r, v in zip(results, code(arguments), strict=True)], results
@@ -203,7 +191,6 @@ def test_schedules_need_one_compilation(backend, device, cudagraph, monkeypatch)
 
         return train(learner, 20, between)
 
-    monkeypatch.setenv("RLKIT_BACKEND", backend)
     monkeypatch.setitem(capture.CAPTURERS, "cpu", stand_in)
     loss = Loss().to(device)
     expected = run(ByHand(copy.deepcopy(loss), max_grad_norm=1.0))
@@ -259,21 +246,17 @@ def test_odd_strides_of_weights_and_gradients_do_not_matter(view, compile):
     assert_close(loss.weight, reference.weight)
 
 
-@pytest.mark.parametrize("backend", ["trace", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_gradient_of_rounding_noise_raises_no_false_alarm(backend, monkeypatch):
+def test_a_gradient_of_rounding_noise_raises_no_false_alarm():
     def function(weight, td):  # A softmax ignores a shift, so the true gradient is zero.
         return TensorDict(loss=1e3 * (td["x"] + weight[0]).log_softmax(-1)[:, 0].sum())
 
-    monkeypatch.setenv("RLKIT_BACKEND", backend)
     learner = learner_of(Term(function, torch.zeros(1)), compile="strict")
     learner.step(batch(64))
     assert learner.compiled
 
 
-@pytest.mark.parametrize("backend", ["trace", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("precision", ["float64", "bfloat16"])
-def test_other_precisions_agree_with_eager(backend, precision, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", backend)
+def test_other_precisions_agree_with_eager(precision):
     dtype = torch.float64 if precision == "float64" else torch.float32
     loss, td, runs = Loss().to(dtype), batch().to(dtype), []
     for compile in (False, "strict"):
@@ -354,8 +337,6 @@ def test_a_step_off_the_cpu_reads_no_value_on_the_host():
 def test_a_gpu_skips_a_bad_update_and_reports_it_at_the_periodic_check(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    else:
-        monkeypatch.setenv("RLKIT_BACKEND", "inductor")
     learner, bad = learner_of(Loss().to(device), compile="strict"), batch(device=device)
     bad["next", "reward"][0] = torch.nan
     learner.step(bad)
@@ -439,12 +420,11 @@ def test_bad_parts_are_named():
         Learner(loss, adam(loss)).step({"x": torch.ones(8, 3)})
 
 
-def test_entries_that_are_no_tensors_still_reach_the_loss(monkeypatch):
+def test_entries_that_are_no_tensors_still_reach_the_loss():
     class Moody(torch.nn.Linear):
         def forward(self, td):
             return TensorDict(loss=self.bias.sum() * 0 + (td.get("mode", None) is not None))
 
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
     loss = Moody(1, 1).requires_grad_(True)
     learner = Learner(loss, torch.optim.Adam(loss.parameters()), compile=True)
     with pytest.warns(RuntimeWarning, match='"mode", which is not a tensor'):

@@ -138,48 +138,37 @@ def resume(folder, compile):
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
-@pytest.mark.parametrize(
-    "backend",
-    [
-        None,
-        pytest.param("trace", marks=pytest.mark.slow),
-        pytest.param("inductor", marks=pytest.mark.slow),
-    ],
-)
-def test_a_new_process_continues_bit_for_bit(backend, tmp_path, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", backend or "trace")
+@pytest.mark.parametrize("compile", ["", "strict"])
+def test_a_new_process_continues_bit_for_bit(compile, tmp_path):
     expected = {}
     for name in ("td3", "dqn", "sac"):
-        parts = build(name, "strict" if backend else False, seed=0)
+        parts = build(name, compile or False, seed=0)
         train(**parts)
         save(tmp_path / name, **parts)
         expected[name] = train(**parts)
         parts["collector"].close()
         assert not expected[name][0]["is_init"][:, 0].all()
     path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, "-W", "error:The env is not", __file__, tmp_path, backend or ""]
+    command = [sys.executable, "-W", "error:The saved episodes", __file__, tmp_path, compile]
     subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": path})
     for name, wanted in expected.items():
         load(tmp_path / f"{name}-after", box=(box := Box()))
         torch.testing.assert_close(box.state, wanted, rtol=0, atol=0, msg=lambda m, n=name: n + m)
 
 
-def test_a_resumed_collector_takes_no_eager_step(monkeypatch):
+def test_a_resumed_collector_takes_no_eager_step():
     """Compiled code may round otherwise, so an eager step would change the run."""
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
 
     def make():
         env = TransformedEnv(GymEnv("Pendulum-v1", max_episode_steps=5), RewardSum())
         actor = Actor(MLP(3, 1, []), env.action_spec)
         return Collector(env, actor, frames_per_batch=4, compile="strict")
 
-    first, second, calls = make(), make(), []
+    first, second = make(), make()
     next(iter(first))
     second.load_state_dict(first.state_dict())
-    act = second._runner.stages["act"]
-    second._runner.stages["act"] = lambda root: calls.append(1) or act(root)
     assert_same(next(iter(second)), next(iter(first)))
-    assert len(calls) == 4
+    assert second._graphs["act"]._calls == 4
 
 
 def pool_parts(storage, **options):

@@ -67,9 +67,8 @@ CASES = [
 
 @pytest.mark.parametrize(("algorithm", "env", "changes"), CASES, ids=str)
 def test_a_resumed_run_equals_one_that_was_never_stopped(
-    tiny, at_frame, assert_same_run, monkeypatch, algorithm, env, changes
+    tiny, at_frame, assert_same_run, algorithm, env, changes
 ):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
     whole, parts = (tiny(algorithm, env, out, **changes) for out in ("whole", "parts"))
     assert train(whole)["compiled"] == whole.compile
     for frame in (16, 64):  # Before an off-policy update, and after the buffer has wrapped.

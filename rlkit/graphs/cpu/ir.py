@@ -4,6 +4,7 @@ Every function takes the address of some 64-bit words, which are its arguments, 
 `Status`. Pointers are spelled with their types, which both LLVM 15 and the newest can read.
 """
 
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -292,7 +293,7 @@ class Function:
         """Return `status` if any lane of `condition` is true."""
         leave, stay = self._label(), self._label()
         result = status if isinstance(status, Lanes) else f"i64 {status.value}"
-        self.lines.append(f"br {condition.fold(Lanes.__or__)}, label %{leave}, label %{stay}")
+        self.lines.append(f"br {condition.fold(operator.or_)}, label %{leave}, label %{stay}")
         self.lines += [f"{leave}:", f"ret {result}"]
         self._begin(stay)
 

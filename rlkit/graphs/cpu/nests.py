@@ -28,7 +28,9 @@ class Nest:
         self._writes: list[Write] = kernel.steps  # type: ignore[assignment]
         first = self._writes[0]
         self._reduction = None if first.scatters else first.reduction
-        touched = dict.fromkeys([*(each.target for each in self._writes), *(read := kernel.loads())])
+        touched = dict.fromkeys(
+            [*(each.target for each in self._writes), *(read := kernel.loads())]
+        )
         self._columns = {view: column for column, view in enumerate(touched)}
         self.views = [view for view in touched if view.value is not COUNTER]
         self._arrays = {

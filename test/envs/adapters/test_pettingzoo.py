@@ -204,8 +204,7 @@ def test_the_simulator_is_closed_once():
     assert env.pettingzoo_env.closes == 1
 
 
-def test_a_masked_actor_traces_around_it(monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_a_masked_actor_traces_around_it():
     key = ("p", "observation")
     env = TransformedEnv(PettingZooEnv(Leavers()), CatFrames(2, in_keys=[key]))
     actor = StochasticActor(MLP(2, 3, [4]), env.action_spec, in_keys=[key])

@@ -87,11 +87,8 @@ def test_no_step_reads_a_value(task, batch):
     assert all(value.is_meta for value in data.values(True, True))
 
 
-@pytest.mark.parametrize("backend", ["trace", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("env_id", IDS)
-def test_task_transforms_and_policy_are_one_graph(env_id, backend, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", backend)
-
+def test_task_transforms_and_policy_are_one_graph(env_id):
     def collect(compile):
         torch.manual_seed(3)
         task = make_env(env_id, 4, "native", seed=3, max_episode_steps=5)

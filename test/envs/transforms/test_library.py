@@ -129,16 +129,7 @@ def test_a_batch_equals_envs_alone_inside_and_outside(wrap, World, run, assert_s
     assert_same(run(SerialEnv(3, [lambda make=make: wrap(make()) for make in members])), alone)
 
 
-@pytest.mark.parametrize(
-    ("wrap", "backend"),
-    [
-        *((name, "trace") for name in ALL),
-        *(pytest.param(name, "inductor", marks=pytest.mark.slow) for name in ("images", "chain")),
-    ],
-    indirect=["wrap"],
-)
-def test_traced_equals_eager(wrap, backend, World, reacting, assert_same, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", backend)
+def test_compiled_equals_eager(wrap, World, reacting, assert_same):
     batches = []
     for compile in (False, "strict"):
         env = wrap(World())
@@ -149,10 +140,7 @@ def test_traced_equals_eager(wrap, backend, World, reacting, assert_same, monkey
 
 
 @pytest.mark.cuda
-def test_captured_on_a_gpu_equals_eager_on_the_cpu(
-    wrap, World, reacting, run, assert_same, monkeypatch
-):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_captured_on_a_gpu_equals_eager_on_the_cpu(wrap, World, reacting, run, assert_same):
     env = wrap(World(device="cuda"))
     collector = Collector(env, reacting(env), frames_per_batch=24, compile="strict")
     assert_same(next(iter(collector)).exclude("collector").cpu(), run(wrap(World())))
@@ -226,8 +214,7 @@ def test_transforms_with_a_memory_refuse_samples(name, World, run):
         STATEFUL[name](run(World(), steps=2))
 
 
-def test_an_inference_policy_traces(World, reacting, assert_same, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_an_inference_policy_traces(World, reacting, assert_same):
     env = TransformedEnv(World(), copy.deepcopy(STATEFUL["chain"]))
     policy = Collector(env, reacting(env), frames_per_batch=3).inference_policy()
     collectors = [

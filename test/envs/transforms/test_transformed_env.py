@@ -244,8 +244,7 @@ def test_a_member_that_ends_within_a_skip_keeps_its_last_step(World):
 
 
 @pytest.mark.parametrize("skip", [1, 2])
-def test_transforms_trace_around_a_simulator(skip, reacting, assert_same, monkeypatch):
-    monkeypatch.setenv("RLKIT_BACKEND", "trace")
+def test_transforms_trace_around_a_simulator(skip, reacting, assert_same):
     batches = []
     for compile in (False, "strict"):
         env = TransformedEnv(

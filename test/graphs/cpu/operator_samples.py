@@ -31,6 +31,17 @@ def pair(r, shape, dtype):
     return [r.tensor(shape, dtype), other(r, shape, dtype)]
 
 
+def finite(r, shape, dtype):
+    """For operators whose scalar and vector kernels in torch disagree on NaN and infinities."""
+    tensor = r.tensor(shape, dtype)
+    tensor._base.nan_to_num_(0.0, 9.0, -9.0)
+    return tensor
+
+
+def approximation(r):
+    return {"approximate": r.choice(["none", "tanh"])}
+
+
 def with_number(r, shape, dtype):
     return [r.tensor(shape, dtype), r.number(r.choice([dtype, torch.float32]))]
 
@@ -89,14 +100,12 @@ sample("softplus", FLOATS)(tensors(1, 2, 5))
 sample("softplus_backward", FLOATS)(tensors(2, 2, 5))
 sample("elu", FLOATS)(tensors(1, 1.5, 1.1, 0.7))
 sample("elu_backward", FLOATS)(
-    lambda r, s, d: [r.tensor(s, d), 1.5, 1.1, 0.7, r.flag(), r.tensor(s, d)]
+    lambda r, s, d: [r.tensor(s, d), 1.5, 1.1, 0.7, r.flag(), finite(r, s, d)]
 )
-for name, count in (("gelu", 1), ("gelu_backward", 2)):
-    sample(name, FLOATS)(
-        lambda r, *given, n=count: tensors(n, {"approximate": r.choice(["none", "tanh"])})(
-            r, *given
-        )
-    )
+sample("gelu", FLOATS)(lambda r, s, d: [finite(r, s, d), approximation(r)])
+sample("gelu_backward", FLOATS)(
+    lambda r, s, d: [finite(r, s, d), finite(r, s, d), approximation(r)]
+)
 for name, rest in (("mse_loss", []), ("huber_loss", [1.5]), ("smooth_l1_loss", [1.5])):
     for suffix, count in (("", 2), ("_backward", 3)):
         sample(name + suffix, FLOATS)(
