@@ -5,9 +5,6 @@
 # each of them. So the time goes into updates, and with networks as small as RL's, an update is
 # mostly not arithmetic. We measure where the time does go, remove most of it with `compile=True`,
 # and check that the result is still the same algorithm.
-#
-# Compiling takes a minute or two on Colab, once. It needs a C++ compiler, which Colab has. Without
-# one, rlkit warns and runs the same code eagerly.
 
 # %%
 # @title Install rlkit, if it is missing
@@ -209,13 +206,13 @@ if compiled.compiled and saved > 0:
     print(f"Compiling pays for itself after {compiled.compile_seconds / saved:.0f} updates.")
 
 # %% [markdown]
-# A real run has hundreds of thousands of updates. Compiled code is also kept on disk, so the next
-# run on the same machine starts in seconds.
+# A real run has hundreds of thousands of updates.
 #
 # ## Train, and see where the time goes now
 #
 # We go on with the compiled learner. Changing the learning rate costs nothing, nor does changing
-# the value of any tensor. A new batch shape would compile again.
+# the value of any tensor. A new batch shape would compile again. `replay` draws many samples and
+# updates on each, and on a CPU that loop is inside the compiled program too.
 
 # %%
 FRAMES = 3_200 if QUICK else 16_000
@@ -235,10 +232,8 @@ with timed("all"):
     for batch in collector:
         with timed("buffer"):
             buffer.extend(batch.select(*KEYS))
-            samples = [buffer.sample() for _ in range(UPDATES)]
         with timed("updates"):
-            for each in samples:
-                compiled.step(each)
+            compiled.replay(buffer, UPDATES)
         compiled.optimizer.param_groups[0]["lr"] = LR * (1 - collector.frames / FRAMES)
 
         finished = batch["next", "episode_reward"][batch["next", "done"]]

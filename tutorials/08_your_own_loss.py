@@ -215,7 +215,7 @@ print(complaint)
 # ## Train
 #
 # Our loss keeps the rule, so its forward pass, backward pass, Adam and the target update become one
-# graph. The first update compiles it, which takes a minute or so on Colab. A deterministic actor
+# graph. The first update compiles it, which takes a few seconds. A deterministic actor
 # does not explore, so a module after it adds noise while collecting.
 
 # %%

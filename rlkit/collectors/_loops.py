@@ -6,7 +6,7 @@ the transforms and the policy, into the batch and up to the next action.
 
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -156,7 +156,7 @@ class _NativeSteps(_Steps):
 class _SimulatedSteps(_Steps):
     def wire(self, *programs: Program) -> None:
         loop, env = self.loop, self.runner.env
-        self.source: Any = env._source()
+        self.source: ArrayEnv = cast(ArrayEnv, env._source())
         self.arrays: Tapes = self.source._simulator.arrays
         self.calls = [act := Call(loop, programs[0], self.root, {})]
         row = {path: rows for path, rows in act.outputs.items() if path[0] != SENT}

@@ -50,9 +50,11 @@ class Stack(NamedTuple):
     def length(self) -> int:
         return next(iter(self.leaves.values())).shape[0]
 
+    def at(self, place: int) -> TensorDict:
+        return rebuild({path: leaf[place] for path, leaf in self.leaves.items()}, self.frame)
+
     def unstacked(self) -> Iterator[TensorDict]:
-        for parts in zip(*(leaf.unbind() for leaf in self.leaves.values()), strict=True):
-            yield rebuild(dict(zip(self.leaves, parts, strict=True)), self.frame)
+        return map(self.at, range(self.length))
 
 
 def minibatch_stacks(

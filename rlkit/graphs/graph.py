@@ -12,7 +12,7 @@ from tensordict.nn.probabilistic import interaction_type
 
 from rlkit._keys import Path
 from rlkit._tensordicts import Leaves
-from rlkit._tracing import is_tracing
+from rlkit._tracing import is_tracing, rehearsing
 from rlkit.graphs import backends, capture
 from rlkit.graphs.check import Outcome, check
 from rlkit.graphs.failure import Untraceable, explain
@@ -139,7 +139,8 @@ class Graph:
         start, collecting = time.perf_counter(), gc.isenabled()
         gc.disable()  # Tracing makes many objects, and each collection walks all of torch's too.
         try:
-            made = self._make(leaves, static)
+            with rehearsing():
+                made = self._make(leaves, static)
         finally:
             if collecting:
                 gc.enable()

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import accumulate
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, EllipsisType, FunctionType, ModuleType, UnionType
+from types import BuiltinFunctionType, CodeType, EllipsisType, FunctionType, ModuleType, UnionType
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,8 @@ def is_constant(value: object) -> bool:
     kind = type(value)
     if kind.__module__.partition(".")[0] in ("_thread", "logging", "typing"):
         return kind.__name__ != "_local"
+    if kind is BuiltinFunctionType and value.__module__ == "time":
+        return False
     in_c = not hasattr(value, "__dict__") and not hasattr(kind, "__slots__")
     stateless = callable(value) or hasattr(kind, "__get__") or kind.__module__ == "torch"
     return isinstance(value, _CONSTANTS) or kind is object or (in_c and stateless)

@@ -39,7 +39,7 @@ def most_turns(*programs: Program) -> int:
         if not (isinstance(code, Executable) and code.whole) or trace.ties:
             return 0
         inputs = range(program.slots, program.slots + len(program.keys))
-        moving = [*(pool[place] for place in inputs), *code.results]
+        moving: list[Any] = [*(pool[place] for place in inputs), *code.results]
         moving += trace.examples[len(trace.arguments) :]
         if any(place in inputs for place in trace.written) or {t.dtype for t in moving} - {*TYPES}:
             return 0

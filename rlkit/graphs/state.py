@@ -177,7 +177,7 @@ class State:
         elif not (isinstance(value, Tensor) or is_constant(value)):
             if _has_attributes(value):
                 return self._object(name, value)
-            self.hidden = f"it uses {name}, and the state of {kind.__name__} objects is hidden"
+            self.hidden = f"it uses {name}, a {kind.__name__} whose state is hidden"
         return Same(value)
 
     def _collection(self, name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit._tracing import is_tracing
+from rlkit._tracing import is_rehearsing, is_tracing
 
 Number = float | Tensor
 
@@ -30,7 +30,8 @@ def reverse_scan(
     """
     tensors = [x for x in (gain, bootstrap, gamma, trace, keep) if isinstance(x, Tensor)]
     arguments = gain, bootstrap, done, terminated, gamma, trace, keep, dim
-    if not is_tracing() and _suits_numba(tensors) and (out := _loop_scan(*arguments)) is not None:
+    in_graph = is_tracing() or is_rehearsing()  # Loading numba for a few calls would cost seconds.
+    if not in_graph and _suits_numba(tensors) and (out := _loop_scan(*arguments)) is not None:
         return out
     return _log_depth_scan(*arguments)
 

@@ -198,9 +198,8 @@ class Learner:
             while left := stack.length - done:
                 alike = self._loss.updates_in_phase(left) if advance and left > 1 else left  # type: ignore[operator]
                 before = self.updates
-                if (outputs := self._loop(stack, done, alike)) is None:
-                    leaves = {path: leaf[done] for path, leaf in stack.leaves.items()}
-                    outputs = self.step(rebuild(leaves, stack.frame))
+                looped = self._loop(stack, done, alike)
+                outputs = self.step(stack.at(done)) if looped is None else looped
                 done += max(1, self.updates - before)
         return outputs
 

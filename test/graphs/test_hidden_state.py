@@ -2,8 +2,10 @@
 
 import collections
 import itertools
+import math
 import queue
 import sys
+import time
 import types
 import warnings
 
@@ -112,6 +114,11 @@ def standard_queue():
     return lambda: 1.0 + 4 * waiting.qsize(), lambda: waiting.put(None)
 
 
+def clock():
+    late = [math.inf]
+    return lambda: 1.0 + 4 * (time.monotonic() >= late[0]), lambda: late.insert(0, 0)
+
+
 FOLLOWED = [
     dotted_module, module_in_an_attribute, import_in_the_function, attribute_of_a_dict, user_dict,
     chain_map, attribute_of_a_function, override_added_later, image_statistics,
@@ -119,9 +126,10 @@ FOLLOWED = [
 ]  # fmt: skip
 NAMED = {
     large_array: "table, an array too large",
-    iterator: "schedule, and the state of list_iterator",
-    generator: "schedule, and the state of generator",
-    standard_queue: "waiting, and the state of SimpleQueue",
+    iterator: "schedule, a list_iterator whose state is hidden",
+    generator: "schedule, a generator",
+    standard_queue: "waiting, a SimpleQueue",
+    clock: "time.monotonic",
 }
 
 
@@ -180,7 +188,7 @@ def test_a_compiled_estimator_follows_its_network_and_its_settings():
         return TensorDict({"observation": torch.randn(2, 9, 3), "next": after}, [2, 9])
 
     net = nn.Linear(3, 1)
-    estimator = GAE(ValueOperator(net), gamma=0.9, lmbda=0.8)
+    estimator = GAE(gamma=0.9, lmbda=0.8, value_network=ValueOperator(net))
     compiled = Compiled(estimator, compile="strict")
     for change in (lambda: None, net.reset_parameters, lambda: setattr(estimator, "gamma", 0.5)):
         change()

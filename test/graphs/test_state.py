@@ -244,7 +244,7 @@ def test_a_literal_starts_afresh_on_each_call(mode):
 
 
 def test_only_the_trace_is_told_that_it_is_one():
-    seen = set()
+    seen = type("Unwatched", (set,), {"_graph_opaque": True})()
 
     def fn(leaves):
         seen.add((is_tracing(), type(leaves[X]) is torch.Tensor))

@@ -24,23 +24,25 @@ assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
 class Own(nn.Module):
     """A user's loss with noise, statistics that change in place, and a buffer that it rebinds."""
 
-    def __init__(self):
+    def __init__(self, first=nn.LayerNorm, noise=0.1):
         super().__init__()
-        self.net = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
+        self.net = nn.Sequential(first(3), nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
         self.register_buffer("average", torch.zeros(()))
-        self.weight = 1.0
+        self.register_buffer("mean", torch.zeros(3))
+        self.weight, self.noise = 1.0, noise
 
     def forward(self, td):
-        x = td["observation"]
-        error = self.net(x + 0.1 * torch.randn_like(x)) - td["next", "reward"]
+        x = td["observation"] - self.mean.lerp_(td["observation"].mean(0), 0.1)
+        x = x + self.noise * torch.randn_like(x) if self.noise else x
+        error = self.net(x) - td["next", "reward"]
         self.average = 0.9 * self.average + 0.1 * error.detach().mean()
         loss = self.weight * (error - self.average).square().mean()
         return TensorDict(loss=loss, td_error=error.detach().abs().squeeze(-1))
 
 
-def own(compile):
+def own(compile, **options):
     torch.manual_seed(0)
-    loss = Own()
+    loss = Own(**options)
     return Learner(loss, optim.Adam(loss.parameters(), 0.01), max_grad_norm=0.5, compile=compile)
 
 
@@ -48,8 +50,8 @@ def td3(compile):
     """Its actor learns on every third update, so it has two programs."""
     torch.manual_seed(0)
     actor = Actor(MLP(3, 1, [8]), Bounded(-1.0, 1.0, (1,)))
-    critic = ValueOperator(MLP(4, 1, [8], members=2), in_keys=["observation", "action"])
-    loss = TD3Loss(actor, critic, policy_delay=3)
+    critics = [ValueOperator(MLP(4, 1, [8]), in_keys=["observation", "action"]) for _ in range(2)]
+    loss = TD3Loss(actor, critics, actor_delay=3)
     optimizer = optim.Adam(loss.parameters(), 0.01)
     return Learner(loss, optimizer, target_updater=SoftUpdate(loss, tau=0.1), compile=compile)
 
@@ -85,6 +87,13 @@ def test_steps_equal_single_updates(make, native_turns):
     assert max(native_turns) > 1
 
 
+def test_a_program_with_an_operator_that_torch_runs_takes_its_updates_one_by_one(native_turns):
+    eager, compiled = (own(mode, first=nn.BatchNorm1d) for mode in (False, "strict"))
+    expected = outcome(eager, one_by_one(eager, data(5, 16)))
+    assert_close(outcome(compiled, compiled.steps(data(5, 16))), expected)
+    assert (compiled.compiled, native_turns) == (True, [])
+
+
 @pytest.mark.parametrize(("size", "seq_len"), [(16, None), (25, None), (16, 4)])
 def test_epochs_equal_a_loop_over_minibatches(size, seq_len, native_turns):
     class Flat(Own):
@@ -93,7 +102,7 @@ def test_epochs_equal_a_loop_over_minibatches(size, seq_len, native_turns):
 
     def make(compile):
         torch.manual_seed(0)
-        return Learner(loss := Flat(), optim.Adam(loss.parameters(), 0.01), compile=compile)
+        return Learner(loss := Flat(noise=0), optim.Adam(loss.parameters(), 0.01), compile=compile)
 
     eager, looped = make(False), make("strict")
     batches = minibatches(data(4, 16), size, 3, seq_len=seq_len)

@@ -70,9 +70,7 @@ class Costs:
 
     def explain(self, error: Exception) -> None:
         """Add the way out to what Gymnasium's wrappers raise for a step of six values."""
-        if any(
-            text in str(error) for text in ("(expected 5", "Actual number of elements returned: 6")
-        ):
+        if any(text in str(error) for text in ("(expected 5", "number of elements returned: 6")):
             error.add_note(_SIXTH)
 
     def write(self, arrays: Arrays, sixth: Sequence[Any], info: Any, rows: Any = None) -> None:

@@ -186,11 +186,8 @@ class _Linker:
             returned = items_of(op(*args, **dict(zip(names, values, strict=True))))
             for i, slot, layout, dtype in results:
                 tensor = returned[i]
-                if layout and (tensor.shape, tensor.dtype, tensor.is_cpu) != (
-                    layout[0],
-                    dtype,
-                    True,
-                ):
+                found = tensor.shape, tensor.dtype, tensor.device.type
+                if layout and found != (layout[0], dtype, "cpu"):
                     raise RuntimeError(f"{op} returned another shape or dtype than it declares.")
                 tensors[slot] = with_strides(tensor, layout[1]) if layout else tensor
 

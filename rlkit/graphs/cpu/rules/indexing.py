@@ -1,6 +1,7 @@
 """Reading and writing at indices that are data. Each is checked before it is used."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -92,7 +93,7 @@ def _scatter_along(
     return result
 
 
-rule("scatter_add")(lambda *arguments: _scatter_along(*arguments, add=True))
+rule("scatter_add")(partial(_scatter_along, add=True))
 
 
 @rule("index_put _index_put_impl")
