@@ -9,6 +9,7 @@ from tensordict import TensorDict
 import rlkit.envs
 from benchmarks.harness import their_envs
 from benchmarks.harness.conditions import sized
+from rlkit.collectors import Collector
 
 STEPS = sized(500, 3)
 STEP_OPTIONS = {
@@ -58,11 +59,26 @@ def test_bare_simulator(benchmark):
     time_steps(benchmark, env, np.random.default_rng(0).integers(2, size=STEPS).tolist())
 
 
-@pytest.mark.benchmark(group="GymEnv with StepCounter, RewardSum and VecNorm")
-def test_transformed_env(benchmark, envs):
+def transformed(envs):
     norm = getattr(envs, "VecNormV2", envs.VecNorm)(in_keys=["observation"])
     transform = envs.Compose(envs.StepCounter(), envs.RewardSum(), norm)
-    time_rollout(benchmark, envs.TransformedEnv(cartpole(envs), transform))
+    return envs.TransformedEnv(cartpole(envs), transform)
+
+
+@pytest.mark.benchmark(group="GymEnv with StepCounter, RewardSum and VecNorm")
+def test_transformed_env(benchmark, envs):
+    time_rollout(benchmark, transformed(envs))
+
+
+@pytest.mark.benchmark(group="GymEnv with StepCounter, RewardSum and VecNorm")
+def test_transformed_env_in_a_compiled_collector(benchmark):
+    def at_random(td):
+        return td.set("action", torch.randint(2, ()))
+
+    env = transformed(rlkit.envs)
+    with Collector(env, at_random, frames_per_batch=STEPS, compile="strict") as collector:
+        batch = benchmark.pedantic(next, [iter(collector)], rounds=9, warmup_rounds=1)
+    assert batch.shape == (STEPS,)
 
 
 @pytest.mark.benchmark(group="SerialEnv, 8 CartPoles")

@@ -115,6 +115,12 @@ ENVS = [
         10,
         per=500,
     ),
+    Comparison(
+        "Env step: the same three transforms, in a compiled collector",
+        "test_envs.py::test_transformed_env_in_a_compiled_collector",
+        [Peer("TorchRL", "test_envs.py::test_transformed_env[torchrl]", 10)],
+        per=500,
+    ),
     beside_torchrl(
         "Env step: `SerialEnv`, 8 CartPoles",
         "test_envs.py::test_serial_env[{}]",

@@ -1,5 +1,6 @@
 """Choosing a command, and turning its errors into messages."""
 
+import gc
 import importlib
 import io
 import os
@@ -8,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from types import ModuleType
 
 from rlkit import __version__
 from rlkit._errors import explain
@@ -44,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = partial(_show_warning, set())
-            importlib.import_module(f"rlkit.cli.{command}").run(rest)
+            load = _import_for_good if argv is None else importlib.import_module
+            load(f"rlkit.cli.{command}").run(rest)
     except SystemExit as stop:  # The parser has printed its help or its own error.
         return int(stop.code or 0)
     except KeyboardInterrupt:
@@ -58,6 +61,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("rlkit: error:", explain(error), file=sys.stderr)
         return 1
     return 0
+
+
+def _import_for_good(name: str) -> ModuleType:
+    """Hide torch's many objects from the garbage collector, whose walks cost a command seconds."""
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _show_warning(shown: set[str], message: object, *where: object, **more: object) -> None:

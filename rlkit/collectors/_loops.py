@@ -22,7 +22,6 @@ from rlkit.graphs import Graph
 from rlkit.graphs.introspection import is_stock
 from rlkit.graphs.loops import Call, Loop, Part, Tapes, every_turn, most_turns, tape
 from rlkit.graphs.program import Program
-from rlkit.graphs.state import State
 
 
 class StepLoops:
@@ -38,8 +37,10 @@ class StepLoops:
     def pinned(self, steps: int) -> ExitStack:
         """Spare the graphs their checks between these steps, where that is safe."""
         stack = ExitStack()
-        for graph in self._graphs.values() if steps > 1 and _is_steady(self._runner) else ():
-            stack.enter_context(graph.pinned())
+        native = self._runner.env._is_native()
+        for graph in self._graphs.values() if steps > 1 else ():
+            if native or _is_steady(graph):
+                stack.enter_context(graph.pinned())
         return stack
 
     def take(self, steps: int) -> Leaves | None:
@@ -71,15 +72,13 @@ class StepLoops:
         return kind(self._runner, root, found, turns) if turns else None
 
 
-def _is_steady(runner: Runner) -> bool:
+def _is_steady(graph: Graph) -> bool:
     """Whether no Python value that a graph reads can change within a batch.
 
     Simulators and resets run between graphs. Only a user's code could read what they change.
     """
-    roots = runner.policy, *(part for part in runner.env._around_source() if type(part) is not dict)
-    return runner.env._is_native() or all(
-        isinstance(root, nn.Module) and all(map(is_stock, root.modules())) for root in roots
-    )
+    roots = (part for part in graph._watch if type(part) is not dict)
+    return all(isinstance(root, nn.Module) and all(map(is_stock, root.modules())) for root in roots)
 
 
 class _Steps(ABC):
@@ -93,7 +92,8 @@ class _Steps(ABC):
         self, runner: Runner, root: Leaves, found: dict[Graph, Program], turns: int
     ) -> None:
         self.runner, self.graphs, self.loop = runner, list(found), Loop(turns)
-        self.kinds, self.states = _kinds(root), list[State]()
+        self.kinds, self.steady = _kinds(root), [False] * len(found)
+        self.states: list[Any] = [None] * len(found)
         self.root = {path: tape(value, turns + 1) for path, value in root.items()}
         self.wire(*found.values())
         self.time_last: dict[int, Tapes] = {}  # Views of the columns, by their length.
@@ -109,18 +109,16 @@ class _Steps(ABC):
     def is_ready(self, root: Leaves) -> bool:
         return _kinds(root) == self.kinds and self.rebind()
 
-    def rebind(self) -> bool:
+    def rebind(self, after_simulator: bool = False) -> bool:
         """Whether the programs still hold, after other code has run."""
-        states = []
-        for graph, call in zip(self.graphs, self.calls, strict=True):
-            state, programs = graph._compiled_for(call.inputs)
-            if call.program not in programs:
-                return False
-            states.append(state)
-        if states != self.states:
-            self.states, self.steady = states, _is_steady(self.runner)
-        for call, state in zip(self.calls, self.states, strict=True):
-            call.own(state)
+        for i, (graph, call) in enumerate(zip(self.graphs, self.calls, strict=True)):
+            if not (after_simulator and self.steady[i]):
+                state, programs = graph._compiled_for(call.inputs)
+                if call.program not in programs:
+                    return False
+                if state is not self.states[i]:
+                    self.states[i], self.steady[i] = state, _is_steady(graph)
+                call.own(state)
         return all(map(Call.bind, self.calls, self.states))
 
     def take(self, root: Leaves, most: int) -> Leaves:
@@ -193,11 +191,9 @@ class _SimulatedSteps(_Steps):
             if not acted:
                 self._act(step, ready, drawn)
             source._simulate({path: rows[step, ...] for path, rows in self.actions.items()})
-            if self.steady:
-                ready = ready and all(map(Call.bind, self.calls, self.states))
-            else:
+            if not all(self.steady):  # A user's code may ask the env where it is.
                 source._now.update(source._read(source.specs._observed))
-                ready = self.rebind()
+            ready = self.rebind(after_simulator=ready)
             # A reset comes between the two programs, and its noise between theirs.
             drawn = ready and step + 1 < steps and 1 not in self.arrays[DONE].tobytes()
             if ready:
@@ -216,7 +212,7 @@ class _SimulatedSteps(_Steps):
                 )
                 _write(self.root, step + 1, after)
                 ready = step + 1 < steps and self.rebind()
-        if self.steady:
+        if all(self.steady):
             source._now.update(source._read(source.specs._observed))
 
     def _act(self, step: int, ready: bool, drawn: bool) -> None:

@@ -22,6 +22,7 @@ from rlkit.graphs.cpu.executable import Executable, addresses_of
 from rlkit.graphs.cpu.ir import TYPES, Status
 from rlkit.graphs.cpu.values import plain, row_major
 from rlkit.graphs.layout import Layout
+from rlkit.graphs.noise import uniform_sources
 from rlkit.graphs.program import Program
 from rlkit.graphs.state import State
 
@@ -160,6 +161,7 @@ class Call(Part):
         self.outputs |= outputs
         noise = trace.examples[len(trace.arguments) :]
         noise = [_like(example, turns) for example in noise]
+        self._noise, self._sources = noise, uniform_sources(trace.draws)
         rows = zip(*(each.unbind() for each in noise), strict=True)
         self._draws = [
             partial(f, out=x) for row in rows for f, x in zip(trace.draws, row, strict=True)
@@ -250,6 +252,12 @@ class Call(Part):
 
     def draw(self, turn: int, count: int = 1) -> None:
         """Draw the noise of some turns, in the order in which eager code would."""
+        if not self._draws:
+            return
+        if count > 1 and self._sources:
+            for rows, source in zip(self._noise, self._sources, strict=True):
+                rows[turn : turn + count].uniform_(generator=source)
+            return
         each = len(self.program.trace.draws)
         for draw in self._draws[turn * each : (turn + count) * each]:
             draw()

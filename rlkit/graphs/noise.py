@@ -4,7 +4,7 @@ The draws happen before the graph runs, in their order and on their generators, 
 inputs. So compiled code holds no generator, and uses the very numbers that eager code would.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -85,6 +85,18 @@ def split(
         mask = noise(_copying(lambda: op(blank(), p, True)[1]))
         return first * mask * (1 / (1 - p) if p < 1 else 0.0), mask
     raise Untraceable(f"how many random numbers {name} draws depends on its input")
+
+
+def uniform_sources(draws: Sequence[Draw]) -> list[torch.Generator] | None:
+    """The generators, if each draw is `torch.rand` on one of its own.
+
+    On a CPU, many turns of such a draw give the numbers of one long draw.
+    """
+    uniform = [draw for draw in draws if isinstance(draw, partial) and draw.func is torch.rand]
+    sources: list[Any] = [
+        draw.keywords.get("generator") or torch.default_generator for draw in uniform
+    ]
+    return sources if len({source._cdata for source in sources}) == len(draws) else None
 
 
 def _copying(make: Callable[[], Tensor]) -> Draw:

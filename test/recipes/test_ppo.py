@@ -31,17 +31,6 @@ def test_any_kind_of_observation_trains_and_reloads(env, backend, tmp_path):
     assert score(saved, policy, 2, saved.eval_seed).mean() == summary["eval_return"]
 
 
-def test_compiled_and_eager_runs_learn_the_same_weights(tmp_path):
-    weights = []
-    for compile in (False, True):
-        out = str(tmp_path / str(compile))
-        config = ppo.defaults("Pendulum-v1", **TINY, compile=compile, out=out, eval_episodes=1)
-        assert ppo.train(config)["compiled"] == compile
-        weights.append([p.flatten().tolist() for p in load_policy(out)[0].parameters()])
-    for eager, compiled in zip(*weights, strict=True):
-        assert compiled == pytest.approx(eager, abs=1e-5)
-
-
 def test_small_evaluations_score_the_policy_and_leave_training_as_it_is(tmp_path):
     settings = {**TINY, "compile": False, "eval_episodes": 2, "backend": "native"}
     plain = ppo.train(ppo.defaults("Pendulum-v1", **settings, out=str(tmp_path / "a")))

@@ -186,12 +186,15 @@ class _Linker:
             returned = items_of(op(*args, **dict(zip(names, values, strict=True))))
             for i, slot, layout, dtype in results:
                 tensor = returned[i]
-                found = tensor.shape, tensor.dtype, tensor.device.type
-                if layout and found != (layout[0], dtype, "cpu"):
+                if layout and _kind(tensor) != (layout[0], dtype, "cpu"):
                     raise RuntimeError(f"{op} returned another shape or dtype than it declares.")
                 tensors[slot] = with_strides(tensor, layout[1]) if layout else tensor
 
         return stage
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device.type
 
 
 def _write(kernel: Kernel, target: machine.Target) -> Nest | Tiles:

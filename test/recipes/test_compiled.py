@@ -1,4 +1,4 @@
-"""Every recipe on a GPU: captured, resumed, and then loaded on the CPU."""
+"""Every recipe compiled: beside eager code on the CPU, and captured on a GPU."""
 
 from dataclasses import replace
 
@@ -52,20 +52,41 @@ def dataset(env, folder):
     return str(folder)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("algorithm", "env", "settings"), CASES, ids=[f"{a}-{e}-{s['backend']}" for a, e, s in CASES]
-)
-def test_it_trains_resumes_and_loads_on_the_cpu(algorithm, env, settings, tmp_path):
+def config_of(algorithm, env, settings, folder):
     if settings["backend"] == "envpool":
         pytest.importorskip("envpool")
-    unit = "updates" if "updates" in settings else "frames"
-    if unit == "updates":
-        settings = settings | {"dataset": dataset(env, tmp_path / "data"), "curve_points": 1}
-    recipe = find_recipe(algorithm)
-    config = recipe.defaults(
-        env, **settings, device="cuda", eval_episodes=1, progress=False, out=str(tmp_path / "run")
-    )
+    if "updates" in settings:
+        settings = settings | {"dataset": dataset(env, folder / "data"), "curve_points": 1}
+    quiet = {"eval_episodes": 1, "progress": False, "out": str(folder / "run")}
+    return find_recipe(algorithm).defaults(env, **settings, **quiet)
+
+
+def each_of(cases):
+    names = [f"{algorithm}-{env}-{settings['backend']}" for algorithm, env, settings in cases]
+    return pytest.mark.parametrize(("algorithm", "env", "settings"), cases, ids=names)
+
+
+@each_of([case for case in CASES if case[1] != "Pong-v5"])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_compiled_and_eager_runs_learn_the_same_weights(
+    algorithm, env, settings, tmp_path, monkeypatch
+):
+    def weights(compile, **changes):
+        run = replace(config, compile=compile, out=str(tmp_path / f"{compile}{changes}"), **changes)
+        assert find_recipe(algorithm).train(run)["compiled"] == compile
+        return torch.cat([each.flatten() for each in load_policy(run.out)[0].parameters()])
+
+    monkeypatch.setattr("rlkit.training.run.plot_curve", lambda *arguments: None)
+    config = config_of(algorithm, env, settings, tmp_path)
+    eager, compiled, slower = weights(False), weights(True), weights(False, lr=config.lr / 2)
+    assert torch.dist(compiled, eager) < 0.02 * torch.dist(slower, eager)
+
+
+@pytest.mark.cuda
+@each_of(CASES)
+def test_on_a_gpu_it_trains_resumes_and_loads_on_the_cpu(algorithm, env, settings, tmp_path):
+    recipe, unit = find_recipe(algorithm), "updates" if "updates" in settings else "frames"
+    config = config_of(algorithm, env, settings | {"device": "cuda"}, tmp_path)
     assert recipe.train(config)["compiled"]
     before = load_policy(config.out)[0]
 
