@@ -30,12 +30,13 @@ class AdamStep:
     a graph that watches this object follows it without being traced again.
     """
 
-    _graph_ignore = ("optimizer", "_numbers", "_state", "_new")
+    _graph_ignore = ("optimizer", "_numbers", "_state", "_new", "_frozen")
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._moments: list[Any] = []  # the values of `_state`, which are quicker to guard so
         self._new: list[Tensor] = []  # the parameters whose state the last `refresh` created
+        self._frozen: list[Tensor] = []  # those that have no state
         self._state: Any = None
         self._groups: list[tuple[list[Tensor], bool, bool, bool, bool]] = []
         self._table = torch.empty(0)  # [group, (lr, beta1, beta2, eps, weight decay)]
@@ -71,6 +72,7 @@ class AdamStep:
         )
         self._new = []
         same = same and state is self._state and len(state) == len(self._moments)
+        same = same and not any(parameter.requires_grad for parameter in self._frozen)
         if not (same and all(map(is_, state.values(), self._moments))):
             self._state, self._groups = state, kinds
             for parameters, amsgrad, *_ in kinds:
@@ -79,6 +81,7 @@ class AdamStep:
                         self._new += [] if parameter in state else [parameter]
                         self._prepare(parameter, amsgrad)
             self._moments = list(state.values())
+            self._frozen = [p for parameters, *_ in kinds for p in parameters if p not in state]
             device = next((p.device for kind in kinds for p in kind[0]), None)
             self._table = torch.zeros(len(groups), 5, dtype=torch.float64, device=device)
             self._numbers = [[None] * 5 for _ in groups]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rlkit.graphs.introspection import Attributes
+from rlkit.graphs.introspection import Attributes, cached_by
 
 hooks_of = attrgetter("_backward_hooks")
 
@@ -22,6 +22,7 @@ class Guards:
         self._same: tuple[list[Any], list[Any], list[Any]] = [], [], []
         self._attributes: tuple[list[Any], list[Any], list[Any]] = [], [], []
         self._arrays: list[tuple[np.ndarray, bytes]] = []
+        self._caches: list[tuple[object, list[int], object]] = []
         self._copies: list[tuple[Any, Any]] = []
         self._entries: list[tuple[Any, Any, Any]] = []
 
@@ -54,6 +55,12 @@ class Guards:
     def array(self, array: np.ndarray) -> None:
         self._arrays.append((array, array.tobytes()))
 
+    def cache(self, function: object) -> tuple[object, ...]:
+        """A cached function keeps holding the very objects, which are returned."""
+        held = cached_by(function)
+        self._caches.append((function, list(map(id, held)), held))
+        return held
+
     def unhooked(self, weight: Tensor) -> None:
         self._unhooked.append(weight)
 
@@ -73,6 +80,7 @@ class Guards:
                 and self._equal[0] == self._equal[1]
                 and list(map(len, self._sized[0])) == self._sized[1]
                 and all(array.tobytes() == content for array, content in self._arrays)
+                and all(list(map(id, cached_by(f))) == ids for f, ids, _ in self._caches)
             )
         except (AttributeError, LookupError, RuntimeError, ValueError):  # Or `==` met a new array.
             return False

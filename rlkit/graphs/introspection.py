@@ -2,6 +2,7 @@
 
 import datetime
 import dis
+import gc
 import re
 import sys
 from enum import Enum
@@ -19,6 +20,7 @@ from torch import Tensor
 _LIBRARIES = {"torch", "tensordict", "numpy", "numba"}  # Wherever they are installed.
 _SEALED = {*_LIBRARIES, *sys.stdlib_module_names}
 _MISSING = object()
+CACHED_FUNCTION = type(cache(id))
 _CONSTANTS = (
     *(Enum, Number, frozenset, slice, EllipsisType, UnionType, PurePath, re.Pattern),
     *(datetime.date, datetime.timedelta, np.dtype, np.ufunc, np.finfo, np.iinfo),
@@ -106,6 +108,13 @@ def imported_by(function: FunctionType) -> list[ModuleType]:
 def _imports(code: CodeType) -> list[str]:
     own = [op.argval for op in dis.get_instructions(code) if op.opname == "IMPORT_NAME"]
     return own + [name for c in code.co_consts if isinstance(c, CodeType) for name in _imports(c)]
+
+
+def cached_by(function: object) -> tuple[object, ...]:
+    """What a function under `functools.cache` or `lru_cache` holds, its results among them."""
+    held = gc.get_referents(function)
+    held = [each for part in held for each in (part.values() if type(part) is dict else [part])]
+    return tuple(each for each in held if type(each).__name__ not in ("type", "_lru_list_elem"))
 
 
 def class_settings(kind: type) -> list[str]:

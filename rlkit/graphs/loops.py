@@ -21,13 +21,14 @@ from rlkit.graphs.cpu import runtime
 from rlkit.graphs.cpu.executable import Executable, addresses_of
 from rlkit.graphs.cpu.ir import TYPES, Status
 from rlkit.graphs.cpu.values import plain, row_major
-from rlkit.graphs.layout import Layout
+from rlkit.graphs.layout import Layout, describe
 from rlkit.graphs.noise import uniform_sources
 from rlkit.graphs.program import Program
 from rlkit.graphs.state import State
 
 Tapes = dict[Path, NDArray[Any]]
 
+_CPU = torch.device("cpu")
 _MOST_TURNS, _MOST_BYTES = 128, 1 << 24
 _MOST_WORK = 1 << 31  # Multiplications in one native call: about as long as Ctrl-C may wait.
 
@@ -194,12 +195,12 @@ class Call(Part):
         self._picks = np.array([self._places.index(p) for p in step.slots.values()], np.intp)
         strides = {p: t.stride() for p, t in zip(trace.arguments, trace.examples, strict=False)}
         copied = {word.place for words in copies for word in words if isinstance(word, _Slot)}
-        self._expected = [
-            (pool[p].shape, pool[p].dtype, True, plain(pool[p].shape, strides[p]))
-            if p in strides and (p not in copied or _is_row_major(pool[p].shape, strides[p]))
-            else (pool[p].shape, pool[p].dtype, p not in strides, row_major(pool[p].shape))
-            for p in self._places
-        ]
+        self._expected: list[Any] = []
+        for p in self._places:
+            shape, dtype = program.pool[p]
+            steps = plain(shape, strides[p]) if p in strides else row_major(shape)
+            usable = p not in copied or steps == row_major(shape)  # A copy knows no strides.
+            self._expected.append(usable and (shape, dtype, _CPU, program.needs_grad[p], steps))
         self._weights = [i for i, p in enumerate(self._places) if p in program.trained]
         self._state: State | None = None
         self._exact: Any = lambda *_: False
@@ -246,7 +247,7 @@ class Call(Part):
         identities, written = list(map(id, tensors)), self.program.trace.written
         changed = (t for p, t in zip(self._places, tensors, strict=True) if p in written)
         return all(identities.count(id(t)) == 1 for t in changed) and self._expected == [
-            isinstance(t, Tensor) and (t.shape, t.dtype, t.is_cpu, plain(t.shape, t.stride()))
+            (*describe(t), plain(t.shape, t.stride())) if isinstance(t, Tensor) else None
             for t in tensors
         ]
 
@@ -269,10 +270,6 @@ class Call(Part):
 
 def _fits(rows: NDArray[Any], like: Any) -> bool:
     return bool(rows.shape[1:] == like.shape and rows.itemsize == like.dtype.itemsize)
-
-
-def _is_row_major(shape: Any, strides: Any) -> bool:
-    return plain(shape, strides) == row_major(shape)
 
 
 def _like(example: Tensor, turns: int) -> Tensor:

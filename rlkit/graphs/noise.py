@@ -73,7 +73,7 @@ def split(
         hits = uniform(first.shape, dtype) < p
         return first.copy_(hits) if name == "bernoulli_" else hits.to(first.dtype)
     if name == "multinomial":
-        count = given["num_samples"]
+        count, first = given["num_samples"], _if_valid(first)
         if count > 1 and given["replacement"]:
             totals = first.cumsum(-1)
             shares = (totals / totals[..., -1:]).double()
@@ -85,6 +85,13 @@ def split(
         mask = noise(_copying(lambda: op(blank(), p, True)[1]))
         return first * mask * (1 / (1 - p) if p < 1 else 0.0), mask
     raise Untraceable(f"how many random numbers {name} draws depends on its input")
+
+
+def _if_valid(weights: Tensor) -> Tensor:
+    """`weights`, read at an index that is out of range if eager `multinomial` would refuse them."""
+    total = weights.sum(-1)
+    valid = (weights >= 0).all() & (total > 0).all() & total.isfinite().all()
+    return weights[None].index_select(0, (~valid).long()[None])[0]
 
 
 def uniform_sources(draws: Sequence[Draw]) -> list[torch.Generator] | None:

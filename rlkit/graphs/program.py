@@ -10,7 +10,7 @@ from torch import Tensor
 from rlkit._tensordicts import Leaves
 from rlkit.graphs.backends import Code
 from rlkit.graphs.devices import Mirror
-from rlkit.graphs.layout import Layout, is_weight, with_strides
+from rlkit.graphs.layout import Layout, describe, is_weight, with_strides
 from rlkit.graphs.state import State
 from rlkit.graphs.tracer import Trace
 
@@ -31,6 +31,7 @@ class Program:
 
     Attributes:
         pool: The shape and dtype of each of the `slots`, the inputs at `keys`, and the constants.
+        needs_grad: Which of those are leaves that require a gradient.
         unread: The keys of the inputs whose values make no difference.
         trained: The places of the weights that it writes.
     """
@@ -42,6 +43,7 @@ class Program:
         self.loops: dict[object, Any] = {}  # What callers have built on it, and is freed with it.
         self.slots, self.keys = slots, tuple(leaves)
         self.pool = [Kind(tensor.shape, tensor.dtype) for tensor in pool]
+        self.needs_grad = [describe(tensor)[-1] for tensor in pool]
         self.trained = [place for place in trace.written if is_weight(pool[place])]
         examples = [
             with_strides(pool[place], fake.stride())

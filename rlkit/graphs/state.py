@@ -1,6 +1,7 @@
 """Find the tensors and the Python values that a traced function can reach."""
 
 import argparse
+import os
 import random
 import weakref
 from collections import OrderedDict, deque
@@ -26,6 +27,7 @@ from torch import Tensor, nn
 
 from rlkit.graphs.guards import Guards, hooks_of
 from rlkit.graphs.introspection import (
+    CACHED_FUNCTION,
     Attributes,
     Same,
     class_settings,
@@ -86,19 +88,21 @@ class State:
         self._spelled: dict[str, None] = {}  # the names in the user's code
         self._strings: dict[str, None] = {}
 
-        self._pending = deque(
-            (getattr(root, "__name__", type(root).__name__), root)
-            for root in (*roots, *_GLOBAL_HOOKS)
-        )
+        self._pending: deque[tuple[str, Any]] = deque()
+        for root in (*roots, *_GLOBAL_HOOKS):  # One by one, so the first gives things their names.
+            self._pending.append((getattr(root, "__name__", type(root).__name__), root))
+            self._walk()
+        self.signature = tuple(self._tokens)
+        self.tensors = self.read()
+        self._layout: Layout | None = None
+
+    def _walk(self) -> None:
         while self._pending:
             while self._pending:
                 name, value = self._pending.popleft()
                 self._tokens.append((name, self._visit(name, value)))
             for module in self._modules:
                 self._module(module)
-        self.signature = tuple(self._tokens)
-        self.tensors = self.read()
-        self._layout: Layout | None = None
 
     def read(self) -> list[Tensor]:
         """What the slots hold now."""
@@ -158,6 +162,9 @@ class State:
         if inner := _wrapped(value):
             self._pending.append((name, inner))
             return kind
+        if isinstance(value, CACHED_FUNCTION):
+            self._pending.append((name + "()", self.guards.cache(value)))
+            return kind
         if isinstance(value, TensorDict):
             self._some(name + ".", vars(value), ["_tensordict", "_batch_size"])
             return kind
@@ -177,7 +184,7 @@ class State:
         elif not (isinstance(value, Tensor) or is_constant(value)):
             if _has_attributes(value):
                 return self._object(name, value)
-            self.hidden = f"it uses {name}, a {kind.__name__} whose state is hidden"
+            self.hidden = f"it uses the {kind.__name__} {name}, whose state is hidden"
         return Same(value)
 
     def _collection(self, name: str, value: Any) -> Any:
@@ -231,6 +238,8 @@ class State:
         if not is_users(function.__globals__.get("__name__")):
             self._tokens.append((name, code))
             self._pending.append((name, function.__defaults__))
+            if function is os.getenv:
+                self._pending.append(("os.environ", os.environ))
             return
         parts = ["__code__", "__defaults__", "__kwdefaults__", "__dict__"]
         self._some(name + ".", Attributes(function), parts)
@@ -302,6 +311,7 @@ class State:
 
     def _weight(self, name: str, weight: Tensor) -> None:
         self._seen[id(weight)] = len(self._seen), weight
+        self.guards.length(vars(weight))
         if own := [key for key in vars(weight) if key[0] != "_"]:
             self._some(name + ".", vars(weight), own)
         if hooks_of(weight):
@@ -344,7 +354,7 @@ def _has_attributes(value: object) -> bool:
 
 _OPEN = (
     *(float, complex, np.generic, tuple, dict, list, deque, set, type, ModuleType, *_GENERATORS),
-    *(FunctionType, MethodType, partial, staticmethod, classmethod, property),
+    *(FunctionType, MethodType, partial, staticmethod, classmethod, property, CACHED_FUNCTION),
     *(Tensor, TensorDict, nn.Module, SimpleNamespace, argparse.Namespace),
 )
 

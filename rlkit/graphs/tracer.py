@@ -1,7 +1,8 @@
 """Trace a function that has state into a flat graph that has none."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -75,7 +76,7 @@ def trace(
         ]
         for box, key, tensor in zip(state.boxes, state.keys, seen, strict=False):
             box[key] = tensor
-        with recorder, NoPeeking(), no_validation(), tracing():
+        with recorder, NoPeeking(), no_validation(), _without_mkldnn(), tracing():
             returned = fn(dict(zip(leaves, seen[slots:], strict=True)))
         after = walk()
         if name := state.difference(after):
@@ -137,6 +138,17 @@ def trace(
         stores=[(slot, i if i >= 0 else size - i - 1) for slot, i in stores],
         outputs={key: i if i >= 0 else size - i - 1 for key, i in outputs.items()},
     )
+
+
+@contextmanager
+def _without_mkldnn() -> Iterator[None]:
+    """Its LSTM keeps what the backward pass needs only in grad mode, in which no trace runs."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
 
 
 def _merge_aliases(recorder: Recorder, written: Sequence[int]) -> list[tuple[int, int]]:

@@ -183,6 +183,11 @@ class Learner:
                 write(sample, _REWARD, read(sample, _REWARD) * reward_scale)
             outputs, left = self.step(sample), left - 1
             if isinstance(buffer.sampler, PrioritizedSampler):
+                if "td_error" not in outputs:
+                    raise KeyError(
+                        'A prioritized buffer needs the loss to return "td_error", with a '
+                        f"priority for each row, but it returns {show(*flatten(outputs))}."
+                    )
                 buffer.update_priority(drawn["index"], read(outputs, "td_error"))
         return outputs
 

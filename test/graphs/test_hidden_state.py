@@ -1,8 +1,10 @@
 """Values that are hard to see: each is followed, or named as the reason to run eagerly."""
 
 import collections
+import functools
 import itertools
 import math
+import os
 import queue
 import sys
 import time
@@ -94,6 +96,25 @@ def torch_distribution():
     return lambda: prior.mean, lambda: setattr(prior, "loc", torch.tensor(5.0))
 
 
+def cached_config():
+    config = functools.cache(lambda: types.SimpleNamespace(beta=1.0))
+    return lambda: config().beta, lambda: setattr(config(), "beta", 5.0)
+
+
+def cleared_cache():
+    config = functools.lru_cache(4)(lambda: types.SimpleNamespace(beta=1.0))
+    return lambda: config().beta, lambda: config.cache_clear() or setattr(config(), "beta", 5.0)
+
+
+def environment_variable():
+    return lambda: float(os.getenv("MY_BETA")), lambda: os.environ.update(MY_BETA="5")
+
+
+def attribute_added_to_a_weight():
+    net = nn.Linear(1, 1)
+    return lambda: getattr(net.weight, "beta", 1.0), lambda: setattr(net.weight, "beta", 5.0)
+
+
 def large_array():
     table = np.ones(1_000_000)
     return lambda: table[-1], lambda: table.fill(5)
@@ -122,13 +143,14 @@ def clock():
 FOLLOWED = [
     dotted_module, module_in_an_attribute, import_in_the_function, attribute_of_a_dict, user_dict,
     chain_map, attribute_of_a_function, override_added_later, image_statistics,
-    rate_of_an_optimiser, torch_distribution,
+    rate_of_an_optimiser, torch_distribution, cached_config, cleared_cache,
+    environment_variable, attribute_added_to_a_weight,
 ]  # fmt: skip
 NAMED = {
     large_array: "table, an array too large",
-    iterator: "schedule, a list_iterator whose state is hidden",
-    generator: "schedule, a generator",
-    standard_queue: "waiting, a SimpleQueue",
+    iterator: "list_iterator schedule, whose state is hidden",
+    generator: "generator schedule",
+    standard_queue: "SimpleQueue waiting",
     clock: "time.monotonic",
 }
 
@@ -136,6 +158,7 @@ NAMED = {
 @pytest.mark.parametrize("case", [*FOLLOWED, *NAMED])
 def test_a_value_that_changes_is_never_stale(case, monkeypatch):
     monkeypatch.setattr(settings, "beta", 1.0, raising=False)
+    monkeypatch.setenv("MY_BETA", "1")
     for module in (my_package, settings):
         monkeypatch.setitem(sys.modules, module.__name__, module)
     read, change = case()

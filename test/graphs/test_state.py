@@ -276,11 +276,15 @@ def test_torchs_sequence_layers_trace(layer):
     net = layer(4, 2).eval()
 
     def fn(leaves):
-        return {Y: net(leaves[X])[0]}
+        y = net(leaves[X])[0]
+        if not torch.is_grad_enabled():
+            return {Y: y}
+        return {Y: y, Z: torch.autograd.grad(y[..., 0].sum(), next(net.parameters()))[0]}
 
     leaves = {X: torch.randn(3, 2, 4)}
-    with torch.no_grad():
-        torch.testing.assert_close(strict(fn)(leaves), fn(leaves))
+    for grad in (False, True):
+        with torch.set_grad_enabled(grad):
+            torch.testing.assert_close(strict(fn)(leaves), fn(leaves))
 
 
 def test_tensordict_is_a_library_outside_site_packages_too(monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import os
 from functools import partial
 
@@ -151,6 +152,30 @@ def test_what_changes_between_two_loops_takes_effect():
         return [change() is NotImplemented or learner.steps(batches)["loss"] for change in changes]
 
     assert_close(run(own("strict")), run(own(False)))
+
+
+@pytest.mark.parametrize("update", [Learner.steps, lambda learner, td: learner.step(td[0])])
+def test_freezing_and_thawing_a_layer_take_effect(update):
+    def run(learner):
+        weights, layer = [], learner.loss.net[1]
+        for trained in (False, True, False, True):
+            layer.requires_grad_(trained)
+            for _ in range(2):
+                update(learner, data(3, 16))
+            weights.append(layer.weight.detach().clone())
+        return weights
+
+    got = run(own("strict"))
+    assert_close(got, run(own(False)))
+    assert [a.equal(b) for a, b in itertools.pairwise(got)] == [False, True, False]
+
+
+def test_a_prioritized_buffer_asks_for_td_errors():
+    loss, buffer = Own(), ReplayBuffer(LazyTensorStorage(9), PrioritizedSampler(), 4)
+    loss.register_forward_hook(lambda module, batch, outputs: outputs.exclude("td_error"))
+    buffer.extend(data(9))
+    with pytest.raises(KeyError, match='needs the loss to return "td_error"'):
+        Learner(loss, optim.Adam(loss.parameters())).replay(buffer, 2)
 
 
 def test_a_loop_overwrites_nothing_that_a_caller_holds():

@@ -27,7 +27,9 @@ def raise_for(status: int) -> None:
     """Raise the error that a status stands for, if any."""
     where = "in compiled code. Pass compile=False to see the line."
     if status == Status.BAD_INDEX:
-        raise IndexOutOfRange(f"An index is out of range {where}")
+        raise IndexOutOfRange(
+            f"An index is out of range, or probabilities to sample from are not valid, {where}"
+        )
     if status == Status.ZERO_DIVISION:
         raise RuntimeError(f"An integer is divided by zero {where}")
 

@@ -41,6 +41,14 @@ def test_an_index_out_of_range_raises_and_the_graph_works_on(name):
     torch.testing.assert_close(graph({X: x, INDEX: good})[Y], function(x, good))
 
 
+@pytest.mark.parametrize("bad", [[0.0, 0.0], [-1.0, 2.0], [torch.nan, 1.0], [torch.inf, 1.0]])
+def test_sampling_from_what_are_no_probabilities_raises(bad):
+    graph = Graph(lambda given: {Y: given[X].multinomial(1)}, compile="strict")
+    assert graph({X: torch.eye(2)})[Y].tolist() == [[0], [1]]
+    with pytest.raises(RuntimeError, match="probabilities"):
+        graph({X: torch.tensor([[1.0, 1.0], bad])})
+
+
 def test_an_integer_division_by_zero_raises():
     graph = Graph(lambda given: {Y: 7 // given[X], X: 7 % given[X]}, compile="strict")
     graph({X: torch.tensor([1, 2])})
