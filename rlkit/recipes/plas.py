@@ -36,7 +36,7 @@ class Config(OfflineValueConfig):
 _TUNED: dict[str, dict[str, Any]] = {
     # With wider latents, the actor follows the critics' errors into a spin.
     "Pendulum": {
-        "updates": 16_000, "warmup": 0.1, "kl_weight": 0.0125, "latent_limit": 0.6, "lmbda": 1.0,
+        "updates": 16_000, "warmup": 0.1, "kl_weight": 0.05, "latent_limit": 0.6, "lmbda": 1.0,
     },
 }  # fmt: skip
 

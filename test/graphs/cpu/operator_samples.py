@@ -57,6 +57,16 @@ sample("prod")(lambda r, shape, dtype: [r.tensor(shape[:1], dtype)])
 BINARY = "mul div copysign remainder fmod bitwise_and bitwise_or bitwise_xor lt le gt ge eq ne"
 sample(" ".join(f"{name}.Tensor" for name in BINARY.split()))(pair)
 sample(" ".join(f"{name}.Scalar" for name in BINARY.split()))(with_number)
+
+
+@sample("remainder.Tensor fmod.Tensor")
+def _(r, shape, dtype):
+    a, b = pair(r, shape, dtype)
+    if b.is_floating_point():  # torch's vector kernel gives NaN where the quotient overflows.
+        b._base.masked_fill_(b._base.abs() < 1e-30, 0)
+    return [a, b]
+
+
 sample(
     "maximum minimum clamp_min.Tensor clamp_max.Tensor logical_and logical_or logical_xor atan2 "
     "hypot logaddexp xlogy.Tensor pow.Tensor_Tensor floor_divide copy"
@@ -85,7 +95,9 @@ sample("clamp")(lambda r, *given: [*with_number(r, *given), r.choice([None, 3])]
 sample("clamp.Tensor")(lambda r, *given: [*pair(r, *given), r.choice([None, other(r, *given)])])
 sample("nan_to_num")(lambda r, *given: tensors(1, *r.choice([[], [1.0, 2.0, 3.0]]))(r, *given))
 sample("logit", FLOATS)(lambda r, *given: tensors(1, r.choice([None, 0.01]))(r, *given))
-sample("logit_backward", FLOATS)(lambda r, *given: tensors(2, r.choice([None, 0.01]))(r, *given))
+sample("logit_backward", FLOATS)(
+    lambda r, s, d: [r.tensor(s, d), finite(r, s, d), r.choice([None, 0.01])]
+)
 sample("where.self")(lambda r, shape, dtype: [r.tensor(shape, BOOL), *pair(r, shape, dtype)])
 sample("masked_fill.Scalar")(lambda r, s, d: [r.tensor(s, d), r.tensor(s[1:], BOOL), r.number(d)])
 sample("masked_fill.Tensor")(lambda r, s, d: [r.tensor(s, d), r.tensor(s, BOOL), r.tensor([], d)])
@@ -95,7 +107,7 @@ sample("threshold_backward", FLOATS)(tensors(2, 0))
 sample("leaky_relu", FLOATS)(tensors(1, 0.1))
 sample("leaky_relu_backward", FLOATS)(tensors(2, 0.1, False))
 sample("hardtanh", FLOATS)(tensors(1, -1, 2))
-sample("hardtanh_backward", FLOATS)(tensors(2, -1, 2))
+sample("hardtanh_backward", FLOATS)(lambda r, s, d: [r.tensor(s, d), finite(r, s, d), -1, 2])
 sample("softplus", FLOATS)(tensors(1, 2, 5))
 sample("softplus_backward", FLOATS)(tensors(2, 2, 5))
 sample("elu", FLOATS)(tensors(1, 1.5, 1.1, 0.7))

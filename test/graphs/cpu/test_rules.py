@@ -6,6 +6,7 @@ import pytest
 import torch
 from engine_checks import HOST, TARGETS, Draws, agrees, on_engine, traced
 from operator_samples import SAMPLES, UNDEFINED
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rlkit.graphs.cpu import executable, loading
 from rlkit.graphs.cpu.rules import RULES
@@ -13,7 +14,7 @@ from rlkit.graphs.cpu.target import Target
 
 # Whether these make NaN or an infinity of an infinity depends on the order of their terms.
 BLURRED = {"native_layer_norm_backward", "_softmax_backward_data", "lerp.Tensor", "lerp.Scalar"}
-BLURRED |= {"native_layer_norm"}
+BLURRED |= {"native_layer_norm", "logit_backward"}
 SUMS = ("mm", "mv", "dot", "sum", "norm", "backward_data", "add")
 
 
@@ -37,9 +38,14 @@ def valid_call(name, draws):
         try:
             if call[0]._schema.is_mutable and overlaps(args):
                 raise RuntimeError
-            draws.calling([call])(*(base.clone() for base in draws.bases))
+            function = draws.calling([call])
+            real = function(*(base.clone() for base in draws.bases))
+            with FakeTensorMode() as mode:  # What torch cannot trace never reaches the engine.
+                fake = function(*map(mode.from_tensor, draws.bases))
+            if any(a.numel() and a.shape != b.shape for a, b in zip(real, fake, strict=True)):
+                raise RuntimeError
             return call
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, ZeroDivisionError):
             draws.bases.clear()
         finally:
             draws.bases = others[:known] + draws.bases
