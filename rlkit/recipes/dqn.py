@@ -74,6 +74,8 @@ class Config(OffPolicyConfig):
 _TUNED: dict[str, dict[str, Any]] = {
     # Long targets show the slow drift off the track, which short ones barely punish.
     "CartPole": {"n_step": 20},
+    # Its velocities matter most, and in its own units they are the largest inputs.
+    "Acrobot": {"normalize_observations": False, "normalize_rewards": False},
     "Atari": {
         "steps": 4, "lr": 1e-4, "anneal_lr": False, "adam_eps": 1.5e-4,
         "updates_per_frame": 0.25, "batch_size": 32, "n_step": 3, "target_period": 2000,

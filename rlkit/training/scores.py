@@ -16,6 +16,7 @@ from rlkit.training.config import RunConfig
 _EVALUATION_ENVS = 20
 _PATIENCE = 10  # An episode may last this many times the longest that is known to end.
 _SHORTEST_CAP = 1000
+_TRIALS, _GRACE = 3, 5  # So many of the episodes that were cut get this many times as long.
 
 
 def play(
@@ -38,8 +39,8 @@ def play(
     cap = max(_SHORTEST_CAP, _PATIENCE * longest)
     while (result := attempt(episodes, cap)).get("cut", torch.tensor(False)).any():
         # Training may have been too short to see an end. Let some that were cut go on for longer.
-        count = int(result["cut"].nonzero()[:_EVALUATION_ENVS].max()) + 1
-        trial = attempt(count, _PATIENCE * cap)
+        count = int(result["cut"].nonzero()[:_TRIALS].max()) + 1
+        trial = attempt(count, _GRACE * cap)
         if not (~trial["cut"] & (trial["length"] > cap)).any():
             break
         cap *= _PATIENCE

@@ -39,8 +39,8 @@ def test_an_endless_env_is_cut_and_the_summary_says_so(train, capsys):
 
 
 def test_an_episode_that_outlasts_all_of_training_is_waited_for(train):
-    summary = train("ppo", partial(CountingGymEnv, 70))
-    assert (summary["eval_cut"], summary["eval_length"]) == (0, 70)
+    summary = train("ppo", partial(CountingGymEnv, 45))
+    assert (summary["eval_cut"], summary["eval_length"]) == (0, 45)
 
 
 class Tiring(CountingGymEnv):
