@@ -126,22 +126,20 @@ def test_threads_may_share_a_graph():
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_trains_its_own_copy_and_compiles_more():
+    def work():
+        graph = Graph(lambda given: {Y: given[X].cos().sum()}, compile="strict")
+        return learner.steps(batches)["loss"].item(), graph({X: batches["x"]})[Y].item()
+
     def child():
         torch.set_num_threads(1)  # torch's own threads do not survive a fork.
-        losses = [
-            learner.steps(batches)["loss"].item(),
-            learner.step(batches[0, :1])["loss"].item(),
-        ]
-        sender.send((losses, learner.compiled))
+        sender.send(work())
 
     (learner, batches), context = warm_learner(), multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     (process := context.Process(target=child)).start()
-    assert receiver.poll(60)
-    got = receiver.recv()
-    process.join()
-    losses = [learner.steps(batches)["loss"].item(), learner.step(batches[0, :1])["loss"].item()]
-    assert got == (losses, True)
+    process.join(60)
+    assert process.exitcode == 0
+    assert receiver.recv() == work()
 
 
 def test_a_pickled_learner_holds_no_address():
