@@ -54,6 +54,7 @@ def with_jax(name, **settings):
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as peer:
+        peer.stdout.readline()  # Its start must not share the core with another side's round.
 
         def train():
             print(file=peer.stdin, flush=True)

@@ -1,7 +1,7 @@
 """Rejax's PPO and SBX's SAC, which run in an environment of their own: `make .venv/.jax`.
 
-`python with_jax.py NAME SETTINGS` trains once for each line of its input, and answers with the
-frames, the updates and the seconds. Compiling is not in those.
+`python with_jax.py NAME SETTINGS` says that it is ready. Then it trains once for each line of its
+input, and answers with the frames, the updates and the seconds. Compiling is not in those.
 """
 
 import json
@@ -77,5 +77,6 @@ def sac(*, frames, init_random_frames, width, batch_size, lr):
 
 if __name__ == "__main__":
     train = {"ppo": ppo, "sac": sac}[sys.argv[1]](**json.loads(sys.argv[2]))
+    print("ready", flush=True)
     for _ in sys.stdin:
         print(json.dumps(train()), flush=True)

@@ -5,18 +5,18 @@ from matplotlib.figure import Figure
 from benchmarks.harness.turns import ROOT
 
 HEADLINES = {  # By the case and the peer in the table.
-    ("Training: PPO, 100k frames of CartPole", "Stable-Baselines3"): "PPO on CartPole",
-    ("Training: PPO, 100k frames of CartPole", "Hand-written"): "PPO on CartPole",
+    ("Training: PPO, 100k frames of Gymnasium's CartPole", "Stable-Baselines3"): "PPO on CartPole",
+    ("Process: PPO on Gymnasium's CartPole, cold", "Stable-Baselines3"): "The same, whole process",
+    ("Training: PPO, the same on the native CartPole", "Rejax"): "PPO on the native CartPole",
+    ("Process: PPO on the native CartPole, cold", "Rejax"): "The same, whole process",
     ("Training: PPO, a frame of HalfCheetah", "Stable-Baselines3"): "PPO on HalfCheetah",
-    ("Training: PPO, a frame of HalfCheetah", "Hand-written"): "PPO on HalfCheetah",
-    ("Training: SAC, a step of Pendulum, 2×256", "Stable-Baselines3"): "SAC on Pendulum, 2×256",
-    ("Training: SAC, a step of Pendulum, 2×256", "Hand-written"): "SAC on Pendulum, 2×256",
+    ("Training: SAC, a step of Pendulum, 2×64", "SBX"): "SAC on Pendulum, 2×64",
+    ("Training: SAC, a step of Pendulum, 2×256", "SBX"): "SAC on Pendulum, 2×256",
     ("Update: SAC", "TorchRL, compiled"): "A compiled SAC update, 2×64",
-    ("Env step: `SerialEnv`, 8 CartPoles", "TorchRL"): "A step of 8 Gymnasium envs",
     ("Collector frame: HalfCheetah, compiled, sync", "TorchRL"): "Collecting on HalfCheetah",
     ("Buffer: sample from 1M transitions", "TorchRL"): "Sampling from 1M transitions",
 }
-COLOURS = {"Stable-Baselines3": "C0", "Hand-written": "C1", "TorchRL": "C2"}
+COLOURS = {"Stable-Baselines3": "C0", "Rejax": "C1", "SBX": "C3", "TorchRL": "C2"}
 
 
 def ratios(page):
