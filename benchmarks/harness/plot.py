@@ -44,7 +44,7 @@ def main():
     axes.margins(x=0.1)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="center right", bbox_to_anchor=(1.03, 0.72))
     figure.savefig(ROOT / "docs" / "img" / "speed.png", dpi=110)
 
 
