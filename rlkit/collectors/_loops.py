@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from rlkit._keys import Path, show
+from rlkit._keys import Path
 from rlkit._tensordicts import Leaves
 from rlkit.envs.arrays import ArrayEnv
 from rlkit.envs.contract import take_action
 from rlkit.envs.layout import DONE, IS_INIT
-from rlkit.envs.runner import OUTCOME, ROOT, SENT, Runner, follow
+from rlkit.envs.runner import OUTCOME, ROOT, SENT, Runner, check_same_keys, follow
 from rlkit.graphs import Graph
 from rlkit.graphs.introspection import is_stock
 from rlkit.graphs.loops import Call, Loop, Part, Tapes, every_turn, most_turns, tape
@@ -238,7 +238,6 @@ def _read(tapes: Tapes, row: int) -> Leaves:
 
 
 def _write(tapes: dict[Path, Any], row: int, leaves: Leaves) -> None:
-    if odd := tapes.keys() ^ leaves.keys():
-        raise KeyError(f"The policy wrote {show(*odd)} on some steps only. Write it on every step.")
+    check_same_keys(tapes, leaves)
     for path, value in leaves.items():
         tapes[path][row] = value.numpy()

@@ -54,7 +54,9 @@ class Stack(NamedTuple):
         return rebuild({path: leaf[place] for path, leaf in self.leaves.items()}, self.frame)
 
     def unstacked(self) -> Iterator[TensorDict]:
-        return map(self.at, range(self.length))
+        # One split for each leaf costs less than indexing it for each batch.
+        for parts in zip(*(leaf.unbind() for leaf in self.leaves.values()), strict=True):
+            yield rebuild(dict(zip(self.leaves, parts, strict=True)), self.frame)
 
 
 def minibatch_stacks(

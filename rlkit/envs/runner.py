@@ -1,7 +1,7 @@
 """The one loop of policy, step and reset, behind `rollout`, `Collector` and `evaluate`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -227,13 +227,17 @@ def _takes_tensors(module: nn.Module) -> bool:
     return next((hint for name, hint in hints.items() if name != "return"), None) is Tensor
 
 
+def check_same_keys(one: Mapping[Path, Any], other: Mapping[Path, Any]) -> None:
+    """Refuse two steps with different entries."""
+    if one.keys() != other.keys():
+        odd = show(*(one.keys() ^ other.keys()))
+        raise KeyError(f"The policy wrote {odd} on some steps only. Write it on every step.")
+
+
 def _join(join: Callable[[list[Tensor], int], Tensor], parts: list[Leaves], dim: int) -> Leaves:
-    keys = parts[0].keys()
-    for part in parts:
-        if len(part) != len(keys) or part.keys() != keys:
-            odd = show(*(part.keys() ^ keys))
-            raise KeyError(f"The policy wrote {odd} on some steps only. Write it on every step.")
-    return {path: join([part[path] for part in parts], dim) for path in keys}
+    for part in parts[1:]:
+        check_same_keys(part, parts[0])
+    return {path: join([part[path] for part in parts], dim) for path in parts[0]}
 
 
 def _pop(leaves: Leaves, prefix: str) -> Leaves:
