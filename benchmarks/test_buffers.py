@@ -14,7 +14,7 @@ from tensordict import TensorDict
 import rlkit.data
 from benchmarks.harness.conditions import sized
 from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, minibatches
-from rlkit.training.checkpoint import save
+from rlkit.training.checkpoints.saving import save
 
 BATCH = 256
 TRANSITIONS, IMAGES = sized((1_000_000, 10_000), (1000, 300))

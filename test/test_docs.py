@@ -21,7 +21,7 @@ from rlkit.cli.entry import _COMMANDS
 from rlkit.data import save_dataset
 from rlkit.envs import GymEnv
 from rlkit.recipes import ALGORITHMS
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")]

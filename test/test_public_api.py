@@ -16,7 +16,7 @@ import pytest
 import rlkit
 from rlkit.cli.entry import _COMMANDS
 from rlkit.recipes import ALGORITHMS
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 
 PINNED = Path(__file__).with_name("public_api.txt")
 HOOKS = ("_reset", "_step")  # Users' envs override them.

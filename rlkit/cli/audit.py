@@ -6,9 +6,10 @@ from typing import Any
 import tyro
 
 from rlkit.data import audit
-from rlkit.data._streams import is_buffer_state
+from rlkit.data.datasets.streams import is_buffer_state
 from rlkit.envs import make_env
-from rlkit.training import checkpoint_folder, load
+from rlkit.training import load
+from rlkit.training.checkpoints import folder as checkpoint_folder
 
 
 def run(arguments: list[str]) -> None:

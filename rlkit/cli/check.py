@@ -5,7 +5,7 @@ import textwrap
 from rlkit.cli.flags import Keywords, parse
 from rlkit.envs.make import Backend
 from rlkit.training import RunConfig
-from rlkit.training.env_report import report
+from rlkit.training.runs.env_report import report
 
 
 def run(arguments: list[str]) -> None:

@@ -8,8 +8,8 @@ import tyro
 from rlkit.cli.flags import given
 from rlkit.envs.make import Backend
 from rlkit.recipes import load_policy
-from rlkit.training.run_folder import read_longest
-from rlkit.training.scores import cut_note, means, play
+from rlkit.training.runs.folder import read_longest
+from rlkit.training.runs.scores import cut_note, means, play
 
 
 def run(arguments: list[str]) -> None:
@@ -46,7 +46,7 @@ def _eval(
     episodes = config.eval_episodes if episodes is None else episodes
     torch.set_num_threads(config.threads)
     if video:
-        from rlkit.training.video import record
+        from rlkit.training.runs.video import record
 
         print(f"Recorded {record(config, policy, seed, folder)}")
     result = play(config, policy, episodes, seed, read_longest(folder))

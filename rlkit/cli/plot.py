@@ -6,8 +6,8 @@ from pathlib import Path
 import tyro
 
 from rlkit._numbers import whole
-from rlkit.training.curves import NoValuesError, bands, plot_bands, read_curve
 from rlkit.training.files import unused
+from rlkit.training.runs.curves import NoValuesError, bands, plot_bands, read_curve
 
 
 def run(arguments: list[str]) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rlkit.cli.flags import parse
 from rlkit.recipes import ALGORITHMS
-from rlkit.recipes.registry import find_recipe, read_config
+from rlkit.recipes.common.registry import find_recipe, read_config
 from rlkit.training import RunConfig
-from rlkit.training.scores import cut_note
+from rlkit.training.runs.scores import cut_note
 
 _USAGE = f"rlkit train ALGO ENV [flags], where ALGO is one of {', '.join(ALGORITHMS)}"
 

@@ -13,7 +13,7 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from rlkit._numbers import whole
-from rlkit.collectors._loops import StepLoops
+from rlkit.collectors.loops import StepLoops
 from rlkit.envs import EnvBase
 from rlkit.envs.base import check_is_env
 from rlkit.envs.checks import warn_about_declarations
@@ -216,7 +216,7 @@ class Collector:
         if state["running"] and self.env._started() and not is_spared(self):
             self.env._claim(runner.id)
 
-    def _cut_episodes(self) -> list[int] | None:
+    def lost_episodes(self) -> list[int] | None:
         """The ids of the episodes that will not go on, or None if they will. `load` asks."""
         cut = self.frames and not self._runner.in_control()
         return self._traj_ids.flatten().tolist() if cut else None

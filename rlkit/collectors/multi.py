@@ -18,12 +18,12 @@ from rlkit._keys import show
 from rlkit._numbers import whole
 from rlkit._tensordicts import build
 from rlkit._workers.pool import Pool
-from rlkit.collectors._broadcast import Broadcast
-from rlkit.collectors._queue import Part, Queue
-from rlkit.collectors._reach import Reach
-from rlkit.collectors._remote_env import RemoteEnv
-from rlkit.collectors._worker import NEWS, TRAJ_IDS, Settings, Worker
+from rlkit.collectors.broadcast import Broadcast
 from rlkit.collectors.collector import Collector
+from rlkit.collectors.queue import Part, Queue
+from rlkit.collectors.reach import Reach
+from rlkit.collectors.remote_env import RemoteEnv
+from rlkit.collectors.worker import NEWS, TRAJ_IDS, Settings, Worker
 from rlkit.envs.parallel import gym_registry
 from rlkit.envs.runner import Policy
 from rlkit.envs.seeds import spawn_seeds
@@ -240,7 +240,7 @@ class MultiCollector(Collector):
         shape = (*self.env.batch_size, self._steps)
         return f"{self.num_workers} workers and batches of shape {shape}"
 
-    def _cut_episodes(self) -> list[int] | None:
+    def lost_episodes(self) -> list[int] | None:
         return self._cut
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlkit._keys import show
 from rlkit._numbers import whole
 from rlkit._tensordicts import Frame, Leaves, frame_of, rebuild
-from rlkit.data._columns import all_leaves, time_last
+from rlkit.data.columns import all_leaves, time_last
 
 
 def minibatches(

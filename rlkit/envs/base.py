@@ -260,8 +260,8 @@ class EnvBase(Dynamics):
             # It may have a generator of its own, which would repeat the first episodes.
             self.set_seed(int(torch.randint(2**31, (), generator=self._action_rng)))
 
-    def _cut_episodes(self) -> list[int] | None:
-        """As `Collector._cut_episodes`. An env does not know the ids."""
+    def lost_episodes(self) -> list[int] | None:
+        """As `Collector.lost_episodes`. An env does not know the ids."""
         return [] if self._lost and not self._started() else None
 
     def extra_repr(self) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key, Path, show
 from rlkit._tensordicts import own_key, read
-from rlkit.modules._actions import (
+from rlkit.modules.actions import (
     Bounds,
     MaskKey,
     action_leaves,
@@ -18,7 +18,6 @@ from rlkit.modules._actions import (
     single_action,
     suffixed,
 )
-from rlkit.modules._heads import distribution_name, make_head
 from rlkit.modules.distributions import (
     Distribution,
     Joint,
@@ -27,6 +26,7 @@ from rlkit.modules.distributions import (
     squash,
     total,
 )
+from rlkit.modules.heads import distribution_name, make_head
 from rlkit.modules.operators import Keys, Operator, key_list
 from rlkit.specs import Composite, Spec
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from rlkit._keys import Key, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import read
-from rlkit.modules._labels import Labels, Query, Range
 from rlkit.modules.diffusion import GaussianDiffusion, Predict
 from rlkit.modules.inverse_dynamics import InverseModel
+from rlkit.modules.labels import Labels, Query, Range
 
 _PIECE = 2**20  # Elements that are read at once.
 

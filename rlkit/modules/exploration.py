@@ -13,7 +13,7 @@ from torch import Tensor
 from rlkit._keys import Key, Path, show
 from rlkit._numbers import whole
 from rlkit._tensordicts import align, read
-from rlkit.modules._actions import (
+from rlkit.modules.actions import (
     Bounds,
     MaskKey,
     is_continuous,
@@ -21,10 +21,10 @@ from rlkit.modules._actions import (
     single_choice,
     suffixed,
 )
-from rlkit.modules._schedulable import Schedulable
 from rlkit.modules.actors import is_sampling
 from rlkit.modules.distributions import MaskedCategorical
 from rlkit.modules.operators import key_list
+from rlkit.modules.schedulable import Schedulable
 from rlkit.specs import Composite, OneHot, Spec
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit._numbers import whole
-from rlkit.modules._actions import Bounds, is_continuous, single_action
+from rlkit.modules.actions import Bounds, is_continuous, single_action
 from rlkit.modules.mlp import MLP
 from rlkit.specs import Composite, Spec
 

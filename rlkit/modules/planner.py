@@ -11,12 +11,12 @@ from torch import Tensor
 from rlkit._keys import Key, Path, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import align, read
-from rlkit.modules._actions import suffixed
-from rlkit.modules._labels import Condition, Query
-from rlkit.modules._schedulable import Schedulable
+from rlkit.modules.actions import suffixed
 from rlkit.modules.diffuser import DecisionDiffuser
 from rlkit.modules.diffusion import WarmStart
+from rlkit.modules.labels import Condition, Query
 from rlkit.modules.operators import key_list
+from rlkit.modules.schedulable import Schedulable
 
 
 class DiffusionPlanner(Schedulable, TensorDictModuleBase):

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._keys import Key
-from rlkit.modules._actions import MaskKey, single_choice, suffixed
+from rlkit.modules.actions import MaskKey, single_choice, suffixed
 from rlkit.modules.distributions import pick, to_one_hot
 from rlkit.modules.operators import Keys, Operator, key_list
 from rlkit.specs import Composite, OneHot, Spec

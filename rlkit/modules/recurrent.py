@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from rlkit._keys import Key, Path, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import align, read
-from rlkit.modules._actions import suffixed
+from rlkit.modules.actions import suffixed
 from rlkit.modules.mlp import concatenate
 from rlkit.modules.operators import key_list
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from rlkit._keys import Key, show, to_path, to_paths
 from rlkit._numbers import whole
 from rlkit._tensordicts import align, read
-from rlkit.modules._samples import repeated
-from rlkit.modules._schedulable import Schedulable
 from rlkit.modules.actors import StochasticActor, is_sampling
 from rlkit.modules.distributions import squash
 from rlkit.modules.operators import Keys, Operator, key_list
+from rlkit.modules.samples import repeated
+from rlkit.modules.schedulable import Schedulable
 from rlkit.modules.vae import bounded_action
 from rlkit.specs import Composite, Spec
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from rlkit._keys import Key, Path, show, to_paths
 from rlkit._numbers import whole
 from rlkit._tensordicts import read
-from rlkit.modules._actions import Bounds, is_continuous, single_action, suffixed
+from rlkit.modules.actions import Bounds, is_continuous, single_action, suffixed
 from rlkit.modules.distributions import Normal, squash
 from rlkit.modules.operators import Keys, Operator
 from rlkit.specs import Bounded, Composite, Spec

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from rlkit._keys import Keyed, Path, show, to_path
 from rlkit._tensordicts import unchecked
 from rlkit.modules import ConvNet
-from rlkit.modules._schedulable import Schedulable
 from rlkit.modules.recurrent import Recurrent
+from rlkit.modules.schedulable import Schedulable
 
 _UPDATER_DUE = 100  # Updates after which targets that nothing moves are surely a mistake.
 

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key
 from rlkit.modules import QValueActor
-from rlkit.objectives._calls import (
+from rlkit.objectives.base import LossModule, checked, distance, distance_name, outputs
+from rlkit.objectives.calls import (
     Policy,
     action_keys,
     deterministic_action,
@@ -15,9 +16,8 @@ from rlkit.objectives._calls import (
     scratch,
     value_key,
 )
-from rlkit.objectives._critics import CriticList
-from rlkit.objectives._rows import ROW_KEYS, Rows
-from rlkit.objectives.base import LossModule, checked, distance, distance_name, outputs
+from rlkit.objectives.critics import CriticList
+from rlkit.objectives.rows import ROW_KEYS, Rows
 from rlkit.objectives.td3 import TD3Loss
 from rlkit.specs import Composite, Spec
 

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key
 from rlkit._numbers import whole
-from rlkit.modules._samples import repeated, widened
 from rlkit.modules.refinement import tanh_normal_head
+from rlkit.modules.samples import repeated, widened
 from rlkit.modules.vae import ConditionalVAE
-from rlkit.objectives._calls import Policy, action_keys, next_inputs, scratch, stochastic_stages
-from rlkit.objectives._critics import CriticList, Critics
-from rlkit.objectives._offline import VAELoss, dual_ascent
-from rlkit.objectives._rows import Rows
 from rlkit.objectives.base import checked, distance
+from rlkit.objectives.calls import Policy, action_keys, next_inputs, scratch, stochastic_stages
+from rlkit.objectives.critics import CriticList, Critics
 from rlkit.objectives.off_policy import OffPolicyLoss
+from rlkit.objectives.offline import VAELoss, dual_ascent
+from rlkit.objectives.rows import Rows
 
 _KERNELS = {"laplacian": "l1", "gaussian": "l2"}
 _LOG_ALPHA_RANGE = (-5.0, 10.0)

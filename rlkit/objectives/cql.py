@@ -11,11 +11,11 @@ from rlkit._tensordicts import align
 from rlkit.modules import StochasticActor
 from rlkit.modules.distributions import LOG_ZERO, pick
 from rlkit.modules.vae import bounded_action
-from rlkit.objectives._calls import Policy, next_inputs, scratch, stochastic_stages
-from rlkit.objectives._critics import CriticList
-from rlkit.objectives._offline import dual_ascent
-from rlkit.objectives._rows import Rows
+from rlkit.objectives.calls import Policy, next_inputs, scratch, stochastic_stages
+from rlkit.objectives.critics import CriticList
 from rlkit.objectives.dqn import DQNLoss
+from rlkit.objectives.offline import dual_ascent
+from rlkit.objectives.rows import Rows
 from rlkit.objectives.sac import SACLoss
 from rlkit.specs import Composite, Spec
 

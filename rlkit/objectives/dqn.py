@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from rlkit._keys import Key, show
 from rlkit._tensordicts import align
 from rlkit.modules import QValueActor
-from rlkit.modules._actions import MaskKey
+from rlkit.modules.actions import MaskKey
 from rlkit.modules.distributions import pick
 from rlkit.modules.q_value import checked_support, greedy
-from rlkit.objectives._calls import flat_stages, next_inputs, scratch, value_key
-from rlkit.objectives._critics import action_scores, q_value_head
-from rlkit.objectives._rows import Rows
 from rlkit.objectives.base import checked, distance
+from rlkit.objectives.calls import flat_stages, next_inputs, scratch, value_key
+from rlkit.objectives.critics import action_scores, q_value_head
 from rlkit.objectives.off_policy import OffPolicyLoss
+from rlkit.objectives.rows import Rows
 
 
 class QLearningLoss(OffPolicyLoss):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from rlkit import returns
 from rlkit._keys import Key, Keyed
 from rlkit._tensordicts import align, holds, read
-from rlkit.modules._schedulable import Schedulable
-from rlkit.objectives._calls import Policy, action_keys, evaluate, next_inputs, scratch, value_key
-from rlkit.objectives._rows import ROW_KEYS, STEP_KEYS, Rows
+from rlkit.modules.schedulable import Schedulable
 from rlkit.objectives.base import checked
+from rlkit.objectives.calls import Policy, action_keys, evaluate, next_inputs, scratch, value_key
+from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
 
 
 class ValueEstimator(Keyed, Schedulable):

@@ -7,11 +7,11 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._keys import Key
-from rlkit.objectives._calls import Policy, action_keys, evaluate, next_inputs, scratch, value_key
-from rlkit.objectives._critics import CriticList, Critics
-from rlkit.objectives._rows import Rows
 from rlkit.objectives.base import checked
+from rlkit.objectives.calls import Policy, action_keys, evaluate, next_inputs, scratch, value_key
+from rlkit.objectives.critics import CriticList, Critics
 from rlkit.objectives.off_policy import OffPolicyLoss
+from rlkit.objectives.rows import Rows
 
 
 class IQLLoss(OffPolicyLoss):

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from rlkit._keys import Key, aside, show
 from rlkit._numbers import whole
 from rlkit._tensordicts import flatten, holds, read
-from rlkit.objectives._calls import evaluate, scratch, value_key
-from rlkit.objectives._rows import Rows
 from rlkit.objectives.base import checked, distance
+from rlkit.objectives.calls import evaluate, scratch, value_key
 from rlkit.objectives.estimators import GAE
 from rlkit.objectives.multipliers import GradientMultiplier, Multiplier
 from rlkit.objectives.ppo import ClipPPOLoss
+from rlkit.objectives.rows import Rows
 
 
 class PPOLagrangianLoss(ClipPPOLoss):

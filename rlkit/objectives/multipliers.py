@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rlkit._numbers import whole
-from rlkit.modules._schedulable import Schedulable
+from rlkit.modules.schedulable import Schedulable
 
 
 class Multiplier(Schedulable):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key, show, to_key
 from rlkit._tensordicts import align, read
-from rlkit.objectives._rows import ROW_KEYS, STEP_KEYS, Rows
 from rlkit.objectives.base import LossModule, check_memories, distance, distance_name, outputs
+from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
 
 
 class OffPolicyLoss(LossModule):

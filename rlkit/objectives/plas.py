@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from rlkit._keys import show
 from rlkit.modules.vae import ConditionalVAE
-from rlkit.objectives._calls import evaluate, next_inputs, scratch
-from rlkit.objectives._critics import CriticList
-from rlkit.objectives._offline import VAELoss
 from rlkit.objectives.base import checked, outputs
+from rlkit.objectives.calls import evaluate, next_inputs, scratch
+from rlkit.objectives.critics import CriticList
+from rlkit.objectives.offline import VAELoss
 from rlkit.objectives.td3 import DeterministicLoss
 
 

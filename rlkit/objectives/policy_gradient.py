@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key, aside, show
 from rlkit._tensordicts import flatten, holds, read
-from rlkit.objectives._calls import Policy, action_keys, evaluate, scratch, value_key
-from rlkit.objectives._rows import ROW_KEYS, STEP_KEYS, Rows
 from rlkit.objectives.base import (
     LossModule,
     check_memories,
@@ -18,6 +16,8 @@ from rlkit.objectives.base import (
     distance_name,
     outputs,
 )
+from rlkit.objectives.calls import Policy, action_keys, evaluate, scratch, value_key
+from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
 
 
 class PolicyGradientLoss(LossModule):

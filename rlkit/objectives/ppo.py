@@ -4,9 +4,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit.objectives._calls import Policy, scratch
-from rlkit.objectives._rows import Rows
+from rlkit.objectives.calls import Policy, scratch
 from rlkit.objectives.policy_gradient import PolicyGradientLoss
+from rlkit.objectives.rows import Rows
 
 
 class ClipPPOLoss(PolicyGradientLoss):

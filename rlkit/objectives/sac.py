@@ -11,13 +11,13 @@ from rlkit._keys import Key, show
 from rlkit._numbers import whole
 from rlkit._tensordicts import read
 from rlkit.modules import StochasticActor
-from rlkit.modules._actions import Bounds, is_continuous, single_action
+from rlkit.modules.actions import Bounds, is_continuous, single_action
 from rlkit.modules.distributions import LOG_ZERO, pick
-from rlkit.objectives._calls import Policy, action_keys, next_inputs, scratch, stochastic_stages
-from rlkit.objectives._critics import CriticList, Critics
-from rlkit.objectives._rows import Rows
 from rlkit.objectives.base import checked
+from rlkit.objectives.calls import Policy, action_keys, next_inputs, scratch, stochastic_stages
+from rlkit.objectives.critics import CriticList, Critics
 from rlkit.objectives.off_policy import OffPolicyLoss
+from rlkit.objectives.rows import Rows
 from rlkit.specs import Categorical, OneHot, Spec
 
 

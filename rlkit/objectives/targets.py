@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit._tracing import is_tracing
-from rlkit.modules._schedulable import Schedulable
+from rlkit.modules.schedulable import Schedulable
 from rlkit.objectives.base import LossModule
 
 

@@ -9,18 +9,18 @@ from torch import Tensor, nn
 from rlkit._keys import Key
 from rlkit._numbers import whole
 from rlkit.modules import Actor, QValueActor
-from rlkit.modules._actions import Bounds, is_continuous, single_action
-from rlkit.objectives._calls import (
+from rlkit.modules.actions import Bounds, is_continuous, single_action
+from rlkit.objectives.base import checked
+from rlkit.objectives.calls import (
     deterministic_action,
     flat_stages,
     next_inputs,
     scratch,
     value_key,
 )
-from rlkit.objectives._critics import CriticList, Critics
-from rlkit.objectives._rows import Rows
-from rlkit.objectives.base import checked
+from rlkit.objectives.critics import CriticList, Critics
 from rlkit.objectives.off_policy import OffPolicyLoss
+from rlkit.objectives.rows import Rows
 from rlkit.specs import Composite, Spec
 
 

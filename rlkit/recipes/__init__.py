@@ -4,14 +4,14 @@ Each has a `Config`, `defaults(env)` for the settings tuned for a task, `train(c
 `make_collector(config)` or, if it learns from a dataset, `make_policy(config)`.
 """
 
-from rlkit.recipes.collecting import collect_dataset
-from rlkit.recipes.networks import make_network, policy_width
-from rlkit.recipes.observations import observed
-from rlkit.recipes.off_policy import OffPolicyConfig, learn_from_replay
-from rlkit.recipes.offline import OfflineConfig, OfflineValueConfig, learn_from_dataset
-from rlkit.recipes.on_policy import OnPolicyConfig
-from rlkit.recipes.online import OnlineConfig
-from rlkit.recipes.registry import ALGORITHMS, load_policy
+from rlkit.recipes.common.collecting import collect_dataset
+from rlkit.recipes.common.networks import make_network, policy_width
+from rlkit.recipes.common.observations import observed
+from rlkit.recipes.common.off_policy import OffPolicyConfig, learn_from_replay
+from rlkit.recipes.common.offline import OfflineConfig, OfflineValueConfig, learn_from_dataset
+from rlkit.recipes.common.on_policy import OnPolicyConfig
+from rlkit.recipes.common.online import OnlineConfig
+from rlkit.recipes.common.registry import ALGORITHMS, load_policy
 
 __all__ = [
     "ALGORITHMS",

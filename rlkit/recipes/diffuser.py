@@ -19,10 +19,10 @@ from rlkit.modules import (
     TemporalUNet,
 )
 from rlkit.objectives import DecisionDiffuserLoss, EMAUpdate
-from rlkit.recipes._transitions import Transitions
-from rlkit.recipes.diffuser_plots import plot_plans
-from rlkit.recipes.observations import observed
-from rlkit.recipes.offline import OfflineConfig
+from rlkit.recipes.common.diffuser_plots import plot_plans
+from rlkit.recipes.common.observations import observed
+from rlkit.recipes.common.offline import OfflineConfig
+from rlkit.recipes.common.transitions import Transitions
 from rlkit.specs import Bounded
 from rlkit.training import Learner, Run
 

@@ -18,7 +18,7 @@ from rlkit.envs.transforms.unit_actions import numeric
 from rlkit.modules import MLP, StochasticActor, ValueOperator
 from rlkit.objectives import GAE, ClipPPOLoss
 from rlkit.recipes import observed, policy_width
-from rlkit.recipes.observations import AsVector, action_transforms, running_norm
+from rlkit.recipes.common.observations import AsVector, action_transforms, running_norm
 from rlkit.training import Learner, Run, RunConfig
 
 

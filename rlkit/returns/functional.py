@@ -7,7 +7,7 @@ All tensors have one shape, `[*batch, time, ..., 1]`. `terminated` stops the boo
 import torch
 from torch import Tensor
 
-from rlkit.returns._scan import Number, continues, reverse_scan
+from rlkit.returns.scan import Number, continues, reverse_scan
 
 
 def gae(

@@ -11,3 +11,8 @@ __all__ = [
     "check_rollout",
     "check_transform",
 ]
+from rlkit.testing import buffers, objectives, simulators
+
+for _part in buffers, objectives, simulators:
+    __all__ += _part.__all__
+    globals().update({name: getattr(_part, name) for name in _part.__all__})

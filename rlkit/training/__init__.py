@@ -1,13 +1,13 @@
 """Updating, saving and recording a training run, in one process or several."""
 
-from rlkit.training.checkpoint import load, save
-from rlkit.training.config import RunConfig
-from rlkit.training.data_parallel import DataParallelLearner
-from rlkit.training.distributed import pool_advantages, world_size
-from rlkit.training.export import export_policy
-from rlkit.training.learner import Learner
-from rlkit.training.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
-from rlkit.training.run import Run
+from rlkit.training.checkpoints.saving import load, save
+from rlkit.training.distributed.data_parallel import DataParallelLearner
+from rlkit.training.distributed.ranks import pool_advantages, world_size
+from rlkit.training.export.files import export_policy
+from rlkit.training.learner.learner import Learner
+from rlkit.training.runs.config import RunConfig
+from rlkit.training.runs.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
+from rlkit.training.runs.run import Run
 
 __all__ = [
     "CSVLogger",

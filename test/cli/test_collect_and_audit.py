@@ -11,7 +11,8 @@ from tensordict.nn import InteractionType, set_interaction_type
 from rlkit.cli import main
 from rlkit.data import LazyTensorStorage, ReplayBuffer, audit, load_dataset, save_dataset
 from rlkit.envs import GymEnv, SerialEnv, make_env
-from rlkit.recipes import collect_dataset, collecting, iql, load_policy, mappo, ppo
+from rlkit.recipes import collect_dataset, iql, load_policy, mappo, ppo
+from rlkit.recipes.common import collecting
 from rlkit.training import save
 
 QUICK = {"compile": False, "progress": False, "eval_episodes": 1, "hidden_sizes": (8,)}

@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 from rlkit.cli import main
-from rlkit.training.curves import bands, read_curve
-from rlkit.training.metrics import read_metrics
+from rlkit.training.runs.curves import bands, read_curve
+from rlkit.training.runs.metrics import read_metrics
 
 
 @pytest.fixture

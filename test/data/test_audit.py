@@ -15,11 +15,11 @@ from rlkit.data import (
     ListStorage,
     ReplayBuffer,
     SliceSampler,
-    _rows,
     audit,
     from_episodes,
     save_dataset,
 )
+from rlkit.data.datasets import rows as _rows
 from rlkit.envs import (
     CatFrames,
     GymEnv,

@@ -19,8 +19,8 @@ from rlkit.data import (
     ReplayBuffer,
     SamplerWithoutReplacement,
     SliceSampler,
-    _memory,
 )
+from rlkit.data.buffers import memory as _memory
 
 
 def test_every_dtype_and_shape_comes_back(storage, same):

@@ -9,9 +9,9 @@ from rlkit.data import (
     ListStorage,
     ReplayBuffer,
     SliceSampler,
-    _memory,
     minibatches,
 )
+from rlkit.data.buffers import memory as _memory
 
 
 def test_strings_that_differ_by_row_are_kept_or_refused(tensor_storage):

@@ -11,7 +11,7 @@ from rlkit.data import (
     SamplerWithoutReplacement,
     SliceSampler,
 )
-from rlkit.training.checkpoint import load, save
+from rlkit.training.checkpoints.saving import load, save
 
 
 def test_the_cursor_survives(storage, sampler, steps, tmp_path):

@@ -13,7 +13,9 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 
-from rlkit.data import _memory, _rows, audit, from_episodes, load_dataset, save_dataset
+from rlkit.data import audit, from_episodes, load_dataset, save_dataset
+from rlkit.data.buffers import memory as _memory
+from rlkit.data.datasets import rows as _rows
 from rlkit.envs import GymEnv
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -20,8 +20,6 @@ from rlkit.data import (
     LazyTensorStorage,
     ReplayBuffer,
     SliceSampler,
-    _memory,
-    _rows,
     audit,
     from_episodes,
     load_dataset,
@@ -29,6 +27,8 @@ from rlkit.data import (
     random_batches,
     save_dataset,
 )
+from rlkit.data.buffers import memory as _memory
+from rlkit.data.datasets import rows as _rows
 from rlkit.specs import Composite, Unbounded
 from rlkit.testing import CountingEnv
 

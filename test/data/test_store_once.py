@@ -5,7 +5,8 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from rlkit.data import LazyTensorStorage, ReplayBuffer, _memory
+from rlkit.data import LazyTensorStorage, ReplayBuffer
+from rlkit.data.buffers import memory as _memory
 
 
 def stacked(envs, time, frame, dim, dtype=torch.uint8, episode=40):

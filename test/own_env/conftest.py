@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 
 TINY = {
     "frames": 64, "num_envs": 2, "steps": 16, "epochs": 1, "minibatch_size": 16,
@@ -17,7 +17,7 @@ TINY = {
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(Path(__file__).parent)
-    monkeypatch.setattr("rlkit.training.run.plot_curve", lambda *_: None)  # It takes longest.
+    monkeypatch.setattr("rlkit.training.runs.run.plot_curve", lambda *_: None)  # It takes longest.
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from rlkit.collectors import evaluate
 from rlkit.envs import GymEnv
 from rlkit.recipes import load_policy
 from rlkit.testing import CountingEnv, CountingGymEnv
-from rlkit.training import scores
-from rlkit.training.run_folder import read_longest
+from rlkit.training.runs import scores
+from rlkit.training.runs.folder import read_longest
 
 ENDLESS = 10**9
 

@@ -5,7 +5,7 @@ import importlib
 import pytest
 
 from rlkit.recipes import load_policy
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("seed", range(3))]
 

@@ -14,7 +14,7 @@ from tensordict import TensorDict
 from rlkit.data import load_dataset, save_dataset
 from rlkit.envs import GymEnv, NormalizeAction, TransformedEnv
 from rlkit.recipes import load_policy
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 from rlkit.training import load
 
 NAMES = ["discount", "mask", "index", "advantage", "features", "cost", "episode_reward", "action"]

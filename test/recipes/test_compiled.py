@@ -8,8 +8,8 @@ import torch
 from rlkit.data import save_dataset
 from rlkit.envs import CartPoleEnv, PendulumEnv, RingEnv
 from rlkit.recipes import load_policy
-from rlkit.recipes.registry import ALGORITHMS, find_recipe
-from rlkit.training.scores import score
+from rlkit.recipes.common.registry import ALGORITHMS, find_recipe
+from rlkit.training.runs.scores import score
 
 ONLINE = {"frames": 96, "num_envs": 2, "steps": 8, "hidden_sizes": (8,), "backend": "gymnasium"}
 EPOCHS = ONLINE | {"epochs": 2, "minibatch_size": 8}
@@ -76,7 +76,7 @@ def test_compiled_and_eager_runs_learn_the_same_weights(
         assert find_recipe(algorithm).train(run)["compiled"] == compile
         return torch.cat([each.flatten() for each in load_policy(run.out)[0].parameters()])
 
-    monkeypatch.setattr("rlkit.training.run.plot_curve", lambda *arguments: None)
+    monkeypatch.setattr("rlkit.training.runs.run.plot_curve", lambda *arguments: None)
     config = config_of(algorithm, env, settings, tmp_path)
     eager, compiled, slower = weights(False), weights(True), weights(False, lr=config.lr / 2)
     assert torch.dist(compiled, eager) < 0.02 * torch.dist(slower, eager)

@@ -14,7 +14,7 @@ from rlkit.collectors import evaluate
 from rlkit.data import from_episodes, save_dataset
 from rlkit.envs import PendulumEnv, RingEnv
 from rlkit.recipes import diffuser, load_policy
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 from rlkit.training import Learner
 
 TINY = {
@@ -121,11 +121,11 @@ def test_a_mapped_dataset_is_read_in_place_and_actions_are_clipped(tmp_path, mon
     save_dataset(from_episodes(episodes), tmp_path / "data")
     limit, step, actions = states.nbytes // 8, Learner.step, []
     for name, value in {
-        "rlkit.data._memory.free_memory": lambda: limit,
-        "rlkit.data._rows.CHUNK_BYTES": limit // 2,
-        "rlkit.training.checkpoint_format._CHUNK": 1 << 16,
+        "rlkit.data.buffers.memory.free_memory": lambda: limit,
+        "rlkit.data.datasets.rows.CHUNK_BYTES": limit // 2,
+        "rlkit.training.checkpoints.format._CHUNK": 1 << 16,
         "rlkit.modules.diffuser._PIECE": limit // 16,
-        "rlkit.recipes._transitions._PIECE": limit // 16,
+        "rlkit.recipes.common.transitions._PIECE": limit // 16,
         "rlkit.recipes.diffuser.plot_plans": lambda *_: None,
         "rlkit.training.Learner.step": lambda s, b: actions.append(b["action"]) or step(s, b),
     }.items():

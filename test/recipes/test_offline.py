@@ -15,7 +15,7 @@ from rlkit.cli import main
 from rlkit.data import from_episodes, load_dataset, save_dataset
 from rlkit.envs import GymEnv
 from rlkit.recipes import load_policy
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 from rlkit.training import Learner
 
 REAL, CHOICE, MIXED = "OfflineReal-v0", "OfflineChoice-v0", "OfflineMixed-v0"
@@ -62,7 +62,7 @@ def datasets(tmp_path_factory):
 
 @pytest.fixture
 def tiny(datasets, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlkit.training.run.plot_curve", lambda *arguments: None)
+    monkeypatch.setattr("rlkit.training.runs.run.plot_curve", lambda *arguments: None)
 
     def make(algorithm, env=REAL, data=None, **changes):
         settings = {
@@ -266,8 +266,8 @@ def test_a_dataset_is_only_read_in_pieces(tiny, monkeypatch):
     )
     config = tiny("bc", data=data, curve_points=0)
     mapped = load_dataset(config.dataset)
-    monkeypatch.setattr("rlkit.recipes.offline.load_dataset", lambda path: mapped)
-    monkeypatch.setattr("rlkit.recipes._transitions._PIECE", 300)
+    monkeypatch.setattr("rlkit.recipes.common.offline.load_dataset", lambda path: mapped)
+    monkeypatch.setattr("rlkit.recipes.common.transitions._PIECE", 300)
     monkeypatch.setattr("rlkit.training.Run.finish", lambda self, **extra: extra)
     policy = find_recipe("bc").make_policy(config)
     monkeypatch.setattr(find_recipe("bc"), "make_policy", lambda config: policy)

@@ -10,7 +10,7 @@ from statistics import median
 import pytest
 
 from rlkit.cli import main
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 
 pytestmark = pytest.mark.slow
 

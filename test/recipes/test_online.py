@@ -15,7 +15,7 @@ from rlkit.cli import main
 from rlkit.data import ReplayBuffer
 from rlkit.modules import ConvNet
 from rlkit.recipes import load_policy, make_network
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 from rlkit.specs import Bounded, Unbounded
 from rlkit.training import Learner, load
 
@@ -25,7 +25,7 @@ OFF_POLICY = ("ddpg", "dqn", "redq", "sac", "td3")
 
 @pytest.fixture(autouse=True)
 def _no_plots(monkeypatch):
-    monkeypatch.setattr("rlkit.training.run.plot_curve", lambda *arguments: None)
+    monkeypatch.setattr("rlkit.training.runs.run.plot_curve", lambda *arguments: None)
 
 
 @pytest.fixture
@@ -216,7 +216,7 @@ def test_recurrent_updates_replay_the_states_that_acted(tiny, updates, recurrent
 @pytest.mark.parametrize(("algorithm", "changes"), [("dqn", {"dueling": True}), ("ppo", {})])
 def test_atari_is_learned_from_bytes(tiny, updates, monkeypatch, algorithm, changes):
     result = TensorDict({"return": torch.zeros(1)})
-    monkeypatch.setattr("rlkit.training.run.play", lambda *arguments: result)
+    monkeypatch.setattr("rlkit.training.runs.run.play", lambda *arguments: result)
     config = tiny(algorithm, PONG, frames=32, **changes)
     train(config)
     frames = updates[-1]["batch"]["observation"]

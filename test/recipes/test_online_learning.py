@@ -4,7 +4,7 @@ from statistics import median
 
 import pytest
 
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rlkit.recipes import load_policy, ppo
-from rlkit.training.scores import score
+from rlkit.training.runs.scores import score
 
 TINY = {"frames": 32, "num_envs": 2, "steps": 8, "epochs": 2, "minibatch_size": 8}
 

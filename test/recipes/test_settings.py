@@ -4,7 +4,7 @@ from dataclasses import fields
 
 import pytest
 
-from rlkit.recipes.registry import ALGORITHMS, find_recipe
+from rlkit.recipes.common.registry import ALGORITHMS, find_recipe
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 from rlkit.training import Run
-from rlkit.training.checkpoint import load
+from rlkit.training.checkpoints.saving import load
 
 # An eager collector forgets "known" when it loads, and finds it out again with its next step.
 INCIDENTAL = ("train_seconds", "compile_seconds", "out", "saves", "known")
@@ -22,7 +22,7 @@ UNUSED = ("anchor",)
 @pytest.fixture
 def tiny(tmp_path, monkeypatch):
     """Settings for eight batches, in which an off-policy recipe's buffer wraps."""
-    monkeypatch.setattr("rlkit.training.run.plot_curve", lambda *arguments: None)
+    monkeypatch.setattr("rlkit.training.runs.run.plot_curve", lambda *arguments: None)
 
     def make(algorithm="ppo", env="CartPole-v1", out="run", **changes):
         recipe = find_recipe(algorithm)

@@ -21,7 +21,7 @@ from rlkit.collectors import Collector
 from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
 from rlkit.envs import make_env
 from rlkit.modules import MLP, Actor
-from rlkit.training.checkpoint import load, save
+from rlkit.training.checkpoints.saving import load, save
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1"
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resource limits")

@@ -21,10 +21,12 @@ from torch import nn
 from rlkit.modules import MLP, Actor, StochasticActor, ValueOperator
 from rlkit.objectives import ClipPPOLoss, SoftUpdate, TD3Loss
 from rlkit.recipes import load_policy, ppo
-from rlkit.recipes.registry import find_recipe
+from rlkit.recipes.common.registry import find_recipe
 from rlkit.specs import Bounded, Categorical
-from rlkit.training import DataParallelLearner, Learner, checkpoint_folder, pool_advantages, summing
-from rlkit.training.distributed import join
+from rlkit.training import DataParallelLearner, Learner, pool_advantages
+from rlkit.training.checkpoints import folder as checkpoint_folder
+from rlkit.training.distributed import summing
+from rlkit.training.distributed.ranks import join
 
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

@@ -42,7 +42,7 @@ from rlkit.modules import (
     StochasticActor,
 )
 from rlkit.recipes import load_policy
-from rlkit.training.export import export_policy
+from rlkit.training.export.files import export_policy
 
 # Knows a file only by its description, and replays the recorded steps in three batch sizes.
 CONSUMER = """

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import nn, optim
 
 from rlkit.graphs import capture
-from rlkit.training.learner import Learner
+from rlkit.training.learner.learner import Learner
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)

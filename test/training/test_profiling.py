@@ -5,7 +5,8 @@ import pytest
 from gymnasium.envs.classic_control import PendulumEnv
 
 from rlkit.recipes import sac
-from rlkit.training import Learner, profiling
+from rlkit.training import Learner
+from rlkit.training.runs import profiling
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="Windows has no timer signal")

@@ -15,7 +15,7 @@ from rlkit.modules import MLP, QValueActor
 from rlkit.recipes import load_policy
 from rlkit.specs import Categorical
 from rlkit.training import Learner, Run, RunConfig
-from rlkit.training.scores import score
+from rlkit.training.runs.scores import score
 
 
 @dataclass(kw_only=True)
@@ -68,7 +68,7 @@ def test_a_run_without_a_collector_counts_updates(tmp_path, monkeypatch):
     assert [row["updates"] for row in rows if row["eval_return"]] == ["5", "10"]
 
     recipe = SimpleNamespace(Config=Config, make_policy=make_policy)
-    monkeypatch.setattr("rlkit.recipes.registry.find_recipe", lambda name: recipe)
+    monkeypatch.setattr("rlkit.recipes.common.registry.find_recipe", lambda name: recipe)
     policy, saved = load_policy(tmp_path)
     assert score(saved, policy, 3, saved.eval_seed).mean() == summary["eval_return"]
 

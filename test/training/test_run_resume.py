@@ -18,8 +18,8 @@ import pytest
 
 from rlkit._workers.supervisor import Supervisor
 from rlkit.cli import main
-from rlkit.recipes.registry import find_recipe
-from rlkit.training import checkpoint
+from rlkit.recipes.common.registry import find_recipe
+from rlkit.training.checkpoints import saving as checkpoint
 
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 TERMINATE = partial(signal.raise_signal, signal.SIGTERM)
@@ -114,7 +114,7 @@ def test_the_comparison_notices_a_difference(tiny, assert_same_run):
 
 
 def test_rows_that_span_a_stop_keep_their_episodes(tiny, at_frame, assert_same_run, monkeypatch):
-    monkeypatch.setattr("rlkit.training.run._ROWS", 2)
+    monkeypatch.setattr("rlkit.training.runs.run._ROWS", 2)
     whole, parts = tiny(out="whole", frames=256), tiny(out="parts", frames=256)
     train(whole)
     at_frame(112, TERMINATE)
@@ -147,7 +147,7 @@ def test_a_crash_in_the_final_evaluation_loses_nothing(tiny, assert_same_run, mo
     whole, parts = (tiny("dqn", out=out, save_buffer=False) for out in ("whole", "parts"))
     train(whole)
     with monkeypatch.context() as patch:
-        patch.setattr("rlkit.training.run.play", lambda *arguments: crash())
+        patch.setattr("rlkit.training.runs.run.play", lambda *arguments: crash())
         with pytest.raises(ZeroDivisionError):
             train(parts)
     train(parts, resume=True)

@@ -36,7 +36,7 @@ from rlkit.envs import (
 )
 from rlkit.specs import Bounded, Composite
 from rlkit.training import load, save
-from rlkit.training.export import export_policy
+from rlkit.training.export.files import export_policy
 
 VIEW, GRID, LEVEL = ("agents", "view"), ("sensors", "grid"), ("sensors", "level")
 FLAGS = ["done", "terminated", "truncated"]

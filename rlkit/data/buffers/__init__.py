@@ -1,0 +1,1 @@
+"""Replay buffers, with their storages and samplers."""

@@ -1,0 +1,1 @@
+"""Datasets: reading, writing, drawing from and auditing them."""

@@ -1,0 +1,150 @@
+"""Laying the steps of several envs and batches out as episodes, back to back."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from rlkit._keys import own_path, show
+from rlkit._tensordicts import Groups, Leaves
+from rlkit.data.buffers.storages import Layout, layout_of
+from rlkit.data.datasets import rows as _rows
+from rlkit.data.datasets.rows import DONE, EPISODE, IS_INIT, TERMINATED, TRAJ_IDS, TRUNCATED
+from rlkit.data.datasets.streams import Stream, flag
+
+
+def _with_flags(leaves: Leaves) -> Leaves:
+    """Rows with all three flags, as booleans. Those that are given keep their values."""
+    done, terminated, truncated = (flag(leaves, path) for path in (DONE, TERMINATED, TRUNCATED))
+    if terminated is None and truncated is None and (done is None or done.any()):
+        raise KeyError(
+            f"A dataset needs {show(TERMINATED)} or {show(TRUNCATED)} to tell how its episodes "
+            f"end. The data holds {show(*leaves)}. For plain arrays, use from_episodes."
+        )
+    given = [each for each in (terminated, truncated, done) if each is not None]
+    done = given[0] | given[-1] if done is None else done
+    if terminated is None:
+        terminated = done if truncated is None else done & ~truncated
+    truncated = done & ~terminated if truncated is None else truncated
+    flags = {DONE: done, TERMINATED: terminated, TRUNCATED: truncated}
+    return leaves | {path: values[:, None] for path, values in flags.items()}
+
+
+def _starts(leaves: Leaves) -> torch.Tensor:
+    """For all rows but the first, whether anything but a flag says that an episode starts."""
+    given = flag(leaves, IS_INIT)
+    starts = torch.zeros(len(leaves[DONE]) - 1, dtype=torch.bool) if given is None else given[1:]
+    paths = (own_path(leaves, path) for path in (EPISODE, TRAJ_IDS, ("source",)))
+    for ids in (leaves[path] for path in paths if path in leaves):
+        ids = ids.reshape(len(ids), -1)
+        starts = starts | (ids[1:] != ids[:-1]).any(1)
+    return starts
+
+
+def _cut(leaves: Leaves, where: torch.Tensor) -> Leaves:
+    """Rows in which those `where` that have no flag are truncated, with their running members."""
+    cut = where & ~(leaves[DONE] | leaves[TERMINATED] | leaves[TRUNCATED])[:, 0]
+    leaves = dict(leaves)
+    for path in [path for path in leaves if path[0] == "next" and path[-1] == "truncated"]:
+        group, done = path[:-1], leaves.get((*path[:-1], "done"))
+        if done is not None and done.dtype == torch.bool:
+            running = ~done & cut.view(-1, *[1] * (done.ndim - 1))
+            leaves[path], leaves[*group, "done"] = leaves[path] | running, done | running
+            if len(group) > 1 and (*group, "active") in leaves:
+                leaves[*group, "active"] = leaves[*group, "active"] & ~running
+    return leaves
+
+
+def _part(leaves: Leaves, rows: slice, *, copy: bool = False) -> Leaves:
+    return {path: leaf[rows].clone() if copy else leaf[rows] for path, leaf in leaves.items()}
+
+
+@dataclass
+class _Env:
+    """The rows of an env that are not yet written. The last waits to see what follows it."""
+
+    waiting: list[Leaves] = field(default_factory=list)
+    last: Leaves | None = None
+    size: int = 0
+
+    def push(self, leaves: Leaves, *, alone: bool) -> list[Leaves]:
+        """Take rows, and release those that can be written. Unless `alone`: whole episodes."""
+        if self.last is not None:
+            leaves = {path: torch.cat([self.last[path], leaf]) for path, leaf in leaves.items()}
+        self.last = _part(leaves, slice(-1, None), copy=True)
+        rows = _cut(_part(leaves, slice(-1)), _starts(leaves))
+        ends = rows[DONE][:, 0].nonzero()
+        ready = []
+        if alone or len(ends):
+            stop = len(rows[DONE]) if alone else int(ends[-1]) + 1
+            ready, self.waiting, self.size = [*self.waiting, _part(rows, slice(stop))], [], 0
+            rows = _part(rows, slice(stop, None))
+        self.waiting.append(_part(rows, slice(None), copy=True))
+        self.size += sum(leaf.nbytes for leaf in rows.values())
+        return ready
+
+    def end(self) -> list[Leaves]:
+        """Release everything, with the running episode cut."""
+        ready = [] if self.last is None else [*self.waiting, _cut(self.last, torch.tensor([True]))]
+        self.waiting, self.last, self.size = [], None, 0
+        return ready
+
+
+class Episodes:
+    """Turns batches, in which each env continues, into chunks of a dataset."""
+
+    def __init__(self) -> None:
+        self._layout: Layout = {}
+        self._groups: Groups = {}
+        self._count, self._ended, self._warned = 0, True, False
+
+    def chunks(
+        self, batches: Iterable[list[Stream]], *, one_batch: bool
+    ) -> Iterator[tuple[Leaves, Groups]]:
+        """The chunks. Nothing of `one_batch` is held back, and its envs come one after another."""
+        envs: list[_Env] = []
+        budget = _rows.memory_budget()
+        for number, streams in enumerate(batches):
+            if streams and len(streams) != len(envs):
+                for env in envs:
+                    yield from self._number(env.end())
+                envs = [_Env() for _ in streams]
+            for env, stream in zip(envs, streams, strict=False):
+                if not stream.ordered:
+                    raise ValueError(
+                        "The buffer was written with different numbers of envs, so the order of "
+                        "its older rows is not known. Save the batches themselves."
+                    )
+                for span in stream.spans():
+                    leaves = _with_flags(stream.read(*span))
+                    if not self._layout:
+                        self._layout, self._groups = layout_of(leaves, 1), stream.groups
+                    _rows.check_alike(layout_of(leaves, 1), self._layout, f"Batch {number}")
+                    yield from self._number(env.push(leaves, alone=one_batch or len(envs) == 1))
+                if one_batch or env.size * len(envs) > budget:
+                    yield from self._number(env.end())
+        for env in envs:
+            yield from self._number(env.end())
+        if not self._layout:
+            raise ValueError("There are no transitions to save.")
+
+    def _number(self, parts: list[Leaves]) -> Iterator[tuple[Leaves, Groups]]:
+        """Add `is_init` and `episode` where they are missing."""
+        for leaves in parts:
+            if not len(done := leaves[DONE][:, 0]):
+                continue
+            starts = torch.cat([torch.tensor([self._ended]), done[:-1]])
+            given = flag(leaves, IS_INIT)
+            leaves[IS_INIT] = (starts if given is None else starts | given)[:, None]
+            ids = leaves.setdefault(own_path(leaves, EPISODE), starts.cumsum(0) + (self._count - 1))
+            self._count, self._ended = self._count + int(starts.sum()), bool(done[-1])
+            for path, rows in leaves.items():
+                if not self._warned and len(bad := _rows.not_finite(path, rows)):
+                    self._warned, episode = True, ids[bad[0]].tolist()
+                    warnings.warn(
+                        f"{show(path)} is not finite in episode {episode}. It is saved as it is, "
+                        "and load_dataset will refuse it unless check=False.",
+                        stacklevel=6,
+                    )
+            yield leaves, self._groups

@@ -1,0 +1,179 @@
+"""Version 1 of the dataset format: a manifest, and one file of raw rows for each key.
+
+The folder is filled under another name. Renaming it is the one step that commits, and the system
+refuses that step if the name is taken by anything but an empty folder.
+"""
+
+import json
+import math
+import mmap
+import os
+import pathlib
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, Any
+
+import torch
+from tensordict import TensorDict
+
+from rlkit._disk import sync_file, sync_folder
+from rlkit._keys import Path, aside, show, to_path
+from rlkit._tensordicts import Groups, Leaves, build
+from rlkit.data.datasets import rows as _rows
+
+MANIFEST = "dataset.json"
+FORMAT = "rlkit-dataset"
+VERSION = 1
+_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+
+
+def refuse_used(folder: pathlib.Path) -> None:
+    """Raise unless a dataset can be written to `folder`."""
+    if folder.suffix.lower() in (".npz", ".h5", ".hdf5"):
+        raise ValueError(
+            f"A dataset is written as a folder, not as a {folder.suffix} file. Leave the suffix "
+            f"out: {folder.with_suffix('')}"
+        )
+    if os.path.lexists(folder) and (not folder.is_dir() or os.listdir(folder)):
+        raise FileExistsError(
+            f"{folder} exists and is not an empty folder, and a dataset never overwrites "
+            "anything. Choose another path."
+        )
+
+
+@contextmanager
+def new_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """A folder to fill, which becomes `folder` if all goes well and is removed if not."""
+    refuse_used(folder)
+    target = folder.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    pending = target.with_name(f"{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    pending.mkdir()
+    try:
+        yield pending
+        for file in pending.rglob("*"):
+            if file.is_file():
+                sync_file(file)
+    except BaseException as error:
+        shutil.rmtree(pending, ignore_errors=True)
+        if isinstance(error, OSError):
+            error.add_note(f"Nothing was saved to {folder}.")
+        raise
+    sync_folder(pending)
+    with suppress(OSError):  # Not every system can rename onto an empty folder.
+        target.rmdir()
+    try:
+        pending.rename(target)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"The dataset is complete in {pending}, but could not be renamed to {folder}: "
+            f"{error.strerror}. Rename it yourself.",
+        ) from error
+    sync_folder(target.parent)
+
+
+def write(
+    folder: pathlib.Path, chunks: Iterable[tuple[Leaves, Groups]], metadata: Mapping[str, Any]
+) -> None:
+    """Write chunks of rows, which are alike, into an empty folder."""
+    columns: dict[Path, dict[str, Any]] = {}
+    files: dict[Path, IO[bytes]] = {}
+    manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION, "rows": 0}
+    with ExitStack() as stack:
+        for chunk, groups in chunks:
+            for path, rows in chunk.items():
+                if path not in files:
+                    name = f"{len(files)}.bin"
+                    files[path] = stack.enter_context((folder / name).open("xb"))
+                    dtype, shape = str(rows.dtype).removeprefix("torch."), rows.shape[1:]
+                    columns[path] = {"key": path, "file": name, "dtype": dtype, "shape": shape}
+                content = _rows.raw(rows)
+                files[path].write(content)
+                columns[path]["crc32"] = zlib.crc32(content, columns[path].get("crc32", 0))
+            manifest["rows"] += len(chunk[_rows.DONE])
+            manifest["groups"] = [{"key": path, "shape": shape} for path, shape in groups.items()]
+    manifest |= {"columns": list(columns.values()), "metadata": dict(metadata)}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+
+
+def _damaged(folder: pathlib.Path, why: object) -> ValueError:
+    return ValueError(f"The dataset {folder} is damaged: {why}. Use another copy of it.")
+
+
+def _manifest(folder: pathlib.Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except ValueError as error:
+        raise _damaged(folder, f"{MANIFEST} is not valid JSON: {error}") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ValueError(f"{folder / MANIFEST} is not the manifest of an rlkit dataset.")
+    if manifest.get("version") != VERSION:
+        raise ValueError(
+            f"The dataset {folder} has format version {manifest.get('version')!r}, and this rlkit "
+            f"knows only version {VERSION}. Upgrade rlkit."
+        )
+    return manifest
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is not a size")
+    return value
+
+
+def _key(entry: Mapping[str, Any]) -> Path:
+    if not isinstance(entry["key"], list) or not entry["key"]:
+        raise ValueError(f"{entry['key']!r} is not a list of names")
+    return to_path(tuple(entry["key"]))
+
+
+def read(folder: pathlib.Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:
+    """The dataset, and the mappings that its tensors are views of."""
+    manifest = _manifest(folder)
+    try:
+        rows = _count(manifest["rows"])
+        groups = {_key(each): tuple(map(_count, each["shape"])) for each in manifest["groups"]}
+        columns = {
+            _key(each): (
+                folder / pathlib.Path(each["file"]).name,
+                (rows, *map(_count, each["shape"])),
+                _DTYPES[each["dtype"]],
+                each["crc32"],
+            )
+            for each in manifest["columns"]
+        }
+    except (LookupError, TypeError, ValueError) as error:
+        raise _damaged(folder, f"{MANIFEST} has a missing or wrong entry: {error}") from None
+    leaves, memories = {}, []
+    for path, (file, shape, dtype, crc32) in columns.items():
+        what, size = f"{file.name}, which holds {show(path)},", math.prod(shape) * dtype.itemsize
+        if not file.is_file():
+            raise _damaged(folder, f"{what} is missing")
+        if file.stat().st_size != size:
+            raise _damaged(folder, f"{what} has {file.stat().st_size:,} bytes, not {size:,}")
+        if any(path[: len(g)] == g and shape[1 : 1 + len(s)] != s for g, s in groups.items()):
+            raise _damaged(folder, f"{what} does not have the shape of its group")
+        with file.open("rb") as stream:
+            memories.append(_rows.map_file(stream))
+        if verify and zlib.crc32(memories[-1]) != crc32:
+            raise _damaged(folder, f"{what} does not match its checksum")
+        leaves[path] = _rows.view(memories[-1], shape, dtype)
+    for path in (_rows.IS_INIT, _rows.EPISODE, _rows.DONE, _rows.TERMINATED, _rows.TRUNCATED):
+        if path not in leaves and aside(path) not in leaves:
+            raise _damaged(folder, f"{MANIFEST} does not list {show(path)}")
+    return build(leaves, torch.Size([rows]), groups), memories
+
+
+def expect_random_reads(memories: list[Any]) -> None:
+    """Turn read-ahead off if the files cannot stay cached: it reads many pages for each row."""
+    if hasattr(mmap, "MADV_RANDOM") and sum(map(len, memories)) > 2 * _rows.memory_budget():
+        for memory in filter(len, memories):
+            memory.madvise(mmap.MADV_RANDOM)

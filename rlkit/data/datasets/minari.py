@@ -1,0 +1,219 @@
+"""Reading and writing Minari datasets, through Minari. Nothing is ever downloaded."""
+
+import pathlib
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit._extras import installed, missing, require
+from rlkit._keys import show
+from rlkit._tensordicts import Groups, Leaves
+from rlkit.data.buffers.checks import as_array
+from rlkit.data.datasets import rows as _rows
+from rlkit.data.datasets.reading import Reader
+from rlkit.data.datasets.sources import Chunks, episode_table, named, unreadable
+from rlkit.specs import from_gymnasium
+from rlkit.specs.spaces import numpy_dtype
+
+_ID = re.compile(r"([-\w]{2,}(/[-\w]+)*/)?[-\w]+-v\d+")
+_METADATA = "metadata.json"
+
+
+def _minari(module: str = "minari") -> Any:
+    require("PIL", "Minari", "offline")  # It needs Pillow and does not say so.
+    return require(module, "A Minari dataset", "offline")
+
+
+def find(path: pathlib.Path) -> pathlib.Path | None:
+    """The `data` folder of the dataset that a path or an id stands for, if it is Minari's."""
+    if not path.exists() and _ID.fullmatch(name := path.as_posix()):
+        if not installed("minari"):
+            why = missing("A Minari id", "minari", "offline")
+            raise FileNotFoundError(f"There is no file or folder {name}. {why}")
+        path = _minari("minari.storage.datasets_root_dir").get_dataset_path(name)
+        if not path.exists():
+            raise FileNotFoundError(
+                f"There is no file or folder {name}, and no Minari dataset with that id in {path}. "
+                f"rlkit downloads nothing: if it is a public one, run `minari download {name}`."
+            )
+    near = [path.parent] if path.name in ("main_data.hdf5", _METADATA) else [path / "data", path]
+    return next((folder for folder in near if (folder / _METADATA).is_file()), None)
+
+
+def open_dataset(folder: pathlib.Path) -> Any:
+    """The `MinariDataset` in a `data` folder."""
+    minari = _minari()
+    try:
+        metadata = _minari("minari.dataset.minari_storage").MinariStorage.read_raw_metadata(folder)
+        for space in ("observation_space", "action_space"):
+            if space not in metadata:  # Minari would import and run the env that the file names.
+                raise KeyError(space)
+        return minari.MinariDataset(folder)
+    except (ValueError, LookupError, TypeError, AssertionError) as error:
+        raise ValueError(
+            f"Minari cannot read {folder / _METADATA}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def action_spec(dataset: Any) -> Any:
+    """The spec of a dataset's actions."""
+    return from_gymnasium(dataset.action_space, float_dtype=torch.float32)
+
+
+def _typed(value: Any, space: Any, name: str, where: str, cache: dict[str, Any]) -> Any:
+    """A value of a space with time in front, as `GymEnv` would deliver it."""
+    if (parts := getattr(space, "spaces", None)) is not None:
+        pairs = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
+        return {str(k): _typed(value[k], part, f"{name}/{k}", where, cache) for k, part in pairs}
+    if name not in cache:
+        try:
+            cache[name] = numpy_dtype(from_gymnasium(space, float_dtype=torch.float32).dtype)
+        except TypeError:
+            cache[name] = None
+            warnings.warn(
+                f"{name!r} is left out: a {type(space).__name__} space has no tensor.", stacklevel=2
+            )
+    if cache[name] is None:
+        return None
+    rows, start = np.asarray(value), getattr(space, "start", 0)
+    if rows[:1].size != np.prod(space.shape):
+        raise ValueError(
+            f"{where} has {name!r} of shape {rows.shape}, but its space has shape {space.shape}."
+        )
+    rows = rows.reshape(len(rows), *space.shape)
+    with np.errstate(over="ignore"):
+        return (rows - start if np.any(start) else rows).astype(cache[name], copy=False)
+
+
+def _read(dataset: Any) -> Iterator[Any]:
+    """Its episodes. Arrow's files are opened one at a time, so an error comes with its episode."""
+    if dataset.storage.FORMAT == "hdf5":
+        return iter(dataset.iterate_episodes())
+    return (dataset[number] for number in range(dataset.total_episodes))
+
+
+def chunks(folder: pathlib.Path, reader: Reader) -> Chunks:
+    """The transitions of a dataset, which is read an episode at a time."""
+    dataset, cache = open_dataset(folder), {}  # type: ignore[var-annotated]
+    episodes, steps = _read(dataset), 0
+    for number in range(dataset.total_episodes):
+        where = f"Episode {number} of {folder}"
+        try:
+            episode = next(episodes)
+        except (OSError, LookupError, ValueError, AssertionError, RuntimeError) as error:
+            if type(error) is ValueError:  # Arrow reports damage with a subclass.
+                raise ValueError(
+                    f"{where} cannot be decoded by Minari: {error}. Minari 0.5.4 fails so on an "
+                    "array of one number a step in the infos of its Arrow and Parquet formats."
+                ) from error
+            raise unreadable(where, error) from error
+        space = dataset.observation_space
+        observations = _typed(episode.observations, space, "observations", where, cache)
+        if isinstance(getattr(space, "spaces", None), tuple):
+            observations = {"observation": observations}
+        entries = {
+            "observations": observations,
+            "actions": _typed(episode.actions, dataset.action_space, "actions", where, cache),
+            "rewards": episode.rewards,
+            "terminations": episode.terminations,
+            "truncations": episode.truncations,
+        }
+        infos = named(episode.infos or {}, "infos/")
+        costly = np.size(infos.get("infos/cost", ())) - len(episode) in (0, 1)
+        costly &= "infos/cost" in infos.keys() - reader.keys.values()
+        for role, name in {**({"cost": "infos/cost"} if costly else {}), **reader.keys}.items():
+            if name in infos:  # The first row is that of the reset.
+                rows, late = infos[name], role in ("reward", "cost", "terminated", "truncated")
+                if np.shape(rows)[:1] == (len(episode) + 1,):
+                    rows = rows[1:] if late else rows[:-1]
+                entries[name if role in reader.keys else role] = rows
+        table = episode_table(entries, reader, where, typed=True)
+        if not number:
+            sizes = table.sizes().items()
+            reader.scratch.check(
+                {k: size * dataset.total_steps // table.steps for k, size in sizes}
+            )
+        steps += table.steps
+        yield from table.chunks()
+    if steps != dataset.total_steps:
+        raise unreadable(folder, f"it has {steps:,} steps, but lists {dataset.total_steps:,}")
+
+
+def _episodes(parts: Iterable[tuple[Leaves, Groups]]) -> Iterator[Leaves]:
+    pending: list[Leaves] = []
+    for chunk, _ in parts:
+        start = 0
+        for stop in (chunk[_rows.DONE][:, 0].nonzero()[:, 0] + 1).tolist():
+            pending.append({path: rows[start:stop] for path, rows in chunk.items()})
+            yield {path: torch.cat([piece[path] for piece in pending]) for path in chunk}
+            pending, start = [], stop
+        pending.append({path: rows[start:] for path, rows in chunk.items()})
+
+
+def _nest(arrays: Mapping[tuple[str, ...], Any]) -> Any:
+    if () in arrays:
+        return arrays[()]
+    names = dict.fromkeys(path[0] for path in arrays)
+    return {n: _nest({p[1:]: a for p, a in arrays.items() if p[0] == n}) for n in names}
+
+
+def _space(value: Any) -> Any:
+    """The widest space for these rows: transitions do not record their bounds."""
+    from gymnasium import spaces
+
+    if isinstance(value, dict):
+        return spaces.Dict({name: _space(inner) for name, inner in value.items()})
+    low, high = (-np.inf, np.inf) if value.dtype.kind == "f" else (0, 1)
+    if value.dtype.kind in "iu":
+        low, high = np.iinfo(value.dtype).min, np.iinfo(value.dtype).max
+    return spaces.Box(low, high, value.shape[1:], value.dtype)
+
+
+def write(folder: pathlib.Path, parts: Iterable[tuple[Leaves, Groups]], name: str) -> None:
+    """Write chunks of rows into an empty folder, as the dataset whose id is `name`."""
+    minari, storage = _minari(), None
+    buffer = _minari("minari.data_collector").EpisodeBuffer
+    if not _ID.fullmatch(name):
+        raise ValueError(f"Minari names a dataset like cheetah-v0, but the folder is {name!r}.")
+    outcomes = [("next", "reward"), _rows.TERMINATED, _rows.TRUNCATED]
+    for number, episode in enumerate(_episodes(parts)):
+        rows = {path: as_array(values) for path, values in episode.items()}
+        seen = [
+            path for path in rows if ("next", *path) in rows and ("next", *path) not in outcomes
+        ]
+        seen = [path for path in seen if path != ("done",)]
+        actions = {path[1:]: values for path, values in rows.items() if path[0] == "action"}
+        if not (seen and actions and outcomes[0] in rows):
+            raise ValueError(
+                'Minari needs observations, "action" and ("next", "reward"), but the data holds '
+                f"{show(*rows)}. Save it in rlkit's format."
+            )
+        for path in seen:
+            if not np.array_equal(rows[path][1:], rows["next", *path][:-1], equal_nan=True):
+                raise ValueError(
+                    f"In episode {number}, {show(('next', *path))} is not the following row's "
+                    f"{show(path)}, and Minari keeps only one of them. Save it in rlkit's format."
+                )
+        observations = _nest({p: np.concatenate([rows[p][:1], rows["next", *p]]) for p in seen})
+        observations = observations["observation"] if seen == [("observation",)] else observations
+        costs = None if ("cost",) in seen else rows.get(("next", "cost"))
+        if storage is None:
+            storage = _minari("minari.dataset.minari_storage").MinariStorage.new(
+                folder / "data", _space(observations), _space(_nest(actions)), jpeg_encoding=False
+            )
+            storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
+        rewards, terminations, truncations = (rows[path].reshape(-1) for path in outcomes)
+        infos = {} if costs is None else {"cost": np.append(0, costs).astype(costs.dtype)}
+        each = buffer(
+            observations=observations,
+            actions=_nest(actions),
+            rewards=rewards,
+            terminations=terminations,
+            truncations=truncations,
+            infos=infos,
+        )
+        storage.update_episodes([each])

@@ -1,0 +1,362 @@
+"""From arrays as people keep them to chunks of transitions."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit._keys import Path, own_path, show
+from rlkit._tensordicts import Leaves
+from rlkit.data.datasets import rows as _rows
+from rlkit.data.datasets.reading import (
+    Reader,
+    at_limit,
+    common_limit,
+    doubt_time_limits,
+    settle_flags,
+)
+from rlkit.data.datasets.spellings import ROLES, find_roles, like_terminals, under
+
+_MARKS = ("terminated", "truncated", "done", "is_init")
+_RESERVED = {*ROLES, "next"} - {"observation", "episode", "source", "cost"}
+_ONE_NUMBER = (*_MARKS, "reward", "cost", "episode", "source")
+
+
+@dataclass
+class Column:
+    """An entry of the source. `array` has a shape and a dtype, and is read by slices."""
+
+    role: str
+    name: str
+    path: Path
+    array: Any
+
+
+class Table:
+    """Arrays with one row for each step: several episodes back to back or, if `single`, one.
+
+    `fetch` opens an entry by its name. With `typed`, a space has fixed the shapes and dtypes of
+    observations and actions.
+    """
+
+    def __init__(
+        self,
+        names: list[str],
+        fetch: Callable[[str], Any],
+        reader: Reader,
+        where: str,
+        *,
+        single: bool = False,
+        typed: bool = False,
+    ) -> None:
+        self.reader, self.where, self.single, self.typed = reader, where, single, typed
+        self.columns: list[Column] = []
+        for role, spelled in find_roles(names, reader.keys, where).items():
+            if role in ("episode", "source") and role not in reader.keys:
+                spelled = [n for n in spelled if n in names and not self._is_note(role, fetch(n))]
+                if not spelled:
+                    continue
+            first, *others = (self._open(role, name, names, fetch) for name in spelled)
+            for name, other in zip(spelled[1:], others, strict=True):
+                if len(first) != len(other) or not all(map(_equal, first, other)):
+                    raise ValueError(
+                        f"{where} has both {spelled[0]!r} and {name!r}, and they differ. Choose "
+                        f"one, as in keys={{{role!r}: {name!r}}}."
+                    )
+            self.columns += first
+        observed = {column.path for column in self._of("observation")}
+        for column in self._of("source", "cost"):
+            if (column.role,) in observed:
+                raise ValueError(
+                    f"{where} has the observation {column.role!r} beside {column.name!r}, and a "
+                    "transition has one key for both. Rename one."
+                )
+        self.steps = self._count_steps()
+        if not single:
+            reader.scratch.check(self.sizes())
+        self._find_ends()
+        self._check_observations()
+        if reader.check:
+            self._doubt_ends(names)
+
+    def _is_note(self, role: str, array: Any) -> bool:
+        """Whether an entry with the name of an id only describes the whole source."""
+        if array.dtype.kind in "biuf":
+            return not (self.single or array.shape)
+        return self.single or role == "source" or not array.shape
+
+    def _open(
+        self, role: str, group: str, names: list[str], fetch: Callable[[str], Any]
+    ) -> list[Column]:
+        columns = []
+        for name in under(group, names):
+            array, inner = fetch(name), tuple(name[len(group) :].split("/")[1:])
+            if array.dtype.kind not in "biuf" or array.shape is None:
+                raise ValueError(
+                    f"{self.where} has {name!r} of dtype {array.dtype}, but it must hold numbers "
+                    "of one shape in every step."
+                )
+            if role in _ONE_NUMBER and (inner or math.prod(array.shape[1:]) != 1):
+                raise ValueError(
+                    f"{self.where} has {name!r} of shape {array.shape}, but a step has one "
+                    f"{role}: the shape must be (N,) or (N, 1)."
+                    + ("" if self.single else " For other layouts, use from_episodes.")
+                )
+            path = (role, *inner)
+            if role.endswith("observation") and role in ROLES:
+                if inner and inner[0] in _RESERVED:
+                    raise ValueError(
+                        f"{self.where} has the observation {name!r}, but a transition uses the "
+                        f"key {inner[0]!r} for something else. Rename it."
+                    )
+                path = ("next",) * (role != "observation") + (inner or ("observation",))
+            elif role in ("reward", "cost"):
+                path = ("next", role)
+            if role == "next" or any(other.path[:1] == path for other in self.columns):
+                raise ValueError(f"keys names {role!r}, which a transition uses already.")
+            columns.append(Column(role, name, path, array))
+        return columns
+
+    def _of(self, *roles: str) -> list[Column]:
+        return [column for column in self.columns if column.role in roles]
+
+    def _count_steps(self) -> int:
+        action = self._of("action")[0]
+        steps = action.array.shape[0] if action.array.shape else 0
+        if not steps:
+            raise ValueError(f"{self.where} has no steps: {action.name!r} has no rows.")
+        for column in self.columns:
+            shape, role = column.array.shape, column.role
+            if self.single and not shape and role in _MARKS:  # One flag tells of the episode's end.
+                column.array = np.append(np.zeros(steps - 1), column.array[()])
+            elif self.single and not shape and (role in ("episode", "source") or role not in ROLES):
+                column.array = np.broadcast_to(column.array, steps)
+            elif not shape or (shape[0] != steps and role != "observation"):
+                raise ValueError(
+                    f"{self.where} has {steps:,} rows of {action.name!r}, but "
+                    f"{shape[0] if shape else 0:,} of {column.name!r}. They need one row for each "
+                    "step." + ("" if self.single else " For other layouts, use from_episodes.")
+                )
+        return steps
+
+    def sizes(self) -> dict[str, int]:
+        """About how many bytes each entry will take, at least."""
+        twice = not self._of("next_observation")
+        return {
+            repr(column.name): math.prod(column.array.shape)
+            * min(4, column.array.dtype.itemsize)
+            * (1 + (twice and column.role == "observation"))
+            for column in self.columns
+        }
+
+    def _locate(self, row: int, *, with_finals: bool = False) -> str:
+        if self.single:
+            return f"row {row}"
+        ends = self.ends + np.arange(1, len(self.ends) + 1) * with_finals
+        return f"row {row} (episode {np.searchsorted(ends, row)})"
+
+    def _flag(self, column: Column) -> np.ndarray:
+        values = np.asarray(column.array[:]).reshape(-1)
+        if len(bad := np.flatnonzero((values != 0) & (values != 1))):
+            raise ValueError(
+                f"{self.where} has {values[bad[0]]} in {column.name!r} at row {bad[0]}, but a flag "
+                "is 0 or 1."
+            )
+        return values.astype(bool)
+
+    def _find_ends(self) -> None:
+        """Set `terminated`, `done` and `ends`. An end is terminal only if a flag says so."""
+        flags = {role: self._flag(column) for role in _MARKS for column in self._of(role)}
+        names = {column.role: column.name for column in self.columns}
+        terminated, done = settle_flags(flags, names, self.steps, self.where)
+        for column in self._of("episode", "source"):
+            ids = np.asarray(column.array[:]).reshape(-1)
+            done[:-1] |= ids[:-1] != ids[1:]
+        limit, observed = self.reader.max_episode_steps, self._of("observation")[0].array.shape[0]
+        if self.single and (done[:-1].any() or self.steps > (limit or self.steps)):
+            raise ValueError(
+                f"{self.where} has {self.steps} steps, but its flags or max_episode_steps end it "
+                f"at row {done.argmax() if done[:-1].any() else (limit or 0) - 1}. Split it there."
+            )
+        if not (self.single or names.keys() & {"truncated", "is_init", "episode"}):
+            if "next_observation" in names:
+                done[:-1] |= self._jumps
+            elif not (limit or "done" in names or observed > self.steps):
+                doubt_time_limits(self.where, has_terminals="terminated" in names)
+        done[-1] = True
+        if limit:
+            late = at_limit(done, limit)
+            done |= late
+            if "truncated" not in names:  # Such files often flag a time limit as terminal.
+                terminated &= ~late
+        self.terminated, self.done, self.ends = terminated, done, np.flatnonzero(done)
+        if not limit and flags.keys() - {"is_init"} == {"done"}:
+            self.reader.done_name = names["done"]
+            lengths = np.diff(self.ends, prepend=-1)[terminated[self.ends]]
+            self.reader.unexplained.update(lengths.tolist())
+
+    def _doubt_ends(self, names: list[str]) -> None:
+        """Note the signs that episodes end elsewhere, or otherwise, than the flags say."""
+        used, doubt = {c.role: c.name for c in self.columns}, self.reader.doubts.setdefault
+        unread = [
+            name for name in like_terminals(names) if all(name != c.name for c in self.columns)
+        ]
+        if unread and not used.keys() & {"terminated", "done"}:
+            doubt(
+                "terminals",
+                f"{self.where} has no flag that rlkit reads as terminations, so no episode counts "
+                f"as terminated. If {unread[0]!r} is 1 on terminal steps, pass "
+                f"keys={{'terminated': {unread[0]!r}}}. If it is 0 on them, invert it first.",
+            )
+        if self.single:
+            return
+        settled = self.reader.max_episode_steps or "terminated" in self.reader.keys
+        if not (settled or used.keys() & {"truncated", "done"}):
+            lengths = np.diff(self.ends, prepend=-1)[self.terminated[self.ends]]
+            if limit := common_limit(Counter(lengths.tolist())):
+                doubt(
+                    "limit",
+                    f"In {self.where}, {used['terminated']!r} ends {(lengths == limit).sum()} "
+                    f"episodes after exactly {limit} steps. Pass max_episode_steps={limit} if that "
+                    f"was a time limit, or keys={{'terminated': {used['terminated']!r}}} if not.",
+                )
+        if self.paired and len(rows := np.flatnonzero(self._jumps & ~self.done[:-1])):
+            doubt(
+                "jumps",
+                f"In {self.where}, {len(rows):,} rows without a flag do not lead to the following "
+                f"row's observation, the first at {self._locate(rows[0])}. They are kept as they "
+                "are, so slices, n-step sums and returns run across them. If episodes end there, "
+                "flag them.",
+            )
+
+    def _pairs(self) -> list[tuple[Column, Column]]:
+        """Each observation with its next observation, if there are such."""
+        now = {column.path: column for column in self._of("observation")}
+        after = {column.path[1:]: column for column in self._of("next_observation")}
+        if after and now.keys() != after.keys():
+            raise ValueError(
+                f"{self.where} has {show(*sorted(now.keys() ^ after.keys()))} in only one of its "
+                "observations and next observations."
+            )
+        for path, column in after.items():
+            shapes = now[path].array.shape, column.array.shape
+            if shapes[0][0] != shapes[1][0] or (shapes[0][1:] or (1,)) != (shapes[1][1:] or (1,)):
+                raise ValueError(
+                    f"{self.where} has {now[path].name!r} of shape {shapes[0]}, but "
+                    f"{column.name!r} of shape {shapes[1]}. They need one row for each step."
+                )
+        return [(now[path], column) for path, column in after.items()]
+
+    @cached_property
+    def _jumps(self) -> np.ndarray:
+        """The rows whose next observation is not the following row's observation."""
+        jumps = np.zeros(self.steps - 1, bool)
+        for now, after in self._pairs():
+            for start, stop in _rows.spans(self.steps - 1, _rows.row_bytes([now.array])):
+                one = self._convert(after, start, stop).reshape(stop - start, -1)
+                other = self._convert(now, start + 1, stop + 1).reshape(stop - start, -1)
+                jumps[start:stop] |= ((one != other) & (one == one) & (other == other)).any(1)
+        return jumps
+
+    def _check_observations(self) -> None:
+        self.paired, first = bool(self._pairs()), self._of("observation")[0]
+        self.with_finals = first.array.shape[0] == self.steps + len(self.ends)
+        for column in self._of("observation"):
+            if column.array.shape[0] != self.steps + len(self.ends) * self.with_finals:
+                raise ValueError(
+                    f"{self.where} has {column.array.shape[0]:,} rows of {column.name!r}, but "
+                    f"{self.steps:,} of {self._of('action')[0].name!r}. Observations need one "
+                    "row for each step, and may have one more for each episode: "
+                    f"{self.steps + len(self.ends):,} in all."
+                )
+
+    def _convert(self, column: Column, start: int, stop: int) -> np.ndarray:
+        """Rows in the shape and dtype that an env would give them."""
+        rows = np.asarray(column.array[start:stop])
+        if self.typed and column.role in ("observation", "action"):
+            return rows
+        if column.role == "source":
+            return rows.reshape(-1).astype(np.int64)
+        if rows.dtype.kind == "f" or column.role in ("reward", "cost"):
+            with np.errstate(over="ignore"):
+                rows = rows.astype(np.float32, copy=False)
+            return rows.reshape(-1, 1) if rows.ndim == 1 or column.role in _ONE_NUMBER else rows
+        if rows.dtype.kind == "b":
+            return rows
+        if rows.shape[1:] in ((), (1,)):
+            return rows.reshape(-1).astype(np.int64, copy=False)
+        pixels = rows.dtype == np.uint8 and column.role != "action"
+        return rows if pixels else rows.astype(np.int64, copy=False)
+
+    def _read(self, column: Column, start: int, stop: int) -> np.ndarray:
+        rows = self._convert(column, start, stop)
+        if self.reader.check and rows.dtype.kind == "f" and not np.isfinite(rows).all():
+            index = np.argwhere(~np.isfinite(rows))[0]
+            row = start + int(index[0])
+            value = np.asarray(column.array[row : row + 1]).reshape(rows.shape[1:])[*index[1:]]
+            finals = self.with_finals and column.role == "observation"
+            raise ValueError(
+                f"{self.where} has {value} in {column.name!r} at "
+                f"{self._locate(row, with_finals=finals)}, which is not a finite float32. "
+                "Pass check=False to load it anyway, and audit it to list all such rows."
+            )
+        return rows
+
+    def chunks(self) -> Iterator[tuple[str, Leaves]]:
+        """The transitions, each chunk with the words for its origin."""
+        stored = [c for c in self.columns if c.role not in (*_MARKS, "episode")]
+        for start, stop in _rows.spans(self.steps, _rows.row_bytes(c.array for c in stored)):
+            rows = np.arange(start, stop)
+            done, terminated = self.done[start:stop], self.terminated[start:stop]
+            first, index = start, rows - start
+            step: Any = 1
+            keep: Any = slice(None)
+            if self.with_finals:
+                index = rows + np.searchsorted(self.ends, rows)
+                first, index = index[0], index - index[0]
+            elif not self.paired:
+                # The observation after an episode's last step is lost. A terminal step needs none
+                # and keeps its own. Any other is left out, and the step before it is truncated.
+                step, keep = ~done, np.flatnonzero(~done | terminated)
+                following = np.minimum(rows + 1, self.steps - 1)
+                done = done | (self.done[following] & ~self.terminated[following])
+            arrays: dict[Path, np.ndarray] = {}
+            for column in stored:
+                if column.role == "observation" and not self.paired:
+                    block = self._read(column, first, first + index[-1] + 2)
+                    arrays[column.path] = block[index]
+                    arrays["next", *column.path] = block[index + step]
+                else:
+                    arrays[column.path] = self._read(column, start, stop)
+            arrays[_rows.IS_INIT] = self.done[rows - 1, None]  # The last row is always an end.
+            arrays[_rows.TERMINATED] = terminated[:, None]
+            arrays[_rows.TRUNCATED] = (done & ~terminated)[:, None]
+            arrays[_rows.DONE] = done[:, None]
+            arrays = {path: array[keep] for path, array in arrays.items()}
+            started = arrays[_rows.IS_INIT][:, 0].cumsum(dtype=np.int64)
+            if len(started):
+                arrays[own_path(arrays, _rows.EPISODE)] = self.reader.episodes + started - 1
+                self.reader.episodes += int(started[-1])
+                yield (
+                    self.where,
+                    {
+                        path: torch.from_numpy(np.require(arrays[path], None, ["C", "W"]))
+                        for path in sorted(arrays)
+                    },
+                )
+
+
+def _equal(one: Column, other: Column) -> bool:
+    first, second = one.array, other.array
+    if one.path != other.path or first.shape[:1] != second.shape[:1]:
+        return False
+    parts = _rows.spans(first.shape[0], _rows.row_bytes([first])) if first.shape else None
+    return all(
+        np.array_equal(np.ravel(first[part]), np.ravel(second[part]), equal_nan=True)
+        for part in ([()] if parts is None else [slice(*span) for span in parts])
+    )

@@ -1,0 +1,155 @@
+"""The settings that the single-agent online recipes share, and the parts that they describe."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from torch import nn
+
+from rlkit._extras import installed, require
+from rlkit.collectors import Collector
+from rlkit.envs import EnvBase, RewardClipping, RewardSum, Transform, TransformedEnv
+from rlkit.envs.names import name_of
+from rlkit.recipes.common.networks import make_network
+from rlkit.recipes.common.observations import (
+    Observe,
+    action_transforms,
+    image_transforms,
+    mask_transforms,
+    observed,
+    stack_transforms,
+)
+from rlkit.specs import Spec
+from rlkit.training import DataParallelLearner, Learner, RunConfig, world_size
+
+_ATARI: dict[str, Any] = {
+    "frames": 10_000_000, "num_envs": 8, "hidden_sizes": (512,), "activation": "relu",
+    "clip_rewards": True, "episodic_life": True,
+}  # fmt: skip
+
+
+@dataclass(kw_only=True)
+class OnlineConfig(RunConfig):
+    """The settings of a recipe that learns by acting, with methods that build its parts."""
+
+    may_be_zero: ClassVar[tuple[str, ...]] = (*RunConfig.may_be_zero, "gamma", "observe")
+
+    frames: int = 1_000_000
+    """Env steps to train for, rounded up to whole batches."""
+    num_envs: int = 1
+    """Envs that are stepped together."""
+    steps: int = 1
+    """Steps that each env takes between rounds of updates."""
+    gamma: float = 0.99
+    """The discount."""
+    lr: float = 3e-4
+    """Adam's learning rate."""
+    anneal_lr: bool = False
+    """Let the learning rate decay linearly to zero."""
+    adam_eps: float = 1e-8
+    """Adam's ε."""
+    max_grad_norm: float | None = None
+    """The limit of the gradient's norm."""
+    hidden_sizes: tuple[int, ...] = (256, 256)
+    """The hidden layers of each network."""
+    activation: Literal["tanh", "relu"] = "relu"
+    """Their activation."""
+    channels: tuple[int, ...] = (32, 64, 64)
+    """The convolutions, one to three, that images pass through first."""
+    standardize_images: bool = False
+    """Give each image a mean of 0 and a variance of 1 before them."""
+    observe: tuple[int, ...] = ()
+    """Show the policy only these elements of the observation. By default it sees all."""
+    clip_rewards: bool = False
+    """Learn from rewards clipped to [-1, 1]. Reported returns are not clipped."""
+    episodic_life: bool = False
+    """In Atari games, end a training episode with each life. Evaluation plays whole games."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.hidden_sizes:
+            raise ValueError("hidden_sizes is empty. List the width of at least one layer.")
+
+    @classmethod
+    def tuned(cls, env: Any, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
+        """The settings that `table` has under the env's name, or under "Atari", with `changes`."""
+        if _is_atari(name_of(env)):
+            name = env.rpartition("-v")[0]
+            table = {name: {**_ATARI, **table.get("Atari", {}), **table.get(name, {})}}
+        return super().tuned(env, table, **changes)
+
+    def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
+        if training and self.episodic_life:
+            if not _is_atari(self.env):
+                raise ValueError(
+                    f"episodic_life needs one of EnvPool's Atari games, such as Pong-v5, but the "
+                    f"env is {self.env}. Turn it off."
+                )
+            options["episodic_life"] = True
+        return super().make_env(num_envs, training=training, **options)
+
+    def make_training_env(self) -> EnvBase:
+        """The seeded env, with its transforms."""
+        raw = self.make_env(self.num_envs, training=True)
+        if ("reward",) not in raw.specs.reward.leaves():
+            raw.close()
+            raise ValueError(
+                f"{self.algorithm} trains one agent, but {self.env} rewards groups of them. "
+                "Use mappo."
+            )
+        env = TransformedEnv(raw, *self.make_transforms(raw))
+        env.set_seed(self.rank_seed)
+        return env
+
+    def make_transforms(self, env: EnvBase) -> list[Transform]:
+        """The transforms for a raw env. `RewardSum` comes first, to report true returns."""
+        transforms, seen = [RewardSum(), *mask_transforms(env)], observed(env)
+        if self.observe:
+            transforms.append(Observe(self.observe))
+        if self.clip_rewards:
+            transforms.append(RewardClipping(-1, 1))
+        if self.rescale:
+            transforms += action_transforms(env) + (images := image_transforms(seen))
+            seen |= {each.key: each.map_spec(seen[each.key]) for each in images}
+        return transforms + stack_transforms(seen, self.frame_stack)
+
+    def make_network(self, inputs: Mapping[Any, Spec], width: int, **options: Any) -> nn.Module:
+        """A network from the entries in `inputs` to `width` numbers."""
+        activation = nn.Tanh if self.activation == "tanh" else nn.ReLU
+        options = {"hidden_sizes": self.hidden_sizes, "activation": activation, **options}
+        options |= {"channels": self.channels, "standardize_images": self.standardize_images}
+        return make_network(list(inputs.values()), width, **options)
+
+    def make_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Collector:
+        """A collector that gathers `steps` steps of every env at a time."""
+        return Collector(
+            env,
+            policy.to(self.device),
+            frames_per_batch=self.num_envs * self.steps,
+            total_frames=math.ceil(self.frames / world_size()),
+            compile=self.compile,
+            **options,
+        )
+
+    def make_learner(self, loss: nn.Module, **options: Any) -> Learner:
+        """A learner that minimises `loss` with Adam, together with any other ranks."""
+        adam = torch.optim.Adam(loss.to(self.device).parameters(), self.lr, eps=self.adam_eps)
+        options = {"max_grad_norm": self.max_grad_norm, "compile": self.compile, **options}
+        return (DataParallelLearner if world_size() > 1 else Learner)(loss, adam, **options)
+
+    def schedule_lr(self, learner: Learner, remaining: float) -> None:
+        """Set the learning rate for the moment when that share of the run remains."""
+        if self.anneal_lr:
+            adam: Any = learner.optimizer
+            adam.param_groups[0]["lr"] = self.lr * remaining
+
+
+def _is_atari(env: str) -> bool:
+    import gymnasium
+
+    if not env.endswith("-v5") or env in gymnasium.registry or not installed("envpool"):
+        return False
+    envpool: Any = require("envpool", "Atari", "envpool")
+    return env in envpool.list_all_envs() and "Atari" in type(envpool.make_spec(env)).__name__

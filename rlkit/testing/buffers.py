@@ -1,0 +1,3 @@
+"""Checks for your own buffers."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Checks for your own objectives."""
+
+__all__: list[str] = []

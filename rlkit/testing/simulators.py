@@ -1,0 +1,3 @@
+"""Checks for your own simulators."""
+
+__all__: list[str] = []

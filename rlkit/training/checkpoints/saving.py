@@ -1,0 +1,236 @@
+"""Save and load everything that has state, in one way.
+
+An object too large to copy, such as a replay buffer, offers two hooks. `held_state()`
+is a context in which its state is a view that stays unchanged. `check_state(state)` raises if
+`load_state_dict` would, so that the object can be loaded last and needs no copy to roll back to.
+One that runs episodes offers `lost_episodes()`, the ids of those that a load has ended, or None.
+"""
+
+import copy
+import os
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit._keys import suggest
+from rlkit._workers.serve import get_globals, set_globals
+from rlkit.data import ReplayBuffer
+from rlkit.envs import EnvBase
+from rlkit.envs.state import rehearsal
+from rlkit.training.checkpoints import folder as folders
+from rlkit.training.checkpoints.format import decode, encode, read_tensors, write_tensors
+
+
+class _Generator:
+    """A `torch.Generator` with the methods that everything else has."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self.generator = generator
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"device": self.generator.device.type, "state": self.generator.get_state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["device"] == self.generator.device.type:
+            self.generator.set_state(state["state"])
+        else:
+            warnings.warn(
+                f"A {state['device']} generator cannot continue on {self.generator.device}: "
+                "it starts a new stream, seeded from the saved state.",
+                stacklevel=3,
+            )
+            self.generator.manual_seed(zlib.crc32(state["state"].numpy().data))
+
+
+class _GlobalGenerators:
+    """The generators that torch, NumPy and `random` draw from by default."""
+
+    def state_dict(self) -> dict[str, Any]:
+        cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        state = get_globals()
+        return {"cpu": state.pop("torch"), "cuda": cuda, **state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        set_globals({**get_globals(), **state, "torch": state["cpu"]})  # Some hold only torch's.
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+def _stateful(objects: dict[str, Any], verb: str) -> dict[str, Any]:
+    if not objects:
+        raise ValueError(
+            f"There is nothing to {verb}. Name the objects: {verb}(path, actor=actor)."
+        )
+    objects = {
+        n: _Generator(o) if isinstance(o, torch.Generator) else o for n, o in objects.items()
+    }
+    for name, value in objects.items():
+        if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+            raise TypeError(
+                f"{name!r} is a {type(value).__name__}, but {verb}() takes torch generators and "
+                "objects that have state_dict() and load_state_dict()."
+            )
+    return objects
+
+
+def _parameter_shapes(value: Any) -> list[list[int]] | None:
+    """What an optimiser was built for. Its own `load_state_dict` takes moments of any shape."""
+    if not isinstance(value, torch.optim.Optimizer):
+        return None
+    parameters = [p for group in value.param_groups for p in group["params"]]
+    if any(map(torch.nn.parameter.is_lazy, parameters)):
+        return None
+    return [list(parameter.shape) for parameter in parameters]
+
+
+def save(path: str | os.PathLike[str], **objects: Any) -> None:
+    """Write the state of `objects`, and of the global generators, to the folder `path`.
+
+    Each object is a `torch.Generator` or has `state_dict` and `load_state_dict`. A checkpoint
+    already at `path` is replaced as a whole, and stays loadable until the new one is complete.
+
+    >>> import tempfile
+    >>> trained, fresh = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(folder, critic=trained)
+    ...     load(folder, critic=fresh)
+    >>> torch.equal(fresh.weight, trained.weight)
+    True
+    """
+    folder = Path(path)
+    objects = _stateful(objects, "save")
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file, but a checkpoint is a folder. Save elsewhere.")
+
+    def write(tree: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        file = folders.new_file(folder, "safetensors")
+        return {"file": file.name, **write_tensors(file, tensors), "state": tree}
+
+    with ExitStack() as stack:
+        encoded = {}
+        for name, value in objects.items():
+            held = hasattr(value, "held_state")
+            state = stack.enter_context(value.held_state()) if held else value.state_dict()
+            encoded[name] = encode(state, name)
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(folders.locked(folder, exclusive=True))
+        folders.check_replaceable(folder)
+        folders.sweep(folder)
+        stack.callback(folders.sweep, folder)
+        try:
+            entries = {
+                name: {**write(*encoded[name]), "parameters": _parameter_shapes(value)}
+                for name, value in objects.items()
+            }
+            random = write(*encode(_GlobalGenerators().state_dict(), "random"))
+            folders.commit(folder, {"objects": entries, "random": random})
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Could not save to {folder}: {error.strerror or error}. "
+                "An earlier checkpoint there is unharmed.",
+            ) from error
+
+
+def _snapshot(state: Any) -> Any:
+    """A copy of a state that loading into its object cannot change."""
+    if isinstance(state, Tensor):
+        return state if torch.nn.parameter.is_lazy(state) else state.detach().clone()
+    if isinstance(state, np.ndarray):
+        return state.copy()
+    if isinstance(state, dict):
+        copied = copy.copy(state)
+        for key, value in state.items():
+            copied[key] = _snapshot(value)
+        return copied
+    return type(state)(map(_snapshot, state)) if type(state) in (list, tuple) else state
+
+
+@contextmanager
+def _blaming(name: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        error.add_note(f"Raised while loading {name!r} from the checkpoint {folder}.")
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"{name!r} does not fit the checkpoint {folder}, so nothing was loaded. Build it as "
+            f"it was when saved. {type(error).__name__}: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _read(folder: Path, entry: dict[str, Any], name: str) -> Any:
+    try:
+        tensors = read_tensors(folder / Path(entry["file"]).name, entry["bytes"], entry["crc32"])
+    except ValueError as error:
+        raise folders.damaged(folder, f"for {name!r}, {error}") from None
+    return decode(entry["state"], tensors)
+
+
+def load(path: str | os.PathLike[str], **objects: Any) -> None:
+    """Restore `objects` from the checkpoint in the folder `path`: all of them, or none.
+
+    They may be a subset of those saved. The global generators are restored only when they are
+    the full set, so that loading a policy alone does not disturb a running program. If the
+    episodes of an env cannot go on, the buffers among `objects` mark them as truncated.
+    """
+    folder = Path(path)
+    objects = _stateful(objects, "load")
+    with folders.locked(folder, exclusive=False):
+        manifest = folders.read_manifest(folder)
+        saved = manifest["objects"]
+        for name in objects:
+            if name not in saved:
+                raise KeyError(
+                    f"The checkpoint {folder} has no {name!r}.{suggest(name, saved)} "
+                    f"It holds {', '.join(saved)}."
+                )
+        states = {name: _read(folder, saved[name], name) for name in objects}
+        complete = len(objects) == len(saved)
+        random = _read(folder, manifest["random"], "the global generator") if complete else None
+
+    large = [name for name, value in objects.items() if hasattr(value, "check_state")]
+    for name, value in objects.items():
+        with _blaming(name, folder):
+            if name in large:
+                value.check_state(states[name])
+            found, wanted = _parameter_shapes(value), saved[name]["parameters"]
+            if found and wanted and found != wanted:
+                raise ValueError(f"Its parameters have shapes {found}, the saved ones {wanted}.")
+    # Objects may share parts, so every snapshot is taken before anything is loaded.
+    before = {n: _snapshot(value.state_dict()) for n, value in objects.items() if n not in large}
+    generators = _GlobalGenerators()
+    drawn, simulated = generators.state_dict(), []
+    # What is done to a simulator cannot be undone, so simulators wait until all else has fitted.
+    with rehearsal() as spared, ExitStack() as undo:
+        undo.callback(generators.load_state_dict, drawn)
+        for name in (*before, *large):
+            if name in before:
+                undo.callback(objects[name].load_state_dict, before[name])
+            count = len(spared)
+            with _blaming(name, folder):
+                objects[name].load_state_dict(states[name])
+            if len(spared) > count:
+                simulated.append(name)
+        undo.pop_all()
+    # A collector takes up its episodes only if nothing loads its env afterwards.
+    for name in sorted(simulated, key=lambda name: not isinstance(objects[name], EnvBase)):
+        objects[name].load_state_dict(states[name])
+    _mark_cuts(list(objects.values()))
+    generators.load_state_dict(drawn if random is None else random)
+
+
+def _mark_cuts(objects: list[Any]) -> None:
+    """Tell the buffers about episodes that the collectors and envs could not restore."""
+    for source in objects:
+        if hasattr(source, "lost_episodes") and (ids := source.lost_episodes()) is not None:
+            for buffer in objects:
+                if isinstance(buffer, ReplayBuffer):
+                    buffer.truncate_episodes(ids or None)

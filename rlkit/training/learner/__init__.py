@@ -1,0 +1,1 @@
+"""The update: loss, backward, clipping, optimiser and targets."""

@@ -1,0 +1,239 @@
+"""The settings that every run has."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal, Self, Union, cast, get_args, get_origin
+
+import numpy as np
+import torch
+
+from rlkit.envs import EnvBase, EnvSpecs, VelocityCost, make_env
+from rlkit.envs.description import DescribedEnv
+from rlkit.envs.make import Backend
+from rlkit.envs.names import name_of
+from rlkit.envs.seeds import stream_seed
+from rlkit.training.distributed.ranks import rank
+
+_EVALUATION_SEEDS = 1_000_003  # Added to a run's seed, so that evaluation meets other episodes.
+_RANK_STREAMS = 1 << 20  # Beyond the streams that an env draws from the same seed.
+
+
+@dataclass(kw_only=True)
+class RunConfig:
+    """The base of a recipe's settings. Each field is also a flag of `rlkit train`."""
+
+    algorithm: ClassVar[str] = "custom"
+    may_be_zero: ClassVar[tuple[str, ...]] = ("seed", "curve_points")
+    """The numbers that may be zero. Every other is positive, unless it is in `signed`."""
+    signed: ClassVar[tuple[str, ...]] = ()
+    may_change: ClassVar[tuple[str, ...]] = (
+        "out", "compile", "device", "threads", "progress", "checkpoint_seconds", "loggers",
+        "profile", "num_workers",
+    )  # fmt: skip
+    """The settings that a resumed run need not keep."""
+    may_grow: ClassVar[tuple[str, ...]] = ("frames", "updates")
+    """Those that it may raise, to train for longer."""
+    data_parallel: ClassVar[bool] = False
+    """Whether the recipe trains on several ranks. A class that names an algorithm starts at no."""
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    """Settings by the env's name that suit a whole family of algorithms."""
+
+    env: str
+    """An id, module:Id-v0, or module:Name of a class or function that makes the env."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the env's constructor, as in '{"size": 3}'."""
+    wrappers: tuple[str, ...] = ()
+    """module:Name of classes or functions that wrap the env, the first innermost."""
+    max_episode_steps: int | None = None
+    """A time limit, in place of any that the env was registered with."""
+    num_workers: int | None = None
+    """Step the envs in this many processes."""
+    frame_stack: int = 1
+    """Let the policy see this many of the latest observations."""
+    info_metrics: tuple[str, ...] = ()
+    """Numbers in the env's info to log."""
+    masks: bool = True
+    """Look for an action mask in info and in a method action_masks()."""
+    rescale: bool = True
+    """Let networks see actions from -1 to 1, and whole numbers and any image as they see others."""
+    seed: int = 0
+    """Seeds the weights, the envs and the sampling."""
+    out: str | None = None
+    """A new or empty folder for the run. By default, a new one under runs/."""
+    resume: bool = False
+    """Continue the run in that folder, with its settings. Start it if there is none."""
+    checkpoint_seconds: float = 300.0
+    """The time between checkpoints."""
+    loggers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where metrics go, apart from metrics.csv."""
+    compile: bool = True
+    """Compile the collector and the learner."""
+    device: str = "cpu"
+    """Where the networks run."""
+    backend: Backend = "auto"
+    """The simulator."""
+    speed_limit: float | None = None
+    """Give a MuJoCo task a cost of 1 on each step above this speed."""
+    cost_key: str | None = None
+    """The entry of the env's info that holds each step's cost."""
+    threads: int = 1
+    """Torch threads. Small networks are fastest on one."""
+    eval_episodes: int = 100
+    """Episodes of the final evaluation."""
+    curve_points: int = 0
+    """Small evaluations along the way, evenly spaced, for the curve."""
+    curve_episodes: int = 5
+    """The episodes of each, unless eval_episodes is fewer."""
+    progress: bool = True
+    """Show a progress bar."""
+    profile: bool = False
+    """Say where the time of the training loop goes."""
+
+    # These are no settings.
+    stand_in = cast(EnvSpecs | None, None)
+    """Specs to build a policy from, with no env."""
+    raw_specs = cast(EnvSpecs | None, None)
+    """Those of the first env that `make_env` has made."""
+    _chosen = cast(Any, None)  # From `tuned`: its presets, and the names that its caller gave.
+
+    def __init_subclass__(cls) -> None:
+        if "algorithm" in vars(cls):  # Its loop may keep state that the ranks do not share.
+            cls.data_parallel = vars(cls).get("data_parallel", False)
+
+    def __post_init__(self) -> None:
+        wrappers: Any = self.wrappers
+        wrappers = [wrappers] if isinstance(wrappers, str) or callable(wrappers) else wrappers
+        self.env, self.wrappers = name_of(self.env), tuple(map(name_of, wrappers))
+        metrics = self.info_metrics
+        self.info_metrics = (metrics,) if isinstance(metrics, str) else tuple(metrics)
+        self.env_kwargs = _as_stored(self.env_kwargs)
+        if self.cost_key is not None and self.speed_limit is not None:
+            raise ValueError("cost_key and speed_limit both give the cost. Set one to None.")
+        for each in fields(self):
+            name, value = each.name, getattr(self, each.name)
+            _check_choice(name, value, each.type)
+            for number in value if isinstance(value, tuple) else [value]:
+                if isinstance(number, bool) or not isinstance(number, int | float):
+                    continue
+                zero = name in self.may_be_zero
+                allowed = name in self.signed or number > 0 or (zero and number == 0)
+                if not (allowed and math.isfinite(number)):
+                    kind = (
+                        "finite" if name in self.signed else "zero or more" if zero else "positive"
+                    )
+                    raise ValueError(f"{name} must be {kind}, but got {value}.")
+        try:
+            torch.empty(0, device=self.device)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            cause = str(error).splitlines()[0]
+            raise ValueError(f"The device {self.device!r} cannot be used: {cause}") from error
+
+    @classmethod
+    def tuned(cls, env: Any, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
+        """The settings that `table` has under the env's name, with `changes`."""
+        name = re.sub(r"[-_]v\d+$", "", _without_module(name_of(env)))
+        presets = {**cls.presets.get(name, {}), **table.get(name, {})}
+        config = cls(env=env, **presets | changes)
+        config._chosen = presets, set(changes)
+        return config
+
+    def untouched(self) -> list[str]:
+        """The settings that are at their default for this env, without having been asked for."""
+        presets, asked = self._chosen or ({}, ())
+        defaults = {each.name: each.default for each in fields(self)} | presets
+        return [n for n, value in defaults.items() if n not in asked and getattr(self, n) == value]
+
+    @property
+    def workers(self) -> int | None:
+        """The processes among which `make_env` shares its envs."""
+        return self.num_workers
+
+    @property
+    def eval_seed(self) -> int:
+        """The seed of the final evaluation."""
+        return self.seed + _EVALUATION_SEEDS
+
+    @property
+    def rank_seed(self) -> int:
+        """The seed of this process: `seed` itself, or on a later rank one that is drawn from it."""
+        return stream_seed(self.seed, _RANK_STREAMS + rank()) >> 1 if rank() else self.seed
+
+    def check_longer(self) -> None:
+        """Raise if a run with these settings cannot be made longer when it is resumed."""
+
+    def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
+        """The task with raw observations. The first call settles which backend `"auto"` is."""
+        if self.stand_in is not None:
+            return DescribedEnv(self.stand_in, num_envs, self.device)
+        if self.max_episode_steps is not None:
+            options["max_episode_steps"] = self.max_episode_steps
+        if self.speed_limit is not None:
+            options["cost"] = VelocityCost(self.speed_limit)
+        elif self.cost_key is not None:
+            options["cost"] = self.cost_key
+        options = {"masks": self.masks, "info_metrics": self.info_metrics, **options}
+        env = make_env(
+            self.env,
+            num_envs,
+            self.backend,
+            device=self.device,
+            env_kwargs=self.env_kwargs,
+            wrappers=self.wrappers,
+            num_workers=self.workers if num_envs > 1 else None,
+            **options,
+        )
+        self.backend = env.backend  # type: ignore[assignment]
+        self.raw_specs = self.raw_specs or env.specs
+        return env
+
+
+def _without_module(env: str) -> str:
+    """The bare id, if `module:Id` is one of Gymnasium's own tasks."""
+    import gymnasium
+
+    bare = env.rpartition(":")[2]
+    entry_point = getattr(gymnasium.registry.get(bare), "entry_point", "")
+    return bare if str(entry_point).startswith("gymnasium.envs.") else env
+
+
+def _as_stored(kwargs: Any) -> dict[str, Any]:
+    """The keywords as config.json gives them back, so that every later env is made alike."""
+    try:
+        stored = json.loads(json.dumps(dict(kwargs), default=_refuse, allow_nan=True))
+        if _keys(stored) != _keys(kwargs):
+            raise TypeError("the keys of a dict in it are not strings")
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"env_kwargs must be a dict that JSON can hold, but {error}. Pass anything else "
+            "inside a function of your own that makes the env."
+        ) from None
+    return dict(stored)
+
+
+def _refuse(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _keys(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _keys(item) for key, item in value.items()}
+    return list(map(_keys, value)) if isinstance(value, list | tuple) else None
+
+
+def _check_choice(name: str, value: Any, hint: Any) -> None:
+    """Refuse a value that a `Literal`, alone, in a union or in a tuple, does not list."""
+    choices = get_args(hint)
+    if get_origin(hint) is Union and isinstance(value, str) and str not in choices:
+        for each in choices:
+            _check_choice(name, value, each)
+    if get_origin(hint) is Literal and value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, but got {value!r}.")
+    if get_origin(hint) is tuple and choices[1:] == (...,) and get_origin(choices[0]) is Literal:
+        choices = get_args(choices[0])
+        if isinstance(value, str) or not {*value} <= {*choices}:
+            raise ValueError(f"{name} is a tuple of any of {choices}, but got {value!r}.")

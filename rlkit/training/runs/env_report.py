@@ -1,0 +1,218 @@
+"""What a little random play shows of an env, in plain words. What would stop training raises."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from rlkit._keys import show
+from rlkit._numbers import whole
+from rlkit._tensordicts import Leaves, flatten
+from rlkit._workers.serve import seeded
+from rlkit.envs import EnvBase, EnvSpecs
+from rlkit.envs.adapters.infos import SUCCESS
+from rlkit.envs.adapters.tape import ASTRAY
+from rlkit.envs.layout import METRICS, is_cost
+from rlkit.envs.transforms.unit_actions import limits, numeric
+from rlkit.specs import Bounded, Categorical
+from rlkit.training.runs.config import RunConfig
+
+Line = tuple[str, str]
+"""A heading, such as "PROBLEM" or "note", and a sentence or two."""
+
+_SECONDS, _TRIAL_STEPS = 10, 40
+
+
+def report(config: RunConfig, steps: int) -> Iterator[Line]:
+    """The env's spaces, and what up to `steps` steps and a few short trials find."""
+    steps = whole("steps", steps)
+    config = replace(config, info_metrics=tuple(dict.fromkeys([*config.info_metrics, SUCCESS])))
+    with seeded(0), config.make_env(1) as env:
+        yield from _spaces(env.specs)
+        began = time.perf_counter()
+        data = _play(env, steps, deadline=began + _SECONDS)
+        played, seconds = len(data["is_init",]), time.perf_counter() - began
+        yield "played", f"{played:,} steps at random, at {played / seconds:,.0f} a second."
+        yield from _episodes(data, env.time_limit)
+        yield from _values(data, env.specs)
+        yield from _wrappers(env)
+        if names := env._undeclared():
+            yield "note", f"{names[0]} could be compiled with the policy: declare native = True."
+    yield from _trials(config, min(_TRIAL_STEPS, max(2, played // 10)))
+
+
+def _play(env: EnvBase, steps: int, deadline: float) -> Leaves:
+    rows: list[Any] = []
+    td = env.reset(seed=0)
+    while len(rows) < steps and (not rows or time.perf_counter() < deadline):
+        transition, td = env.step_and_maybe_reset(env.rand_action(td))
+        rows.append(transition)
+    return flatten(TensorDict.cat(rows))
+
+
+def _spaces(specs: EnvSpecs) -> Iterator[Line]:
+    for path, spec in specs.observation.exclude(*specs.reported).leaves().items():
+        yield "mask" if path in specs._choices else "observation", f"{show(path)}: {spec}"
+    actions = specs.action.leaves()
+    for path, spec in actions.items():
+        yield "action", f"{show(path)}: {spec}"
+    for path, spec in numeric(actions).items():
+        if not torch.stack(limits(spec)).isfinite().all():
+            yield "note", f"{show(path)} lacks a bound, so exploration has no scale. Give it both."
+    lone = actions.get(("action",))
+    if ("reward",) not in specs.reward.leaves():
+        yield "recipes", "mappo"
+    elif isinstance(lone, Categorical) and not lone.shape:
+        yield "recipes", "ppo, dqn, sac, a2c, impala or reinforce"
+    elif lone is not None and numeric(actions):
+        yield "recipes", "ppo, sac, td3, ddpg, redq, a2c, impala or reinforce"
+    else:
+        yield "recipes", "ppo, a2c, impala or reinforce"
+
+
+def _episodes(data: Leaves, time_limit: int | None) -> Iterator[Line]:
+    ends = data["next", "done"].flatten().nonzero().flatten()
+    lengths = ends.diff(prepend=torch.tensor([-1]))
+    if not len(ends):
+        if time_limit is None:
+            yield "PROBLEM", (
+                "No episode ended, and no time limit is known. Training may never see a reset or "
+                "report a return. Pass --max-episode-steps, or more --steps if episodes are long."
+            )  # fmt: skip
+        return
+    terminated = int(data["next", "terminated"].flatten()[ends].sum())
+    yield "episodes", (
+        f"{len(ends):,} ended, after {lengths.min()} to {lengths.max()} steps: {terminated:,} "
+        f"terminated and {len(ends) - terminated:,} were truncated."
+    )  # fmt: skip
+    if terminated == len(ends) > 1 and lengths.min() == lengths.max() > 1:
+        yield "note", (
+            f"Every episode terminated after {lengths[0]} steps. If that is a time limit which "
+            "the observation does not show, report it as truncated, or values will be wrong."
+        )  # fmt: skip
+
+
+def _values(data: Leaves, specs: EnvSpecs) -> Iterator[Line]:
+    varies = False
+    for path, spec in specs.observation.exclude(*specs.reported).leaves().items():
+        values = torch.cat([data[path], data["next", *path]])
+        varies |= bool((values != values[0]).any())
+        if isinstance(spec, Bounded) and not (inside := spec.in_range(values)).all():
+            yield "note", (
+                f"{show(path)} held {values[~inside][0].item():g}, which is outside its space. "
+                "Training does not read those bounds, but one of the two is wrong."
+            )  # fmt: skip
+    if not varies:
+        yield "PROBLEM", "The observation never changed, so a policy has nothing to go by."
+    gains = [data["next", *path].flatten() for path in specs.reward.leaves() if not is_cost(path)]
+    low, high = (value.item() for value in torch.cat(gains).aminmax())
+    yield "rewards", f"From {low:g} to {high:g} a step."
+    if low == high == 0:
+        yield "PROBLEM", (
+            "Every reward was 0. If random play never earns one, training will not start either: "
+            "reward progress, or begin with easier episodes."
+        )  # fmt: skip
+    for path in sorted(path for path in specs.reported if path[:-1] == METRICS):
+        if data["next", *path][..., 1].any():
+            yield (
+                "info",
+                f"{path[-1]} came, and is {'scored' if path[-1] == SUCCESS else 'logged'}.",
+            )
+        elif path[-1] != SUCCESS:
+            yield "note", f"No step had info[{path[-1]!r}]."
+
+
+def _wrappers(env: EnvBase) -> Iterator[Line]:
+    with suppress(AttributeError):  # Only Gymnasium's normalisers have these.
+        env._lookup("obs_rms")()
+        yield "PROBLEM", (
+            "NormalizeObservation's statistics are not saved with the policy, and an evaluation "
+            "starts with others. Take it out: recipes normalise by themselves."
+        )  # fmt: skip
+    with suppress(AttributeError):
+        env._lookup("return_rms")()
+        yield "PROBLEM", (
+            "Under NormalizeReward, reported returns drift with its statistics. Take it out: "
+            "recipes scale rewards by themselves."
+        )  # fmt: skip
+
+
+def _trials(config: RunConfig, steps: int) -> Iterator[Line]:
+    """Play the same steps again with one thing changed."""
+
+    def trial(*, globals_seed: int = 0, other_actions: bool = False, twin: bool = False) -> Any:
+        with seeded(globals_seed), config.make_env(1) as env, config.make_env(1) as second:
+            td, beside = env.reset(seed=0), second.reset(seed=1) if twin else None
+            if other_actions:
+                env._action_rng.manual_seed(1)
+            outcomes = []
+            for _ in range(steps):
+                transition, td = env.step_and_maybe_reset(env.rand_action(td))
+                outcomes.append(transition["next"])
+                if beside is not None:
+                    beside = second.step_and_maybe_reset(second.rand_action(beside))[1]
+            return TensorDict.cat(outcomes)
+
+    first = trial()
+    if not _same(first, trial()):
+        yield "note", (
+            "The same seed and actions gave other steps, so --seed will not repeat a run. Call "
+            "super().reset(seed=seed), and draw from self.np_random."
+        )  # fmt: skip
+        return
+    if _same(first, trial(other_actions=True)):
+        yield "PROBLEM", f"Other actions gave the same {steps} observations and rewards."
+    if unseeded := not _same(first, trial(globals_seed=1)):
+        yield "note", "It draws from np.random or random. Runs seed those too."
+    elif not _same(first, trial(twin=True)):
+        yield "PROBLEM", (
+            "Stepping a second env changed the first. They share state, such as a list in the "
+            "class or the module. Make it in __init__."
+        )  # fmt: skip
+    yield from _resume(config, steps, replayable=not unseeded)
+
+
+def _resume(config: RunConfig, steps: int, replayable: bool) -> Iterator[Line]:
+    with seeded(0), config.make_env(1) as first, config.make_env(1) as second:
+        td = first.reset(seed=0)
+        for _ in range(steps + 1):
+            td = first.step_and_maybe_reset(first.rand_action(td))[1]
+        second.load_state_dict(first.state_dict())
+        if second._lost and ASTRAY in second._lost:
+            yield "PROBLEM", (
+                f"It is declared replay_safe, but {second._lost}. Give it state_dict() and "
+                "load_state_dict(state) instead."
+            )  # fmt: skip
+            return
+        if second._lost:
+            caveat = "" if replayable else " Take the methods: a replay needs self.np_random."
+            yield "resuming", f"Starts new episodes: {second._lost}.{caveat}"
+            return
+        outcomes: list[list[Any]] = [[], []]
+        for env, rows in zip((first, second), outcomes, strict=True):
+            root = td.clone()
+            try:
+                with seeded(1):  # A checkpoint holds the global generators.
+                    for _ in range(steps):
+                        transition, root = env.step_and_maybe_reset(env.rand_action(root))
+                        rows.append(transition["next"])
+            except Exception as error:
+                if env is second:
+                    error.add_note("That was after a load, so state_dict() leaves something out.")
+                raise
+    if _same(*map(TensorDict.cat, outcomes)):
+        yield "resuming", "Goes on exactly."
+    else:
+        yield "PROBLEM", (
+            "After a save and a load it went on differently, so a resumed run would too. Its "
+            "state_dict() leaves something out, or it is not safe to replay."
+        )  # fmt: skip
+
+
+def _same(one: Any, other: Any) -> bool:
+    ours, theirs = flatten(one), flatten(other)  # A metric may be a time.
+    return all(value.equal(theirs[path]) for path, value in ours.items() if path[:-1] != METRICS)
