@@ -1,0 +1,1 @@
+"""A run: its folder, settings, logs, scores and plots."""
