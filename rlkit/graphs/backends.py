@@ -17,6 +17,7 @@ Code = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _INDUCTOR_OPTIONS = {
     "size_asserts": False,  # A program checks its arguments itself.
     "emulate_precision_casts": True,  # Round as eager code does under autocast.
+    "fallback_random": True,  # Draw the numbers that eager code draws.
 }
 
 
@@ -30,8 +31,20 @@ def only_traces() -> bool:
 
 def interpret(trace: Trace) -> Code:
     """Run the traced operators one by one."""
-    forward = fx.GraphModule({}, trace.graph).forward
-    return lambda arguments: forward(*arguments)
+    *nodes, output = trace.graph.nodes
+    last_reader = {read: node for node in trace.graph.nodes for read in node.all_input_nodes}
+
+    def run(arguments: Sequence[Tensor]) -> Any:
+        values: dict[fx.Node, Any] = dict(zip(nodes, arguments, strict=False))
+        for node in nodes[len(arguments) :]:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*args, **kwargs)
+            for read in node.all_input_nodes:
+                if last_reader[read] is node:
+                    del values[read]
+        return list(fx.map_arg(output.args[0], values.__getitem__))
+
+    return run
 
 
 def compiled(trace: Trace) -> Code:

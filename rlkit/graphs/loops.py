@@ -7,8 +7,6 @@ writes its outputs to tapes, so a turn needs no tensor to be made, and many turn
 import struct
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
-from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,18 +15,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rlkit._keys import Path
+from rlkit.graphs.binding import Binding, NoiseTapes
 from rlkit.graphs.cpu import runtime
-from rlkit.graphs.cpu.executable import Executable, addresses_of
+from rlkit.graphs.cpu.executable import Executable
 from rlkit.graphs.cpu.ir import TYPES, Status
-from rlkit.graphs.cpu.values import plain, row_major
-from rlkit.graphs.layout import Layout, describe
-from rlkit.graphs.noise import uniform_sources
 from rlkit.graphs.program import Program
 from rlkit.graphs.state import State
 
 Tapes = dict[Path, NDArray[Any]]
 
-_CPU = torch.device("cpu")
 _MOST_TURNS, _MOST_BYTES = 128, 1 << 24
 _MOST_WORK = 1 << 31  # Multiplications in one native call: about as long as Ctrl-C may wait.
 
@@ -71,6 +66,7 @@ class _Slot(NamedTuple):
 
 Word = NDArray[Any] | _Slot | int
 """A tape stands for the address of its row of the turn."""
+_Copy = tuple[Word, Word, int]  # the target, the source and the bytes
 
 
 class Loop:
@@ -160,51 +156,53 @@ class Call(Part):
         self.program, self.inputs = program, {key: inputs[key] for key in program.keys}
         self.outputs = {key: tape(pool[place], turns) for key, place in trace.outputs.items()}
         self.outputs |= outputs
-        noise = trace.examples[len(trace.arguments) :]
-        noise = [_like(example, turns) for example in noise]
-        self._noise, self._sources = noise, uniform_sources(trace.draws)
-        rows = zip(*(each.unbind() for each in noise), strict=True)
-        self._draws = [
-            partial(f, out=x) for row in rows for f, x in zip(trace.draws, row, strict=True)
-        ]
+        self._noise = NoiseTapes(trace, turns)
 
+        tapes, copies = self._route(pool, turns)
+        read = range(program.slots, program.slots + len(program.keys))
+        tensors: list[Word] = [tapes[p] if p in read else _Slot(p) for p in trace.arguments]
+        tensors += self._noise.tapes
+        tensors += [tapes[place] for place in range(len(program.pool), len(pool))]
+        enter = [code.whole.header.address, *(tensors[i] for i in code.whole.slots)]
+        calls = [("enter", enter), *(("copy", words) for words in copies if words[2])]
+        super().__init__(loop, [step := _Step(loop, calls)], [code])
+
+        copied = {word.place for words in copies for word in words if isinstance(word, _Slot)}
+        self._binding = Binding(program, step.bases, step.slots, copied)
+
+    def _route(self, pool: list[Any], turns: int) -> tuple[dict[int, Any], list[_Copy]]:
+        """The tape of each input and result by its place, and the copies that follow a turn.
+
+        A result is written straight into the first output that it is. Further outputs, and slots
+        that are rebound to it, get a copy.
+        """
+        program = self.program
         tapes: dict[int, Any] = dict(enumerate(self.inputs.values(), program.slots))
-        copies: list[tuple[Word, Word, int]] = []
-        for key, place in trace.outputs.items():
+        copies: list[_Copy] = []
+        for key, place in program.trace.outputs.items():
             if tapes.setdefault(place, self.outputs[key]) is not self.outputs[key]:
                 assert _fits(self.outputs[key], pool[place])
                 copies.append((self.outputs[key], tapes[place], _bytes(pool[place])))
-        for slot, place in trace.stores:
+        for slot, place in program.trace.stores:
             if place not in tapes:
                 tapes[place] = every_turn(tape(pool[place], 1)[0, ...], turns)
                 if place < program.slots:  # It is saved first, since another store may replace it.
                     copies.insert(0, (tapes[place], _Slot(place), _bytes(pool[place])))
             copies.append((_Slot(slot), tapes[place], _bytes(pool[place])))
         assert all(_fits(rows, pool[place]) for place, rows in tapes.items())
+        return tapes, copies
 
-        read = range(program.slots, program.slots + len(program.keys))
-        tensors: list[Word] = [tapes[p] if p in read else _Slot(p) for p in trace.arguments]
-        tensors += [t.as_strided((turns, t.stride(0)), (t.stride(0), 1)).numpy() for t in noise]
-        tensors += [tapes[place] for place in range(len(program.pool), len(pool))]
-        enter = [code.whole.header.address, *(tensors[i] for i in code.whole.slots)]
-        calls = [("enter", enter), *(("copy", words) for words in copies if words[2])]
-        super().__init__(loop, [step := _Step(loop, calls)], [code])
+    def bind(self, state: State) -> bool:
+        """Take the addresses of the state's tensors. False, if they are not as they must be."""
+        return self._binding.bind(state)
 
-        self._places = sorted(set(step.slots.values()))
-        self._bases, self._words = step.bases, np.array(list(step.slots), np.intp)
-        self._picks = np.array([self._places.index(p) for p in step.slots.values()], np.intp)
-        strides = {p: t.stride() for p, t in zip(trace.arguments, trace.examples, strict=False)}
-        copied = {word.place for words in copies for word in words if isinstance(word, _Slot)}
-        self._expected: list[Any] = []
-        for p in self._places:
-            shape, dtype = program.pool[p]
-            steps = plain(shape, strides[p]) if p in strides else row_major(shape)
-            usable = p not in copied or steps == row_major(shape)  # A copy knows no strides.
-            self._expected.append(usable and (shape, dtype, _CPU, program.needs_grad[p], steps))
-        self._weights = [i for i, p in enumerate(self._places) if p in program.trained]
-        self._state: State | None = None
-        self._exact: Any = lambda *_: False
-        self._addresses: list[int] = []
+    def draw(self, turn: int, count: int = 1) -> None:
+        """Draw the noise of some turns, in the order in which eager code would."""
+        self._noise.draw(turn, count)
+
+    def touch_weights(self) -> None:
+        """After a run, so that autograd refuses a backward pass through their old values."""
+        self._binding.touch_weights()
 
     def own(self, state: State) -> None:
         """Give each slot that the program rebinds a tensor that nothing else holds."""
@@ -215,65 +213,6 @@ class Call(Part):
                     (tensor.detach() if tensor.requires_grad else tensor).clone().contiguous()
                 )
 
-    def bind(self, state: State) -> bool:
-        """Take the addresses of the state's tensors. False, if they are not as they must be."""
-        if state is not self._state:
-            constants = self.program.trace.constants
-            first = len(self.program.pool) - len(constants)
-            self._boxes = [state.boxes[p] if p < first else constants for p in self._places]
-            self._keys = [state.keys[p] if p < first else p - first for p in self._places]
-            idle = self.program.idle_slots
-            self._state, self._idle = (
-                state,
-                [[each[i] for i in idle] for each in (state.boxes, state.keys)],
-            )
-        try:
-            tensors = list(map(getitem, self._boxes, self._keys))
-            if not self.program.of_idle_slots.fits(list(map(getitem, *self._idle))):
-                return False
-        except LookupError:
-            return False
-        if not self._exact(*tensors):
-            if not self._fit(tensors):
-                return False
-            self._exact = Layout(tensors, strided=True).exact
-        if (addresses := addresses_of(tensors)) != self._addresses:
-            self._bases[self._words] = np.array(addresses, np.int64)[self._picks]
-            self._addresses = addresses
-        self._tensors = tensors  # They stay alive while it runs.
-        return True
-
-    def _fit(self, tensors: list[Any]) -> bool:
-        identities, written = list(map(id, tensors)), self.program.trace.written
-        changed = (t for p, t in zip(self._places, tensors, strict=True) if p in written)
-        return all(identities.count(id(t)) == 1 for t in changed) and self._expected == [
-            (*describe(t), plain(t.shape, t.stride())) if isinstance(t, Tensor) else None
-            for t in tensors
-        ]
-
-    def draw(self, turn: int, count: int = 1) -> None:
-        """Draw the noise of some turns, in the order in which eager code would."""
-        if not self._draws:
-            return
-        if count > 1 and self._sources:
-            for rows, source in zip(self._noise, self._sources, strict=True):
-                rows[turn : turn + count].uniform_(generator=source)
-            return
-        each = len(self.program.trace.draws)
-        for draw in self._draws[turn * each : (turn + count) * each]:
-            draw()
-
-    def touch_weights(self) -> None:
-        """After a run, so that autograd refuses a backward pass through their old values."""
-        torch._C._increment_version([self._tensors[i] for i in self._weights])
-
 
 def _fits(rows: NDArray[Any], like: Any) -> bool:
     return bool(rows.shape[1:] == like.shape and rows.itemsize == like.dtype.itemsize)
-
-
-def _like(example: Tensor, turns: int) -> Tensor:
-    """A row for each turn, with the strides of `example`."""
-    shape, strides = (turns, *example.shape), (example.numel(), *example.stride())
-    with torch.inference_mode(False):  # It is written in any mode.
-        return torch.empty_strided(shape, strides, dtype=example.dtype, device="cpu")

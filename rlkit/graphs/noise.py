@@ -2,6 +2,7 @@
 
 The draws happen before the graph runs, in their order and on their generators, and enter it as
 inputs. So compiled code holds no generator, and uses the very numbers that eager code would.
+Rejection samplers, as of Gamma and Beta, cannot be split. torch runs those inside the graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +22,10 @@ _FACTORIES = {"rand", "randn", "randint", "randperm"}
 _LIKE = {"rand_like", "randn_like", "randint_like"}
 _FILLS = {"normal_", "uniform_", "exponential_", "bernoulli_", "random_", "cauchy_"}
 _FILLS |= {"log_normal_", "geometric_"}
+
+
+class DependsOnData(Exception):
+    """How many numbers an operator draws depends on its input."""
 
 
 def is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -84,7 +89,7 @@ def split(
         blank, p = _blank(first), given["p"]
         mask = noise(_copying(lambda: op(blank(), p, True)[1]))
         return first * mask * (1 / (1 - p) if p < 1 else 0.0), mask
-    raise Untraceable(f"how many random numbers {name} draws depends on its input")
+    raise DependsOnData
 
 
 def _if_valid(weights: Tensor) -> Tensor:
@@ -103,7 +108,12 @@ def uniform_sources(draws: Sequence[Draw]) -> list[torch.Generator] | None:
     sources: list[Any] = [
         draw.keywords.get("generator") or torch.default_generator for draw in uniform
     ]
-    return sources if len({source._cdata for source in sources}) == len(draws) else None
+    return sources if len(set(map(identity_of, sources))) == len(draws) else None
+
+
+def identity_of(generator: Any) -> int:
+    """The same for all Python objects of one generator. None stands for the global one."""
+    return int((generator or torch.default_generator)._cdata)
 
 
 def _copying(make: Callable[[], Tensor]) -> Draw:

@@ -1,7 +1,7 @@
 """Record the ATen operators that a function runs, on fake tensors, as an FX graph."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import getitem
 from typing import Any
 
@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import _disable_current_modes as _unfaked
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rlkit.graphs.failure import Untraceable
-from rlkit.graphs.journal import written_by
+from rlkit.graphs.journal import by_name, written_by
 from rlkit.graphs.layout import Geometry, Strides, dense_strides
-from rlkit.graphs.noise import Draw, is_random, split
+from rlkit.graphs.noise import DependsOnData, Draw, identity_of, is_random, split
 
 aten = torch.ops.aten
 
@@ -38,6 +38,7 @@ class Recorder(TorchDispatchMode):
         self.places: dict[int, int] = {}  # by the id of a stand-in or of a real tensor
         self.draws: list[tuple[Draw, Tensor, fx.Node]] = []
         self.written: set[int] = set()  # storages
+        self._drawn_inside: set[int] = set()  # the generators that the graph itself draws from
 
     def placeholder(self, like: Tensor, strides: Strides) -> tuple[Tensor, fx.Node]:
         fake = torch.empty_strided(like.shape, strides, dtype=like.dtype, device=like.device)
@@ -99,13 +100,27 @@ class Recorder(TorchDispatchMode):
             raise Untraceable(f"it changes the shape or memory of its state in place ({op})")
         args, kwargs = tree_map_only(Tensor, self.fake, (args, kwargs))
         if is_random(op, args, kwargs):
-            with self:
-                return split(op, args, kwargs, self.noise)
+            return self._random(op, args, kwargs)
         result = op(*args, **kwargs)
         self.record(op, args, kwargs, result)
         return result
 
-    def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def _random(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Draw before the graph runs where that is possible, and otherwise inside it."""
+        source = identity_of(by_name(op, args, kwargs).get("generator"))
+        # Once one draw is inside, those that follow it must be too, or their order would change.
+        if source not in self._drawn_inside:
+            with suppress(DependsOnData), self:
+                return split(op, args, kwargs, self.noise)
+        self._drawn_inside.add(source)
+        # Fake kernels take no generator.
+        result = op(*args, **{name: x for name, x in kwargs.items() if name != "generator"})
+        self.record(op, args, kwargs, result).meta["writes"] = True  # to the generator
+        return result
+
+    def record(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> fx.Node:
         written = [tensor.untyped_storage()._cdata for tensor in written_by(op, args, kwargs)]
         self.written.update(written)
         node = self.graph.call_function(op, *tree_map_only(Tensor, self.node, (args, kwargs)))
@@ -124,6 +139,7 @@ class Recorder(TorchDispatchMode):
             return geometry
 
         track(result, node)
+        return node
 
 
 class NoPeeking(TorchFunctionMode):

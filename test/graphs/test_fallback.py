@@ -64,7 +64,6 @@ TRICKS = {
     "numpy.random": lambda s, x: x + np.random.rand(),
     r"Odd\.rng": lambda s, x: x + s.rng.random(),
     "draws from random": lambda s, x: -x if random.random() < 1e-9 else x,
-    "gamma": lambda s, x: torch.distributions.Gamma(x + 1, 1.0).sample(),
     "out=": lambda s, x: torch.rand(3, out=torch.empty(3)),
     "shares memory": lambda s, x: x + s.head,
     r'output "y" differs.*call 1': lambda s, x: x + is_tracing(),

@@ -66,6 +66,51 @@ def test_every_kind_of_draw_equals_eager(explicit):
     assert graph.compilations == 1
 
 
+REJECTING = {
+    "Beta": lambda x: D.Beta(x + 1, 2 - x).sample(),
+    "Gamma": lambda x: D.Gamma(x + 0.5, 2.0).sample(),
+    "Dirichlet": lambda x: D.Dirichlet(x + 1).sample(),
+    "Poisson": lambda x: D.Poisson(30 * x).sample(),
+    "Binomial": lambda x: D.Binomial(50, x).sample(),
+    "unused": lambda x: (D.Gamma(x + 1, 1.0).sample(), x + 0)[1],
+}
+
+
+def test_rejection_samplers_equal_eager_and_keep_the_order_of_other_draws():
+    rng = torch.Generator()
+
+    def fn(leaves):
+        x = leaves[X]
+        drawn = {("before",): torch.rand(4)}
+        drawn |= {(name,): draw(x) for name, draw in REJECTING.items()}
+        drawn |= {("own",): torch.rand(4, generator=rng), ("count",): torch.poisson(x, rng)}
+        drawn |= {(name, "own"): draw(x, rng) for name, draw in DRAWS.items()}
+        return drawn | {(name, "after"): draw(x, None) for name, draw in DRAWS.items()}
+
+    inputs, runs = [{X: torch.rand(5, 6)} for _ in range(3)], []
+    for function in Graph(fn, compile="strict"), fn:
+        torch.manual_seed(1)
+        rng.manual_seed(2)
+        runs.append([*map(function, inputs), torch.get_rng_state(), rng.get_state()])
+    torch.testing.assert_close(*runs)
+
+
+def test_gradients_flow_through_a_compiled_beta_sample():
+    weight = torch.nn.Parameter(torch.rand(6) + 1)
+
+    def fn(leaves):
+        beta = D.Beta(weight * leaves[X] + 1, weight)
+        sample = beta.rsample()
+        total = (sample.square() + beta.log_prob(sample) + beta.entropy()).sum()
+        return {Y: torch.autograd.grad(total, weight)[0]}
+
+    leaves, runs = {X: torch.rand(5, 6)}, []
+    for function in Graph(fn, compile="strict"), fn:
+        torch.manual_seed(1)
+        runs.append([function(leaves), function(leaves)])
+    torch.testing.assert_close(*runs, atol=1e-4, rtol=1e-4)
+
+
 def test_a_unit_gaussian_policy_stays_random():
     graph = Graph(lambda leaves: {Y: D.Normal(leaves[X], 1.0).sample()}, compile="strict")
     leaves = {X: torch.zeros(())}

@@ -76,8 +76,8 @@ class _Fusion:
             kernel = last.setdefault(step.target[1:], Kernel([], math.inf))
             kernel.steps.append(step)
             self._use(kernel, step.reads[0], 0)
-        for view in lowered.results:
-            self._realise(view.value)
+        for value in (*(view.value for view in lowered.results), *lowered.drawn):
+            self._realise(value)
         while self._waiting:
             self._decide(heapq.heappop(self._waiting)[1])
         ordered = sorted(self._kernels.values(), key=lambda kernel: kernel.order)

@@ -17,6 +17,7 @@ from rlkit.graphs.cpu.rules import RULES, LeftToTorch
 from rlkit.graphs.cpu.values import (
     Call,
     Shape,
+    Value,
     View,
     blank,
     copied,
@@ -30,6 +31,7 @@ from rlkit.graphs.cpu.values import (
 )
 from rlkit.graphs.journal import by_name, written_names
 from rlkit.graphs.layout import Geometry
+from rlkit.graphs.noise import is_random
 
 
 class Unlowerable(Exception):
@@ -43,6 +45,8 @@ class Lowered:
     inputs: list[View]
     results: list[View]
     changes: list[tuple[View, View]]
+    drawn: list[Value]
+    """What random operators give. They move a generator, so they run even if it is not used."""
 
 
 class _Storage(NamedTuple):
@@ -65,6 +69,7 @@ def lower(graph: fx.Graph) -> Lowered:
         inputs,
         [copied(v, row_major(v.shape)) if v.numel else blank(v.shape, v.dtype) for v in results],
         [(view, content) for view, content in last if content != view],
+        memory.drawn,
     )
 
 
@@ -105,6 +110,7 @@ class _Memory:
     def __init__(self) -> None:
         self._storages: dict[int, _Storage] = {}
         self._known: dict[Any, Any] = {}  # What a rule gave for the same arguments before.
+        self.drawn: list[Value] = []
 
     def define(self, g: Geometry, content: View) -> View:
         """Have `g` be all that its storage holds."""
@@ -207,3 +213,5 @@ class _Memory:
         call = Call(reads, op, args, kwargs, changes, results)
         for value in (*changes, *(view.value for view in results if view)):
             value.steps.append(call)
+            if is_random(op, (), arguments):
+                self.drawn.append(value)
