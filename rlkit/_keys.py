@@ -7,11 +7,13 @@ from typing import ClassVar, Self
 Key = str | tuple[str, ...]
 """A key as users write it: `"action"` or `("agents", "action")`."""
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 """A key as the package holds it: always a tuple. The root is `()`."""
 
+Path = KeyPath
 
-def to_path(key: Key) -> Path:
+
+def to_path(key: Key) -> KeyPath:
     """Spell a key as a flat tuple.
 
     >>> to_path("action"), to_path(("next", ("agents", "reward")))
@@ -24,7 +26,7 @@ def to_path(key: Key) -> Path:
     return tuple(name for part in key for name in to_path(part))
 
 
-def to_paths(keys: Key | Iterable[Key]) -> list[Path]:
+def to_paths(keys: Key | Iterable[Key]) -> list[KeyPath]:
     """Spell a list of keys as paths. A lone string or tuple is one key."""
     return [to_path(keys)] if isinstance(keys, str | tuple) else [to_path(key) for key in keys]
 
@@ -39,7 +41,7 @@ ASIDE = "rlkit"
 """The group that holds an entry of rlkit's whose usual key an observation has."""
 
 
-def aside(path: Path) -> Path:
+def aside(path: KeyPath) -> KeyPath:
     """Where the entry `path` goes if an observation has its key.
 
     >>> aside(("agents", "advantage"))
@@ -48,7 +50,7 @@ def aside(path: Path) -> Path:
     return (*path[:-1], ASIDE, path[-1])
 
 
-def own_path(paths: Container[Path], path: Path) -> Path:
+def own_path(paths: Container[KeyPath], path: KeyPath) -> KeyPath:
     """The key of rlkit's entry `path` in transitions that hold `paths`.
 
     An observation is what both the root and "next" hold, and it keeps its key.
@@ -78,7 +80,7 @@ class Keyed:
     """
 
     default_keys: ClassVar[Mapping[str, Key]] = {}
-    _renamed: Mapping[str, Path] = {}
+    _renamed: Mapping[str, KeyPath] = {}
 
     def set_keys(self, **keys: Key) -> Self:
         """Use other keys, as in `set_keys(reward=("agents", "reward"))`."""
@@ -87,7 +89,7 @@ class Keyed:
         self._renamed = {**self._renamed, **{name: to_path(key) for name, key in keys.items()}}
         return self
 
-    def key(self, name: str) -> Path:
+    def key(self, name: str) -> KeyPath:
         """The key that stands for `name` now."""
         if name not in self.default_keys:
             raise ValueError(

@@ -27,7 +27,7 @@ class Description(NamedTuple):
     flaw: str | None  # Why the transforms cannot go with an inference policy.
 
 
-def describe(env: EnvBase, members: Members, whole: bool) -> Description:
+def describe(env: EnvBase, members: object = None, whole: bool = True) -> Description:
     """Describe an env, with its transforms only if `whole`."""
     chain, inside, flaw = env._transforms(), set(env.modules()), None
     for transform, _ in chain:
@@ -44,9 +44,24 @@ def describe(env: EnvBase, members: Members, whole: bool) -> Description:
     except Exception as error:
         flaw = f"The transforms cannot be sent from a worker process: {error}."
     settings = [type(t).__name__ if t._has_statistics else t._describe() for t, _ in chain]
-    basics = members.name, env.specs, tuple(env.batch_size), env.backend, env.training
+    basics = (
+        env._source()._display_name(),
+        env.specs,
+        tuple(env.batch_size),
+        env.backend,
+        env.training,
+    )
     sent = chain if whole and not flaw else []
     return Description(*basics, MomentSync(env).moments, settings, sent, flaw)
+
+
+def call_envs(env: EnvBase, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """A worker's part of `RemoteEnv.call`: from each member of `env`, or from `env` itself."""
+    try:
+        each = env._lookup("call")
+    except AttributeError:
+        return Members([lambda: env]).call(name, args, kwargs)
+    return each(name, *args, **kwargs)
 
 
 class RemoteEnv(EnvBase):
@@ -82,6 +97,16 @@ class RemoteEnv(EnvBase):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, or read an attribute, once the queued batches are done."""
         return self._call("call", name, args, kwargs)
+
+    @property
+    def mode(self) -> bool | None:
+        """What `train` or `eval` last set. Until then the envs stay as their factory made them."""
+        return self._mode
+
+    def to(self, device: torch.device | str) -> Self:  # type: ignore[override]
+        for transform, _ in self._first.transforms:
+            transform.to(device)._move(torch.device(device))
+        return super().to(device)
 
     def train(self, mode: bool = True) -> Self:
         self._mode = mode

@@ -1,5 +1,6 @@
 """Envs, batches of them, and transforms."""
 
+from rlkit._moments import RunningMoments
 from rlkit.envs.adapters.as_gymnasium import as_gymnasium
 from rlkit.envs.adapters.costs import VelocityCost
 from rlkit.envs.adapters.envpool import EnvPoolEnv
@@ -7,10 +8,13 @@ from rlkit.envs.adapters.gym import GymEnv
 from rlkit.envs.adapters.pettingzoo import PettingZooEnv
 from rlkit.envs.base import EnvBase
 from rlkit.envs.checks import check_env_specs
-from rlkit.envs.layout import DoneGroup, EnvSpecs
+from rlkit.envs.description import DescribedEnv
+from rlkit.envs.layout import DoneGroup, EnvSpecs, is_cost
 from rlkit.envs.make import make_env
 from rlkit.envs.mdp import step_mdp
+from rlkit.envs.names import env_name
 from rlkit.envs.parallel import ParallelEnv
+from rlkit.envs.predictor import Predictor
 from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.serial import SerialEnv
 from rlkit.envs.tasks.circle import PointCircleEnv
@@ -38,6 +42,7 @@ __all__ = [
     "ClipAction",
     "Compose",
     "DTypeCast",
+    "DescribedEnv",
     "DoneGroup",
     "EnvBase",
     "EnvPoolEnv",
@@ -55,6 +60,7 @@ __all__ = [
     "PendulumEnv",
     "PettingZooEnv",
     "PointCircleEnv",
+    "Predictor",
     "Rename",
     "RescaleAction",
     "Resize",
@@ -62,6 +68,7 @@ __all__ = [
     "RewardScaling",
     "RewardSum",
     "RingEnv",
+    "RunningMoments",
     "Select",
     "SerialEnv",
     "StepCounter",
@@ -72,6 +79,8 @@ __all__ = [
     "VelocityCost",
     "as_gymnasium",
     "check_env_specs",
+    "env_name",
+    "is_cost",
     "make_env",
     "spawn_seeds",
     "step_mdp",

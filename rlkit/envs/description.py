@@ -27,7 +27,9 @@ _SPACES = {
 class DescribedEnv(EnvBase):
     """Has the specs of an env that is not there. Policies can be built for it, but not run."""
 
-    def __init__(self, specs: EnvSpecs, num_envs: int, device: torch.device | str) -> None:
+    def __init__(
+        self, specs: EnvSpecs, num_envs: int = 1, device: torch.device | str = "cpu"
+    ) -> None:
         self._setup(specs, torch.Size([num_envs]), torch.device(device))
 
 

@@ -16,7 +16,7 @@ from rlkit.envs.adapters.gym_ids import registered_id, unknown_id
 from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.base import EnvBase
 from rlkit.envs.blueprint import READING, Blueprint, find_env, find_wrapper
-from rlkit.envs.names import name_of
+from rlkit.envs.names import env_name
 from rlkit.envs.parallel import ParallelEnv
 from rlkit.envs.serial import SerialEnv
 from rlkit.envs.tasks import TASKS
@@ -58,7 +58,7 @@ def make_env(
             f"There is no backend {backend!r}.{suggest(backend, get_args(Backend))} "
             f"The backends are {', '.join(get_args(Backend))}."
         )
-    name, num_envs = name_of(env_id), whole("num_envs", num_envs)
+    name, num_envs = env_name(env_id), whole("num_envs", num_envs)
     reading = {key: options.pop(key) for key in READING if key in options}
     limit, render_mode = options.pop("max_episode_steps", None), options.pop("render_mode", None)
     plan = Blueprint(
@@ -66,7 +66,7 @@ def make_env(
         find_env(name),
         {**options, **(env_kwargs or {})},
         limit,
-        [find_wrapper(name_of(wrapper)) for wrapper in wrappers],
+        [find_wrapper(env_name(wrapper)) for wrapper in wrappers],
         render_mode or ("rgb_array" if reading.get("from_pixels") else None),
         reading,
     )

@@ -23,7 +23,7 @@ class Name(str):
         return self
 
 
-def name_of(given: Any) -> str:
+def env_name(given: Any) -> str:
     """The name of a class or a function, which keeps hold of it. A string stays as it is."""
     if isinstance(given, str):
         return given
@@ -41,6 +41,9 @@ def name_of(given: Any) -> str:
     named = Name(text)
     named.target = given
     return named
+
+
+name_of = env_name
 
 
 def stored_in(folder: Path, text: str) -> Name:

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from rlkit._keys import Path
-from rlkit.envs.transforms.maps import Keys, MonotonicMap, as_float, between, bounds
-from rlkit.specs import Spec
+from rlkit.envs.transforms.maps import Keys, MonotonicMap, as_float
+from rlkit.specs import Spec, bounds
+from rlkit.specs.ranges import between
 
 
 class _ImageMap(MonotonicMap):

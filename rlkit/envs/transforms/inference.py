@@ -35,9 +35,16 @@ class InferencePolicy(nn.Module):
     """
 
     def __init__(
-        self, policy: Policy, env: EnvBase, *, _start: int = 0, _live: bool = False
+        self,
+        policy: Policy,
+        env: EnvBase,
+        *,
+        frozen: bool = True,
+        _start: int = 0,
+        _live: bool = False,
     ) -> None:
         super().__init__()
+        _live = _live or not frozen
         if not _start:
             check_members(env)
         chain = env._transforms()
@@ -49,8 +56,8 @@ class InferencePolicy(nn.Module):
         )
         stop = next(cuts, len(chain))
         specs: list[EnvSpecs] = [*(inside for _, inside in chain), env.specs]
-        frozen = (member.for_inference() for member, _ in chain[_start:stop])
-        self.transform = Compose(*(member for member in frozen if member is not None))
+        copies = (member.for_inference() for member, _ in chain[_start:stop])
+        self.transform = Compose(*(member for member in copies if member is not None))
         self.transform._seed(0)  # Its generators are saved but never drawn from.
         for member in self.transform:  # Saved weights must not depend on the number of envs.
             member._resize(torch.Size(), member.device)

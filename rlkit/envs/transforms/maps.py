@@ -1,10 +1,8 @@
 """Transforms that pass each of some tensors through one function."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -12,7 +10,8 @@ from rlkit._keys import Key, Path, show, to_paths
 from rlkit._tensordicts import flatten, own_key
 from rlkit.envs.layout import EnvSpecs, is_cost
 from rlkit.envs.transforms.base import Transform, is_builtin
-from rlkit.specs import Binary, Bounded, Categorical, MultiCategorical, Spec, Unbounded
+from rlkit.specs import Spec, Unbounded, bounds
+from rlkit.specs.ranges import between
 
 Keys = Iterable[Key] | None
 
@@ -65,6 +64,11 @@ class KeyedTransform(Transform):
             (rewards if source in rewards else observations)[target] = spec
         self._pairs = pairs
         return specs.replace(observation=specs._nest(observations), reward=specs._nest(rewards))
+
+    @property
+    def key_pairs(self) -> list[tuple[Path, Path]]:
+        """Each key that it reads, with the key that it writes. Defaults are known in an env."""
+        return list(self._pairs)
 
     def extra_repr(self) -> str:
         return ", ".join(show(a) if a == b else f"{show(a)} -> {show(b)}" for a, b in self._pairs)
@@ -155,30 +159,6 @@ def require_keys(transform: Transform, keys: Iterable[Path], known: Collection[P
         raise KeyError(
             f"{type(transform).__name__} finds no {show(*missing)} among {show(*known)}."
         )
-
-
-def bounds(spec: Spec) -> tuple[Tensor, Tensor]:
-    """The lowest and the highest value of each element. Without bounds, they are floats."""
-    zero = spec.zero()
-    if isinstance(spec, Bounded):
-        return spec.low, spec.high
-    if isinstance(spec, Categorical | MultiCategorical):
-        return zero, zero + ((spec.n if isinstance(spec, Categorical) else spec.nvec) - 1)
-    if isinstance(spec, Unbounded) and spec.dtype != torch.bool:
-        return zero - math.inf, zero + math.inf
-    return zero, torch.ones_like(zero)
-
-
-def between(low: Tensor, high: Tensor, dtype: torch.dtype) -> Spec:
-    """The spec of values from `low` to `high`, where NaN stands for no bound."""
-    if dtype == torch.bool:
-        return Binary(low.shape)
-    if low.is_floating_point():
-        low, high = low.where(~low.isnan(), -math.inf), high.where(~high.isnan(), math.inf)
-    finite = torch.stack([low.isfinite(), high.isfinite()])
-    if finite.any() if dtype.is_floating_point else finite.all():
-        return Bounded(low, high, dtype=dtype)
-    return Unbounded(low.shape, dtype)
 
 
 def as_float(value: Tensor) -> Tensor:

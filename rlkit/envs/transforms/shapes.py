@@ -18,11 +18,10 @@ from rlkit.envs.transforms.maps import (
     KeyedTransform,
     Keys,
     MonotonicMap,
-    between,
-    bounds,
     require_keys,
 )
-from rlkit.specs import Spec, Unbounded
+from rlkit.specs import Binary, Categorical, MultiCategorical, Spec, Unbounded, bounds, is_numeric
+from rlkit.specs.ranges import between
 
 
 def _from_the_end(name: str, dim: int) -> int:
@@ -60,7 +59,8 @@ class CatFrames(KeyedTransform):
 
     Before an episode's start it repeats the first observation, or with `padding="constant"` it
     has `padding_value`. `in_keys` defaults to `"pixels"` if there are any, and otherwise to
-    `"observation"`.
+    `"observation"`. The joined spec is numeric, unless `keep_categories` lets a stack of choices
+    stay choices.
 
     >>> from rlkit.envs import GymEnv, StepCounter, TransformedEnv
     >>> env = TransformedEnv(GymEnv("Pendulum-v1"), StepCounter(), CatFrames(3, -1, "step_count"))
@@ -77,12 +77,14 @@ class CatFrames(KeyedTransform):
         *,
         padding: Literal["same", "constant"] = "same",
         padding_value: float = 0,
+        keep_categories: bool = False,
     ) -> None:
         super().__init__(in_keys, out_keys)
         if padding not in ("same", "constant"):
             raise ValueError(f'padding is "same" or "constant", but got {padding!r}.')
         self.N, self.dim = whole("N", N), _from_the_end("dim", dim)
         self.padding, self.padding_value = padding, padding_value
+        self.keep_categories = keep_categories
 
     def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
         return _pixels_or_observation(entries)
@@ -99,7 +101,13 @@ class CatFrames(KeyedTransform):
             for extreme, bound in zip((torch.minimum, torch.maximum), bounds(spec), strict=True)
         )
         self.register_state(f"frames_{index}", Unbounded(low.shape, spec.dtype))
-        return between(low, high, spec.dtype)
+        if not self.keep_categories or is_numeric(spec):
+            return between(low, high, spec.dtype)
+        if isinstance(spec, Categorical):
+            return Categorical(spec.n, low.shape, spec.dtype)
+        if isinstance(spec, MultiCategorical):
+            return MultiCategorical(high + 1, low.shape, spec.dtype)
+        return Binary(low.shape, spec.dtype)
 
     def _padded(self, first: Tensor) -> Tensor:
         filler = first if self.padding == "same" else torch.full_like(first, self.padding_value)

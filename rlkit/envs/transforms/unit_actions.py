@@ -7,13 +7,11 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlkit._keys import Path
+from rlkit._keys import Key, Path, show, to_path
 from rlkit._tensordicts import read, write
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.base import Transform
-from rlkit.specs import Bounded, Spec, Unbounded
-
-_HUGE = 1e18  # A bound of this size stands for none, as the limits of float32 and int64 do.
+from rlkit.specs import Bounded, Spec, Unbounded, action_bounds, is_numeric
 
 
 class NormalizeAction(Transform):
@@ -21,17 +19,33 @@ class NormalizeAction(Transform):
 
     Actions beyond that are clipped. Whole numbers get equal shares of the range, and an element
     whose bounds are equal is constant. An element that lacks a bound stays unbounded for the
-    policy: with one bound, the env gets that bound plus or minus a softplus.
+    policy: with one bound, the env gets that bound plus or minus a softplus. With `from_data`,
+    `fit` gives the missing bounds instead, so that an offline policy keeps to its data.
 
     >>> from rlkit.envs import GymEnv, TransformedEnv
     >>> TransformedEnv(GymEnv("Pendulum-v1"), NormalizeAction()).action_spec
     Bounded(low=-1.0, high=1.0, shape=(1,), dtype=torch.float32)
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, from_data: bool = False) -> None:
         super().__init__()
-        self.scales = nn.ModuleList()
+        self.from_data, self.scales = from_data, nn.ModuleList()
         self._scales: dict[Path, ActionScale] = {}
+
+    @staticmethod
+    def normalized_spec(spec: Spec) -> Spec:
+        """The spec that the policy gets for a numeric action of this spec."""
+        return ActionScale(spec).spec
+
+    def fit(self, lowest: Tensor, highest: Tensor, key: Key = "action") -> None:
+        """With `from_data`, take the extremes of stored actions where the env has no bound."""
+        if not self.from_data or to_path(key) not in self._scales:
+            raise ValueError(
+                f"fit needs NormalizeAction(from_data=True), in an env with the action {show(key)}."
+            )
+        scale = self._scales[to_path(key)]
+        low, high = action_bounds(scale.inner)
+        scale.set_bounds(low.where(low.isfinite(), lowest), high.where(high.isfinite(), highest))
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         if not self._scales:
@@ -43,7 +57,10 @@ class NormalizeAction(Transform):
         return specs.replace(action=specs._nest({**specs._actions, **outside}))
 
     def _scale(self, spec: Spec) -> "ActionScale":
-        return ActionScale(spec)
+        scale = ActionScale(spec)
+        if self.from_data:  # Every element is bounded, so the specs stay the same after `fit`.
+            scale.set_bounds(*(bound.nan_to_num(0, 0, 0) for bound in action_bounds(spec)))
+        return scale
 
     def on_action(self, td: TensorDictBase) -> TensorDictBase:
         for path, scale in self._scales.items():
@@ -61,11 +78,7 @@ class NormalizeAction(Transform):
 
 def numeric(actions: Mapping[Path, Spec]) -> dict[Path, Spec]:
     """The actions that are numbers, as opposed to choices."""
-    return {
-        path: spec
-        for path, spec in actions.items()
-        if isinstance(spec, Bounded | Unbounded) and spec.dtype != torch.bool
-    }
+    return {path: spec for path, spec in actions.items() if is_numeric(spec)}
 
 
 def is_normal(spec: Spec) -> bool:
@@ -73,13 +86,7 @@ def is_normal(spec: Spec) -> bool:
     return spec == ActionScale(spec).spec
 
 
-def limits(spec: Spec) -> tuple[Tensor, Tensor]:
-    """The bounds in float64, infinite where they only stand for none."""
-    if not isinstance(spec, Bounded):
-        return spec.zero().double() - torch.inf, spec.zero().double() + torch.inf
-    huge = 2**31 - 1 if spec.dtype == torch.int32 else _HUGE
-    low, high = spec.low.double(), spec.high.double()
-    return low.where(low > -huge, -torch.inf), high.where(high < huge, torch.inf)
+limits = action_bounds
 
 
 class ActionScale(nn.Module):
@@ -95,7 +102,7 @@ class ActionScale(nn.Module):
     def __init__(self, inner: Spec) -> None:
         super().__init__()
         self.dtype, self.whole = inner.dtype, not inner.dtype.is_floating_point
-        low, high = limits(inner)
+        self.inner, (low, high) = inner, action_bounds(inner)
         # Whole numbers beyond 2^24 need float64, which not every device has.
         large = self.whole and not (torch.maximum(low.abs(), high.abs()) < 2**23).all()
         exact = torch.float64 if large or self.dtype == torch.float64 else torch.float32

@@ -16,11 +16,10 @@ from rlkit.envs.transforms.maps import (
     MapTransform,
     MonotonicMap,
     as_float,
-    between,
-    bounds,
     sample_entries,
 )
-from rlkit.specs import Bounded, Spec, Unbounded
+from rlkit.specs import Bounded, Spec, Unbounded, bounds
+from rlkit.specs.ranges import between
 
 
 class _Affine(MonotonicMap):
