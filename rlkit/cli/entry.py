@@ -46,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = partial(_show_warning, set())
+            # A command is imported only now, so that the usage and typos need no torch.
             load = _import_for_good if argv is None else importlib.import_module
             load(f"rlkit.cli.{command}").run(rest)
     except SystemExit as stop:  # The parser has printed its help or its own error.

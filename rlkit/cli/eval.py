@@ -8,7 +8,7 @@ import tyro
 from rlkit.cli.flags import given
 from rlkit.envs.make import Backend
 from rlkit.recipes import load_policy
-from rlkit.training.runs.folder import read_longest
+from rlkit.training import SavedRun
 from rlkit.training.runs.scores import cut_note, means, play
 
 
@@ -49,12 +49,13 @@ def _eval(
         from rlkit.training.runs.video import record
 
         print(f"Recorded {record(config, policy, seed, folder)}")
-    result = play(config, policy, episodes, seed, read_longest(folder))
+    result = play(config, policy, episodes, seed, SavedRun(folder).longest_episode())
     returns, found = result["return"], means(result)
     if found["eval_cut"]:
         print(cut_note(int(found["eval_cut"]), episodes))
-    for name in filter(lambda name: name.startswith("eval_info_"), found):
-        print(f"Mean {name.removeprefix('eval_')}: {found[name]:.4g}")
+    for name, value in found.items():
+        if name.startswith("eval_info_"):
+            print(f"Mean {name.removeprefix('eval_')}: {value:.4g}")
     if "eval_success" in found:
         print(f"Successes in {episodes} episodes: {found['eval_success']:.0%}")
     if "cost" in result:

@@ -6,7 +6,7 @@ from typing import Literal
 import tyro
 
 from rlkit.recipes import load_policy
-from rlkit.training.export.files import export_policy
+from rlkit.training import export_policy
 
 
 def run(arguments: list[str]) -> None:

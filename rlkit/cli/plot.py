@@ -5,9 +5,9 @@ from pathlib import Path
 
 import tyro
 
+from rlkit._disk import unused_path
 from rlkit._numbers import whole
-from rlkit.training.files import unused
-from rlkit.training.runs.curves import NoValuesError, bands, plot_bands, read_curve
+from rlkit.training.runs.curves import Band, NoValuesError, bands, plot_bands, read_curve
 
 
 def run(arguments: list[str]) -> None:
@@ -47,20 +47,26 @@ def _plot(
     for reason in empty:
         warnings.warn(f"A run is left out: {reason}", stacklevel=1)
     found = bands(curves)
-    out = out or unused(Path("plot.png"))
+    out = out or unused_path(Path("plot.png"))
     out = out if out.suffix else out.with_suffix(".png")
     out.parent.mkdir(parents=True, exist_ok=True)
     plot_bands(found, out)
     for band in found:
-        env, x, y = band.panel
-        print(
-            f"{band.label}{env and ' on '}{env}: {y} {band.mean[-1]:.6g} at {band.x[-1]:,.10g} {x}"
-            + (band.runs > 1) * f", {band.runs} runs from {band.low[-1]:.6g} to {band.high[-1]:.6g}"
-        )
+        print(_last_value(band))
     print(f"Drew {out}")
 
 
+def _last_value(band: Band) -> str:
+    env, x, y = band.panel
+    name = f"{band.label} on {env}" if env else band.label
+    line = f"{name}: {y} {band.mean[-1]:.6g} at {band.x[-1]:,.10g} {x}"
+    if band.runs > 1:
+        line += f", {band.runs} runs from {band.low[-1]:.6g} to {band.high[-1]:.6g}"
+    return line
+
+
 def _expand(path: Path) -> list[Path]:
+    """The runs in a folder of runs. Anything else stands for itself."""
     if (path / "config.json").exists():
         return [path]
     return sorted(config.parent for config in path.glob("*/config.json")) or [path]

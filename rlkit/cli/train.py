@@ -3,6 +3,7 @@
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 from rlkit.cli.flags import parse
 from rlkit.recipes import ALGORITHMS
@@ -35,8 +36,12 @@ def run(arguments: list[str]) -> None:
     if "--wrappers" not in flags:  # They keep the mark of the run folder that named them.
         config.wrappers = default.wrappers
     summary = recipe.train(config)
-    if "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0":
-        return
+    # The ranks have left their process group by now, so only torchrun's variables tell them apart.
+    if "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0":
+        _print_summary(summary)
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
     mode = (
         f"after {summary['compile_seconds']:.1f} s of compiling"
         if summary["compiled"]

@@ -1,13 +1,14 @@
 """Updating, saving and recording a training run, in one process or several."""
 
-from rlkit.training.checkpoints.saving import load, save
+from rlkit.training.checkpoints.saving import load, read_checkpoint, save
 from rlkit.training.distributed.data_parallel import DataParallelLearner
-from rlkit.training.distributed.ranks import pool_advantages, world_size
+from rlkit.training.distributed.ranks import all_gather, pool_advantages, rank, world_size
 from rlkit.training.export.files import export_policy
 from rlkit.training.learner.learner import Learner
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from rlkit.training.runs.run import Run
+from rlkit.training.runs.saved import SavedRun
 
 __all__ = [
     "CSVLogger",
@@ -16,11 +17,15 @@ __all__ = [
     "Logger",
     "Run",
     "RunConfig",
+    "SavedRun",
     "TensorBoardLogger",
     "WandbLogger",
+    "all_gather",
     "export_policy",
     "load",
     "pool_advantages",
+    "rank",
+    "read_checkpoint",
     "save",
     "world_size",
 ]

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from rlkit.recipes.common.registry import find_recipe
-from rlkit.training import Run
-from rlkit.training.checkpoints.saving import load
+from rlkit.training import Run, read_checkpoint
+from rlkit.training.checkpoints.folder import read_manifest
 
 # An eager collector forgets "known" when it loads, and finds it out again with its next step.
 INCIDENTAL = ("train_seconds", "compile_seconds", "out", "saves", "known")
@@ -55,16 +56,6 @@ def at_frame(monkeypatch):
     signal.signal(signal.SIGINT, previous)
 
 
-class _Taker:
-    state = None
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
-
-
 def _comparable(value):
     if isinstance(value, torch.Tensor | np.ndarray):
         array = np.asarray(value)
@@ -77,12 +68,10 @@ def _comparable(value):
 def _contents(folder):
     found = {}
     for path in [folder / "checkpoint", *folder.glob("ranks/*")]:
-        names = json.loads((path / "checkpoint.json").read_text())["objects"]
-        takers = {name: _Taker() for name in names}
-        load(path, **takers)
         owner = path.name.partition("-")[0]
-        found |= {(owner, name): taker.state for name, taker in takers.items()}
-        found[owner, "generator"] = torch.get_rng_state()
+        found |= {(owner, name): state for name, state in read_checkpoint(path).items()}
+        generators = load_file(path / read_manifest(path)["random"]["file"])
+        found[owner, "generator"] = generators["0:random['cpu']"]
     with (folder / "metrics.csv").open() as file:
         found["metrics"] = list(csv.DictReader(file))
     found["summary"] = json.loads((folder / "summary.json").read_text())

@@ -1,27 +1,33 @@
 """The folder of a checkpoint. Renaming its manifest into place is the one step that commits."""
 
 import json
-import os
 import re
 import secrets
-import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rlkit._disk import sync_folder
+from filelock import FileLock
+
+from rlkit._disk import atomic_write, is_draft, sync
 
 MANIFEST = "checkpoint.json"
 FORMAT = "rlkit-checkpoint"
 VERSION = 1
-_OURS = re.compile(r"rlkit-[0-9a-f]{16}\.(safetensors|pending)")
+LOCK = "checkpoint.lock"
+# Tensors; a draft of them by safetensors; and a draft of the manifest by release 0.1.
+_WRITTEN = re.compile(r"rlkit-[0-9a-f]{16}\.(safetensors|pending)|\.tmp[0-9A-Za-z]{6}")
 
 
-def new_file(folder: Path, suffix: str) -> Path:
-    """A name that no earlier save has used, so that nothing is ever written in place."""
-    return folder / f"rlkit-{secrets.token_hex(8)}.{suffix}"
+def new_file(folder: Path) -> Path:
+    """A name that no earlier save has used, so that tensors are never written in place."""
+    return folder / f"rlkit-{secrets.token_hex(8)}.safetensors"
+
+
+def _is_from_a_save(name: str) -> bool:
+    return bool(_WRITTEN.fullmatch(name)) or is_draft(name, of=MANIFEST)
 
 
 def damaged(folder: Path, why: object) -> ValueError:
@@ -76,8 +82,8 @@ def check_replaceable(folder: Path) -> None:
     if manifest is not None:
         _check_version(folder, manifest)
         return
-    names = {file.name for file in folder.iterdir()}
-    foreign = {name for name in names if not _OURS.fullmatch(name)}
+    names = {file.name for file in folder.iterdir()} - {LOCK}
+    foreign = {name for name in names if not _is_from_a_save(name)}
     if foreign != names:  # Beside our own files, an unreadable manifest is a damaged one of ours.
         foreign.discard(MANIFEST)
     if foreign:
@@ -90,15 +96,10 @@ def check_replaceable(folder: Path) -> None:
 def commit(folder: Path, content: dict[str, Any]) -> None:
     """Make the files that `content` names the checkpoint, in one atomic step."""
     manifest = {"format": FORMAT, "version": VERSION, **content}
-    pending = new_file(folder, "pending")
-    with pending.open("xb") as stream:
-        stream.write(json.dumps({**manifest, "crc32": _checksum(manifest)}).encode())
-        stream.flush()
-        os.fsync(stream.fileno())
-    sync_folder(folder)
-    os.replace(pending, folder / MANIFEST)
-    sync_folder(folder)
-    sync_folder(folder.parent)
+    sync(folder)  # The names of the files must reach the disk before the manifest that lists them.
+    with atomic_write(folder / MANIFEST) as draft:
+        draft.write_bytes(json.dumps({**manifest, "crc32": _checksum(manifest)}).encode())
+    sync(folder.parent)
 
 
 def sweep(folder: Path) -> None:
@@ -111,25 +112,18 @@ def sweep(folder: Path) -> None:
     except ValueError:  # Until a save replaces a damaged manifest, its tensors may be of use.
         return
     for file in folder.iterdir():
-        if _OURS.fullmatch(file.name) and file.name not in used:
+        if _is_from_a_save(file.name) and file.name not in used:
             with suppress(OSError):
                 file.unlink()
 
 
 @contextmanager
-def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
-    """Keep one process's save from sweeping away the files that another writes or reads."""
-    if sys.platform == "win32" or not folder.is_dir():
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
+def locked(file: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold a lock on `file`, which dies with the process. Without `wait`, it may raise Timeout."""
+    lock = FileLock(file, thread_local=False)
     try:
-        with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        with suppress(NotImplementedError):  # Some network file systems have no locks.
+            lock.acquire(timeout=-1 if wait else 0)
         yield
     finally:
-        with suppress(OSError):  # A process forked meanwhile shares the lock, and would keep it.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+        lock.release()

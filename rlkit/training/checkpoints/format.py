@@ -1,39 +1,30 @@
 """Version 1 of the checkpoint format: a state as a JSON tree and a safetensors file."""
 
-import json
 import math
 import os
+import re
 import zlib
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-_CHUNK = 1 << 20  # Stays in the cache from the copy through the checksum to the write.
+from rlkit._disk import sync
+
+_CHUNK = 1 << 20  # Bytes. So much stays in the cache from the read to the checksum.
 _MAP_FROM = 32 << 20
 _DTYPES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.uint16: "U16",
-    torch.uint32: "U32",
-    torch.uint64: "U64",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-    torch.complex64: "C64",
+    *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16),
+    *(torch.float16, torch.float32, torch.float64, torch.complex64),
 }
 
 
@@ -121,54 +112,45 @@ def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
     raise ValueError(f"The checkpoint holds a value of the unknown kind {tag!r}.")
 
 
-def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Views of at most `_CHUNK` bytes that cover a tensor in row-major order."""
-    if tensor.nbytes <= _CHUNK:
-        yield tensor
-    elif len(tensor) == 1:
-        yield from _pieces(tensor[0])
-    else:
-        for part in tensor.split(max(1, _CHUNK * len(tensor) // tensor.nbytes)):
-            yield from _pieces(part)
-
-
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Write a new safetensors file and return its size and checksum.
+    """Write a new safetensors file, wait for the disk, and return the file's size and checksum.
 
-    The library's writer wants every tensor whole, contiguous and on the CPU; this one streams.
+    Contiguous tensors on the CPU, such as a buffer's rows, are written from where they are.
     """
-    # Widest first, so that every tensor is aligned in the file.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
-    layout, end = {}, 0
-    for name, tensor in ordered:
-        layout[name] = {
-            "dtype": _DTYPES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": [end, end := end + tensor.nbytes],
-        }
-    header = json.dumps(layout).encode()
-    header += b" " * (-len(header) % 8)
-    header = len(header).to_bytes(8, "little") + header
-    checksum, handed = zlib.crc32(header), 0
-    # Going through a private chunk keeps checksum and file in step if a thread edits a tensor.
-    chunk = torch.empty(_CHUNK, dtype=torch.uint8, device="cpu")
-    with file.open("xb") as stream:
-        stream.write(header)
-        for _, tensor in ordered:
-            for piece in _pieces(tensor):
-                raw = chunk[: piece.nbytes]
-                raw.view(piece.dtype).view(piece.shape).copy_(piece)
-                data = raw.numpy().data
-                checksum = zlib.crc32(data, checksum)
-                stream.write(data)
-                if stream.tell() - handed > 8 * _CHUNK and hasattr(os, "posix_fadvise"):
-                    # Starts the disk on these bytes now, so that fsync has little to wait for.
-                    with suppress(OSError):
-                        os.posix_fadvise(stream.fileno(), handed, 0, os.POSIX_FADV_DONTNEED)
-                    handed = stream.tell()
-        stream.flush()
-        os.fsync(stream.fileno())
-    return {"bytes": len(header) + end, "crc32": checksum}
+    file.touch(exist_ok=False)
+    mode = file.stat().st_mode
+    try:
+        save_file(_apart(tensors), file)
+    except SafetensorError as error:  # It gives the system's error only as text.
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
+    file.chmod(mode)  # The library's file is private to its owner, whatever the umask says.
+    with ThreadPoolExecutor(1) as pool:  # The checksum is computed while the disk works.
+        synced = pool.submit(sync, file)
+        checksum = _checksum(file)
+        synced.result()
+    return {"bytes": file.stat().st_size, "crc32": checksum}
+
+
+def _apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors as safetensors takes them: contiguous, and with a copy of any that overlaps."""
+    found = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    end = 0
+    for name, tensor in sorted(found.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end or not tensor.numel():
+            found[name] = tensor.clone()
+        else:
+            end = tensor.data_ptr() + tensor.nbytes
+    return found
+
+
+def _checksum(file: Path) -> int:
+    checksum, chunk = 0, memoryview(bytearray(_CHUNK))
+    with file.open("rb", buffering=0) as stream:
+        while count := stream.readinto(chunk):
+            checksum = zlib.crc32(chunk[:count], checksum)
+    return checksum
 
 
 def read_tensors(file: Path, size: int, crc32: int) -> dict[str, Tensor]:
@@ -177,12 +159,6 @@ def read_tensors(file: Path, size: int, crc32: int) -> dict[str, Tensor]:
         raise ValueError(f"{file} is missing")
     if file.stat().st_size != size:
         raise ValueError(f"{file} has {file.stat().st_size:,} bytes but was saved with {size:,}")
-    checksum, chunk = 0, memoryview(bytearray(_CHUNK))
-    with file.open("rb", buffering=0) as stream:
-        while count := stream.readinto(chunk):
-            checksum = zlib.crc32(chunk[:count], checksum)
-    if checksum != crc32:
+    if _checksum(file) != crc32:
         raise ValueError(f"{file} does not match its checksum")
-    with safe_open(file, framework="pt", device="cpu") as source:
-        mapped = {name: source.get_tensor(name) for name in source.keys()}  # noqa: SIM118
-    return {name: t if t.nbytes >= _MAP_FROM else t.clone() for name, t in mapped.items()}
+    return {name: t if t.nbytes >= _MAP_FROM else t.clone() for name, t in load_file(file).items()}

@@ -1,23 +1,27 @@
 """Save and load everything that has state, in one way.
 
-An object too large to copy, such as a replay buffer, offers two hooks. `held_state()`
-is a context in which its state is a view that stays unchanged. `check_state(state)` raises if
-`load_state_dict` would, so that the object can be loaded last and needs no copy to roll back to.
-One that runs episodes offers `lost_episodes()`, the ids of those that a load has ended, or None.
+Beside `state_dict` and `load_state_dict`, an object may have these hooks:
+
+- `held_state()` is a context in which its state is a view that stays unchanged, so that a large
+  object is saved without a copy.
+- `check_state(state)` raises if `load_state_dict` would, so that the object is loaded last and
+  needs no copy to roll back to.
+- `lost_episodes()` gives the ids of the episodes that a load could not continue, or None. They go
+  to `truncate_episodes(ids)` of every object that has that.
 """
 
 import copy
 import os
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlkit._keys import suggest
 from rlkit._workers.serve import get_globals, set_globals
@@ -26,6 +30,7 @@ from rlkit.envs import EnvBase
 from rlkit.envs.state import rehearsal
 from rlkit.training.checkpoints import folder as folders
 from rlkit.training.checkpoints.format import decode, encode, read_tensors, write_tensors
+from rlkit.training.checkpoints.wrappers import match_wrappers
 
 
 class _Generator:
@@ -109,7 +114,7 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
         raise FileExistsError(f"{folder} is a file, but a checkpoint is a folder. Save elsewhere.")
 
     def write(tree: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        file = folders.new_file(folder, "safetensors")
+        file = folders.new_file(folder)
         return {"file": file.name, **write_tensors(file, tensors), "state": tree}
 
     with ExitStack() as stack:
@@ -119,8 +124,8 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
             state = stack.enter_context(value.held_state()) if held else value.state_dict()
             encoded[name] = encode(state, name)
         folder.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(folders.locked(folder, exclusive=True))
         folders.check_replaceable(folder)
+        stack.enter_context(folders.locked(folder / folders.LOCK))  # Or one save sweeps another's.
         folders.sweep(folder)
         stack.callback(folders.sweep, folder)
         try:
@@ -166,7 +171,7 @@ def _blaming(name: str, folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _read(folder: Path, entry: dict[str, Any], name: str) -> Any:
+def _read_state(folder: Path, entry: dict[str, Any], name: str) -> Any:
     try:
         tensors = read_tensors(folder / Path(entry["file"]).name, entry["bytes"], entry["crc32"])
     except ValueError as error:
@@ -174,27 +179,60 @@ def _read(folder: Path, entry: dict[str, Any], name: str) -> Any:
     return decode(entry["state"], tensors)
 
 
-def load(path: str | os.PathLike[str], **objects: Any) -> None:
-    """Restore `objects` from the checkpoint in the folder `path`: all of them, or none.
+def _read(folder: Path, names: Collection[str]) -> tuple[dict[str, Any], dict[str, Any], Any]:
+    """The manifest's entries, the states of `names` or of all, and the generators' if that is all.
 
-    They may be a subset of those saved. The global generators are restored only when they are
-    the full set, so that loading a policy alone does not disturb a running program. If the
-    episodes of an env cannot go on, the buffers among `objects` mark them as truncated.
+    Reading takes no lock, so a checkpoint may be read-only. If a save replaces the files meanwhile,
+    the new ones are read.
     """
-    folder = Path(path)
-    objects = _stateful(objects, "load")
-    with folders.locked(folder, exclusive=False):
+    while True:
         manifest = folders.read_manifest(folder)
         saved = manifest["objects"]
-        for name in objects:
+        for name in names:
             if name not in saved:
                 raise KeyError(
                     f"The checkpoint {folder} has no {name!r}.{suggest(name, saved)} "
                     f"It holds {', '.join(saved)}."
                 )
-        states = {name: _read(folder, saved[name], name) for name in objects}
-        complete = len(objects) == len(saved)
-        random = _read(folder, manifest["random"], "the global generator") if complete else None
+        try:
+            states = {name: _read_state(folder, saved[name], name) for name in names or saved}
+            if len(states) < len(saved):
+                return saved, states, None
+            return saved, states, _read_state(folder, manifest["random"], "the global generators")
+        except (ValueError, OSError, RuntimeError):
+            if folders.read_manifest(folder) == manifest:
+                raise
+
+
+def read_checkpoint(path: str | os.PathLike[str], *names: str) -> dict[str, Any]:
+    """The saved states by name, with no object to load them into: those of `names`, or all."""
+    return _read(Path(path), names)[1]
+
+
+def _is_training_loop(objects: Iterable[Any]) -> bool:
+    """Whether the objects are more than weights and data, which programs of any seed start from."""
+    return any(
+        isinstance(value, EnvBase) or not isinstance(value, nn.Module | ReplayBuffer)
+        for value in objects
+    )
+
+
+def load(path: str | os.PathLike[str], **objects: Any) -> None:
+    """Restore `objects` from the checkpoint in the folder `path`: all of them, or none.
+
+    They may be a subset of those saved. Networks may have gained or lost a `torch.compile` or
+    `DistributedDataParallel` wrapper. If the episodes of an env cannot go on, the buffers among
+    `objects` mark them as truncated.
+
+    The global generators are restored only when a training loop resumes: `objects` are all that
+    were saved, and include something other than networks and replay buffers, such as an optimiser,
+    a learner, a collector or an env.
+    """
+    folder = Path(path)
+    resumes = _is_training_loop(objects.values())
+    named_global = [name for name, value in objects.items() if value is torch.default_generator]
+    objects = _stateful(objects, "load")
+    saved, states, random = _read(folder, objects)
 
     large = [name for name, value in objects.items() if hasattr(value, "check_state")]
     for name, value in objects.items():
@@ -206,6 +244,7 @@ def load(path: str | os.PathLike[str], **objects: Any) -> None:
                 raise ValueError(f"Its parameters have shapes {found}, the saved ones {wanted}.")
     # Objects may share parts, so every snapshot is taken before anything is loaded.
     before = {n: _snapshot(value.state_dict()) for n, value in objects.items() if n not in large}
+    states |= {name: match_wrappers(states[name], before[name]) for name in before}
     generators = _GlobalGenerators()
     drawn, simulated = generators.state_dict(), []
     # What is done to a simulator cannot be undone, so simulators wait until all else has fitted.
@@ -223,14 +262,16 @@ def load(path: str | os.PathLike[str], **objects: Any) -> None:
     # A collector takes up its episodes only if nothing loads its env afterwards.
     for name in sorted(simulated, key=lambda name: not isinstance(objects[name], EnvBase)):
         objects[name].load_state_dict(states[name])
-    _mark_cuts(list(objects.values()))
-    generators.load_state_dict(drawn if random is None else random)
+    _truncate_lost_episodes(list(objects.values()))
+    generators.load_state_dict(random if resumes and random is not None else drawn)
+    for name in named_global:
+        objects[name].load_state_dict(states[name])
 
 
-def _mark_cuts(objects: list[Any]) -> None:
+def _truncate_lost_episodes(objects: list[Any]) -> None:
     """Tell the buffers about episodes that the collectors and envs could not restore."""
     for source in objects:
         if hasattr(source, "lost_episodes") and (ids := source.lost_episodes()) is not None:
             for buffer in objects:
-                if isinstance(buffer, ReplayBuffer):
+                if hasattr(buffer, "truncate_episodes"):
                     buffer.truncate_episodes(ids or None)

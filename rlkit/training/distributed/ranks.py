@@ -22,12 +22,12 @@ def _joined() -> bool:
 
 
 def rank() -> int:
-    """The number of this process in its job, from 0."""
+    """The number of this process in its job, from 0. Outside a job it is 0."""
     return dist.get_rank() if _joined() else 0
 
 
 def world_size() -> int:
-    """How many processes the job has."""
+    """How many processes the job has. Outside a job it is 1."""
     return dist.get_world_size() if _joined() else 1
 
 
@@ -64,15 +64,18 @@ def communicate(collective: Callable[..., object], *arguments: Any) -> None:
     """Call a collective of `torch.distributed`, and explain its failure."""
     try:
         collective(*arguments)
-    except RuntimeError as error:
+    except (RuntimeError, BrokenPipeError, TimeoutError) as error:
         raise RuntimeError(
             f"Rank {rank()} lost contact with another rank, which has probably died. Start the "
             f"job again, and resume from its checkpoint. The cause: {str(error).splitlines()[0]}"
         ) from error
 
 
-def gather(value: Tensor) -> list[Tensor]:
-    """Every rank's `value`, in the order of the ranks. They have one shape."""
+def all_gather(value: Tensor) -> list[Tensor]:
+    """Every rank's `value`, in the order of the ranks. Outside a job, that is `[value]`.
+
+    All ranks must call it, with tensors of one shape and dtype.
+    """
     if world_size() == 1:
         return [value]
     values = [torch.empty_like(value) for _ in range(world_size())]
@@ -80,31 +83,39 @@ def gather(value: Tensor) -> list[Tensor]:
     return values
 
 
+gather = all_gather
+
+
 def gather_json(value: Any) -> list[Any]:
     """Every rank's JSON `value`, in the order of the ranks."""
     if world_size() == 1:
         return [value]
     text = json.dumps(value).encode()
-    longest = int(max(gather(torch.tensor([len(text)]))))
+    longest = int(max(all_gather(torch.tensor([len(text)]))))
     padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-    return [json.loads(each.numpy().tobytes()) for each in gather(padded)]
+    return [json.loads(each.numpy().tobytes()) for each in all_gather(padded)]
 
 
-def together(work: Callable[[], Any], *, first_only: bool = False) -> Any:
-    """Do `work` on every rank, or on the first only. All get rank 0's JSON result, or all raise."""
+def on_every_rank(work: Callable[[], Any]) -> Any:
+    """Do `work` on every rank. All get the JSON result of rank 0, or all raise."""
     if world_size() == 1:
         return work()
     try:
-        result = None if first_only and rank() else work()
+        result = work()
     except Exception as error:
-        gather_json({"error": str(error), "system": isinstance(error, OSError)})
+        gather_json({"error": str(error), "is_os_error": isinstance(error, OSError)})
         raise
     outcomes = gather_json({"result": result})
     for index, outcome in enumerate(outcomes):
         if "error" in outcome:
-            kind = OSError if outcome["system"] else RuntimeError
+            kind = OSError if outcome["is_os_error"] else RuntimeError
             raise kind(f"Rank {index} failed: {outcome['error']}")
     return outcomes[0]["result"]
+
+
+def on_first_rank(work: Callable[[], Any]) -> Any:
+    """Do `work` on rank 0 while the others wait. All get its JSON result, or all raise."""
+    return on_every_rank(work if rank() == 0 else lambda: None)
 
 
 def pool_advantages(loss: Any, minibatches: Iterable[TensorDict]) -> Iterator[TensorDict]:
@@ -135,7 +146,7 @@ def _standardise(parts: list[Tensor]) -> list[Tensor]:
     values, owner = flat.cpu().double(), torch.repeat_interleave(sizes)
     powers = torch.stack([torch.ones_like(values), values, values.square()])
     sums = powers.new_zeros(3, len(parts)).index_add_(1, owner, powers)
-    count, total, squares = torch.stack(gather(sums)).sum(0)
+    count, total, squares = torch.stack(all_gather(sums)).sum(0)
     std = ((squares - total.square() / count) / (count - 1)).clamp_min(0).sqrt().clamp_min(1e-8)
     scaled = ((values - (total / count)[owner]) / std[owner]).to(flat).split(sizes.tolist())
     return [new.view_as(old) for new, old in zip(scaled, parts, strict=True)]

@@ -1,17 +1,17 @@
-"""The all-reduce of an update: through shared memory where it can be, and else the process group.
+"""The all-reduce of an update: through shared memory on one machine, else the process group.
 
-A round trip through gloo takes about as long as the whole update of a small network.
+For two ranks and the gradients of a small network, gloo takes 300 µs or more, which is twice the
+compiled update itself. Shared memory takes about 15 µs.
 """
 
-import mmap
 import os
 import select
-import shutil
 import tempfile
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from itertools import permutations
 
 import torch
 from torch import Tensor
@@ -19,86 +19,77 @@ from torch import distributed as dist
 
 from rlkit.training.distributed.ranks import communicate, gather_json, rank, world_size
 
-_MEMORY = "/dev/shm"
-_MOST_RANKS = 16  # Each rank adds up all the parts itself.
-_SPIN, _PATIENCE = 0.002, 1800  # Seconds before a wait sleeps, and before it gives up.
+_SHARED_MEMORY = "/dev/shm"
+_MOST_RANKS = 16  # Each rank adds up all the parts itself, which does not scale.
+_SPIN_SECONDS = 0.002  # Waking a process takes longer than most waits, so a wait spins first.
+_TIMEOUT_SECONDS = 1800
 
 
 class AllReduce:
     """Replaces a flat tensor by its sum over the ranks, which is the same on all, bit for bit."""
 
     def __init__(self) -> None:
-        self._kind: object = None
-        self._local: _SharedSum | None = None
+        self._layout: object = None
+        self._sum: Callable[[Tensor], object] = dist.all_reduce
 
     def __call__(self, message: Tensor) -> None:
-        if (kind := (message.shape, message.dtype)) != self._kind:
-            self._kind, self._local = kind, None
-            if message.is_cpu and 1 < world_size() <= _MOST_RANKS:
-                local = _SharedSum()
-                self._local = local if local.connect(message) else None
-        communicate(self._local or dist.all_reduce, message)
+        if (layout := (message.shape, message.dtype)) != self._layout:
+            self._layout, self._sum = layout, _shared_sum(message) or dist.all_reduce
+        communicate(self._sum, message)
+
+
+def _shared_sum(like: Tensor) -> "_SharedSum | None":
+    """A sum of such tensors, if every rank can reach the shared memory of rank 0."""
+    if not (like.is_cpu and 1 < world_size() <= _MOST_RANKS):
+        return None
+    with ExitStack() as stack:  # The folder goes at once: what is open lives on without a name.
+        folder = None
+        if rank() == 0:
+            with suppress(OSError):  # Only Linux has this memory, and a container may have little.
+                made = stack.enter_context(
+                    tempfile.TemporaryDirectory(dir=_SHARED_MEMORY)
+                )
+                with open(f"{made}/slots", "xb") as file:
+                    os.posix_fallocate(file.fileno(), 0, 2 * world_size() * like.nbytes)
+                for sender, receiver in permutations(range(world_size()), 2):
+                    os.mkfifo(f"{made}/{sender}-{receiver}")
+                folder = made
+        folder = gather_json(folder)[0]
+        reachable = folder is not None and os.access(f"{folder}/slots", os.W_OK)
+        return _SharedSum(folder, like) if all(gather_json(reachable)) else None
 
 
 class _SharedSum:
-    """Each rank writes its part, and sends a byte down a pipe to each other rank.
+    """Each rank writes its part to its slot, and sends a byte down a pipe to each other rank.
 
     The pipes order the writes before the reads, and break when a rank dies. Two sets of slots take
-    turns: a rank cannot be two sums ahead of one that still reads.
+    turns, which is enough since a rank cannot be two sums ahead of one that still reads.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, folder: str, like: Tensor) -> None:
         self._rank, self._turn = rank(), 0
-        self._incoming: list[int] = []
-        self._outgoing: list[int] = []
-        weakref.finalize(self, _close, self._incoming, self._outgoing)
+        size = 2 * world_size() * like.numel()
+        memory = torch.from_file(f"{folder}/slots", shared=True, size=size, dtype=like.dtype)
+        self._slots = [parts.unbind() for parts in memory.view(2, world_size(), -1)]
+        others = [other for other in range(world_size()) if other != self._rank]
+        # A pipe opens for writing only once it has a reader, so all ranks open that end first.
+        self._incoming = self._open([f"{folder}/{n}-{self._rank}" for n in others], os.O_RDONLY)
+        self._outgoing = self._open([f"{folder}/{self._rank}-{n}" for n in others], os.O_WRONLY)
 
-    def connect(self, like: Tensor) -> bool:
-        """Whether all ranks are on this machine, and have the memory and the pipes."""
-        ranks, own, folder = world_size(), self._rank, ""
-        others = [other for other in range(ranks) if other != own]
-
-        def create() -> None:
-            with open(f"{folder}/slots", "xb") as file:  # If memory is short, this says so now.
-                os.posix_fallocate(file.fileno(), 0, 2 * ranks * like.nbytes)
-            for name in (f"{a}-{b}" for a in range(ranks) for b in range(ranks) if a != b):
-                os.mkfifo(f"{folder}/{name}")
-
-        def listen() -> None:
-            with open(f"{folder}/slots", "r+b") as file:
-                memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=like.dtype)
-            self._slots = [list(parts) for parts in memory.view(2, ranks, -1)]
-            for other in others:
-                self._incoming.append(
-                    os.open(f"{folder}/{other}-{own}", os.O_RDONLY | os.O_NONBLOCK)
-                )
-
-        def speak() -> None:
-            for other in others:
-                self._outgoing.append(
-                    os.open(f"{folder}/{own}-{other}", os.O_WRONLY | os.O_NONBLOCK)
-                )
-
-        if own == 0 and hasattr(os, "posix_fallocate"):
-            with suppress(OSError):
-                folder = tempfile.mkdtemp(prefix="rlkit-", dir=_MEMORY)
-        try:
-            folder = gather_json(folder)[0]
-            steps = create if own == 0 else lambda: None, listen, speak
-            return bool(folder) and all(all(gather_json(_works(step))) for step in steps)
-        finally:
-            if own == 0 and folder:  # What is open lives on without a name.
-                shutil.rmtree(folder, ignore_errors=True)
+    def _open(self, paths: list[str], mode: int) -> list[int]:
+        """Open the pipes, and wait until every rank has opened its own."""
+        pipes = [os.open(path, mode | os.O_NONBLOCK) for path in paths]
+        for pipe in pipes:
+            weakref.finalize(self, os.close, pipe)
+        gather_json(None)
+        return pipes
 
     def __call__(self, message: Tensor) -> None:
         self._turn = 1 - self._turn
         parts = self._slots[self._turn]
         parts[self._rank].copy_(message)
-        try:
-            for pipe in self._outgoing:
-                os.write(pipe, b"\0")
-        except BrokenPipeError:
-            raise RuntimeError("its pipe is closed.") from None
+        for pipe in self._outgoing:
+            os.write(pipe, b"\0")
         for pipe in self._incoming:
             _receive(pipe)
         torch.add(parts[0], parts[1], out=message)
@@ -106,26 +97,12 @@ class _SharedSum:
             message.add_(part)
 
 
-def _works(step: Callable[[], None]) -> bool:
-    try:
-        step()
-    except OSError:
-        return False
-    return True
-
-
 def _receive(pipe: int) -> None:
-    ready, sleep_at = select.poll(), time.perf_counter() + _SPIN
+    ready, sleep_at = select.poll(), time.perf_counter() + _SPIN_SECONDS
     ready.register(pipe, select.POLLIN)
     while not ready.poll(0) and time.perf_counter() < sleep_at:
         os.sched_yield()
-    if not ready.poll(1000 * _PATIENCE):
-        raise RuntimeError(f"it has been silent for {_PATIENCE} s.")
+    if not ready.poll(1000 * _TIMEOUT_SECONDS):
+        raise TimeoutError(f"it has been silent for {_TIMEOUT_SECONDS} s.")
     if not os.read(pipe, 1):
-        raise RuntimeError("its pipe is closed.")
-
-
-def _close(*groups: list[int]) -> None:
-    for pipes in groups:
-        while pipes:
-            os.close(pipes.pop())
+        raise BrokenPipeError("its pipe is closed.")

@@ -10,10 +10,11 @@ import numpy as np
 from rlkit._keys import suggest
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.metrics import read_metrics
-from rlkit.training.runs.folder import read_ranks, read_settings
+from rlkit.training.runs.saved import METRICS, SavedRun
 
 _RETURNS = {"frames": "train_return", "updates": "eval_return"}
 _STEPS = (*_RETURNS, "step")
+# Runs that differ only in these settings are drawn as one band, unless an axis shows time.
 _INCIDENTAL = ("seed", "eval_episodes", "curve_points", "curve_episodes", "save_buffer")
 _SPEED = ("compile", "device", "threads")
 
@@ -51,7 +52,10 @@ class Curve:
 
 @dataclass
 class Band:
-    """The mean, the lowest and the highest of runs that differ only in their seed."""
+    """The mean, the lowest and the highest of runs that differ only in their seed.
+
+    `panel` is the env and the names of the two axes.
+    """
 
     panel: tuple[str, str, str]
     label: str
@@ -64,16 +68,11 @@ class Band:
 
 def read_curve(path: Path, metric: str | None, against: str | None, smooth: int) -> Curve:
     """The curve of a run folder or a CSV file, as a running mean over `smooth` rows."""
-    settings: dict[str, Any] = {"algorithm": str(path)}
-    file = path
-    if not path.is_file():
-        algorithm, found = read_settings(path)
-        incidental = {*_INCIDENTAL, *RunConfig.may_change}
-        if "train_seconds" in (metric, against):
-            incidental -= {*_SPEED}
-        found["ranks"] = read_ranks(path)
-        settings = {"algorithm": algorithm} | {n: found[n] for n in found if n not in incidental}
-        file = path / "metrics.csv"
+    if path.is_file():
+        file, settings = path, {"algorithm": str(path)}
+    else:
+        timed = "train_seconds" in (metric, against)
+        file, settings = path / METRICS, _defining_settings(SavedRun(path), timed)
     wanted = [metric] if metric else list(_RETURNS.values())
     rows = read_metrics(file, _STEPS, [*wanted, against or ""]) if file.exists() else []
     if not rows:
@@ -81,16 +80,24 @@ def read_curve(path: Path, metric: str | None, against: str | None, smooth: int)
     x = against or next(iter(rows[0]))
     y = next((name for name in wanted if any(name in row for row in rows)), wanted[0])
     points = np.array([(row[x], row[y]) for row in rows if x in row and y in row], float)
-    if not len(points) or not (finite := np.isfinite(points).all(1)).any():
+    points = points[np.isfinite(points).all(-1)] if len(points) else points
+    if not len(points):
         known = list(dict.fromkeys(name for row in read_metrics(file, _STEPS) for name in row))
         name = y if x in known else x
         raise NoValuesError(
             f"{file} has no values of {name}.{suggest(name, known)} It has {', '.join(known)}."
         )
-    xs, ys = points[finite][points[finite, 0].argsort(kind="stable")].T
+    xs, ys = points[points[:, 0].argsort(kind="stable")].T
     window = np.ones(min(smooth, len(ys)))
     sums, counts = (np.convolve(each, window)[: len(ys)] for each in (ys, np.ones(len(ys))))
     return Curve((x, y), xs, sums / counts, settings)
+
+
+def _defining_settings(run: SavedRun, timed: bool) -> dict[str, Any]:
+    """The settings that tell a run from another experiment, and not merely from another seed."""
+    incidental = {*_INCIDENTAL, *RunConfig.may_change} - {*(_SPEED if timed else ())}
+    settings = {name: value for name, value in run.settings.items() if name not in incidental}
+    return {"algorithm": run.algorithm, **settings, "ranks": run.world_size}
 
 
 def bands(curves: Sequence[Curve]) -> list[Band]:
@@ -98,26 +105,31 @@ def bands(curves: Sequence[Curve]) -> list[Band]:
     groups: dict[str, list[Curve]] = {}
     for curve in curves:
         groups.setdefault(repr((curve.names, sorted(curve.settings.items()))), []).append(curve)
-    found = []
-    for group in groups.values():
-        own = group[0].settings
-        kin = [c.settings for c in curves if _kind(c) == _kind(group[0])]
-        apart = [f"{n}={v}" for n, v in own.items() if any(other.get(n) != v for other in kin)]
-        # Beyond where every seed has data, a mean would jump as seeds come and go.
-        first, last = max(c.x[0] for c in group), min(c.x[-1] for c in group)
-        x = np.unique(np.concatenate([curve.x for curve in group]))
-        x = x[(first <= x) & (x <= last)]
-        label = ", ".join([own["algorithm"], *apart])
-        if not len(x):
-            raise ValueError(f"The runs of {label} share no range of {group[0].names[0]} yet.")
-        ys = np.stack([np.interp(x, curve.x, curve.y) for curve in group])
-        panel = own.get("env", ""), *group[0].names
-        found.append(Band(panel, label, len(group), x, ys.mean(0), ys.min(0), ys.max(0)))
-    return found
+    return [_band(group, _label(group[0], curves)) for group in groups.values()]
 
 
-def _kind(curve: Curve) -> tuple[Any, Any]:
-    return curve.settings["algorithm"], curve.settings.get("env")
+def _label(curve: Curve, curves: Sequence[Curve]) -> str:
+    """The algorithm, and the settings in which its runs on the same env differ."""
+    own = curve.settings
+    rivals = [
+        other.settings
+        for other in curves
+        if all(other.settings.get(name) == own.get(name) for name in ("algorithm", "env"))
+    ]
+    differing = [name for name in own if any(rival.get(name) != own[name] for rival in rivals)]
+    return ", ".join([own["algorithm"], *(f"{name}={own[name]}" for name in differing)])
+
+
+def _band(group: list[Curve], label: str) -> Band:
+    # Beyond where every seed has data, a mean would jump as seeds come and go.
+    first, last = max(curve.x[0] for curve in group), min(curve.x[-1] for curve in group)
+    x = np.unique(np.concatenate([curve.x for curve in group]))
+    x = x[(first <= x) & (x <= last)]
+    if not len(x):
+        raise ValueError(f"The runs of {label} share no range of {group[0].names[0]} yet.")
+    ys = np.stack([np.interp(x, curve.x, curve.y) for curve in group])
+    panel = group[0].settings.get("env", ""), *group[0].names
+    return Band(panel, label, len(group), x, ys.mean(0), ys.min(0), ys.max(0))
 
 
 def plot_bands(found: Sequence[Band], path: Path) -> None:

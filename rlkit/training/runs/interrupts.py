@@ -7,23 +7,27 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 class Interrupts:
     """Between `hold` and `release`, a signal is only noted. A second Ctrl-C is not put off.
 
     Python gives signals to the main thread alone, so on any other this does nothing.
+
+    Attributes:
+        pending: The number of the first signal that was put off, or 0.
     """
 
     def __init__(self) -> None:
         self.pending = 0
-        """The number of the first signal that was put off, or 0."""
         self._previous: dict[int, Any] = {}
         self._process = os.getpid()
 
     def hold(self) -> None:
         """Take over the signals, apart from any that is ignored or handled outside Python."""
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _SIGNALS:
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._previous[number] = signal.signal(number, self._note)
 

@@ -1,6 +1,7 @@
 """CSV, TensorBoard and Weights & Biases behind one interface."""
 
 import csv
+import io
 import json
 import os
 import secrets
@@ -12,9 +13,9 @@ from typing import Any, Self
 
 from tensordict import TensorDictBase
 
+from rlkit._disk import atomic_write, write_json
 from rlkit._extras import require
 from rlkit._tensordicts import flatten
-from rlkit.training.files import replacing, write_json
 from rlkit.training.runs.metrics import read_metrics
 
 Metrics = Mapping[Any, Any] | TensorDictBase
@@ -24,11 +25,15 @@ def scalars(metrics: Metrics) -> dict[str, float]:
     """The single numbers among the values, with nested keys joined by dots."""
     found: dict[str, float] = {}
     for path, value in flatten(metrics).items():
-        if getattr(value, "ndim", 0) == 0:
-            name, number = ".".join(path), value.item() if hasattr(value, "item") else value
+        name = ".".join(path)
+        if type(value) not in (float, int):  # Plain numbers, which most rows hold, need no look.
+            if getattr(value, "ndim", 0):
+                continue
+            number = value.item() if hasattr(value, "item") else value
             if not isinstance(number, int | float):
                 raise TypeError(f"A metric is a number, but {name!r} is {value!r}.")
-            found[name] = int(number) if isinstance(number, bool) else number
+            value = int(number) if isinstance(number, int) else float(number)
+        found[name] = value
     return found
 
 
@@ -98,8 +103,8 @@ class CSVLogger(Logger):
         self.path, self.step_name = Path(path), step_name
         self._rows: list[dict[str, float]] = []
         self._columns: dict[str, None] = {}
-        self._last_line = 0  # Where it starts in the file.
-        self._written: tuple[int, int] | None = None
+        self._last_row_at = 0  # Where the last row starts in the file.
+        self._stamp: tuple[int, int] | None = None  # The file's, when this logger last wrote it.
         if self.path.exists() and self.path.stat().st_size:
             _refuse_unless(resume, self.path)
             self._rows = read_metrics(self.path, [step_name])
@@ -108,34 +113,48 @@ class CSVLogger(Logger):
 
     def write(self, metrics: dict[str, float], step: int) -> None:
         row = {self.step_name: step, **metrics} | {self.step_name: step}
-        if not self._columns:
+        if not self._columns:  # The first write of a resumed log may go back.
             self._rows = [old for old in self._rows if old[self.step_name] < step]
-        if again := bool(self._rows) and self._rows[-1][self.step_name] == step:
+        same_step = bool(self._rows) and self._rows[-1][self.step_name] == step
+        if same_step:
             row = self._rows.pop() | row
         self._rows.append(row)
         # A spreadsheet may have saved the file in its own dialect, or the last write have failed.
-        intact, self._written = self._written and self._written == self._stamp(), None
-        if intact and row.keys() <= self._columns.keys():
-            with self.path.open("r+", newline="", encoding="utf-8") as file:
-                self._last_line = file.seek(self._last_line) if again else file.seek(0, os.SEEK_END)
-                csv.DictWriter(file, list(self._columns)).writerow(row)
-                file.truncate()
+        stamp, self._stamp = self._stamp, None
+        if stamp and stamp == _stamp(self.path) and row.keys() <= self._columns.keys():
+            self._write_last_row(self._last_row_at if same_step else stamp[0])
         else:
-            self._columns = dict.fromkeys(name for each in self._rows for name in each)
-            with replacing(self.path) as file:
-                writer = csv.DictWriter(file, list(self._columns))
-                writer.writeheader()
-                writer.writerows(self._rows[:-1])
-                self._last_line = file.tell()
-                writer.writerow(row)
-        self._written = self._stamp()
+            self._rewrite()
+        self._stamp = _stamp(self.path)
 
-    def _stamp(self) -> tuple[int, int] | None:
-        status = self.path.stat() if self.path.exists() else None
-        return None if status is None else (status.st_size, status.st_mtime_ns)
+    def _line(self, row: dict[str, float]) -> bytes:
+        """Numbers need no quotes, and joining them is faster than a `csv.DictWriter`."""
+        return ",".join([str(row.get(name, "")) for name in self._columns]).encode() + b"\r\n"
+
+    def _write_last_row(self, at: int) -> None:
+        with open(self.path, "r+b") as file:
+            self._last_row_at = file.seek(at)
+            file.write(self._line(self._rows[-1]))
+            file.truncate()
+
+    def _rewrite(self) -> None:
+        self._columns = dict.fromkeys(name for row in self._rows for name in row)
+        csv.writer(header := io.StringIO()).writerow(self._columns)
+        lines = [header.getvalue().encode(), *map(self._line, self._rows)]
+        with atomic_write(self.path, durable=False) as draft:
+            self._last_row_at = draft.write_bytes(b"".join(lines)) - len(lines[-1])
 
     def log_config(self, config: Mapping[str, Any]) -> None:
         write_json(self.path.with_suffix(".config.json"), dict(config))
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """The size of a file and the time of its last change, or None if it is gone."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 class TensorBoardLogger(Logger):
@@ -216,7 +235,8 @@ class WandbLogger(Logger):
 
     def _remember(self) -> None:
         self._sent = self._open_step
-        write_json(self._record, {"format_version": 1, "id": self.run.id, "last_step": self._sent})
+        record = {"format_version": 1, "id": self.run.id, "last_step": self._sent}
+        write_json(self._record, record, durable=False)
 
     def write(self, metrics: dict[str, float], step: int) -> None:
         if step > self._sent:

@@ -1,13 +1,17 @@
 """Reading a table of metrics, as a run wrote it or as a spreadsheet saved it again."""
 
-import csv
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-_Lines = list[tuple[int, list[str]]]
-_GROUPED = r"[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+({point}\d*)?"
-_SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
+_DELIMITER = r"[,;\t|]"
+_NUMBER = r"[-+]?(([1-9]\d{{0,2}}([{groups}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?"
+# By its decimal mark, what a number looks like, and the signs that may group its thousands.
+_GROUPS = {".": ", '’\xa0\u202f", ",": ". '’\xa0\u202f"}
+_NUMBERS = {
+    mark: re.compile(_NUMBER.format(mark=mark, groups=groups) + "|[-+]?inf|nan", re.IGNORECASE)
+    for mark, groups in _GROUPS.items()
+}
 
 
 def read_metrics(
@@ -18,96 +22,85 @@ def read_metrics(
     The step is the first name in `steps` that the header has, and comes first in each row. Apart
     from it, only `columns` are read, or by default all.
     """
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    header, lines, delimiter = _table(path, text, steps)
-    spelling = {_plain(name): name for name in (*steps, *(columns or ())) if name not in header}
-    header = [spelling.get(_plain(name), name) for name in header]
+    header, lines, delimiter = _read_cells(path, steps)
+    spelled = {name.lower(): name for name in (*steps, *(columns or ())) if name not in header}
+    header = [spelled.get(name.lower().replace(" ", "_"), name) for name in header]
     step = next(name for name in steps if name in header)
     wanted = [name for name in header if name and (columns is None or name in columns)]
-    names = list(dict.fromkeys([step, *wanted]))
-    if twice := [name for name in names if header.count(name) > 1]:
+    if twice := [name for name in (step, *wanted) if header.count(name) > 1]:
         raise ValueError(f"{path} has two columns named {twice[0]!r}. Remove one.")
-    points = _decimal_points(header, lines, delimiter)
-    rows = []
-    for line, cells in lines:
-        if any(cells[len(header) :]):
-            raise ValueError(f"{path}, line {line}: there are more cells than the header names.")
-        found = dict(zip(header, cells, strict=False))
+    places = {name: header.index(name) for name in (step, *wanted)}
+    marks, rows = _decimal_marks(lines, delimiter), []
+    for line, cells in lines.items():
         row = {
-            name: _number(found[name], points[name], f"{path}, line {line}: {name}")
-            for name in names
-            if found.get(name)
+            name: _number(cells[place], marks, f"{path}, line {line}: {name}")
+            for name, place in places.items()
+            if cells[place]
         }
-        if row and step not in row:
+        if step in row:
+            rows.append(row)
+        elif row:
             raise ValueError(f"{path}, line {line}: {step} is empty. Fill it or remove the row.")
-        rows += [row] if row else []
     return sorted(rows, key=lambda row: row[step])
 
 
-def _table(path: Path, text: str, steps: Sequence[str]) -> tuple[list[str], _Lines, str]:
-    """The header, the numbered lines under it that hold something, and the delimiter."""
-    source = text.splitlines()
-    for start, line in enumerate(source):
-        for delimiter in ",;\t|":
-            header = _cells(line, delimiter)
-            if {*map(_plain, steps)} & {*map(_plain, header)}:
-                below = enumerate(source[start + 1 :], start + 2)
-                lines = [(number, _cells(each, delimiter)) for number, each in below]
-                lines = [
-                    (number, cells) for number, cells in lines if any(cells) and cells != header
-                ]
-                return header, lines, delimiter
-    raise ValueError(
-        f"{path} has no header with a column named {' or '.join(steps)}. If a spreadsheet saved "
-        "it, save it again as CSV in UTF-8."
+def _read_cells(path: Path, steps: Sequence[str]) -> tuple[list[str], dict[int, list[str]], str]:
+    """The header, which is the first line to name a step; the lines under it; and the delimiter."""
+    import pyarrow as pa  # A new run reads no table, and does not wait for this import.
+    from pyarrow import csv
+
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    step = "|".join(map(re.escape, steps))
+    pattern = rf'^(?:.*?({_DELIMITER}))??[ "]*(?:{step})[ "]*(?:({_DELIMITER})|$)'
+    if not (found := re.search(pattern, text, re.IGNORECASE | re.MULTILINE)):
+        raise ValueError(
+            f"{path} has no header with a column named {' or '.join(steps)}. If a spreadsheet "
+            "saved it, save it again as CSV in UTF-8."
+        )
+    delimiter, title_lines = found[2] or found[1] or ",", text.count("\n", 0, found.start())
+    content = (re.sub(r" +$", "", text, flags=re.MULTILINE) + "\n").encode()
+    reading = csv.ReadOptions(
+        skip_rows=title_lines, autogenerate_column_names=True, use_threads=False
     )
+    parsing = csv.ParseOptions(
+        delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
+    )
+    try:  # The header is read as a row, so every named column stays text.
+        table = csv.read_csv(pa.BufferReader(content), reading, parsing)
+    except pa.ArrowInvalid as error:
+        raise ValueError(f"{path} is not a table whose rows match its header. {error}") from None
+    header, *rows = (
+        ["" if cell is None else str(cell).strip().strip('"') for cell in row]
+        for row in zip(*table.to_pydict().values(), strict=True)
+    )
+    lines = {line: row for line, row in enumerate(rows, title_lines + 2) if row != header}
+    return header, lines, delimiter
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:  # Not text at all.
-        return []
-    return [cell.strip() for cell in cells]
+def _readings(cell: str, marks: str) -> list[float]:
+    """The numbers that `cell` spells, with each of the decimal marks that fits it."""
+    cell, found = cell.replace("−", "-"), []
+    for mark in marks:
+        if _NUMBERS[mark].fullmatch(cell):
+            plain = cell.translate(str.maketrans(mark, ".", _GROUPS[mark]))
+            found.append(int(plain) if plain.lstrip("+-").isdigit() else float(plain))
+    return found
 
 
-def _read(cell: str, point: str) -> float | None:
-    """The number, if `cell` is one where `point` marks decimals and the other sign thousands."""
-    group = "," if point == "." else "."
-    cell = _SPACES.sub("", cell).replace("−", "-")
-    if group in cell:
-        pattern = _GROUPED.format(group=re.escape(group), point=re.escape(point))
-        if not re.fullmatch(pattern, cell):
-            return None
-        cell = cell.replace(group, "")
-    try:
-        return int(cell) if re.fullmatch(r"[-+]?\d+", cell) else float(cell.replace(point, "."))
-    except ValueError:
-        return None
+def _decimal_marks(lines: dict[int, list[str]], delimiter: str) -> str:
+    """The file's decimal mark: that of the first cell that only one fits. Otherwise both may be."""
+    for cells in lines.values():
+        for cell in cells:
+            if len(fits := [mark for mark in ".," if _readings(cell, mark)]) == 1:
+                return fits[0]
+    return "." if delimiter == "," else ".,"
 
 
-def _decimal_points(header: list[str], lines: _Lines, delimiter: str) -> dict[str, str]:
-    """The signs that may mark decimals in each column.
-
-    Cells that can be read in only one way settle it: those of the column, or else of the file.
-    """
-    settled: dict[str, set[str]] = {name: set() for name in header}
-    for _, cells in lines:
-        for name, cell in zip(header, cells, strict=False):
-            if len(fits := {point for point in ".," if _read(cell, point) is not None}) == 1:
-                settled[name] |= fits
-    usual = set().union(*settled.values()) or ({"."} if delimiter == "," else {".", ","})
-    return {name: "".join(points or usual) for name, points in settled.items()}
-
-
-def _plain(name: str) -> str:
-    return name.lower().replace(" ", "_")
-
-
-def _number(cell: str, points: str, where: str) -> float:
-    readings = {repr(n): n for point in points if (n := _read(cell, point)) is not None}
+def _number(cell: str, marks: str, where: str) -> float:
+    readings = {repr(number): number for number in _readings(cell, marks)}
     if not readings:
-        raise ValueError(f"{where} is {cell!r}, which is not a number. Correct or empty the cell.")
+        mark = f" with the file's decimal mark {marks!r}" if _readings(cell, ".,") else ""
+        raise ValueError(f"{where} is {cell!r}, which is not a number{mark}. Correct or empty it.")
     if len(readings) > 1:
         raise ValueError(
             f"{where} is {cell!r}, which may be {' or '.join(sorted(readings))}. Save the file "

@@ -44,7 +44,7 @@ from rlkit.modules import (
 )
 from rlkit.objectives import DQNLoss, HardUpdate, SACLoss, SoftUpdate, TD3Loss
 from rlkit.testing import CountingEnv, assert_same
-from rlkit.training import Learner, load, save
+from rlkit.training import Learner, load, read_checkpoint, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -129,31 +129,33 @@ class Box:
         self.state = state
 
 
-def resume(folder, compile):
+def resume(folder, compiled):
     for name in ("td3", "dqn", "sac"):
-        parts = build(name, compile, seed=1)
+        parts = build(name, "strict" if name in compiled else False, seed=1)
         load(folder / name, **parts)
         save(folder / f"{name}-after", box=Box(train(**parts)))
         parts["collector"].close()
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
-@pytest.mark.parametrize("compile", ["", "strict"])
-def test_a_new_process_continues_bit_for_bit(compile, tmp_path):
+@pytest.mark.parametrize(
+    "compiled", [[], pytest.param(["td3", "dqn", "sac"], marks=pytest.mark.slow)], ids=str
+)
+def test_a_new_process_continues_bit_for_bit(compiled, tmp_path):
     expected = {}
     for name in ("td3", "dqn", "sac"):
-        parts = build(name, compile or False, seed=0)
+        parts = build(name, "strict" if name in compiled else False, seed=0)
         train(**parts)
         save(tmp_path / name, **parts)
         expected[name] = train(**parts)
         parts["collector"].close()
         assert not expected[name][0]["is_init"][:, 0].all()
-    path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, "-W", "error:The saved episodes", __file__, tmp_path, compile]
+    path = os.pathsep.join([str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-W", "error:The saved episodes", __file__, tmp_path, *compiled]
     subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": path})
     for name, wanted in expected.items():
-        load(tmp_path / f"{name}-after", box=(box := Box()))
-        torch.testing.assert_close(box.state, wanted, rtol=0, atol=0, msg=lambda m, n=name: n + m)
+        found = read_checkpoint(tmp_path / f"{name}-after")["box"]
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0, msg=lambda m, n=name: n + m)
 
 
 def test_a_resumed_collector_takes_no_eager_step():
@@ -244,4 +246,4 @@ def test_a_cut_leaves_ended_episodes_and_those_of_others_alone():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # As under pytest: another number rounds differently.
-    resume(Path(sys.argv[1]), "strict" if sys.argv[2] else False)
+    resume(Path(sys.argv[1]), sys.argv[2:])

@@ -157,14 +157,16 @@ def test_an_update_equals_one_process_on_the_joined_batch(job, parts, optimizer,
 def test_sums_are_right_on_one_machine_or_several_and_notice_a_death(job, tmp_path, apart):
     def work(rank):
         os.chdir(tmp_path / "elsewhere" if apart and rank == 2 else tmp_path)
-        summing._MEMORY = "/proc/self/cwd/memory"  # One name, which may lead to two places.
+        summing._SHARED_MEMORY = "/proc/self/cwd/memory"  # One name, which may lead to two places.
         with join("cpu"):
             add_up = summing.AllReduce()
             for turn, size in enumerate([5] * 6 + [1000] * 2):
                 time.sleep(0.01 * (turn % 3 == rank))
                 add_up(message := torch.full([size], turn * 10.0**rank))
                 assert message.tolist() == [111 * turn] * size
-            assert (add_up._local is None) == (apart or sys.platform != "linux")
+            assert (add_up._sum is torch.distributed.all_reduce) == (
+                apart or sys.platform != "linux"
+            )
             torch.distributed.barrier()
             if rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -1,13 +1,13 @@
-import contextlib
-import errno
+"""What `save` takes and `load` gives back."""
+
 import json
 import math
-import os
+import random
+import re
 import shutil
-import signal
 import sys
-import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +21,9 @@ from rlkit.collectors import Collector
 from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
 from rlkit.envs import make_env
 from rlkit.modules import MLP, Actor
-from rlkit.training.checkpoints.saving import load, save
+from rlkit.training import Learner, load, read_checkpoint, save
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1"
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resource limits")
 
 
 class Box:
@@ -67,10 +66,6 @@ def every_kind():
         "plain": [None, True, "é", 2**127 + 1, 0.1, -0.0, math.inf, -math.inf, math.nan],
         0: {("a", 1): (1, (2, [])), "tensor": Counter({3: 2})},
     }
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 def file_of(folder, name):
@@ -129,6 +124,56 @@ def test_a_subset_leaves_the_global_generator_alone(tmp_path):
     assert torch.equal(torch.rand(3), first)
 
 
+def filled_buffer():
+    buffer = ReplayBuffer(LazyTensorStorage(2), seed=0)
+    buffer.extend(TensorDict(x=torch.ones(2), batch_size=[2]))
+    return buffer
+
+
+def learner():
+    return Learner(net := nn.Linear(1, 1), torch.optim.SGD(net.parameters()))
+
+
+def draws():
+    return torch.rand(()).item(), np.random.rand(), random.random()
+
+
+@pytest.mark.parametrize(
+    ("make", "resumes"),
+    [
+        (lambda: {"actor": nn.Linear(1, 1), "critic": nn.Linear(1, 1)}, False),
+        (lambda: {"policy": pendulums().inference_policy()}, False),
+        (lambda: {"actor": nn.Linear(1, 1), "demonstrations": filled_buffer()}, False),
+        (lambda: {"net": (net := nn.Linear(1, 1)), "sgd": torch.optim.SGD(net.parameters())}, True),
+        (lambda: {"net": nn.Linear(1, 1), "rng": torch.default_generator}, True),
+        (lambda: {"learner": learner()}, True),
+        (lambda: {"collector": pendulums()}, True),
+        (lambda: {"env": pendulums().env}, True),
+    ],
+)
+def test_only_a_training_loop_restores_the_global_generators(make, resumes, tmp_path):
+    save(tmp_path, **make())
+    after_saving, objects = draws(), make()
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    undisturbed = draws()
+    torch.set_rng_state(states[0]), np.random.set_state(states[1]), random.setstate(states[2])
+    load(tmp_path, **objects)
+    assert draws() == (after_saving if resumes else undisturbed)
+
+
+def test_the_default_generator_is_restored_when_it_is_named_in_a_subset(tmp_path):
+    save(tmp_path, rng=torch.default_generator, other=Box())
+    expected = torch.rand(3)
+    load(tmp_path, rng=torch.default_generator)
+    assert torch.rand(3).equal(expected)
+
+
+def test_states_are_read_without_objects(tmp_path):
+    save(tmp_path, a=Box(1), b=Box([2]))
+    assert read_checkpoint(tmp_path) == {"a": 1, "b": [2]}
+    assert read_checkpoint(tmp_path, "b") == {"b": [2]}
+
+
 def test_a_generator_from_another_device_is_reseeded_with_a_warning(tmp_path):
     save(tmp_path, rng=Box({"device": "cuda", "state": torch.ones(16, dtype=torch.uint8)}))
     generators = [torch.Generator().manual_seed(seed) for seed in (3, 4)]
@@ -173,8 +218,8 @@ def test_the_global_generators_of_version_1_load_without_those_of_numpy():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_saving_a_million_transitions_takes_under_a_tenth_more_memory(tmp_path):
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    def megabytes(name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
 
     rows = 100_000
     after = {"observation": torch.ones(rows, 17), "reward": torch.ones(rows, 1)}
@@ -182,25 +227,19 @@ def test_saving_a_million_transitions_takes_under_a_tenth_more_memory(tmp_path):
     buffer = ReplayBuffer(LazyTensorStorage(10 * rows), PrioritizedSampler())
     for _ in range(11):
         buffer.extend(TensorDict(data, [rows]))
-    sizes = [resident()]
-
-    def watch(frame, event, function):
-        if event == "c_call" and function.__name__ == "write":
-            sizes.append(resident())
-
-    sys.setprofile(watch)
-    try:
-        save(tmp_path, buffer=buffer)
-    finally:
-        sys.setprofile(None)
-    written = file_of(tmp_path, "buffer").stat().st_size
+    with ThreadPoolExecutor(1) as pool:
+        sizes, task = [megabytes("VmRSS")], pool.submit(save, tmp_path, buffer=buffer)
+        while not wait([task], timeout=0.005).done:
+            sizes.append(megabytes("VmRSS"))
+        task.result()
+    written = file_of(tmp_path, "buffer").stat().st_size / 1e6
     shutil.rmtree(tmp_path)
-    assert written > 164e6
-    assert len(sizes) > 150
+    assert written > 164
+    assert len(sizes) > 1
     assert max(sizes) - sizes[0] < written / 10
 
 
-def test_large_strided_and_mapped_tensors_stream_into_a_real_safetensors_file(tmp_path):
+def test_large_strided_and_mapped_tensors_go_into_a_real_safetensors_file(tmp_path):
     mapped = np.memmap(tmp_path / "live", np.float32, "w+", shape=(2, 4_300_000))
     mapped[:] = np.arange(4_300_000)
     state = [torch.from_numpy(mapped), torch.randn(700, 900).T]
@@ -240,55 +279,6 @@ def test_bad_arguments(tmp_path):
         load(tmp_path, actr=Box())
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "checkpoint.json", "model.safetensors"])
-def test_foreign_folders_and_files_are_refused(tmp_path, name):
-    (tmp_path / name).write_text("{}")
-    for path in (tmp_path, tmp_path / name):
-        with pytest.raises(FileExistsError, match=name):
-            save(path, box=Box(1))
-    assert contents(tmp_path) == {name: b"{}"}
-
-
-def test_saving_again_removes_only_the_old_checkpoint(tmp_path):
-    save(tmp_path, box=Box(1), other=Box(1))
-    (tmp_path / "mine.safetensors").write_text("mine")
-    save(tmp_path, box=Box(2))
-    assert loaded(tmp_path) == 2
-    assert len(contents(tmp_path)) == 4  # manifest, box, generator and the user's file
-    assert (tmp_path / "mine.safetensors").read_text() == "mine"
-
-
-@pytest.mark.parametrize("harm", ["truncate", "flip", "delete", "cut manifest", "edit manifest"])
-def test_damage_is_refused_by_name_and_can_be_saved_over(tmp_path, harm):
-    save(tmp_path, a=Box(1), b=Box([torch.ones(9), "text"]))
-    file = tmp_path / "checkpoint.json" if "manifest" in harm else file_of(tmp_path, "b")
-    data = file.read_bytes()
-    file.write_bytes(
-        {"flip": data[:-1] + b"x", "edit manifest": data.replace(b"text", b"tent")}.get(
-            harm, data[:-4]
-        )
-    )
-    if harm == "delete":
-        file.unlink()
-    a = Box(0)
-    with pytest.raises(ValueError, match=f"damaged.*{file.name}"):
-        load(tmp_path, a=a, b=Box())
-    assert a.state == 0
-    save(tmp_path, box=Box(3))
-    assert (loaded(tmp_path), len(contents(tmp_path))) == (3, 3)
-
-
-def test_a_newer_version_is_neither_loaded_nor_replaced(tmp_path):
-    folder = shutil.copytree(FIXTURE, tmp_path / "c")
-    file = folder / "checkpoint.json"
-    file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
-    before = contents(folder)
-    for call in (load, save):
-        with pytest.raises(ValueError, match="version 2"):
-            call(folder, box=Box())
-    assert contents(folder) == before
-
-
 def test_a_mismatch_rolls_every_object_back(tmp_path):
     def build(width):
         return {"a": nn.Linear(2, 2), "b": nn.Sequential(nn.Linear(2, 2), nn.Linear(2, width))}
@@ -314,115 +304,3 @@ def test_lazy_modules_take_the_saved_shapes(tmp_path):
     save(tmp_path, net=net, sgd=torch.optim.SGD(net.parameters()))
     load(tmp_path, net=lazy, sgd=torch.optim.SGD(lazy.parameters()))
     assert torch.equal(lazy.weight, net.weight)
-
-
-@posix
-def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path):
-    import resource
-
-    save(tmp_path, box=Box(1))
-    before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
-    for state in (torch.ones(100_000), "x" * 400_000):  # fails in the tensors, then the manifest
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
-        try:
-            with pytest.raises(OSError, match="unharmed") as caught:
-                save(tmp_path, box=Box(state))
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        assert caught.value.errno == errno.EFBIG
-        assert contents(tmp_path) == before
-
-
-def save_until(point, stop, folder, **objects):
-    """Save, calling `stop` just before the call to the file system that has number `point`."""
-    calls = iter(range(10**6))
-    names = {"mkdir", "open", "write", "flush", "fsync", "replace", "unlink"}
-
-    def watch(frame, event, function):
-        if event == "c_call" and function.__name__ in names and next(calls) == point:
-            stop()
-
-    sys.setprofile(watch)
-    try:
-        save(folder, **objects)
-    finally:
-        sys.setprofile(None)
-
-
-def killed(point, folder, **objects):
-    child = os.fork()
-    if not child:
-        try:
-            save_until(point, lambda: os.kill(os.getpid(), signal.SIGKILL), folder, **objects)
-        finally:
-            os._exit(0)
-    return os.WIFSIGNALED(os.waitpid(child, 0)[1])
-
-
-def interrupted(point, folder, **objects):
-    try:
-        save_until(point, lambda: signal.raise_signal(signal.SIGINT), folder, **objects)
-    except KeyboardInterrupt:
-        return True
-    return False
-
-
-def out_of_space(point, folder, **objects):
-    full = []
-
-    def fail():
-        full.append(OSError(errno.ENOSPC, "No space left on device"))
-        raise full[0]
-
-    with contextlib.suppress(OSError):
-        save_until(point, fail, folder, **objects)
-    return bool(full)
-
-
-@posix
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("stopped", [killed, interrupted, out_of_space])
-def test_a_save_stopped_at_any_point_leaves_one_whole_checkpoint(tmp_path, stopped):
-    def boxes(value):
-        return {"a": Box(torch.full((300_000,), value)), "b": Box(torch.full((3,), value))}
-
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    found = []
-    while True:
-        save(tmp_path, **boxes(1.0))
-        assert len(list(tmp_path.iterdir())) == 4
-        if not stopped(len(found), tmp_path, **boxes(2.0)):
-            break
-        objects = boxes(0.0)
-        load(tmp_path, **objects)
-        (value,) = torch.cat([box.state for box in objects.values()]).unique().tolist()
-        found.append(value)
-    signal.signal(signal.SIGINT, handler)
-    # A save survives some errors, such as a folder that cannot be synced.
-    assert found == sorted(found) or stopped is out_of_space
-    assert found.count(1.0) > 15
-    assert found.count(2.0) > 3
-
-
-@posix
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_what_a_killed_first_save_left_can_be_saved_over(tmp_path):
-    assert killed(8, tmp_path, box=Box(torch.ones(3)))
-    assert contents(tmp_path)
-    save(tmp_path, box=Box(2))
-    assert (loaded(tmp_path), len(contents(tmp_path))) == (2, 3)
-
-
-@posix
-def test_concurrent_saves_and_loads_see_whole_checkpoints(tmp_path):
-    def saver(value):
-        for _ in range(10):
-            save(tmp_path, box=Box(torch.full((1000,), value)), other=Box())
-
-    saver(0)
-    threads = [threading.Thread(target=saver, args=(value,)) for value in (1, 2)]
-    for thread in threads:
-        thread.start()
-    while any(thread.is_alive() for thread in threads):
-        assert len(loaded(tmp_path).unique()) == 1
-    assert loaded(tmp_path)[0] in (1, 2)

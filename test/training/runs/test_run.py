@@ -4,7 +4,6 @@ import csv
 import json
 import signal
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,10 +11,9 @@ from tensordict import TensorDict
 from torch import nn
 
 from rlkit.modules import MLP, QValueActor
-from rlkit.recipes import load_policy
 from rlkit.specs import Categorical
-from rlkit.training import Learner, Run, RunConfig
-from rlkit.training.runs.scores import score
+from rlkit.training import Learner, Run, RunConfig, SavedRun, load
+from rlkit.training.runs.scores import play
 
 
 @dataclass(kw_only=True)
@@ -55,7 +53,8 @@ def train(config, seen, stop_at=None):
         return run.finish(dataset="none")
 
 
-def test_a_run_without_a_collector_counts_updates(tmp_path, monkeypatch):
+@pytest.mark.usefixtures("tiny")
+def test_a_run_without_a_collector_counts_updates(tmp_path):
     config = Config(env="CartPole-v1", backend="native", out=str(tmp_path), eval_episodes=3)
     summary = train(config, seen := [])
     assert seen == [(n, pytest.approx(1 - n / 10)) for n in range(10)]
@@ -67,12 +66,15 @@ def test_a_run_without_a_collector_counts_updates(tmp_path, monkeypatch):
     assert [int(row["updates"]) for row in rows] == list(range(1, 11))
     assert [row["updates"] for row in rows if row["eval_return"]] == ["5", "10"]
 
-    recipe = SimpleNamespace(Config=Config, make_policy=make_policy)
-    monkeypatch.setattr("rlkit.recipes.common.registry.find_recipe", lambda name: recipe)
-    policy, saved = load_policy(tmp_path)
-    assert score(saved, policy, 3, saved.eval_seed).mean() == summary["eval_return"]
+    saved = SavedRun(tmp_path)
+    assert (saved.algorithm, saved.world_size, saved.summary()) == ("bc", 1, summary)
+    assert saved.config(Config) == config
+    assert saved.specs() is None  # It was written before any env had been made.
+    load(saved.checkpoint, policy=(policy := make_policy(config)))
+    assert play(config, policy, 3, config.eval_seed)["return"].mean() == summary["eval_return"]
 
 
+@pytest.mark.usefixtures("tiny")
 def test_it_resumes_exactly_and_can_be_extended(tmp_path, assert_same_run):
     whole = Config(env="CartPole-v1", backend="native", out=str(tmp_path / "a"), eval_episodes=1)
     train(whole, expected := [])
@@ -85,3 +87,23 @@ def test_it_resumes_exactly_and_can_be_extended(tmp_path, assert_same_run):
     seen.clear()
     assert train(replace(parts, updates=12), seen)["updates"] == 12
     assert [number for number, _ in seen] == [10, 11]
+
+
+@pytest.mark.usefixtures("tiny")
+def test_rows_and_evaluations_are_evenly_spaced_in_a_long_run(tmp_path):
+    config = Config(env="CartPole-v1", backend="native", out=str(tmp_path), eval_episodes=1)
+    with Run(replace(config, curve_points=3)) as run:
+        policy = make_policy(config)
+        learner = Learner(Imitate(policy), torch.optim.SGD(policy.parameters()))
+        run.note_longest(7)
+        for number in run.updates(1000, learner, policy):
+            run.log({"number": number})
+        run.finish()
+    with (tmp_path / "metrics.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    steps = [*range(5, 331, 5), *range(334, 665, 5), *range(667, 998, 5), 1000]
+    assert [(int(row["updates"]), float(row["number"])) for row in rows] == [
+        (step, step - 1) for step in steps
+    ]
+    assert [row["updates"] for row in rows if row["eval_return"]] == ["334", "667", "1000"]
+    assert SavedRun(tmp_path).longest_episode() == 7
