@@ -3,6 +3,7 @@
 `pool` is the parent's side and `serve` the worker's. They talk over a `channel`, are started and
 stopped by a `supervisor`, and exchange bulk data through `shared` arrays.
 
-`multiprocessing` is not used: its workers run the user's script again, its fork server is
-configured for the whole program, and its named memory and its workers can outlive a killed parent.
+Of `multiprocessing` only the connections are used. Its processes run the user's script again, its
+fork server is configured for the whole program, and its named memory and its processes can outlive
+a killed parent.
 """

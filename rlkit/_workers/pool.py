@@ -2,27 +2,30 @@
 
 import math
 import os
-import selectors
+import select
 import signal
-import socket
+import sys
 import time
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rlkit._workers.channel import SMALL, Channel, all_classes, dumps
-from rlkit._workers.serve import ERROR, NOWHERE, SHARE, START, Builder, serve
+from rlkit._workers.channel import ERROR, SHARE, START, Channel
+from rlkit._workers.pickling import dumps
+from rlkit._workers.serve import NOWHERE, Builder, serve
 from rlkit._workers.shared import Layout, SharedArrays
 from rlkit._workers.supervisor import DEFAULT_START_METHOD, GRACE, START_METHODS, Supervisor
 
 _LEAST_TIME_TO_START = 120.0
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_BUFFERED = 4096  # Bytes that fit any system's buffer, so that sending them needs nobody to read.
+_STALLED = BlockingIOError, TimeoutError  # How a channel's timeout shows, on POSIX and on Windows.
 
 
 class Pool:
@@ -49,38 +52,34 @@ class Pool:
         start_method = DEFAULT_START_METHOD if start_method is None else start_method
         _check_options(timeout, start_method)
         n, forked = len(builders), start_method == "fork"
-        known = all_classes() if forked else {}
-        parcels = [(b"", known) if forked else _pack(builder) for builder in builders]
+        pickled = [b"" if forked else _pack(builder) for builder in builders]
         self._names = [f"worker {i}" + (f" ({labels[i]})" if labels else "") for i in range(n)]
         self._item = item
         self._due: dict[int, float] = {}  # When each busy worker began its command.
         self._queued: list[list[int]] = [[] for _ in range(n)]  # The sizes of those behind it.
         self._answers: dict[int, list[tuple[str, bytes]]] = {}
-        self._torn = False  # Whether a message is in transit, or not yet accounted for.
+        self._in_transit = False  # Whether a message is in transit, or not yet accounted for.
         self._why_closed = ""
 
-        def inherited(index: int, connection: socket.socket) -> None:
-            serve(connection, (builders[index], known))
+        def inherited(index: int, connection: Connection) -> None:
+            serve(connection, builders[index])
 
-        self._supervisor = supervisor = Supervisor(n, start_method, preload, inherited)
+        work = inherited if forked else f"{serve.__module__}:serve"
+        self._supervisor = supervisor = Supervisor(n, start_method, work, preload)
         self._finalizer = weakref.finalize(self, supervisor.stop)
         self._channels = [Channel(connection) for connection in supervisor.connections]
-        self._selector = _Selector()
+        self._indices = {end.fileno(): index for index, end in enumerate(supervisor.connections)}
+        self._readable = _poller([*self._indices, supervisor.control.fileno()])
         self._positions: dict[int, NDArray[Any]] = {}
         try:
-            for index, connection in [*enumerate(supervisor.connections), (-1, supervisor.control)]:
-                self._selector.register(connection, selectors.EVENT_READ, index)
             self._set_timeout(timeout and max(timeout, _LEAST_TIME_TO_START))
             layout = dict.fromkeys(range(n), ((1,), np.int64))
             with closing(SharedArrays(layout)) as memory:
                 self._positions = memory.arrays
-                for index, (code, classes) in enumerate(parcels):
+                for index, builder in enumerate(pickled):
                     self._positions[index][0] = NOWHERE
-                    body = self._channels[index].dumps(
-                        (index, layout, torch.get_default_dtype(), code)
-                    )
+                    body = dumps((index, layout, torch.get_default_dtype(), builder))
                     self._post(index, START, body, memory)
-                    self._channels[index].know(classes)
             self.receive(range(n))
             self._set_timeout(timeout)
         except BaseException:
@@ -96,21 +95,21 @@ class Pool:
     @property
     def closed(self) -> bool:
         """Whether the workers have been stopped, or can no longer be talked to."""
-        return self._torn or not self._finalizer.alive
+        return self._in_transit or not self._finalizer.alive
 
     def call(self, method: str, *args: Any, workers: Sequence[int] | None = None) -> list[Any]:
         """Call a method in all workers, or in some. Nothing is pickled for no `args` or a None."""
         workers = range(len(self._channels)) if workers is None else workers
         self.settle()
-        bodies = [self._encode(index, method, args) if args else b"" for index in workers]
-        for index, body in zip(workers, bodies, strict=True):
+        body = self._encode(method, args) if args else b""
+        for index in workers:
             self._post(index, method, body)
-        return self.receive(workers)
+        return self._results(workers)
 
     def scatter(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         """Call a method in all workers, each with an argument of its own."""
         self.settle()
-        bodies = [self._encode(i, method, (own,)) for i, own in enumerate(arguments)]
+        bodies = [self._encode(method, (own,)) for own in arguments]
         for index, body in enumerate(bodies):
             self._post(index, method, body)
         return self.receive(range(len(bodies)))
@@ -119,21 +118,22 @@ class Pool:
         """Make shared arrays, and call a method in all workers with them."""
         self.settle()
         with closing(SharedArrays(layout)) as memory:
-            for index, channel in enumerate(self._channels):
-                self._post(index, SHARE, channel.dumps((method, layout)), memory)
+            body = dumps((method, layout))
+            for index in range(len(self)):
+                self._post(index, SHARE, body, memory)
             self.receive(range(len(self)))
         return memory.arrays
 
     def send(self, index: int, method: str, *args: Any) -> None:
         """Start a method in a worker, after those that it was sent before."""
         self.check_open()
-        self._post(index, method, self._encode(index, method, args) if args else b"")
+        self._post(index, method, self._encode(method, args) if args else b"")
 
     def send_memory(self, index: int, method: str, layout: Layout) -> dict[Any, NDArray[Any]]:
         """Make shared arrays, and `send` them to a method in one worker."""
         self.check_open()
         with closing(SharedArrays(layout)) as memory:
-            self._post(index, SHARE, self._channels[index].dumps((method, layout)), memory)
+            self._post(index, SHARE, dumps((method, layout)), memory)
         return memory.arrays
 
     def ready(self) -> list[int]:
@@ -146,15 +146,20 @@ class Pool:
     def receive(self, workers: Sequence[int]) -> list[Any]:
         """Wait for the next answer of each of these workers, and raise the first error."""
         self.check_open()
-        wanted = set(workers)
-        while not wanted <= self._answers.keys():
-            self._wait()
-        answers = [self._answers.pop(index) for index in workers]
-        self._answers.update(
-            {i: own[1:] for i, own in zip(workers, answers, strict=True) if own[1:]}
-        )
+        return self._results(workers)
+
+    def _results(self, workers: Sequence[int]) -> list[Any]:
+        for index in workers:
+            while index not in self._answers:
+                self._wait()
+        answers = []
+        for index in workers:  # All are taken before any error is raised.
+            first, *later = self._answers.pop(index)
+            answers.append((index, *first))
+            if later:
+                self._answers[index] = later
         results = []
-        for index, ((subject, body), *_) in zip(workers, answers, strict=True):
+        for index, subject, body in answers:
             if subject == ERROR:
                 raise self._remote_error(index, body)
             results.append(self._channels[index].loads(body) if body else None)
@@ -181,7 +186,7 @@ class Pool:
 
     def check_open(self) -> None:
         """Raise unless the workers can be used."""
-        if self._torn:
+        if self._in_transit:
             self._stop("a message to or from them was interrupted")
         if not self._finalizer.alive:
             raise RuntimeError(
@@ -193,11 +198,11 @@ class Pool:
     def _set_timeout(self, timeout: float | None) -> None:
         self._timeout = timeout or math.inf
         for channel in self._channels:
-            channel.timeout = self._timeout if self._timeout < 1e6 else None
+            channel.set_timeout(timeout)
 
-    def _encode(self, index: int, method: str, args: tuple[Any, ...]) -> bytes:
+    def _encode(self, method: str, args: tuple[Any, ...]) -> bytes:
         try:
-            return self._channels[index].dumps(args)
+            return self._channels[0].dumps(args)
         except Exception as error:
             raise TypeError(
                 f"The arguments of {method} cannot be sent to a worker process: {error}."
@@ -208,9 +213,9 @@ class Pool:
     ) -> None:
         channel, queued, size = self._channels[index], self._queued[index], len(body) + 64
         # A worker reads nothing while it answers, so two large messages would wait for each other.
-        while index in self._due and sum(queued) + size > SMALL:
+        while index in self._due and sum(queued) + size > _BUFFERED:
             self._wait()
-        self._torn = True
+        self._in_transit = True
         if index in self._due:
             queued.append(size)
         else:
@@ -218,32 +223,32 @@ class Pool:
         try:
             channel.send(subject, body)
             if memory is not None:
-                memory.send(channel.socket)
-        except (ConnectionError, TimeoutError) as error:
-            self._fail(index, hung=isinstance(error, TimeoutError))
-        self._torn = False
+                memory.send(channel.connection)
+        except OSError as error:
+            self._fail(index, hung=isinstance(error, _STALLED))
+        self._in_transit = False
 
     def _wait(self) -> None:
         """Sleep until a worker answers, dies or runs out of time, or for half a second."""
         oldest, began = next(iter(self._due.items()))
         left = began + self._timeout - time.monotonic()
-        events = self._selector.select(min(left, 0.5))  # Ctrl-C does not end a wait on Windows.
-        self._torn = True
-        for key, _ in events:
-            index = key.data
+        events = self._readable(1000 * max(0, min(left, 0.5)))  # On Windows Ctrl-C ends no wait.
+        self._in_transit = True
+        for handle, _ in events:
+            index = self._indices.get(handle, -1)
             if index not in self._due:  # Only a death is announced unasked.
                 self._fail(index)
             try:
                 self._answers.setdefault(index, []).append(self._channels[index].receive())
-            except (EOFError, ConnectionError, TimeoutError) as error:
-                self._fail(index, hung=isinstance(error, TimeoutError))
+            except (EOFError, OSError) as error:
+                self._fail(index, hung=isinstance(error, _STALLED))
             del self._due[index]
             if self._queued[index]:
                 del self._queued[index][0]
                 self._due[index] = time.monotonic()
         if left <= 0 and self._due.get(oldest) == began:
             self._fail(oldest, hung=True)
-        self._torn = False
+        self._in_transit = False
 
     def _fail(self, index: int, hung: bool = False) -> NoReturn:
         if hung:
@@ -283,6 +288,19 @@ class Pool:
         return error
 
 
+def _poller(handles: list[int]) -> Callable[[float], list[tuple[int, int]]]:
+    """A function that waits for so many milliseconds until some of the handles can be read.
+
+    `multiprocessing.connection.wait` and `selectors` would add Python calls to every step.
+    """
+    if sys.platform == "win32":
+        return lambda millis: [(h, 0) for h in select.select(handles, [], [], millis / 1000)[0]]
+    poll = select.poll()
+    for handle in handles:
+        poll.register(handle, select.POLLIN)
+    return poll.poll
+
+
 def _check_options(timeout: float | None, start_method: str) -> None:
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise ValueError(f"timeout is a positive number of seconds, or None, but got {timeout!r}.")
@@ -293,7 +311,7 @@ def _check_options(timeout: float | None, start_method: str) -> None:
         )
 
 
-def _pack(builder: Builder) -> tuple[bytes, dict[int, type]]:
+def _pack(builder: Builder) -> bytes:
     try:
         return dumps(builder)
     except Exception as error:

@@ -2,25 +2,23 @@
 
 import faulthandler
 import os
-import random
 import select
-import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 import torch
 
+from rlkit._seeding import get_globals, seed_globals, seed_simulators, seeded, set_globals  # noqa: F401
 from rlkit._workers import shared
-from rlkit._workers.channel import Channel, Classes, loads
+from rlkit._workers.channel import ERROR, RESULT, SHARE, START, Channel
 from rlkit._workers.supervisor import outlive_sigterm
 
-# The subjects of messages that are not the name of a method.
-START, SHARE, RESULT, ERROR = "<start>", "<share>", "<result>", "<error>"
 NOWHERE = -1
 _AWAKE = 3e-4  # Seconds. A worker whose last request came this soon expects the next as soon.
 
@@ -31,21 +29,22 @@ Builder = Callable[[Note], Any]
 """Makes the object that a worker holds, which must have a method `close`."""
 
 
-def serve(connection: socket.socket, inherited: tuple[Builder, Classes] | None = None) -> None:
-    """Answer the parent until it closes the connection."""
+def serve(connection: Connection, inherited: Builder | None = None) -> None:
+    """Answer the parent until it closes the connection. A copy of it has `inherited` a builder."""
     outlive_sigterm()
     torch.set_num_threads(1)
     torch.set_grad_enabled(True)
     seed_globals(np.random.SeedSequence())
     faulthandler.enable(2)
-    worker = _Worker(Channel(connection), inherited)
+    worker = _Worker(Channel(connection, forked=inherited is not None), inherited)
+    handle = connection.fileno()
     try:
-        with suppress(EOFError, ConnectionError):
+        with suppress(EOFError, OSError):
             in_a_loop = False
             while True:
                 idle_since = time.perf_counter()
                 if in_a_loop:
-                    _stay_awake(connection, idle_since + _AWAKE)
+                    _stay_awake(handle, idle_since + _AWAKE)
                 request = worker.channel.receive()
                 in_a_loop = time.perf_counter() < idle_since + _AWAKE
                 worker.answer(*request)
@@ -54,70 +53,20 @@ def serve(connection: socket.socket, inherited: tuple[Builder, Classes] | None =
             worker.target.close()
 
 
-def _stay_awake(connection: socket.socket, until: float) -> None:
+def _stay_awake(handle: int, until: float) -> None:
     """Wait for a request without sleeping, but give way to any other work on this core.
 
     A core that has gone idle is slow to wake, and a virtual one is slower.
     """
     if sys.platform == "linux":
         poll = select.poll()
-        poll.register(connection, select.POLLIN)
+        poll.register(handle, select.POLLIN)
         while not poll.poll(0) and time.perf_counter() < until:
             os.sched_yield()
 
 
-def seed_globals(sequence: np.random.SeedSequence) -> None:
-    """Seed the global generators of torch, NumPy and `random`."""
-    for_torch, for_numpy, for_random = sequence.generate_state(3).tolist()
-    torch.manual_seed(for_torch)
-    np.random.seed(for_numpy)
-    random.seed(for_random)
-
-
-def seed_simulators(seed: int) -> None:
-    """Seed the global generators of NumPy and `random`, which hand-written envs draw from."""
-    for_numpy, for_random = np.random.SeedSequence(seed).generate_state(2).tolist()
-    np.random.seed(for_numpy)
-    random.seed(for_random)
-
-
-@contextmanager
-def seeded(seed: int | None, gpus: Sequence[Any] = ()) -> Iterator[None]:
-    """Seed the global generators, unless `seed` is None, and afterwards put them back."""
-    before = np.random.get_state(), random.getstate()
-    try:
-        with torch.random.fork_rng(gpus):
-            if seed is not None:
-                torch.manual_seed(seed) if gpus else torch.default_generator.manual_seed(seed)
-                seed_simulators(seed)
-            yield
-    finally:
-        np.random.set_state(before[0])
-        random.setstate(before[1])
-
-
-def get_globals() -> dict[str, Any]:
-    """The state of the global generators, as tensors and JSON values."""
-    _, key, *rest = np.random.get_state()
-    version, words, gauss = random.getstate()
-    return {
-        "torch": torch.get_rng_state(),
-        "numpy": [torch.from_numpy(np.asarray(key, np.int64)), *rest],
-        "random": [version, torch.tensor(words), gauss],
-    }
-
-
-def set_globals(state: dict[str, Any]) -> None:
-    """The inverse of `get_globals`."""
-    torch.set_rng_state(state["torch"].cpu().clone())
-    key, position, has_gauss, cached = state["numpy"]
-    np.random.set_state(("MT19937", key.tolist(), position, has_gauss, cached))
-    version, words, gauss = state["random"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-
-
 class _Worker:
-    def __init__(self, channel: Channel, inherited: tuple[Builder, Classes] | None) -> None:
+    def __init__(self, channel: Channel, inherited: Builder | None) -> None:
         self.channel, self.inherited = channel, inherited
         self.target: Any = None
         self.position = memoryview(bytearray(8)).cast("q")
@@ -141,14 +90,13 @@ class _Worker:
             return self.start(*self.channel.loads(body))
         if subject == SHARE:
             method, layout = self.channel.loads(body)
-            return getattr(self.target, method)(shared.receive(self.channel.socket, layout))
+            return getattr(self.target, method)(shared.receive(self.channel.connection, layout))
         return getattr(self.target, subject)(*(self.channel.loads(body) if body else ()))
 
     def start(self, index: int, layout: shared.Layout, dtype: torch.dtype, code: bytes) -> None:
-        self.position = shared.receive(self.channel.socket, layout)[index].data
+        self.position = shared.receive(self.channel.connection, layout)[index].data
         torch.set_default_dtype(dtype)
-        build, classes = self.inherited or loads(code)
-        self.channel.know(classes)
+        build = self.inherited or self.channel.loads(code)
         self.target = build(self.note)
 
     def encode(self, subject: str, result: object) -> bytes:

@@ -9,11 +9,14 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from rlkit._workers.channel import as_socket
 
 Layout = Mapping[Any, tuple[tuple[int, ...], Any]]
 """The shape and dtype of each array."""
@@ -41,12 +44,14 @@ class SharedArrays:
             memory = mmap.mmap(self._descriptor, size)
         self.arrays = _carve(memory, layout)
 
-    def send(self, connection: socket.socket) -> None:
+    def send(self, connection: Connection) -> None:
         """Let the process at the other end map the memory."""
         if sys.platform == "win32":
-            connection.sendall(self._tag.encode())
+            connection.send(self._tag)
         else:
-            socket.send_fds(connection, [b"m"], [self._descriptor])
+            # On macOS, `multiprocessing.reduction` would wait for a worker that may be busy.
+            with as_socket(connection) as own:
+                socket.send_fds(own, [b"m"], [self._descriptor])
 
     def close(self) -> None:
         """Give up the means to `send`. The arrays stay valid."""
@@ -54,12 +59,13 @@ class SharedArrays:
             os.close(self._descriptor)
 
 
-def receive(connection: socket.socket, layout: Layout) -> dict[Any, NDArray[Any]]:
+def receive(connection: Connection, layout: Layout) -> dict[Any, NDArray[Any]]:
     """The arrays that the other end has sent."""
     size = _offsets(layout)[-1]
     if sys.platform == "win32":
-        return _carve(mmap.mmap(-1, size, connection.recv(32, socket.MSG_WAITALL).decode()), layout)
-    (descriptor,) = socket.recv_fds(connection, 1, 1)[1]
+        return _carve(mmap.mmap(-1, size, connection.recv()), layout)
+    with as_socket(connection) as own:
+        (descriptor,) = socket.recv_fds(own, 1, 1)[1]
     try:
         return _carve(mmap.mmap(descriptor, size), layout)
     finally:
@@ -67,7 +73,7 @@ def receive(connection: socket.socket, layout: Layout) -> dict[Any, NDArray[Any]
 
 
 def tensor_layout(tensors: Mapping[Any, torch.Tensor]) -> TensorLayout:
-    """What `as_slots` needs to make room for these tensors."""
+    """What `slots_layout` needs to make room for these tensors."""
     return {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in tensors.items()}
 
 

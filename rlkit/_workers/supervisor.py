@@ -8,55 +8,51 @@ that workers start end with them.
 import gc
 import importlib
 import os
-import select
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any
+from multiprocessing.connection import Connection
+from pkgutil import resolve_name
+
+from rlkit._workers.channel import as_socket, pipe
+from rlkit._workers.processes import Fork, adopt, launch, run_and_exit
 
 START_METHODS = ("spawn",) if sys.platform == "win32" else ("forkserver", "spawn", "fork")
 DEFAULT_START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 GRACE = 3.0
 """The seconds that workers get to close what they hold."""
 
-_NOTICE = struct.Struct("<qq")  # A worker, and its exit code. Sent the other way, it means "kill".
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+Work = Callable[[int, Connection], None] | str
+"""What a worker runs: a function of its index and its connection, which it gets by a fork, or the
+`"module:name"` of a function of its connection."""
 
 
 class Supervisor:
     """The parent's handle on a supervisor of `n` workers, with a connection to each of them.
 
-    Forked workers run `inherited(index, connection)`, and all others `serve(connection)`.
+    Over `control`, the parent sends the index of a worker to kill, or None to end them all, and
+    gets the index and the exit code of each that ends.
     """
 
-    def __init__(
-        self,
-        n: int,
-        start_method: str,
-        preload: Sequence[str],
-        inherited: Callable[[int, socket.socket], None],
-    ) -> None:
+    def __init__(self, n: int, start_method: str, work: Work, preload: Sequence[str]) -> None:
         self.owner = os.getpid()
-        ours, theirs = zip(*(socket.socketpair() for _ in range(n + 1)), strict=True)
+        ours, theirs = zip(*(pipe() for _ in range(n + 1)), strict=True)
         self.control, *self.connections = ours
-        self.process: subprocess.Popen[bytes] | _Fork
+        self.process: subprocess.Popen[bytes] | Fork
         try:
             if start_method == "fork":
-                run = partial(_supervise, self.owner, theirs, inherited)
-                self.process = _Fork(run, unused=ours, new_session=True)
+                run = partial(_supervise, self.owner, theirs, work)
+                self.process = Fork(run, unused=ours, new_session=True)
             else:
                 handles = [end.fileno() for end in theirs]
-                arguments = (self.owner, handles, start_method, list(preload))
-                self.process = _launch("_run_supervisor", arguments, handles, new_session=True)
+                arguments = (self.owner, handles, start_method, work, list(preload))
+                self.process = launch(_run_supervisor, arguments, handles, new_session=True)
         except BaseException:
             _close(ours)
             raise
@@ -65,15 +61,15 @@ class Supervisor:
 
     def next_exit(self) -> tuple[int, int] | None:
         """The next worker to end and its exit code, or None if that cannot be learnt."""
-        self.control.settimeout(GRACE + 1)
-        with suppress(OSError, struct.error):
-            return _NOTICE.unpack(self.control.recv(_NOTICE.size))
+        with suppress(EOFError, OSError):
+            if self.control.poll(GRACE + 1):
+                return self.control.recv()
         return None
 
     def kill(self, index: int) -> None:
         """End a worker at once."""
         with suppress(OSError):
-            self.control.sendall(_NOTICE.pack(index, 0))
+            self.control.send(index)
 
     def stop(self, patient: bool = True) -> dict[int, int]:
         """End all processes, and return the exit codes that were not yet read."""
@@ -82,7 +78,7 @@ class Supervisor:
         try:
             _close(self.connections, shut_down=True)
             with suppress(OSError):
-                self.control.shutdown(socket.SHUT_WR)
+                self.control.send(None)
             return dict(iter(self.next_exit, None)) if patient else {}
         finally:
             self.control.close()
@@ -93,85 +89,18 @@ class Supervisor:
             self.process.wait()
 
 
-class _Fork:
-    """A forked process that runs `function`, with as much of `Popen`'s interface as is used."""
-
-    def __init__(
-        self,
-        function: Callable[[], None],
-        unused: Sequence[socket.socket],
-        new_session: bool = False,
-    ) -> None:
-        _flush()
-        self.returncode: int | None = None
-        self.pid = os.fork()
-        if self.pid == 0:
-            try:
-                gc.freeze()  # The parent's garbage may hold threads that do not exist here.
-                if new_session:
-                    os.setsid()
-                _close(unused)
-                _run_and_exit(function)
-            finally:
-                os._exit(1)
-
-    def poll(self, block: bool = False) -> int | None:
-        if self.returncode is None:
-            try:
-                pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
-            except ChildProcessError:  # The program ignores SIGCHLD, or reaps children itself.
-                pid, status = self.pid, 0
-            self.returncode = os.waitstatus_to_exitcode(status) if pid else None
-        return self.returncode
-
-    def wait(self) -> int | None:
-        return self.poll(block=True)
-
-    def kill(self) -> None:
-        if self.poll() is None:
-            os.kill(self.pid, signal.SIGKILL)
-
-
-def _launch(
-    function: str, arguments: tuple[Any, ...], handles: list[int], new_session: bool = False
-) -> "subprocess.Popen[bytes]":
-    """Call a function of this module in a new interpreter, which inherits `handles`."""
-    path = [*map(str, sys.path), str(Path(__file__).parents[2])]
-    code = (
-        f"import sys; sys.path[:] = {path!a}; sys.argv[:] = {sys.argv!a}; "
-        f"from {__name__} import {function}; {function}(*{arguments!a})"
-    )
-    options: dict[str, Any] = {"pass_fds": handles, "start_new_session": new_session}
-    if sys.platform == "win32":
-        for handle in handles:
-            os.set_handle_inheritable(handle, True)
-        options = {
-            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
-            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
-        }
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    command = [sys.executable, *(flag for flag in flags if flag != "-i"), "-c", code]
-    return subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, env={**_ONE_THREAD, **os.environ}, **options
-    )
-
-
-def _run_supervisor(parent: int, handles: list[int], start_method: str, preload: list[str]) -> None:
-    ends = [_adopt(handle) for handle in handles]
+def _run_supervisor(
+    parent: int, handles: list[int], start_method: str, work: str, preload: list[str]
+) -> None:
+    ends = [adopt(handle) for handle in handles]
     if start_method == "spawn":
-        _run_and_exit(partial(_supervise, parent, ends, None))
-    _preload(parent, ["torch", "rlkit._workers.serve", *preload])
-    _run_and_exit(partial(_supervise, parent, ends, lambda _, end: _serve(end)))
+        run_and_exit(partial(_supervise, parent, ends, work))
+    _preload(parent, [work.partition(":")[0], *preload])
+    run_and_exit(partial(_supervise, parent, ends, lambda _, end: resolve_name(work)(end)))
 
 
-def _run_worker(handle: int) -> None:
-    _run_and_exit(partial(_serve, _adopt(handle)))
-
-
-def _serve(connection: socket.socket) -> None:
-    from rlkit._workers.serve import serve
-
-    serve(connection)
+def _run_worker(work: str, handle: int) -> None:
+    run_and_exit(partial(resolve_name(work), adopt(handle)))
 
 
 def _preload(parent: int, modules: list[str]) -> None:
@@ -205,10 +134,8 @@ def outlive_sigterm() -> None:
         os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
 
 
-def _supervise(
-    parent: int, ends: Sequence[socket.socket], work: Callable[[int, socket.socket], None] | None
-) -> None:
-    """Fork a process to `work` on each connection, or spawn one, and watch until told to stop."""
+def _supervise(parent: int, ends: Sequence[Connection], work: Work) -> None:
+    """Start a process to `work` on each connection, and watch them until told to stop."""
     control, *connections = ends
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():  # A forked process has the handlers of the program.
@@ -216,21 +143,22 @@ def _supervise(
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     outlive_sigterm()
-    running: dict[int, subprocess.Popen[bytes] | _Fork] = {}
+    running: dict[int, subprocess.Popen[bytes] | Fork] = {}
 
     def report() -> None:
         for index, process in list(running.items()):
             if (code := process.poll()) is not None:
                 del running[index]
                 with suppress(OSError):
-                    control.sendall(_NOTICE.pack(index, code))
+                    control.send((index, code))
 
     def obey() -> bool:
         """Carry out the parent's order, if it sends one soon, and say whether to go on."""
-        if _readable(control, 0.1):
-            try:
-                index, _ = _NOTICE.unpack(control.recv(_NOTICE.size))
-            except (OSError, struct.error):
+        if control.poll(0.1):
+            index = None
+            with suppress(EOFError, OSError):
+                index = control.recv()
+            if index is None:
                 return False
             if index in running:
                 running[index].kill()
@@ -239,11 +167,11 @@ def _supervise(
 
     try:
         for index, end in enumerate(connections):
-            if work is None:
-                running[index] = _launch("_run_worker", (end.fileno(),), [end.fileno()])
+            if isinstance(work, str):
+                running[index] = launch(_run_worker, (work, end.fileno()), [end.fileno()])
             else:
                 others = [other for other in ends if other is not end]
-                running[index] = _Fork(partial(work, index, end), unused=others)
+                running[index] = Fork(partial(work, index, end), unused=others)
             end.close()
         while obey():
             report()
@@ -260,47 +188,9 @@ def _supervise(
         os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _readable(connection: socket.socket, seconds: float) -> bool:
-    if sys.platform == "win32":
-        return bool(select.select([connection], [], [], seconds)[0])
-    poller = select.poll()  # Unlike `select`, it takes descriptors above 1023.
-    poller.register(connection, select.POLLIN)
-    return bool(poller.poll(1000 * seconds))
-
-
-def _run_and_exit(function: Callable[[], None]) -> None:
-    """Exit without the interpreter's clean-up, which after a fork would be the parent's."""
-    code = 1
-    try:
-        function()
-        code = 0
-    except SystemExit as request:
-        if isinstance(request.code, int | None):
-            code = request.code or 0
-        else:
-            print(request.code, file=sys.stderr)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        _flush()
-        os._exit(code)
-
-
-def _adopt(handle: int) -> socket.socket:
-    connection = socket.socket(fileno=handle)
-    connection.set_inheritable(False)
-    return connection
-
-
-def _close(connections: Sequence[socket.socket], shut_down: bool = False) -> None:
+def _close(connections: Sequence[Connection], shut_down: bool = False) -> None:
     for connection in connections:
         if shut_down:  # The other end hears of it even if a fork holds a copy of this one.
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+            with suppress(OSError), as_socket(connection) as own:
+                own.shutdown(socket.SHUT_RDWR)
         connection.close()
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()

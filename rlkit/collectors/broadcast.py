@@ -1,115 +1,132 @@
-"""Keeps the workers' copies of a policy, and of the env's statistics, up to date."""
+"""Publishes a policy, and the env's statistics, to a `MultiCollector`'s workers."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rlkit._moments import MomentSync, RunningMoments
 from rlkit._workers.shared import as_slots, slots_layout, tensor_layout
 from rlkit.collectors.queue import Queue
-from rlkit.collectors.reach import Reach, is_equal
+from rlkit.collectors.replica import PICKLE, Edition, Inherited, pack
+from rlkit.collectors.snapshot import Snapshot, is_equal
+from rlkit.collectors.worker import statistics_of
 
 
 class Broadcast:
-    """Publishes tensors in `slots` sets of shared memory.
+    """Writes the policy's tensors, and a pickle of the rest, into `slots` sets of shared memory.
 
-    None is written while an order names it. So no worker can read torn weights, and nothing needs
-    a lock, which a dying process could leave held.
+    No slot is written while an order names it. So no worker can read torn weights, and nothing
+    needs a lock, which a dying process could leave held.
+
+    Attributes:
+        slot: The slot that was written last.
+        edition: Describes the policy in it.
+        version: The number by which users know that policy. A resume sets it back.
     """
-
-    reach: Reach
 
     def __init__(
         self,
         queue: Queue,
-        reach: Reach,
+        snapshot: Snapshot,
+        inherited: Inherited,
         moments: Sequence[RunningMoments],
         slots: int,
-        forked: bool,
     ) -> None:
-        self.queue, self.moments, self.count = queue, moments, slots
-        self.statistics = MomentSync(*moments)
+        self.moments, self.statistics = moments, MomentSync(*moments)
         self.version = self.slot = 0
-        self.outdated = False  # Whether the policy is known to have changed.
-        self.astray = False  # Whether the workers may hold another policy than that of `reach`.
-        self._ship(reach, inherited=forked)
-        self._write()
+        self.edition = Edition(0, 0, id(snapshot.policy))
+        self._queue, self._inherited, self._count = queue, inherited, slots
+        self._slots = as_slots({})
+        self._snapshot = snapshot
+        self._outdated = False  # Whether the policy is known to differ from `edition`.
+        self._pickled: Tensor | None = None  # None while the structure may be another.
+        self._left_out: set[int] = set()
+        self._write(snapshot)
+        queue.pool.call("update_policy", self.edition, self.slot)
 
     def has_changed(self, policy: object) -> bool:
         """Whether the policy differs from what was last published."""
-        reach = self._look(policy)
-        if self.outdated or reach is not self.reach or reach.named_values() != self.values:
-            return True
-        published = self.slots[self.slot]
-        return not all(is_equal(t, published[name]) for name, t in reach.named_tensors().items())
+        return self._differs(Snapshot(policy))
 
-    def publish(self, policy: object) -> None:
+    def publish(self, snapshot: Snapshot) -> None:
         """Put the policy and the statistics, as they are now, in `slot`."""
-        self.outdated = self.has_changed(policy)
-        if (reach := self._look(policy)) is not self.reach:
-            self._ship(reach)
-        elif not self.outdated and not self.moments:
-            return
-        self._write()
-        self.version, self.outdated = self.version + self.outdated, False
+        # An attribute, so that the change is not forgotten if what follows is interrupted.
+        self._outdated = self._differs(snapshot)
+        if self._outdated or self.moments or self._pickled is None:
+            self._write(snapshot)
 
     def resume(self, policy: object, version: int, outdated: bool) -> None:
         """Take the policy as it is now for that `version`, or if `outdated` for the next."""
-        self.publish(policy)
-        self.version, self.outdated = version, outdated
+        self.publish(Snapshot(policy))
+        self.version, self._outdated = version, outdated
 
-    def unknown_values(self, worker: int) -> dict[str, Any]:
-        """The published values that a worker has not been told."""
-        told = self.told[worker]
-        if told is self.values:
-            return {}
-        return {name: value for name, value in self.values.items() if value is not told[name]}
+    def close(self) -> None:
+        """Let go of the shared memory."""
+        self._slots.clear()
 
-    def _look(self, policy: object) -> Reach:
-        """`reach`, brought up to date, or else a new one if the workers need a new copy."""
-        if self.astray or not self.reach.holds(policy):
-            if not (reach := Reach(policy)).is_like(self.reach) or self.astray:
-                return reach
-            self.reach = reach
-        return self.reach
+    def _differs(self, snapshot: Snapshot) -> bool:
+        if self._outdated or snapshot.structure != self._snapshot.structure or not self._slots:
+            return True
+        published = self._slots[self.slot]
+        return not all(is_equal(t, published[i]) for i, t in enumerate(snapshot.tensors))
 
-    def _ship(self, reach: Reach, inherited: bool = False) -> None:
-        tensors, values, pool = reach.named_tensors(), reach.named_values(), self.queue.pool
-        self.queue.drain()
-        before, self.astray = self.astray, True
-        try:
-            with reach.on_cpu():
-                found = pool.call("take_policy", None if inherited else reach.policy, values)[0]
-        except TypeError as error:
-            self.astray = before  # Nothing was sent.
-            error.add_note('They hold the policy. With start_method="fork" it is not pickled.')
-            raise
-        if missing := [name for name in (*tensors, *values) if name not in found]:
-            what = "cannot be found in the workers' copy of the policy, so it cannot be updated"
-            if weights := [n for n in missing if isinstance(tensors.get(n), nn.Parameter)]:
-                raise ValueError(
-                    f"{weights[0]} {what}. Make the policy an nn.Module that holds it."
-                )
-            warnings.warn(f"{missing[0]} {what} there.", stacklevel=5)
-        layout = slots_layout(tensor_layout(tensors | self._statistics()), self.count)
-        self.slots = as_slots(pool.share("attach_sources", layout))
-        self.told, self.values, self.reach = [values] * len(pool), values, reach
-        self.astray = False
-
-    def _statistics(self) -> dict[Any, Tensor]:
-        return {
-            (index, name): value
-            for index, moments in enumerate(self.moments)
-            for name, value in moments.named_buffers()
-        }
-
-    def _write(self) -> None:
-        if len(self.queue.sources()) == self.count:
-            self.queue.drain()
-        slot = min(set(range(self.count)) - self.queue.sources())
+    def _write(self, snapshot: Snapshot) -> None:
+        pickled, structure = self._pickled, self.edition.structure
+        if pickled is None or self._needs_pickling(snapshot):
+            pickled, structure = self._pickle(snapshot), structure + 1
+        tensors: dict[Any, Tensor] = dict(enumerate(snapshot.tensors))
+        tensors |= {**statistics_of(self.moments), PICKLE: pickled}
+        if structure != self.edition.structure:
+            self._make_room(tensors)
+        if len(self._queue.sources()) == self._count:
+            self._queue.drain()
+        slot = min(set(range(self._count)) - self._queue.sources())
         # Not under no_grad: an interrupt as that is entered or left keeps gradients off for good.
-        for name, value in (self.reach.named_tensors() | self._statistics()).items():
-            self.slots[slot][name].copy_(value.detach())
-        self.slot, self.values = slot, self.reach.named_values()
+        for key, target in self._slots[slot].items():
+            target.copy_(tensors[key].detach())
+        step = int(self._outdated)
+        self.edition = Edition(self.edition.content + step, structure, id(snapshot.policy))
+        self.slot, self.version = slot, self.version + step
+        self._snapshot, self._pickled, self._outdated = snapshot, pickled, False
+
+    def _needs_pickling(self, snapshot: Snapshot) -> bool:
+        if snapshot.structure != self._snapshot.structure:
+            return True
+        # A `__getstate__` may have derived the pickle from tensors that it does not name.
+        published = self._slots[self.slot]
+        return not all(is_equal(snapshot.tensors[i], published[i]) for i in self._left_out)
+
+    def _pickle(self, snapshot: Snapshot) -> Tensor:
+        resources = {(id(owner), name): value for owner, name, value in self._snapshot.resources}
+        for owner, name, value in snapshot.resources:
+            if resources.get((id(owner), name), value) is not value:
+                raise TypeError(
+                    f"The policy uses a new {type(value).__name__}, which cannot be sent to a "
+                    "worker process. Make a new MultiCollector."
+                )
+        try:
+            pickled, left_out = pack(snapshot, self._inherited)
+        except Exception as error:
+            raise TypeError(
+                f"The policy cannot be sent to a worker process: {error}. With "
+                'start_method="fork", it may keep such objects that it had from the start.'
+            ) from error
+        for index in sorted(left_out):
+            if isinstance(snapshot.sources[index], nn.Parameter):
+                raise ValueError(
+                    f"{snapshot.name_of(index)} cannot be found in the workers' copy of the "
+                    "policy, so it cannot be updated. Let __getstate__ keep the weights."
+                )
+        self._pickled, self._left_out = None, left_out
+        # With room to spare, so that a longer number or string needs no new memory.
+        padded = pickled.ljust(1 << len(pickled).bit_length(), b"\0")
+        return torch.frombuffer(bytearray(padded), dtype=torch.uint8)
+
+    def _make_room(self, tensors: dict[Any, Tensor]) -> None:
+        if (layout := tensor_layout(tensors)) != tensor_layout(self._slots[0]):
+            self._queue.drain()
+            self._slots.clear()  # After an interrupt, the workers may have either memory.
+            arrays = self._queue.pool.share("attach_sources", slots_layout(layout, self._count))
+            self._slots = as_slots(arrays)

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, Literal
@@ -21,9 +20,9 @@ from rlkit._workers.pool import Pool
 from rlkit.collectors.broadcast import Broadcast
 from rlkit.collectors.collector import Collector
 from rlkit.collectors.queue import Part, Queue
-from rlkit.collectors.reach import Reach
 from rlkit.collectors.remote_env import RemoteEnv
-from rlkit.collectors.worker import NEWS, TRAJ_IDS, Settings, Worker
+from rlkit.collectors.snapshot import Snapshot
+from rlkit.collectors.worker import NEW_STATISTICS, TRAJ_IDS, Order, Settings, Worker
 from rlkit.envs.parallel import gym_registry
 from rlkit.envs.runner import Policy
 from rlkit.envs.seeds import spawn_seeds
@@ -82,21 +81,18 @@ class MultiCollector(Collector):
         if sync and not (in_order and queue_size == 1):
             raise ValueError("in_order and queue_size are for workers that run ahead: sync=False.")
         seeds = spawn_seeds(int(torch.randint(2**62, ())) if seed is None else seed, n)
-        reach, forked = Reach(policy), start_method == "fork"
-        inherited, registry = (policy, {}) if forked else (None, gym_registry())
-        with reach.on_cpu() if forked else nullcontext():
-            pool = Pool(
-                [
-                    partial(Worker, factories[i], inherited, i, n, seeds[i], registry)
-                    for i in range(n)
-                ],
-                timeout=timeout,
-                start_method=start_method,
-                preload=[__name__, "gymnasium"],
-            )
+        snapshot, forked = Snapshot(policy), start_method == "fork"
+        inherited = snapshot.code | snapshot.unpicklable if forked else {}
+        registry = {} if forked else gym_registry()
+        pool = Pool(
+            [partial(Worker, factories[i], inherited, i, n, seeds[i], registry) for i in range(n)],
+            timeout=timeout,
+            start_method=start_method,
+            preload=[__name__, "gymnasium"],
+        )
         try:
             self._queue = queue = Queue(pool, 1 if sync else queue_size + 1)
-            described, device = pool.call("describe"), _device(reach)
+            described, device = pool.call("describe"), _device(snapshot)
             env = RemoteEnv(described, n if in_order else 1, device, partial(_call, queue))
             super().__init__(
                 env,
@@ -109,14 +105,14 @@ class MultiCollector(Collector):
             options = {"compile": compile, "cudagraph": cudagraph}
             pool.call("prepare", self._steps, policy is not None, options)
             slots = queue.depth * (1 if in_order else n)
-            self._broadcast = Broadcast(queue, reach, described[0].statistics, slots, forked)
+            self._broadcast = Broadcast(queue, snapshot, inherited, described[0].statistics, slots)
         except BaseException:
             pool.close()
             raise
-        self._sync, self._in_order = sync, in_order
+        self._sync, self._in_order, self._has_policy = sync, in_order, policy is not None
         self._compile_seconds = self._compile_seen = 0.0
         self._running: list[list[int]] = [[] for _ in range(n)]  # The episodes last delivered.
-        self._cut: list[int] | None = None
+        self._cut: list[int] | None = None  # The episodes that a load has ended.
 
     @property
     def policy_version(self) -> int:
@@ -126,7 +122,7 @@ class MultiCollector(Collector):
     @property
     def compiled(self) -> bool:
         """Whether the policy has run as compiled code in every worker that has answered."""
-        reports = [lane.report for lane in self._queue.lanes if lane.answered]
+        reports = [own.report for own in self._queue.workers if own.answered]
         return bool(reports) and all(report.compiled for report in reports)
 
     @property
@@ -136,66 +132,64 @@ class MultiCollector(Collector):
 
     def _collect(self) -> TensorDict:
         queue, began = self._queue, time.perf_counter()
-        self._order()
+        snapshot = Snapshot(self.policy)
+        self._order(snapshot)
         workers = queue.wait(everyone=self._in_order)
-        seen = max(lane.report.compile_seconds for lane in queue.lanes)
+        seen = max(own.report.compile_seconds for own in queue.workers)
         self._compile_seconds += min(seen - self._compile_seen, time.perf_counter() - began)
         self._compile_seen = seen
         with queue.changing():
-            parts = [queue.lanes[worker].parts.popleft() for worker in workers]
-            batch = self._join(parts)
+            parts = [queue.workers[worker].parts.popleft() for worker in workers]
+            batch = self._join(parts, _device(snapshot))
             for worker, part in zip(workers, parts, strict=True):
-                self._broadcast.statistics.add(part.leaves[NEWS])
+                self._broadcast.statistics.add(part.leaves[NEW_STATISTICS])
                 self._running[worker] = part.leaves[TRAJ_IDS][..., -1].flatten().tolist()
             if not self._in_order:
                 batch.set(("collector", "worker"), torch.full_like(batch[TRAJ_IDS], workers[0]))
             self.frames, self._cut = self.frames + self.frames_per_batch, None
         return batch
 
-    def _order(self) -> None:
+    def _order(self, snapshot: Snapshot) -> None:
         """Publish the policy, and fill the queue, but with no more than will be asked for."""
         queue, broadcast = self._queue, self._broadcast
-        if (self.policy is None) != (self._runner.policy is None):
+        if (self.policy is not None) != self._has_policy:
             raise ValueError("A MultiCollector cannot gain or lose its policy. Make a new one.")
         if self.frames_per_batch != self._steps * self.env.batch_size.numel():
             raise ValueError("The frames_per_batch of a MultiCollector is fixed. Make a new one.")
         queue.recover()
-        broadcast.publish(self.policy)
+        broadcast.publish(snapshot)
         interaction = interaction_type() or InteractionType.RANDOM
-        settings = Settings(broadcast.version, interaction.value, self.env._mode)
-        if self._sync and any(p.settings != settings for lane in queue.lanes for p in lane.parts):
-            queue.astray = True  # An interrupt has left parts from before the change.
-            queue.recover()
+        settings = Settings(broadcast.version, interaction.value, self.env.mode)
+        if self._sync and any(p.settings != settings for own in queue.workers for p in own.parts):
+            queue.restart()  # An interrupt has left parts from before the change.
         for level in range(queue.depth):
-            for worker, lane in enumerate(queue.lanes):
-                ahead = len(lane.parts) if self._in_order else len(queue)
+            for worker, own in enumerate(queue.workers):
+                ahead = len(own.parts) if self._in_order else len(queue)
                 before = self.frames + ahead * self.frames_per_batch
                 total = math.inf if self.total_frames is None else self.total_frames
-                if len(lane.parts) == level and before < total:
+                if len(own.parts) == level and before < total:
                     left = (self.init_random_frames - before) / self.env.batch_size.numel()
-                    values = broadcast.unknown_values(worker)
-                    queue.order(worker, settings, broadcast.slot, values, max(0, math.ceil(left)))
-                    broadcast.told[worker] = broadcast.values
+                    random_steps = max(0, math.ceil(left))
+                    order = Order(settings, broadcast.edition, broadcast.slot, random_steps)
+                    queue.order(worker, order)
 
-    def _join(self, parts: list[Part]) -> TensorDict:
+    def _join(self, parts: list[Part], device: torch.device) -> TensorDict:
         """A batch of copies of the parts."""
-        keys, device = parts[0].leaves.keys(), _device(self._broadcast.reach)
+        keys = parts[0].leaves.keys()
         for part in parts:
             if odd := part.leaves.keys() ^ keys:
                 raise KeyError(f"The policy wrote {show(*odd)} in some workers only.")
         leaves = {
             path: torch.cat([part.leaves[path] for part in parts]).to(device)
             for path in keys
-            if path != NEWS
+            if path != NEW_STATISTICS
         }
         shape, names = leaves[TRAJ_IDS].shape, [*[None] * len(self.env.batch_size), "time"]
         return build(leaves, shape, parts[0].groups, device, names)
 
     def inference_policy(self) -> InferencePolicy:
         """As `Collector.inference_policy`, with the statistics of all batches so far."""
-        self.env.device = device = _device(Reach(self.policy))
-        for transform, _ in self.env._transforms():
-            transform.to(device)._move(device)
+        self.env.to(_device(Snapshot(self.policy)))
         return super().inference_policy()
 
     def state_dict(self) -> dict[str, Any]:
@@ -229,8 +223,9 @@ class MultiCollector(Collector):
         with queue.changing():
             queue.clear()
             going = queue.pool.scatter("set_state", state["workers"])
+            saved_parts = zip(state["queue"], going, strict=True)
             # Without the queued parts, episodes that are lost end at the last step delivered.
-            queue.load([own * goes for own, goes in zip(state["queue"], going, strict=True)])
+            queue.load([own if goes else [] for own, goes in saved_parts])
         self.frames, self._running = state["frames"], [list(ids) for ids in state["running"]]
         lost = (ids for ids, goes in zip(self._running, going, strict=True) if not goes)
         self._cut = list(chain(*lost)) or None
@@ -246,7 +241,7 @@ class MultiCollector(Collector):
     def close(self) -> None:
         """End the workers, which close their envs. Calling it again does nothing."""
         self._queue.close()
-        self._broadcast.slots.clear()
+        self._broadcast.close()
 
 
 def _call(queue: Queue, method: str, *args: Any) -> list[Any]:
@@ -254,7 +249,7 @@ def _call(queue: Queue, method: str, *args: Any) -> list[Any]:
     return list(chain(*queue.pool.call(method, *args)))
 
 
-def _device(reach: Reach) -> torch.device:
+def _device(snapshot: Snapshot) -> torch.device:
     """Where batches go: to the policy's weights."""
-    weights = (t for t in reach.named_tensors().values() if isinstance(t, nn.Parameter))
+    weights = (t for t in snapshot.tensors if type(t) is nn.Parameter)
     return next((weight.device for weight in weights), torch.device("cpu"))

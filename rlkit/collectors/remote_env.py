@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 
 from rlkit._moments import MomentSync, RunningMoments
-from rlkit._workers.channel import dumps
+from rlkit._workers.pickling import dumps
 from rlkit.envs import EnvBase, Transform
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.serial import Members, check_alike

@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
-from torch import nn
+from torch import Tensor
 
-from rlkit._keys import Path
-from rlkit._moments import MomentSync
+from rlkit._keys import KeyPath
+from rlkit._moments import MomentSync, RunningMoments
+from rlkit._seeding import get_globals, seed_globals, set_globals
 from rlkit._tensordicts import Leaves, flatten, groups_of
-from rlkit._workers.serve import Note, get_globals, seed_globals, set_globals
+from rlkit._workers.serve import Note
 from rlkit._workers.shared import as_slots, tensor_layout
 from rlkit.collectors.collector import Collector
-from rlkit.collectors.reach import Reach, is_equal
-from rlkit.collectors.remote_env import Description, describe
+from rlkit.collectors.remote_env import Description, call_envs, describe
+from rlkit.collectors.replica import Edition, Inherited, Subscriber
 from rlkit.envs.parallel import adopt_gym_registry
-from rlkit.envs.runner import Policy
 from rlkit.envs.serial import Factory, Members
 from rlkit.envs.state import check_fits
 
-NEWS: Path = ("<news>",)
-"""The key, in a part, of what the normalisers have seen in it."""
-TRAJ_IDS: Path = ("collector", "traj_ids")
+NEW_STATISTICS: KeyPath = ("<news>",)
+"""The key, in a part, of what the normalisers have seen in it. Checkpoints hold this spelling."""
+TRAJ_IDS: KeyPath = ("collector", "traj_ids")
 
 Caught = list[tuple[str, type[Warning]]]
 """Warnings, for the parent to give."""
@@ -42,9 +42,8 @@ class Order(NamedTuple):
     """The request for one part."""
 
     settings: Settings
-    source: int  # The slot that holds the weights and statistics.
-    target: int  # The slot for the part.
-    values: dict[str, Any]  # The plain values of the policy that have changed.
+    edition: Edition
+    source: int  # The slot that holds the policy and the statistics.
     random_steps: int
 
 
@@ -52,28 +51,28 @@ class Report(NamedTuple):
     """The answer to an order. It holds the part only if that does not fit the shared memory."""
 
     leaves: Leaves | None
-    groups: dict[Path, tuple[int, ...]]
+    groups: dict[KeyPath, tuple[int, ...]]
     compiled: bool
     compile_seconds: float
     caught: Caught
 
 
-class _Replaceable(nn.Module):
-    """Lets a collector, and the graphs that it has compiled, outlast a policy."""
-
-    policy: Any
-
-    def forward(self, td: Any) -> Any:
-        return self.policy(td)
+def statistics_of(moments: Sequence[RunningMoments]) -> dict[Any, Tensor]:
+    """The tensors of an env's normalisers, by their keys in a slot of shared memory."""
+    return {
+        (index, name): value
+        for index, each in enumerate(moments)
+        for name, value in each.named_buffers()
+    }
 
 
 class Worker:
-    """Worker `index` of `count`. A forked one inherits its `policy`."""
+    """Worker `index` of `count`. A forked one has `inherited` what the policy cannot pickle."""
 
     def __init__(
         self,
         factory: Factory,
-        policy: Policy | None,
+        inherited: Inherited,
         index: int,
         count: int,
         seed: int,
@@ -82,11 +81,12 @@ class Worker:
     ) -> None:
         adopt_gym_registry(registry)
         seed_globals(np.random.SeedSequence(seed, spawn_key=(2**31 + 2,)))
-        self.index, self.count, self.inherited = index, count, policy
+        self.index, self.count = index, count
         self.members = Members([factory], index)
         self.env = self.members.envs[0]
         self.env.set_seed(seed)
-        self.holder, self.statistics = _Replaceable(), MomentSync(self.env)
+        self.subscriber = Subscriber(inherited, self.env.device)
+        self.statistics = MomentSync(self.env)
         self.training: bool | None = None
         self.targets, self.caught = as_slots({}), Caught()
         warnings.showwarning = self._catch
@@ -96,52 +96,43 @@ class Worker:
 
     def describe(self) -> Description:
         """What the parent needs to know of the env."""
-        return describe(self.env, self.members, whole=self.index == 0)
+        return describe(self.env, whole=self.index == 0)
 
     def prepare(self, steps: int, has_policy: bool, options: dict[str, Any]) -> None:
         """Make the collector."""
         frames = steps * self.env.batch_size.numel()
-        policy = self.holder if has_policy else None
+        policy = self.subscriber.replica if has_policy else None
         self.collector = Collector(self.env, policy, frames_per_batch=frames, **options)
 
-    def take_policy(self, sent: Policy | None, values: dict[str, Any]) -> set[str]:
-        """Use this policy, or else the inherited one, and name all that it can reach here."""
-        policy = self.inherited if sent is None else sent
-        self.reach = reach = Reach(policy)
-        reach.write({}, values)
-        for tensor in reach.named_tensors().values():
-            if tensor.is_shared() or tensor.device != self.env.device:
-                tensor.data = tensor.data.to(self.env.device, copy=True)
-        vars(self.holder).pop("policy", None)
-        self.holder._modules.clear()
-        self.holder.policy, self.unchecked = policy, True
-        return {*reach.named_tensors(), *reach.named_values()}
+    def update_policy(self, edition: Edition, source: int) -> None:
+        """Act with the policy in that slot from now on."""
+        self.subscriber.update(edition, self.sources[source])
 
     def attach_sources(self, arrays: dict[Any, Any]) -> None:
-        """Read weights and statistics from these arrays."""
+        """Read the policy and the statistics from these arrays."""
         self.sources = as_slots(arrays)
 
     def attach_targets(self, arrays: dict[Any, Any]) -> None:
         """Write parts to these arrays."""
         self.targets = as_slots(arrays)
 
-    def collect(self, order: Order) -> Report:
-        """Gather one part."""
-        collector, source = self.collector, self.sources[order.source]
+    def collect(self, order: Order, slot: int) -> Report:
+        """Gather one part, into that slot."""
+        collector = self.collector
         self._obey(order)
         envs = self.env.batch_size.numel()
         collector.init_random_frames = collector.frames + order.random_steps * envs
         with set_interaction_type(InteractionType(order.settings.interaction)):
-            batch = collector._collect()
-        if self.unchecked:
-            self._warn_about_changes(source)
+            batch = next(iter(collector))
+            self.subscriber.check(batch, self.sources[order.source])
         leaves = flatten(batch)
+        # No two workers share an id, so a change of the id also shows a change of the worker.
         leaves[TRAJ_IDS] = ids = leaves[TRAJ_IDS] * self.count + self.index
         leaves["collector", "policy_version"] = torch.full_like(ids, order.settings.version)
         if not self.env.batch_size:
             leaves = {path: value.unsqueeze(0) for path, value in leaves.items()}
-        leaves[NEWS] = self.statistics.news()
-        target = self.targets[order.target]
+        leaves[NEW_STATISTICS] = self.statistics.news()
+        target = self.targets[slot]
         if fits := tensor_layout(leaves) == tensor_layout(target):
             for path, value in leaves.items():
                 target[path].copy_(value)
@@ -150,39 +141,22 @@ class Worker:
         return Report(sent, groups_of(batch), collector.compiled, collector.compile_seconds, caught)
 
     def _obey(self, order: Order) -> None:
-        source = self.sources[order.source]
-        self.reach.write(source, order.values)
-        self.reach.reseed()
-        for index, moments in enumerate(self.statistics.moments):
-            for name, value in moments.named_buffers():
-                value.copy_(source[index, name])
+        self.update_policy(order.edition, order.source)
+        self.subscriber.reseed()
+        for key, value in statistics_of(self.statistics.moments).items():
+            value.copy_(self.sources[order.source][key])
         self.statistics.mark()
         if order.settings.training not in (None, self.training):
             self.training = order.settings.training
             self.env.train(bool(self.training))
 
-    def _warn_about_changes(self, source: dict[Any, torch.Tensor]) -> None:
-        self.unchecked = False
-        for name, own in self.reach.named_tensors().items():
-            if name in source and not is_equal(own, source[name]):
-                self._catch(
-                    f"The policy changes {name} as it acts, and what workers change is lost after "
-                    'each batch. Keep such state under "next", or put the layer in eval mode.',
-                    UserWarning,
-                )
-                return
-
     def restart(self) -> None:
         """Start new episodes with the next part."""
-        self.env._claim(started=False)
+        self.env.reset()
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """Call a method of each env, or of the only one if it is no container."""
-        try:
-            each = self.env._lookup("call")
-        except AttributeError:
-            return self.members.call(name, args, kwargs)
-        return each(name, *args, **kwargs)
+        return call_envs(self.env, name, args, kwargs)
 
     def get_state(self) -> dict[str, Any]:
         """Everything but the policy, which is the parent's."""
@@ -194,7 +168,7 @@ class Worker:
 
     def set_state(self, state: dict[str, Any]) -> bool:
         """The inverse of `get_state`. Returns whether the episodes go on."""
-        self.collector.load_state_dict({**state, "policy": self.holder.state_dict()})
+        self.collector.load_state_dict({**state, "policy": self.subscriber.replica.state_dict()})
         set_globals(state["generators"])
         return self.collector.lost_episodes() is None
 

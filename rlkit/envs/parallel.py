@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from rlkit._numbers import whole
-from rlkit._workers.channel import dumps, importable
+from rlkit._workers.pickling import dumps, importable
 from rlkit._workers.pool import Pool
 from rlkit._workers.serve import Note, get_globals, seed_globals, seed_simulators, set_globals
 from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, array_layout

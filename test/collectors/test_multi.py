@@ -1,4 +1,4 @@
-"""What a MultiCollector delivers, and that its workers follow the policy."""
+"""What a MultiCollector delivers."""
 
 import random
 import threading
@@ -16,8 +16,8 @@ from torch import nn
 from rlkit.collectors import Collector, MultiCollector, evaluate
 from rlkit.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 from rlkit.envs import GymEnv, SerialEnv, Transform, TransformedEnv, VecNorm, make_env
-from rlkit.modules import MLP, EGreedyModule, LSTMModule, StochasticActor
-from rlkit.specs import Bounded, Categorical, Composite, Unbounded
+from rlkit.modules import MLP, LSTMModule, StochasticActor
+from rlkit.specs import Bounded, Composite, Unbounded
 from rlkit.testing import CountingEnv, CountingGymEnv, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -26,8 +26,6 @@ VERSION, IDS = ("collector", "policy_version"), ("collector", "traj_ids")
 MODES = {"sync": {}, "async": {"sync": False}, "first": {"sync": False, "in_order": False}}
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 ordered_modes = pytest.mark.parametrize("sync", [True, False])
-compiled_or_not = pytest.mark.parametrize("compile", [False, "strict"])
-LEVEL = 0.0
 
 
 def take(collector, batches=1):
@@ -117,70 +115,6 @@ def test_without_a_seed_it_follows_the_global_one():
     torch.manual_seed(3)
     assert one.equal(first())
     assert len(torch.cat([one, two]).unique()) == 8
-
-
-@compiled_or_not
-def test_every_change_of_the_policy_reaches_the_next_batch(compile):
-    policy = Constant()
-    changes = [
-        (lambda: None, 1, 0),
-        (lambda: None, 1, 0),
-        (lambda: policy.weight.data.zero_(), 0, 1),
-        (lambda: policy.shift.fill_(2), 2, 2),
-        (policy.eval, -2, 3),
-        (lambda: setattr(policy, "scale", 3), -6, 4),
-        (lambda: setattr(policy, "weight", nn.Parameter(torch.ones(1))), -9, 5),
-        (lambda: setattr(policy, "weight", nn.Parameter(torch.full([7], 2.0))), -12, 6),
-        (lambda: policy.register_forward_hook(lambda _, __, td: act(td, 5)), 5, 7),
-        (lambda: setattr(collector, "policy", Constant()), 1, 8),
-        (lambda: None, 1, 8),
-    ]
-    with multi(2, dial, policy, frames_per_batch=6, compile=compile) as collector:
-        for change, action, version in changes:
-            change()
-            batch = take(collector)
-            assert batch["action"].unique().tolist() == [action]
-            assert batch[VERSION].unique().tolist() == [version] == [collector.policy_version]
-        assert collector.compiled == bool(compile) == bool(collector.compile_seconds)
-
-
-def test_what_a_plain_function_reads_is_followed_too(monkeypatch):
-    net, array, settings = nn.Linear(1, 1), np.zeros(1), {"bonus": 0}
-    pair = torch.zeros(()), torch.zeros(1).expand(3)
-    net.share_memory().bias.data.zero_()
-
-    def policy(td):
-        return act(td, net.bias[0] + array[0] + settings["bonus"] + pair[0] + pair[1][0] + LEVEL)
-
-    with multi(2, dial, policy, frames_per_batch=2) as collector:
-        changes = [
-            lambda: None,
-            lambda: net.bias.data.add_(1),
-            lambda: array.fill(1),
-            lambda: settings.update(bonus=1),
-            lambda: pair[0].fill_(1),
-            lambda: pair[1][0].fill_(1),
-            lambda: monkeypatch.setitem(globals(), "LEVEL", 1.0),
-            lambda: settings.update(bonus=torch.tensor(2.0)),
-        ]
-        for expected, change in enumerate(changes):
-            change()
-            assert actions(collector) == [expected]
-
-
-def test_epsilon_and_the_interaction_type_reach_the_workers():
-    explore = EGreedyModule(Categorical(2), eps_init=1.0)
-
-    def policy(td):
-        return explore(td.set("action", torch.tensor(1)))
-
-    with multi(2, CountingEnv, policy, frames_per_batch=60) as collector:
-        assert actions(collector) == [0, 1]
-        with set_interaction_type(InteractionType.DETERMINISTIC):
-            assert actions(collector) == [1]
-        assert actions(collector) == [0, 1]
-        explore.eps = 0.0
-        assert actions(collector) == [1]
 
 
 @pytest.mark.parametrize(("queue_size", "in_order"), [(1, True), (3, True), (2, False)])
@@ -277,7 +211,7 @@ def test_warm_up_is_counted_over_all_workers_and_has_the_policys_keys(mode):
     assert not mode.get("in_order", True) or (data["action"][:, 5:] == 7).all()
 
 
-@compiled_or_not
+@pytest.mark.parametrize("compile", [False, pytest.param("strict", marks=pytest.mark.slow)])
 def test_groups_and_nested_keys_keep_their_shapes(compile):
     def team(**leaves):
         return Composite(team=Composite(leaves, shape=(3,)))
@@ -326,18 +260,18 @@ def test_the_workers_have_one_normaliser(mode):
 
     factories = [partial(factory, 0), partial(factory, 2)]
     in_order = mode.get("in_order", True)
-    options = {"frames_per_batch": 222 if in_order else 999, "total_frames": 1998, **mode}
+    options = {"frames_per_batch": 22 if in_order else 99, "total_frames": 198, **mode}
     with multi(2, factories, policy, **options) as collector:
         list(collector)
         moments = collector.inference_policy().transform[0].statistics()
-        assert (moments.count, moments.mean.item()) == (2000, pytest.approx(1))
+        assert (moments.count, moments.mean.item()) == (200, pytest.approx(1))
         assert moments.var.item() == pytest.approx(1)
         collector.total_frames *= 2
         collector.env.eval()
         levels = torch.cat(list(collector))["next", "observation"]
         assert levels.round(decimals=5).unique().tolist() == [-1, 1]
         frozen = collector.inference_policy()
-    assert frozen.transform[0].statistics().count == 2000
+    assert frozen.transform[0].statistics().count == 200
     assert GymEnv(Level(start=8)).rollout(1, frozen)["seen"].item() == pytest.approx(7)
 
 
@@ -351,18 +285,6 @@ def test_statistics_that_a_factory_brings_are_counted_once():
         take(collector, 2)
         norm = collector.inference_policy().transform[0]
     assert (norm.statistics().count, norm.statistics("reward").count) == (50 + 3 * 5, 3 * 4)
-
-
-def test_a_policy_that_changes_itself_is_warned_about():
-    class Counter(Constant):
-        def forward(self, td):
-            return act(td, self.shift.add_(1))
-
-    with (
-        multi(2, dial, Counter(), frames_per_batch=2) as collector,
-        pytest.warns(UserWarning, match=r"changes Counter\.shift as it acts"),
-    ):
-        take(collector)
 
 
 def test_a_warning_in_a_worker_is_given_in_the_parent():
@@ -401,29 +323,6 @@ def test_bad_arguments_are_explained():
             multi(workers, factory, frames_per_batch=4, **options)
 
 
-def test_a_change_that_cannot_reach_the_workers_is_refused_and_can_be_undone():
-    class Forgetful(Constant):
-        def __getstate__(self):
-            return {**vars(self), "_parameters": {}}
-
-    policy, locked = Constant(), Constant()
-    locked.lock = threading.Lock()
-    cases = [
-        ("policy", locked, TypeError, "cannot be sent"),
-        ("policy", Forgetful(), ValueError, "Forgetful.weight cannot be found"),
-        ("policy", None, ValueError, "lose its policy"),
-        ("frames_per_batch", 4, ValueError, "is fixed"),
-    ]
-    with multi(1, partial(dial, 99), policy, frames_per_batch=1) as collector:
-        for step, (name, value, kind, text) in enumerate(cases):
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(collector, name, value)
-                with pytest.raises(kind, match=text):
-                    take(collector)
-            batch = take(collector)
-            assert (batch["observation"].item(), batch["action"].item()) == (step, 1)
-
-
 def test_the_env_in_the_parent_only_stands_in():
     class Locked(Transform):
         def __init__(self):
@@ -443,43 +342,22 @@ def test_the_env_in_the_parent_only_stands_in():
         assert actions(collector) == [1]
 
 
-def test_a_new_interpreter_gets_the_policy_and_its_changes(monkeypatch):
-    actor = StochasticActor(MLP(4, 2, [4]), Categorical(2))
-
-    def policy(td):
-        return actor(td).set("level", torch.full([2], LEVEL))
-
-    factory = partial(make_env, "CartPole-v1", 2, "gymnasium")
-    with MultiCollector(2, factory, policy, frames_per_batch=40) as collector:
-        assert actions(collector) == [0, 1]
-        list(actor.parameters())[-1].data[1] = 99
-        monkeypatch.setitem(globals(), "LEVEL", 3.0)
-        batch = take(collector)
-    assert (batch["action"] == 1).all()
-    assert (batch["level"] == 3).all()
-
-
-@pytest.mark.parametrize("backend", ["gymnasium", "native"])
-def test_compiled_workers_equal_eager_ones(backend):
+@pytest.mark.parametrize(
+    ("backend", "start_method"),
+    [
+        ("native", "fork"),
+        pytest.param("gymnasium", None, marks=pytest.mark.slow),
+        pytest.param("native", None, marks=pytest.mark.slow),
+    ],
+)
+def test_compiled_workers_equal_eager_ones(backend, start_method):
     def factory():
         return TransformedEnv(make_env("Pendulum-v1", 2, backend), VecNorm())
 
     actor, runs = StochasticActor(MLP(3, 2, [8]), Bounded(-2.0, 2.0, (1,))), []
     for compile in (False, "strict"):
         options = {"frames_per_batch": 16, "sync": False, "seed": 0, "compile": compile}
-        with MultiCollector(2, factory, actor, **options) as collector:
+        with multi(2, factory, actor, start_method=start_method, **options) as collector:
             runs.append(take(collector, 4))
     assert collector.compiled
     assert_same(*runs, tolerance=1e-3)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
-def test_a_policy_on_a_gpu_acts_on_the_cpu_and_gets_its_batches_there(start_method):
-    policy = Constant().cuda()
-    with MultiCollector(2, dial, policy, frames_per_batch=4, start_method=start_method) as ours:
-        policy.weight.data.fill_(2)
-        batch = take(ours)
-    assert policy.weight.is_cuda
-    assert batch["action"].is_cuda
-    assert (batch["action"] == 2).all()

@@ -80,9 +80,9 @@ def learn(collector, batches):
     [
         (3, {}),
         (0, {"init_random_frames": 20}),
-        (2, {"compile": "strict"}),
+        pytest.param(2, {"compile": "strict"}, marks=pytest.mark.slow),
         (3, {"sync": False, "queue_size": 2, "init_random_frames": 66}),
-        (4, {"sync": False}),
+        pytest.param(4, {"sync": False}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -118,7 +118,7 @@ def test_out_of_order_no_step_is_lost_or_repeated_by_a_resume(tmp_path):
         assert own.tolist() == list(range(len(own)))
 
 
-@ordered_modes
+@pytest.mark.parametrize("sync", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_episodes_that_cannot_be_restored_are_cut_in_the_buffer(sync, tmp_path):
     pytest.importorskip("envpool")
     make = partial(pendulums, backend="envpool", sync=sync)
@@ -195,7 +195,31 @@ def test_an_error_comes_in_its_turn_with_its_origin_and_then_episodes_start_anew
     assert collector.frames == 16
 
 
-@ordered_modes
+@pytest.mark.filterwarnings("ignore:.*new episodes start")
+@pytest.mark.parametrize(
+    "options", [{}, {"sync": False, "queue_size": 2}, {"sync": False, "in_order": False}], ids=str
+)
+def test_ids_and_is_init_tell_exactly_which_steps_follow_each_other(options):
+    batches, errors = [], 0
+    with faulty(explode, **options) as collector:
+        while not errors or len(batches) < errors + 6:
+            try:
+                batches.append(take(collector))
+            except ZeroDivisionError:
+                errors = len(batches) + 1
+    data = torch.cat(batches, -1)
+    assert data["is_init"][..., 0].equal(data["observation"][..., 0] == 0)
+    for episode in data[IDS].unique():
+        own = data[IDS] == episode
+        assert data["observation"][own].flatten().tolist() == list(range(own.sum()))
+        assert own.any(-1).sum() == 1
+        assert (
+            "worker" not in data["collector"] or data["collector", "worker"][own].diff().eq(0).all()
+        )
+    assert data["is_init"].sum() == len(data[IDS].unique()) > 2
+
+
+@pytest.mark.parametrize("sync", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
@@ -269,10 +293,14 @@ def test_an_interrupt_at_any_moment_leaves_it_in_step_or_closed(sync, trials):
                 signal.setitimer(signal.ITIMER_REAL, 0)
             assert torch.is_grad_enabled()
             weight.add_(1)
-            if collector._queue.pool.closed:
+            try:
+                data = take(collector, 4)
+            except RuntimeError as error:
+                if "closed, because a message" not in str(error):
+                    raise
                 collector.close()
                 collector = faulty(None, policy, sync=sync)
-            data = take(collector, 4)
+                data = take(collector, 4)
             assert (data["observation"][..., 0].diff() == 1)[data[IDS].diff() == 0].all()
             assert (data["weight"][:, 0 if sync else 4 :] == weight).all()
     finally:

@@ -3,17 +3,19 @@
 import errno
 import importlib.util
 import os
-import socket
+import pickle
+import signal
 import sys
 import threading
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import cloudpickle
 import numpy as np
 import pytest
 
-from rlkit._workers import channel, shared, supervisor
+from rlkit._workers import channel, pickling, shared, supervisor
 from rlkit._workers.pool import Pool
 
 
@@ -24,6 +26,14 @@ class OwnError(Exception):
 class PickyError(Exception):
     def __init__(self, *, code):
         super().__init__(f"code {code}")
+
+
+LOCK = threading.Lock()
+
+
+class Locked:
+    def method(self):
+        return LOCK.locked()
 
 
 class Servant:
@@ -125,6 +135,28 @@ def test_errors_keep_their_type_where_they_can_and_the_pool_carries_on(pool):
     assert pool.call("run", abs, -2) == [2, 2]
 
 
+def test_a_class_comes_back_from_a_forked_worker_as_the_original():
+    class Local(Exception):
+        def method(self):
+            pass
+
+    def make(_):
+        return SimpleNamespace(local=Local, locked=Locked, close=int)
+
+    methods = Local.method, Locked.method
+    with closing(Pool([make], start_method="fork")) as pool:
+        assert [type(pool.call(name)[0]) for name in ("local", "locked")] == [Local, Locked]
+    assert (Local.method, Locked.method) == methods
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="stops a process")
+def test_a_worker_that_stalls_in_the_middle_of_a_message_times_out():
+    with closing(Pool([Servant], start_method="fork", timeout=0.5)) as pool:
+        os.kill(pool.call("run", os.getpid)[0], signal.SIGSTOP)
+        with pytest.raises(TimeoutError, match=r"timeout of 0\.5 s"):
+            pool.call("run", len, bytes(2**23))
+
+
 def test_a_death_is_noticed_while_waiting_for_another_worker(pool):
     pool.send(0, "run", time.sleep, 600)
     pool.send(1, "run", exec, "raise SystemExit('gave up')", {})
@@ -186,7 +218,7 @@ def test_memory_that_cannot_be_reserved_is_refused(monkeypatch):
 def test_memory_is_shared_where_there_is_no_dev_shm(monkeypatch, tmp_path):
     monkeypatch.setattr(shared, "_FOLDER", str(tmp_path / "absent"))
     layout = {"x": ((2,), np.int32)}
-    here, there = socket.socketpair()
+    here, there = channel.pipe()
     with here, there, closing(shared.SharedArrays(layout)) as memory:
         memory.send(here)
         shared.receive(there, layout)["x"][1] = 5
@@ -201,8 +233,8 @@ def test_code_that_a_new_process_would_not_find_is_sent_whole(name, tmp_path, mo
     spec.loader.exec_module(module)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, name, module)
-        body, _ = channel.dumps((module.triple, Pool))
-    (triple, by_name), _ = channel.loads(body)
+        body = pickling.dumps((module.triple, Pool))
+    triple, by_name = pickle.loads(body)
     assert (triple(2), by_name) == (6, Pool)
-    assert b"_check_open" not in body
+    assert b"check_open" not in body
     assert not cloudpickle.list_registry_pickle_by_value()
