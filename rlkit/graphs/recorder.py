@@ -114,7 +114,9 @@ class Recorder(TorchDispatchMode):
                 return split(op, args, kwargs, self.noise)
         self._drawn_inside.add(source)
         # Fake kernels take no generator.
-        result = op(*args, **{name: x for name, x in kwargs.items() if name != "generator"})
+        result = op(
+            *args, **{name: None if name == "generator" else x for name, x in kwargs.items()}
+        )
         self.record(op, args, kwargs, result).meta["writes"] = True  # to the generator
         return result
 
