@@ -129,7 +129,7 @@ class Subscriber:
 
     def reseed(self) -> None:
         """Seed the policy's own generators, whose copies would all draw alike, from torch's."""
-        _reseed(self._loaded.generators)
+        _reseed(self._generators)
 
     def check(self, batch: TensorDictBase, slot: Mapping[Any, Tensor]) -> None:
         """Raise if the policy has carried a tensor of its own from step to step in `batch`.
@@ -138,11 +138,13 @@ class Subscriber:
         """
         self._batches += 1
         _copy(self._power_vectors, slot)
-        # Weights and Python values take long to compare, so they are checked ever more rarely.
+        # Weights take long to compare and a probe longer, so both are done ever more rarely. But
+        # a user's code may start to change the policy at any time, and that must be seen at once.
         thorough = self._batches.bit_count() == 1
         watched = self._tensors if thorough else self._buffers
         unchanged = all(is_equal(own, slot[index]) for index, own in watched.items())
-        if unchanged and not thorough:
+        may_start = self._loaded.variables and not (self._goes_stale or self._keeps_values)
+        if unchanged and not (thorough or may_start):
             return
         used = Snapshot(self.replica.policy)
         same = list(map(id, used.sources)) == list(map(id, self._loaded.sources))
@@ -159,9 +161,11 @@ class Subscriber:
         own = {**used.code, **used.unpicklable}
         saved, contents = pack(used, own)[0], [t.detach().clone() for t in used.tensors]
         places = {id(source): index for index, source in self._sources.items()}
-        after_many, many = self._state_after(step)
+        after_many = self._act(step)
+        many = [tensor.detach().clone() for tensor in after_many.tensors]
         self._load(slot)
-        after_one, one = self._state_after(step)
+        after_one = self._act(step)
+        one = after_one.tensors
         for index, tensor in enumerate(many):
             if index >= len(one) or not is_equal(tensor, one[index]):
                 self._load(slot)
@@ -179,17 +183,15 @@ class Subscriber:
         else:
             self._goes_stale = True  # A cache may be of old weights.
 
-    def _act(self, step: TensorDictBase) -> None:
-        """Run the policy once, always with the same noise."""
+    def _act(self, step: TensorDictBase) -> Snapshot:
+        """Run the policy once, always with the same noise, and see what it holds then."""
         gpus = [self._device] if self._device.type == "cuda" else []
         with seeded(0, gpus), torch.no_grad(), acting(self.replica):
             self.reseed()
             self.replica(step.clone())
-
-    def _state_after(self, step: TensorDictBase) -> tuple[Snapshot, list[Tensor]]:
-        self._act(step)
         after = Snapshot(self.replica.policy)
-        return after, [tensor.detach().clone() for tensor in after.tensors]
+        self._generators = after.generators  # It may make them on first use.
+        return after
 
     def _load(self, slot: Mapping[Any, Tensor]) -> None:
         loaded = _Unpacker(slot[PICKLE].numpy().tobytes(), slot, self._inherited, self._device)
@@ -200,6 +202,7 @@ class Subscriber:
         self.replica.hold(loaded.policy)
         self._unpacker = loaded  # Its memo keeps alive what the policy refers to only weakly.
         self._loaded, self._sources = Snapshot(loaded.policy), sources
+        self._generators: list[Any] = self._loaded.generators
         if not set(map(id, sources.values())) <= set(map(id, self._loaded.sources)):
             self._goes_stale = True  # A `__setstate__` has made copies.
         self._tensors = {

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cache
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -202,7 +202,7 @@ def reduce_wrapper(value: Any) -> tuple[Any, ...] | None:
     """How to pickle the wrappers that refuse it, or that a worker has no use for."""
     if isinstance(value, nn.Module):
         if _is_compiled(value):
-            return _unwrapped, (value._orig_mod,)
+            return _unwrapped, tuple(value.children())
         if parametrize.is_parametrized(value):  # As by weight norm or spectral norm.
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
     elif type(value) is FunctionType and vars(value).get("_torchdynamo_wrapper_id") == id(value):
@@ -276,7 +276,8 @@ def _is_third_party(kind: type) -> bool:
 def _class_variables(kind: type) -> list[str]:
     # A network's constructor has done its work, and often reads globals such as the env.
     ignored = ("_abc_impl", "__init__") if issubclass(kind, nn.Module) else ("_abc_impl",)
-    return [] if issubclass(kind, Enum) else [n for n in class_settings(kind) if n not in ignored]
+    names = [] if issubclass(kind, Enum) else [n for n in class_settings(kind) if n not in ignored]
+    return [name for name in names if type(vars(kind)[name]) is not MemberDescriptorType]  # Slots.
 
 
 def _holds_sentinel(variable: Variable) -> bool:

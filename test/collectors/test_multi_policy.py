@@ -1,5 +1,6 @@
 """A MultiCollector's workers act with the policy as it is now, or it is refused."""
 
+import dataclasses
 import importlib
 import sys
 import threading
@@ -196,10 +197,11 @@ def test_the_variables_of_an_imported_module_are_followed(start_method, tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     own = importlib.import_module(name)
     monkeypatch.setitem(sys.modules, name, sys.modules.pop(name))
+    settings = dataclasses.make_dataclass("Settings", ["gain"], slots=True)(0)
     inner = type("Subclass", (own.Policy,), {"__module__": name})()
 
     def policy(td):
-        return act(td, inner(td)["action"] + own.OTHER + LEVEL)
+        return act(td, inner(td)["action"] + own.OTHER + LEVEL + settings.gain)
 
     changes = [
         (lambda: None, 0),
@@ -213,6 +215,7 @@ def test_the_variables_of_an_imported_module_are_followed(start_method, tmp_path
         (lambda: delattr(type(inner), "scale"), 6),
         (lambda: setattr(own, "bonus", lambda: 3), 8),
         (lambda: monkeypatch.setitem(globals(), "LEVEL", 1.0), 9),
+        (lambda: setattr(settings, "gain", 1), 10),
     ]
     with multi(2, dial, policy, frames_per_batch=2, start_method=start_method) as collector:
         for change, expected in changes:
@@ -341,19 +344,23 @@ def test_a_tensor_that_changes_only_in_a_later_batch_is_refused_in_that_batch():
             take(collector)
 
 
-def test_a_policy_may_keep_scratch_values_and_caches_but_never_old_ones():
+@pytest.mark.parametrize("first_cached", [0, 4])
+def test_a_policy_may_keep_scratch_values_and_caches_but_never_old_ones(first_cached):
     class Caching(Constant):
         doubled = None
 
         def forward(self, td):
+            if td["observation"] < first_cached:
+                return act(td, 2 * self.weight[0])
             if self.doubled is None:
                 self.doubled = 2 * self.weight[0]
             self.last = torch.distributions.Normal(td["observation"], 1.0)
-            self.shift.copy_(td["observation"][0])
+            if not first_cached:
+                self.shift.copy_(td["observation"][0])
             return act(td, self.doubled)
 
     policy = Caching()
-    with multi(1, dial, policy, frames_per_batch=2) as collector:
+    with multi(1, partial(dial, 99), policy, frames_per_batch=2) as collector:
         for step in range(1, 7):
             assert actions(collector) == [2 * step]
             policy.weight.data.add_(1)
@@ -372,6 +379,22 @@ def test_scratch_values_do_not_make_a_worker_trace_again():
             seconds.append(collector.compile_seconds)
             policy.weight.data.add_(1)
     assert seconds[0] == seconds[-1] > 0
+
+
+def test_a_generator_that_is_made_on_first_use_does_not_repeat_its_draws():
+    class Noisy(Constant):
+        rng = None
+
+        def forward(self, td):
+            self.rng = self.rng or np.random.default_rng(0)
+            return act(td, self.rng.random())
+
+    policy, drawn = Noisy(), []
+    with multi(1, dial, policy, frames_per_batch=2) as collector:
+        for _ in range(4):
+            drawn += actions(collector)
+            policy.weight.data.add_(1)
+    assert len(set(drawn)) == 8
 
 
 def test_a_workers_counter_runs_on_and_is_never_set_back_in_silence():
