@@ -16,7 +16,7 @@ START, SHARE, RESULT, ERROR = "<start>", "<share>", "<result>", "<error>"
 
 
 def pipe() -> tuple[Connection, Connection]:
-    """As `multiprocessing.Pipe`, but of sockets on Windows too, so that a selector can wait."""
+    """As `multiprocessing.Pipe`, but of sockets on Windows too, so that `select` can wait."""
     one, other = socket.socketpair()
     one.setblocking(True)
     other.setblocking(True)

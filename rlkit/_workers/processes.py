@@ -75,7 +75,7 @@ def launch(
             "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
             "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
         }
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001, RUF100
     command = [sys.executable, *(flag for flag in flags if flag != "-i"), "-c", code]
     return subprocess.Popen(
         command, stdin=subprocess.DEVNULL, env={**_ONE_THREAD, **os.environ}, **options

@@ -237,7 +237,7 @@ def _power_vectors(modules: Sequence[nn.Module]) -> list[Tensor]:
     for module in modules:
         if isinstance(module, _SpectralNorm):
             vectors += module.buffers()
-        for hook in module._forward_pre_hooks.values():
+        for hook in module._forward_pre_hooks.values():  # noqa: SLF001, RUF100
             if isinstance(hook, SpectralNorm):
                 vectors += [getattr(module, hook.name + ending) for ending in ("_u", "_v")]
     return vectors
