@@ -42,9 +42,22 @@ def test_a_run_folder_holds_settings_metrics_curve_and_summary(run):
     assert Image.open(run / "curve.png").width > 400
 
 
-def test_eval_in_a_new_process_prints_the_same_score_last(run):
-    command = [sys.executable, "-m", "rlkit", "eval", run, "--episodes", "5"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def in_a_new_process(*arguments):
+    command = [sys.executable, "-m", "rlkit", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_module_is_a_command():
+    assert "rlkit train ALGO ENV" in in_a_new_process("--help")
+
+
+@pytest.mark.parametrize("new_process", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_eval_prints_the_same_score_last(run, new_process, capsys):
+    if new_process:
+        output = in_a_new_process("eval", run, "--episodes", "5")
+    else:
+        assert main(["eval", str(run), "--episodes", "5"]) == 0
+        output = capsys.readouterr().out
     expected = json.loads((run / "summary.json").read_text())["eval_return"]
     assert float(output.splitlines()[-1]) == pytest.approx(expected, abs=0.005)
 

@@ -24,6 +24,7 @@ def stored(request, tmp_path, monkeypatch):
     """A stored run, of which the working folder has a copy named `run`."""
     pytest.importorskip(NEEDS.get(request.param.name, "torch"))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("rlkit.training.runs.run.plot_curve", lambda *_: None)  # It takes longest.
     monkeypatch.syspath_prepend(HERE)
     shutil.copytree(request.param, "run")
     shutil.copytree(request.param.parent / "dataset", "dataset")

@@ -76,7 +76,7 @@ def encode(state: Any, name: str) -> tuple[Any, dict[str, Tensor]]:
                 for key, item in value.items()
             ]
             if hasattr(value, "_metadata"):  # The layer versions in a module's state.
-                return {"module": [pairs, walk(value._metadata, where)]}
+                return {"module": [pairs, walk(value._metadata, where)]}  # noqa: SLF001
             return {"counter" if isinstance(value, Counter) else "dict": pairs}
         raise refuse(f"a {type(value).__name__}", where)
 
@@ -107,7 +107,7 @@ def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
             return Counter(dict(decode(content, tensors)))
         case "module":
             state: Any = OrderedDict(decode(content[0], tensors))
-            state._metadata = decode(content[1], tensors)
+            state._metadata = decode(content[1], tensors)  # noqa: SLF001
             return state
     raise ValueError(f"The checkpoint holds a value of the unknown kind {tag!r}.")
 

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit._keys import suggest
-from rlkit._workers.serve import get_globals, set_globals
+from rlkit._seeding import get_globals, set_globals
 from rlkit.data import ReplayBuffer
 from rlkit.envs import EnvBase
 from rlkit.envs.state import rehearsal

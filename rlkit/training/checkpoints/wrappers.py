@@ -26,8 +26,8 @@ def match_wrappers(saved: Any, current: Any) -> Any:
     matched = type(saved)(
         (names[key], match_wrappers(value, current.get(names[key]))) for key, value in saved.items()
     )
-    if hasattr(saved, "_metadata") and hasattr(like, "_metadata"):
-        matched._metadata = like._metadata  # The layers' versions, also by key.
+    if hasattr(saved, "_metadata") and hasattr(like, "_metadata"):  # The layers' versions, by key.
+        matched._metadata = like._metadata  # noqa: SLF001
     return matched
 
 

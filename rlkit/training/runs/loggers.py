@@ -181,7 +181,7 @@ class TensorBoardLogger(Logger):
             from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
             mark = Event(session_log=SessionLog(status=SessionLog.START))
-            self._writer._get_file_writer().add_event(mark, step)
+            self._writer._get_file_writer().add_event(mark, step)  # noqa: SLF001
             self._begun = True
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)

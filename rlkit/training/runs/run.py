@@ -16,7 +16,7 @@ from torch import nn
 
 from rlkit._moments import MomentSync
 from rlkit._numbers import whole
-from rlkit._workers.serve import seed_simulators
+from rlkit._seeding import seed_simulators
 from rlkit.graphs import Compiled
 from rlkit.training.distributed import ranks
 from rlkit.training.learner.learner import Learner
