@@ -46,9 +46,7 @@ def _shared_sum(like: Tensor) -> "_SharedSum | None":
         folder = None
         if rank() == 0:
             with suppress(OSError):  # Only Linux has this memory, and a container may have little.
-                made = stack.enter_context(
-                    tempfile.TemporaryDirectory(dir=_SHARED_MEMORY)
-                )
+                made = stack.enter_context(tempfile.TemporaryDirectory(dir=_SHARED_MEMORY))
                 with open(f"{made}/slots", "xb") as file:
                     os.posix_fallocate(file.fileno(), 0, 2 * world_size() * like.nbytes)
                 for sender, receiver in permutations(range(world_size()), 2):

@@ -55,7 +55,8 @@ class EpisodeStats:
         if self._return_keys:
             totals = [read(batch, key).numpy(force=True)[done] for key in self._return_keys]
             # A group's return is the mean of its agents', and an env's is the sum of its groups'.
-            self.returns += sum(t.reshape(len(t), -1).mean(1) for t in totals).tolist()
+            groups = [total.reshape(len(total), -1).mean(1) for total in totals]
+            self.returns += np.sum(groups, axis=0).tolist()
         done = done.reshape(-1, done.shape[-1])
         self.starts += [0] * (len(done) - len(self.starts))
         for env, step in np.argwhere(done).tolist():

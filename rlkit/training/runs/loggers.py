@@ -24,6 +24,7 @@ Metrics = Mapping[Any, Any] | TensorDictBase
 def scalars(metrics: Metrics) -> dict[str, float]:
     """The single numbers among the values, with nested keys joined by dots."""
     found: dict[str, float] = {}
+    value: Any
     for path, value in flatten(metrics).items():
         name = ".".join(path)
         if type(value) not in (float, int):  # Plain numbers, which most rows hold, need no look.

@@ -1,4 +1,4 @@
-"""N iterations, a save, a new process and M more equal N + M."""
+"""N iterations, a save, a load into new objects and M more equal N + M."""
 
 import itertools
 import os
@@ -129,30 +129,35 @@ class Box:
         self.state = state
 
 
-def resume(folder, compiled):
+def resume(folder, compile):
     for name in ("td3", "dqn", "sac"):
-        parts = build(name, "strict" if name in compiled else False, seed=1)
+        parts = build(name, compile or False, seed=1)
         load(folder / name, **parts)
         save(folder / f"{name}-after", box=Box(train(**parts)))
         parts["collector"].close()
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+@pytest.mark.filterwarnings("error:The saved episodes")
 @pytest.mark.parametrize(
-    "compiled", [[], pytest.param(["td3", "dqn", "sac"], marks=pytest.mark.slow)], ids=str
+    ("new_process", "compile"),
+    [(False, ""), *(pytest.param(True, mode, marks=pytest.mark.slow) for mode in ("", "strict"))],
 )
-def test_a_new_process_continues_bit_for_bit(compiled, tmp_path):
+def test_new_objects_continue_bit_for_bit(new_process, compile, tmp_path):
     expected = {}
     for name in ("td3", "dqn", "sac"):
-        parts = build(name, "strict" if name in compiled else False, seed=0)
+        parts = build(name, compile or False, seed=0)
         train(**parts)
         save(tmp_path / name, **parts)
         expected[name] = train(**parts)
         parts["collector"].close()
         assert not expected[name][0]["is_init"][:, 0].all()
-    path = os.pathsep.join([str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, "-W", "error:The saved episodes", __file__, tmp_path, *compiled]
-    subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": path})
+    if new_process:
+        path = os.pathsep.join([str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH", "")])
+        command = [sys.executable, "-W", "error:The saved episodes", __file__, tmp_path, compile]
+        subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": path})
+    else:
+        resume(tmp_path, compile)
     for name, wanted in expected.items():
         found = read_checkpoint(tmp_path / f"{name}-after")["box"]
         torch.testing.assert_close(found, wanted, rtol=0, atol=0, msg=lambda m, n=name: n + m)
@@ -246,4 +251,4 @@ def test_a_cut_leaves_ended_episodes_and_those_of_others_alone():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # As under pytest: another number rounds differently.
-    resume(Path(sys.argv[1]), sys.argv[2:])
+    resume(Path(sys.argv[1]), sys.argv[2])

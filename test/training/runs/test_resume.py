@@ -55,7 +55,7 @@ RECIPES = [
     ("redq", PENDULUM, {"num_critics": 3}),
     ("mappo", "Navigation-v0", {"backend": "auto"}),
 ]
-QUICK = ("ppo", "dqn", "ddpg", "sac")
+QUICK = ("ppo", "dqn", "sac")
 CASES = [
     *(case if case[0] in QUICK else slow(*case) for case in RECIPES),
     ("dqn", CARTPOLE, {"compile": True, "frames": 96}),

@@ -15,6 +15,8 @@ from rlkit.specs import Categorical
 from rlkit.training import Learner, Run, RunConfig, SavedRun, load
 from rlkit.training.runs.scores import play
 
+SHORT = {"env": "CartPole-v1", "backend": "native", "max_episode_steps": 60}
+
 
 @dataclass(kw_only=True)
 class Config(RunConfig):
@@ -55,7 +57,7 @@ def train(config, seen, stop_at=None):
 
 @pytest.mark.usefixtures("tiny")
 def test_a_run_without_a_collector_counts_updates(tmp_path):
-    config = Config(env="CartPole-v1", backend="native", out=str(tmp_path), eval_episodes=3)
+    config = Config(**SHORT, out=str(tmp_path), eval_episodes=3)
     summary = train(config, seen := [])
     assert seen == [(n, pytest.approx(1 - n / 10)) for n in range(10)]
     assert (summary["frames"], summary["updates"], summary["dataset"]) == (0, 10, "none")
@@ -76,7 +78,7 @@ def test_a_run_without_a_collector_counts_updates(tmp_path):
 
 @pytest.mark.usefixtures("tiny")
 def test_it_resumes_exactly_and_can_be_extended(tmp_path, assert_same_run):
-    whole = Config(env="CartPole-v1", backend="native", out=str(tmp_path / "a"), eval_episodes=1)
+    whole = Config(**SHORT, out=str(tmp_path / "a"), eval_episodes=1)
     train(whole, expected := [])
     parts = replace(whole, out=str(tmp_path / "b"), resume=True)
     with pytest.raises(SystemExit):
@@ -91,7 +93,7 @@ def test_it_resumes_exactly_and_can_be_extended(tmp_path, assert_same_run):
 
 @pytest.mark.usefixtures("tiny")
 def test_rows_and_evaluations_are_evenly_spaced_in_a_long_run(tmp_path):
-    config = Config(env="CartPole-v1", backend="native", out=str(tmp_path), eval_episodes=1)
+    config = Config(**SHORT, out=str(tmp_path), eval_episodes=1)
     with Run(replace(config, curve_points=3)) as run:
         policy = make_policy(config)
         learner = Learner(Imitate(policy), torch.optim.SGD(policy.parameters()))
