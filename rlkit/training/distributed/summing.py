@@ -1,7 +1,7 @@
 """The all-reduce of an update: through shared memory on one machine, else the process group.
 
-For two ranks and the gradients of a small network, gloo takes 300 µs or more, which is twice the
-compiled update itself. Shared memory takes about 15 µs.
+For two ranks and the gradients of a small network, gloo takes 300 µs or more, which is as long as
+a whole compiled update. Shared memory takes about 15 µs.
 """
 
 import os
