@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key, Path, show, to_path
+from rlkit._keys import Key, KeyPath, show, to_path
 from rlkit._tensordicts import read
 from rlkit.specs import Bounded, Categorical, Composite, OneHot, Spec, Unbounded
 from rlkit.specs.choices import usual_mask_key
@@ -14,7 +14,7 @@ from rlkit.specs.choices import usual_mask_key
 
 def action_leaves(
     spec: Spec | Composite, action_key: Key | None
-) -> tuple[dict[Path, Spec], torch.Size]:
+) -> tuple[dict[KeyPath, Spec], torch.Size]:
     """The actions by key, and the shape of the group that holds them.
 
     `action_key` names the action of a leaf spec, or picks an action or a group from a composite.
@@ -38,7 +38,7 @@ def action_leaves(
 
 def single_action(
     owner: object, spec: Spec | Composite, action_key: Key | None
-) -> tuple[Path, Spec, torch.Size]:
+) -> tuple[KeyPath, Spec, torch.Size]:
     """As `action_leaves`, for a module that handles one action."""
     leaves, group = action_leaves(spec, action_key)
     if len(leaves) > 1:
@@ -51,7 +51,7 @@ def single_action(
 
 def single_choice(
     owner: object, spec: Spec | Composite, action_key: Key | None
-) -> tuple[Path, Categorical | OneHot, torch.Size]:
+) -> tuple[KeyPath, Categorical | OneHot, torch.Size]:
     """As `single_action`, for a module that needs one choice among `n` per agent."""
     key, leaf, group = single_action(owner, spec, action_key)
     rank = len(group) + isinstance(leaf, OneHot)
@@ -63,7 +63,7 @@ def single_choice(
     return key, leaf, group
 
 
-def common_group(keys: list[Path]) -> Path:
+def common_group(keys: list[KeyPath]) -> KeyPath:
     """The deepest group that holds all of `keys`."""
     group = keys[0][:-1]
     while any(key[: len(group)] != group for key in keys):
@@ -71,7 +71,7 @@ def common_group(keys: list[Path]) -> Path:
     return group
 
 
-def suffixed(key: Path, suffix: str) -> Path:
+def suffixed(key: KeyPath, suffix: str) -> KeyPath:
     """A key beside `key`, named after it."""
     return (*key[:-1], key[-1] + suffix)
 
@@ -84,7 +84,7 @@ def is_continuous(spec: Spec) -> bool:
 class MaskKey:
     """Where an action's mask is: at `key`, which must be there, or else optionally beside it."""
 
-    def __init__(self, action_key: Path, key: Key | None) -> None:
+    def __init__(self, action_key: KeyPath, key: Key | None) -> None:
         self.key = usual_mask_key(action_key) if key is None else to_path(key)
         self.in_keys = [] if key is None else [self.key]
 
@@ -106,10 +106,14 @@ class MaskKey:
         return (mask if mask.ndim == len(shape) else mask.reshape(shape)).bool()
 
 
-class Bounds(nn.Module):
+class ActionBounds(nn.Module):
     """The bounds of a continuous action, as buffers that follow their owner's device and dtype.
 
-    `radius` is half the range, or 1 where that is infinite.
+    Attributes:
+        low: The lowest value of each element.
+        high: The highest.
+        radius: Half the range, or 1 where that is infinite.
+        finite: Whether all bounds are.
     """
 
     low: Tensor
@@ -129,3 +133,17 @@ class Bounds(nn.Module):
     def shift(self, action: Tensor, noise: Tensor) -> Tensor:
         """`action` plus `noise` in units of `radius`, clipped."""
         return (action + self.radius * noise).clamp(self.low, self.high)
+
+
+def bounded_action(
+    owner: object, spec: Spec | Composite, action_key: Key | None
+) -> tuple[KeyPath, ActionBounds, torch.Size]:
+    """As `single_action`, for a module that needs a range of finite, positive width."""
+    key, leaf, group = single_action(owner, spec, action_key)
+    bounds = ActionBounds(leaf) if is_continuous(leaf) else None
+    if bounds is None or not (bounds.finite and bounds.radius.all()):
+        raise TypeError(
+            f"{type(owner).__name__} needs a continuous action between finite, distinct bounds, "
+            f"but {show(key)} is {leaf}."
+        )
+    return key, bounds, group

@@ -1,5 +1,6 @@
 """Policies: a net, and the action spec that says what its output means."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,10 +8,10 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, interaction_type
 from torch import Tensor, nn
 
-from rlkit._keys import Key, Path, show
+from rlkit._keys import Key, KeyPath, show
 from rlkit._tensordicts import own_key, read
 from rlkit.modules.actions import (
-    Bounds,
+    ActionBounds,
     MaskKey,
     action_leaves,
     common_group,
@@ -26,8 +27,8 @@ from rlkit.modules.distributions import (
     squash,
     total,
 )
-from rlkit.modules.heads import distribution_name, make_head
-from rlkit.modules.operators import Keys, Operator, key_list
+from rlkit.modules.heads import GaussianHead, distribution_kind, make_head
+from rlkit.modules.operators import Keys, Operator
 from rlkit.specs import Composite, Spec
 
 
@@ -49,6 +50,8 @@ class Actor(Operator):
     torch.Size([8, 1])
     """
 
+    spec: Spec | Composite
+
     def __init__(
         self,
         net: nn.Module,
@@ -64,13 +67,14 @@ class Actor(Operator):
                 "Use StochasticActor or QValueActor."
             )
         super().__init__(net, in_keys, [key])
-        self.spec, self.action_keys, self._group = spec, [key], group
+        self.register_constants(spec=spec, action_key=action_key)
+        self.action_keys, self.group_shape = [key], group
         self._event = leaf.shape[len(group) :]
-        self.bounds = Bounds(leaf)
+        self.bounds = ActionBounds(leaf)
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         action, bounds = self._run(td), self.bounds
-        self._check_output(action, self._group, self._event.numel(), "one number per element")
+        self._check_output(action, self.group_shape, self._event.numel(), "one number per element")
         if len(self._event) != 1:
             action = action.reshape(action.shape[:-1] + self._event)
         limit = squash if bounds.finite else torch.clamp
@@ -88,7 +92,8 @@ class StochasticActor(Operator):
         net: Gives logits for a discrete action; means and then log-stds for a continuous one.
             For several actions it gives their parameters in the order of the spec.
         spec: The action's spec, or a `Composite` that holds the actions of one group.
-        distribution: "tanh_normal" (the default within finite bounds), "normal" or "categorical".
+        distribution: "tanh_normal" (the default within finite bounds), "normal", "categorical", or
+            for continuous actions a subclass of `Distribution`.
         in_keys: The net's inputs, by default `["observation"]`.
         action_key: Renames the action of a leaf spec, or picks an action or group of a `Composite`.
         log_std_init: Learn log-stds that ignore the state, from this value. The net gives means.
@@ -106,6 +111,10 @@ class StochasticActor(Operator):
     torch.Size([8])
     """
 
+    spec: Spec | Composite
+    action_key: Key | None
+    return_params: bool
+
     def __init__(
         self,
         net: nn.Module,
@@ -120,35 +129,42 @@ class StochasticActor(Operator):
         return_params: bool = False,
     ) -> None:
         leaves, group = action_leaves(spec, action_key)
-        name, keys = distribution_name(distribution), list(leaves)
-        continuous = [is_continuous(leaf) for leaf in leaves.values()]
-        gaussian = name in ("normal", "tanh_normal") or log_std_init is not None
-        if (gaussian and not any(continuous)) or (name == "categorical" and any(continuous)):
-            raise TypeError(
-                f"distribution={name!r} with log_std_init={log_std_init} does not suit {spec}. "
-                "Leave both out to get the distribution that does."
+        kind, keys = distribution_kind(distribution), list(leaves)
+        _check_suits(kind, spec, list(leaves.values()), log_std_init, return_params)
+        if not log_std_range[0] <= log_std_range[1] or not math.isfinite(log_std_init or 0):
+            raise ValueError(
+                "log_std_range must be (lowest, highest) and log_std_init finite, but got "
+                f"{log_std_range} and {log_std_init}."
             )
         heads = [
-            make_head(key, leaf, len(group), name, log_std_init, log_std_range)
+            make_head(key, leaf, len(group), kind, log_std_init, log_std_range)
             for key, leaf in leaves.items()
         ]
         stem = keys[0] if len(keys) == 1 else (*common_group(keys), "action")
+        log_prob_key, mask = suffixed(stem, "_log_prob"), MaskKey(stem, action_mask_key)
         extras = [
             suffixed(key, f"_{name}")
             for key, head in zip(keys, heads, strict=True)
             for name in (*head.extras, *(head.params if return_params else ()))
         ]
-        super().__init__(net, in_keys, [*keys, suffixed(stem, "_log_prob"), *extras])
-        self.spec, self.action_keys, self._group = spec, keys, group
-        self.log_prob_key = suffixed(stem, "_log_prob")
+        super().__init__(net, in_keys, [*keys, log_prob_key, *extras], mask.in_keys)
+        self.action_keys, self.group_shape = keys, group
+        self.log_prob_key, self.mask = log_prob_key, mask
         self.heads = nn.ModuleList(heads)
         self._widths = [head.width for head in heads]
         self._choices = [head.choices for head in heads]
         self._layout = "; ".join(head.layout for head in heads)
         if action_mask_key is not None and not any(self._choices):
             raise TypeError(f"action_mask_key needs a categorical action, but got {spec}.")
-        self.mask, self.return_params = MaskKey(stem, action_mask_key), return_params
-        self.in_keys = key_list([*self.in_keys, *self.mask.in_keys])
+        self.register_constants(
+            spec=spec,
+            distribution=distribution,
+            action_key=action_key,
+            log_std_init=log_std_init,
+            log_std_range=log_std_range,
+            action_mask_key=action_mask_key,
+            return_params=return_params,
+        )
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         random, log_probs = is_sampling(), []
@@ -168,7 +184,7 @@ class StochasticActor(Operator):
     def get_dist(self, td: TensorDictBase) -> Distribution:
         """The distribution over actions. `td` is left alone."""
         params, mask = self._run(td), None
-        self._check_output(params, self._group, sum(self._widths), self._layout)
+        self._check_output(params, self.group_shape, sum(self._widths), self._layout)
         if any(self._choices):
             mask = self.mask.read(td, (*params.shape[:-1], sum(self._choices)))
         if len(self._widths) == 1:
@@ -200,10 +216,48 @@ class StochasticActor(Operator):
             divergences.append(type(new)(**stored, event_dims=new.event_dims).kl(new))
         return total(divergences)
 
-    def _parts(self, dist: Distribution) -> list[tuple[Path, Distribution]]:
+    @property
+    def action_specs(self) -> dict[KeyPath, Spec]:
+        """The spec of each action that it draws. Their first dimensions are `group_shape`."""
+        return action_leaves(self.spec, self.action_key)[0]
+
+    @property
+    def num_outputs(self) -> int:
+        """How many numbers the net must give."""
+        return sum(self._widths)
+
+    @property
+    def tanh_bounds(self) -> ActionBounds | None:
+        """The bounds of its action, if it has just one and that is a tanh-Normal."""
+        first, *others = self.heads
+        return first.bounds if isinstance(first, GaussianHead) and not others else None
+
+    def _parts(self, dist: Distribution) -> list[tuple[KeyPath, Distribution]]:
         if isinstance(dist, Joint):
             return list(dist.parts.items())
         return [(self.action_keys[0], dist)]
+
+
+def _check_suits(
+    kind: str | type | None,
+    spec: Spec | Composite,
+    leaves: list[Spec],
+    log_std_init: float | None,
+    return_params: bool,
+) -> None:
+    """Refuse options that the distribution of these actions would ignore."""
+    if isinstance(kind, type) and (log_std_init is not None or return_params):
+        raise TypeError(
+            f"log_std_init and return_params are for the built-in distributions, not for "
+            f"{kind.__name__}. Leave them out."
+        )
+    continuous = any(map(is_continuous, leaves))
+    needs_continuous = kind not in (None, "categorical") or log_std_init is not None
+    if (needs_continuous and not continuous) or (kind == "categorical" and continuous):
+        raise TypeError(
+            f"distribution={kind!r} with log_std_init={log_std_init} does not suit {spec}. "
+            "Leave both out to get the distribution that does."
+        )
 
 
 def _params(dist: Any) -> dict[str, Tensor]:

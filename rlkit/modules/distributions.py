@@ -8,13 +8,13 @@ and entropies are summed.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # Finite, so that a probability of zero times its logarithm is zero, in gradients too.
@@ -25,8 +25,18 @@ class Distribution(torch.distributions.Distribution, ABC):
     """What actors and losses need of a distribution over actions.
 
     It is one of torch's too, so it serves as a `distribution_class` in tensordict's modules.
+
+    For a distribution of your own, write `draw` and `log_prob`, which sum over the action's last
+    dimension, and set `num_params`. `StochasticActor(net, spec, YourClass)` then cuts the net's
+    output into that many pieces of the action's shape, and calls `YourClass(*pieces, low, high)`.
+    `rlkit.testing.check_distribution` checks it.
+
+    Attributes:
+        num_params: How many numbers the net gives for each element of the action.
+        has_rsample: Whether draws carry gradients, which SAC needs.
     """
 
+    num_params: ClassVar[int | None] = None
     has_rsample = True
 
     def __init__(self) -> None:
@@ -102,12 +112,12 @@ class Normal(Distribution):
         self.log_scale = scale.log() if log_scale is None else log_scale
 
     def draw(self, random: bool = True) -> tuple[Tensor, Tensor]:
-        action, each = self._draw(random)
+        action, each = _draw_each(self, random)
         return action, _sum(each, self.event_dims)
 
     def log_prob(self, value: Tensor) -> Tensor:
         _check_action(value, self.loc.shape)
-        return _sum(self._score((value - self.loc) / self.scale), self.event_dims)
+        return _sum(_log_density(self, (value - self.loc) / self.scale), self.event_dims)
 
     def entropy(self) -> Tensor:
         each = self.log_scale + (0.5 + _HALF_LOG_2PI)
@@ -122,15 +132,23 @@ class Normal(Distribution):
         ratio, shift = self.scale / other.scale, (self.loc - other.loc) / other.scale
         return _sum(0.5 * (ratio.square() + shift.square() - 1) - ratio.log(), self.event_dims)
 
-    def _draw(self, random: bool) -> tuple[Tensor, Tensor]:
-        loc = self.loc
-        make = torch.randn if random else torch.zeros
-        noise = make(loc.shape, dtype=loc.dtype, device=loc.device)
-        return torch.addcmul(loc, self.scale, noise), self._score(noise)
+    def repeat(self, n: int) -> "Normal":
+        """`n` independent copies, along a new first dimension."""
+        loc = self.loc.expand(n, *self.loc.shape)
+        return Normal(loc, self.scale, event_dims=self.event_dims, log_scale=self.log_scale)
 
-    def _score(self, noise: Tensor) -> Tensor:
-        """The log-density of each element, from its standardised value."""
-        return torch.addcmul(-_HALF_LOG_2PI - self.log_scale, noise, noise, value=-0.5)
+
+def _draw_each(normal: Normal, random: bool) -> tuple[Tensor, Tensor]:
+    """A draw, and the log-density of each of its elements."""
+    loc = normal.loc
+    make = torch.randn if random else torch.zeros
+    noise = make(loc.shape, dtype=loc.dtype, device=loc.device)
+    return torch.addcmul(loc, normal.scale, noise), _log_density(normal, noise)
+
+
+def _log_density(normal: Normal, noise: Tensor) -> Tensor:
+    """The log-density of each element, from its standardised value."""
+    return torch.addcmul(-_HALF_LOG_2PI - normal.log_scale, noise, noise, value=-0.5)
 
 
 class TanhNormal(Distribution):
@@ -164,7 +182,7 @@ class TanhNormal(Distribution):
 
     def draw_with_pre_tanh(self, random: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         """As `draw`, followed by the value before the tanh."""
-        pre_tanh, each = self.normal._draw(random)
+        pre_tanh, each = _draw_each(self.normal, random)
         return squash(pre_tanh, self.low, self.high), self._correct(each, pre_tanh), pre_tanh
 
     def log_prob(self, value: Tensor, pre_tanh: Tensor | None = None) -> Tensor:
@@ -179,10 +197,16 @@ class TanhNormal(Distribution):
             error = (squash(pre_tanh.to(span.dtype), self.low, self.high) - value).abs()
             inverted = pre_tanh.where(error <= 1e-5 * span + 1e-6 * value.abs(), inverted)
         normal = self.normal
-        return self._correct(normal._score((inverted - normal.loc) / normal.scale), inverted)
+        return self._correct(_log_density(normal, (inverted - normal.loc) / normal.scale), inverted)
 
     def kl(self, other: "TanhNormal") -> Tensor:
         return self.normal.kl(other.normal)
+
+    def repeat(self, n: int) -> "TanhNormal":
+        """`n` independent copies, along a new first dimension."""
+        many = self.normal.repeat(n)
+        options: dict[str, Any] = {"event_dims": many.event_dims, "log_scale": many.log_scale}
+        return TanhNormal(many.loc, many.scale, self.low, self.high, **options)
 
     def _correct(self, each: Tensor, u: Tensor) -> Tensor:
         """Subtract the logarithm of the slope: `log(2 span) + 2 u - 2 softplus(2 u)`."""
@@ -200,12 +224,17 @@ class MaskedCategorical(Distribution):
     """A choice among the last dimension of `logits`, and only where `mask` is true if given.
 
     Actions are indices of type `dtype`, or one-hot vectors with `one_hot`. `event_dims` counts the
-    dimensions before the last that hold separate choices of one action.
+    dimensions before the last that hold separate choices of one action. Drawing from logits that
+    are NaN raises.
+
+    Attributes:
+        LOG_ZERO: The logit of a choice that is masked.
 
     >>> MaskedCategorical(torch.tensor([9.0, 1.0, 2.0]), torch.tensor([False, True, True])).mode
     tensor(2)
     """
 
+    LOG_ZERO: ClassVar[float] = LOG_ZERO
     has_rsample = False
 
     def __init__(
@@ -229,16 +258,14 @@ class MaskedCategorical(Distribution):
 
     def draw(self, random: bool = True) -> tuple[Tensor, Tensor]:
         scores = self.logits.detach()
-        if random:  # The Gumbel-max trick. A uniform draw of exactly 0 must not veto a choice.
-            unit = torch.rand(scores.shape, dtype=scores.dtype, device=scores.device)
-            scores = scores - unit.clamp_min(1e-30).log().neg().log()
-        index = scores.argmax(-1)
+        index, log_prob = choose(with_gumbel_noise(scores) if random else scores, self.logits)
         action = to_one_hot(index, scores.shape[-1]) if self.one_hot else index
-        return action.to(self.dtype), self._score(index)
+        return action.to(self.dtype), _sum(log_prob, self.event_dims)
 
     def log_prob(self, value: Tensor) -> Tensor:
         _check_action(value, self.logits.shape if self.one_hot else self.logits.shape[:-1])
-        return self._score(value.long().argmax(-1) if self.one_hot else value.long())
+        index = value.long().argmax(-1) if self.one_hot else value.long()
+        return _sum(pick(self.logits, index), self.event_dims)
 
     def entropy(self) -> Tensor:
         return -_sum(self.probs * self.logits, self.event_dims + 1)
@@ -246,8 +273,24 @@ class MaskedCategorical(Distribution):
     def kl(self, other: "MaskedCategorical") -> Tensor:
         return _sum(self.probs * (self.logits - other.logits), self.event_dims + 1)
 
-    def _score(self, index: Tensor) -> Tensor:
-        return _sum(pick(self.logits, index), self.event_dims)
+
+def with_gumbel_noise(logits: Tensor) -> Tensor:
+    """Scores whose highest is a sample from `logits`."""
+    unit = torch.rand(logits.shape, dtype=logits.dtype, device=logits.device)
+    return logits - unit.clamp_min(1e-30).log().neg().log()  # An exact 0 would veto a choice.
+
+
+def choose(scores: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The index of each row's highest score, and `values` there. A NaN among the scores raises."""
+    best, index = scores.max(-1)
+    # An index out of range fails in compiled code too, and needs no look at a value on the host.
+    index = index.masked_fill(best.isnan(), scores.shape[-1])
+    try:
+        return index, pick(values, index)
+    except RuntimeError as error:
+        raise ValueError(
+            "The scores of the actions are NaN. The policy's weights or inputs are not finite."
+        ) from error
 
 
 def to_one_hot(index: Tensor, n: int) -> Tensor:
@@ -263,13 +306,13 @@ def pick(values: Tensor, index: Tensor) -> Tensor:
 class Joint(Distribution):
     """Independent distributions over several keys. An action is a mapping from those keys."""
 
-    def __init__(self, parts: Mapping[Path, Distribution]) -> None:
+    def __init__(self, parts: Mapping[KeyPath, Distribution]) -> None:
         self.parts = parts
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
         return {key: part.rsample(sample_shape) for key, part in self.parts.items()}
 
-    def draw(self, random: bool = True) -> tuple[dict[Path, Tensor], Tensor]:
+    def draw(self, random: bool = True) -> tuple[dict[KeyPath, Tensor], Tensor]:
         draws = {key: part.draw(random) for key, part in self.parts.items()}
         log_prob = total([log_prob for _, log_prob in draws.values()])
         return {key: action for key, (action, _) in draws.items()}, log_prob

@@ -4,17 +4,18 @@ They act only under the `RANDOM` interaction type, so collectors explore and `ev
 """
 
 import math
+from functools import partial
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, show
-from rlkit._numbers import whole
+from rlkit._keys import Key, KeyPath, show
 from rlkit._tensordicts import align, read
 from rlkit.modules.actions import (
-    Bounds,
+    ActionBounds,
     MaskKey,
     is_continuous,
     single_action,
@@ -22,33 +23,58 @@ from rlkit.modules.actions import (
     suffixed,
 )
 from rlkit.modules.actors import is_sampling
-from rlkit.modules.distributions import MaskedCategorical
+from rlkit.modules.distributions import MaskedCategorical, to_one_hot, with_gumbel_noise
 from rlkit.modules.operators import key_list
-from rlkit.modules.schedulable import Schedulable
+from rlkit.modules.schedulable import Schedulable, number_between
 from rlkit.specs import Composite, OneHot, Spec
 
 
 class Exploration(Schedulable, TensorDictModuleBase):
-    """Holds one setting, which `step` moves in a straight line from its first value to its last."""
+    """Holds one setting, which `step` moves in a straight line from its first value to its last.
+
+    A value that is assigned to the setting goes on from there to the last one, or stays if the
+    schedule is constant or over.
+    """
 
     frames: Tensor
+    annealing_num_steps: int
+    _graph_ignore = ("_line",)  # Only `step` reads it.
 
     def __init__(
-        self, key: Path, name: str, ends: tuple[float, float], steps: int, at_most: float
+        self, key: KeyPath, name: str, first: float, last: float | None, steps: int, at_most: float
     ) -> None:
         super().__init__()
-        self._key, self._name, self._ends = key, name, ends
-        self.annealing_num_steps = whole("annealing_num_steps", steps)
-        self._schedulable(at_most=at_most, **{name: ends[1]})  # so that both ends are checked
-        setattr(self, name, ends[0])
+        self._key, self._name = key, name
+        self.register_option(f"{name}_init", first, partial(number_between, 0, at_most))
+        self.register_option(f"{name}_end", last, partial(_optional_number, at_most))
+        self.register_counts(annealing_num_steps=steps)
+        self.register_settings(at_most=at_most, **{name: first})  # type: ignore[arg-type]
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
         self.in_keys, self.out_keys = key_list([key]), key_list([key])
+        self._line = self._schedule()
 
     def step(self, frames: int = 1) -> None:
         """Anneal by this many frames. Call it once for each batch that a collector yields."""
-        progress = (self.frames.add_(frames) / self.annealing_num_steps).clamp_max(1)
-        first, last = self._ends
-        setattr(self, self._name, first * (1 - progress) + last * progress)
+        start, length, first, last = self._line
+        progress = ((self.frames.add_(frames) - start) / length).clamp(0, 1)
+        getattr(self, self._name).fill_(first * (1 - progress) + last * progress)
+
+    def _schedule(self) -> tuple[int, int, float, float]:
+        """The frame at which the line starts, its length, and its first and last values."""
+        first, last = getattr(self, f"{self._name}_init"), getattr(self, f"{self._name}_end")
+        return 0, self.annealing_num_steps, first, first if last is None else last
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if "_line" not in vars(self):
+            return
+        if name == self._name:
+            (_, end, first, last), now, value = self._schedule(), int(self.frames), float(value)
+            anneals = first != last and now < end
+            self._line = (now, end - now, value, last) if anneals else (now, 1, value, value)
+        elif name in (f"{self._name}_init", f"{self._name}_end", "annealing_num_steps"):
+            self._line = self._schedule()
+            self.step(0)
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         return td.set(self._key, self._perturb(td, read(td, self._key))) if is_sampling() else td
@@ -80,16 +106,18 @@ class EGreedyModule(Exploration):
         action_mask_key: Key | None = None,
     ) -> None:
         key, leaf, _ = single_choice(self, spec, action_key)
-        super().__init__(key, "eps", (eps_init, eps_end), annealing_num_steps, at_most=1)
+        super().__init__(key, "eps", eps_init, eps_end, annealing_num_steps, at_most=1)
         self._n, self._one_hot = leaf.n, isinstance(leaf, OneHot)
         self.mask = MaskKey(key, action_mask_key)
         self.in_keys = key_list([key, *self.mask.in_keys])
+        self.register_constants(action_key=action_key, action_mask_key=action_mask_key)
 
     def _perturb(self, td: TensorDictBase, action: Tensor) -> Tensor:
         rows = action.shape[:-1] if self._one_hot else action.shape
         logits = torch.zeros((*rows, self._n), device=action.device)
         mask = self.mask.read(td, logits.shape)
-        other = MaskedCategorical(logits, mask, one_hot=self._one_hot, dtype=action.dtype).sample()
+        index = with_gumbel_noise(MaskedCategorical(logits, mask).logits).argmax(-1)
+        other = (to_one_hot(index, self._n) if self._one_hot else index).to(action.dtype)
         explores = torch.rand(rows, device=action.device) < self.eps
         return other.where(align(explores, action), action)
 
@@ -118,9 +146,9 @@ class AdditiveGaussianModule(Exploration):
                 f"{type(self).__name__} needs a continuous action, but {show(key)} is {leaf}. "
                 "Use EGreedyModule."
             )
-        ends = sigma_init, sigma_init if sigma_end is None else sigma_end
-        super().__init__(key, "sigma", ends, annealing_num_steps, at_most=math.inf)
-        self.bounds = Bounds(leaf)
+        super().__init__(key, "sigma", sigma_init, sigma_end, annealing_num_steps, math.inf)
+        self.register_constants(action_key=action_key)
+        self.bounds = ActionBounds(leaf)
 
     def _perturb(self, td: TensorDictBase, action: Tensor) -> Tensor:
         unit = torch.randn(action.shape, dtype=action.dtype, device=action.device)
@@ -154,7 +182,7 @@ class OrnsteinUhlenbeckProcessModule(AdditiveGaussianModule):
             annealing_num_steps=annealing_num_steps,
             action_key=action_key,
         )
-        if dt <= 0 or not 0 <= theta * dt <= 1:
+        if not (dt > 0 and 0 <= theta * dt <= 1):
             raise ValueError(f"dt must be positive and theta * dt at most 1, not {dt}, {theta}.")
         self.theta, self.dt, self._state = theta, dt, suffixed(self._key, "_noise")
         self.out_keys = key_list([self._key, ("next", *self._state)])
@@ -168,3 +196,7 @@ class OrnsteinUhlenbeckProcessModule(AdditiveGaussianModule):
             noise = noise + (1 - self.theta * self.dt) * last
         td.set(("next", *self._state), noise)
         return noise
+
+
+def _optional_number(at_most: float, name: str, value: Any) -> Any:
+    return None if value is None else number_between(0, at_most, name, value)

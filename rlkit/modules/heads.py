@@ -1,13 +1,14 @@
 """From a net's output to the distribution of one action key."""
 
 from abc import abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlkit._keys import Path, show
-from rlkit.modules.actions import Bounds, is_continuous
+from rlkit._keys import KeyPath, show
+from rlkit.modules.actions import ActionBounds, is_continuous
 from rlkit.modules.distributions import Distribution, MaskedCategorical, Normal, TanhNormal
 from rlkit.specs import Binary, Categorical, MultiCategorical, OneHot, Spec
 
@@ -42,20 +43,24 @@ class GaussianHead(Head):
     def __init__(
         self,
         event: torch.Size,
-        bounds: Bounds | None,
+        bounds: ActionBounds | None,
         log_std_init: float | None,
         log_std_range: tuple[float, float],
     ) -> None:
         super().__init__()
         self.event, self.bounds, self.log_std_range = event, bounds, log_std_range
         self.params, self.extras = ("loc", "scale"), () if bounds is None else ("pre_tanh",)
-        size = event.numel()
+        self.log_std_init, size = log_std_init, event.numel()
         if log_std_init is None:
             self.log_std, self.width = None, 2 * size
             self.layout = f"{size} means, then {size} log-stds; with log_std_init=, means only"
         else:
             self.log_std, self.width = nn.Parameter(torch.full(event, float(log_std_init))), size
             self.layout = f"{size} means; without log_std_init=, log-stds too"
+
+    def reset_parameters(self) -> None:
+        if self.log_std is not None and self.log_std_init is not None:
+            nn.init.constant_(self.log_std, self.log_std_init)
 
     def forward(self, params: Tensor, mask: Tensor | None) -> Distribution:
         log_std: Tensor | None = self.log_std
@@ -69,6 +74,21 @@ class GaussianHead(Head):
 
     def _shaped(self, flat: Tensor) -> Tensor:
         return flat if len(self.event) == 1 else flat.reshape(flat.shape[:-1] + self.event)
+
+
+class CustomHead(Head):
+    """A piece of the output for each parameter of a user's distribution."""
+
+    params = ()
+
+    def __init__(self, kind: Any, size: int, bounds: ActionBounds) -> None:
+        super().__init__()
+        self.kind, self.bounds, self.width = kind, bounds, kind.num_params * size
+        self.layout = f"{size} for each of the {kind.num_params} parameters of {kind.__name__}"
+
+    def forward(self, params: Tensor, mask: Tensor | None) -> Distribution:
+        pieces = params.chunk(self.kind.num_params, -1)
+        return self.kind(*pieces, self.bounds.low, self.bounds.high)
 
 
 class CategoricalHead(Head):
@@ -127,31 +147,40 @@ class BinaryHead(Head):
         return MaskedCategorical(logits, mask, event_dims=len(self.event), dtype=self.dtype)
 
 
-def distribution_name(distribution: str | type | None) -> str | None:
-    """The name of a distribution that was given by name or by class."""
-    name = _NAMES.get(distribution, distribution)
-    if name is None or (isinstance(name, str) and name in _NAMES.values()):
-        return name
+def distribution_kind(distribution: str | type | None) -> str | type | None:
+    """The name of a built-in distribution, however it was given, or a user's class."""
+    kind = _NAMES.get(distribution, distribution)
+    if kind is None or (isinstance(kind, str) and kind in _NAMES.values()):
+        return kind
+    if isinstance(kind, type) and issubclass(kind, Distribution) and kind.num_params:
+        return kind
     raise ValueError(
-        f'distribution must be "normal", "tanh_normal" or "categorical", but got {distribution!r}. '
-        "For any other, build a tensordict ProbabilisticTensorDictSequential."
+        'distribution must be "normal", "tanh_normal", "categorical" or a subclass of '
+        f"rlkit.modules.Distribution that sets num_params, but got {distribution!r}."
     )
 
 
 def make_head(
-    key: Path,
+    key: KeyPath,
     spec: Spec,
     group_dims: int,
-    name: str | None,
+    kind: str | type | None,
     log_std_init: float | None,
     log_std_range: tuple[float, float],
 ) -> Head:
     """The head that suits `spec`, whose first `group_dims` dimensions count agents."""
     event = spec.shape[group_dims:]
     if is_continuous(spec):
-        limits = Bounds(spec)
-        bounds = limits if limits.finite and name != "normal" else None
-        if bounds is None and name == "tanh_normal":
+        limits = ActionBounds(spec)
+        if isinstance(kind, type):
+            if len(event) != 1:
+                raise TypeError(
+                    f"{kind.__name__} needs an action that is a vector, but {show(key)} is {spec}. "
+                    "Give the spec one dimension."
+                )
+            return CustomHead(kind, event[0], limits)
+        bounds = limits if limits.finite and kind != "normal" else None
+        if bounds is None and kind == "tanh_normal":
             raise TypeError(f"tanh_normal needs finite bounds, but {show(key)} is {spec}.")
         if bounds is not None and (bounds.low == bounds.high).any():
             raise ValueError(

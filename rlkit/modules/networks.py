@@ -1,14 +1,61 @@
-"""Networks for pixels, dueling action values and large ensembles."""
+"""Networks from tensors to a tensor: for vectors, pixels, dueling values and ensembles."""
 
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlkit._numbers import whole
-from rlkit.modules.mlp import MLP, concatenate, layer_sizes
+
+
+class MLP(nn.Module):
+    """Linear layers with an activation between them. Several inputs are concatenated.
+
+    `activation` builds a module, as `nn.Tanh` does. `layer_norm` normalises before each
+    activation, and `activate_last` treats the output like a hidden layer, as suits an encoder.
+    `orthogonal_gain` switches to orthogonal weights and zero biases, with that gain on the output
+    layer and √2 on the others; PPO uses 0.01 for the actor and 1 for the critic.
+
+    >>> MLP(4, 1, [64, 64])(torch.zeros(8, 3), torch.zeros(8, 1)).shape
+    torch.Size([8, 1])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        hidden_sizes: Sequence[int] = (64, 64),
+        *,
+        activation: Callable[[], nn.Module] = nn.ReLU,
+        layer_norm: bool = False,
+        activate_last: bool = False,
+        orthogonal_gain: float | None = None,
+    ) -> None:
+        super().__init__()
+        sizes = layer_sizes(in_features, hidden_sizes, out_features)
+        self.in_features, self.out_features = sizes[0], sizes[-1]
+        self.layers = nn.Sequential()
+        for depth, (fan_in, fan_out) in enumerate(pairwise(sizes), 1):
+            hidden = depth < len(sizes) - 1
+            if orthogonal_gain is None:
+                self.layers.append(nn.Linear(fan_in, fan_out))
+            else:
+                gain = math.sqrt(2) if hidden else orthogonal_gain
+                self.layers.append(OrthogonalLinear(fan_in, fan_out, gain=gain))
+            if hidden or activate_last:
+                if layer_norm:
+                    self.layers.append(nn.LayerNorm(fan_out))
+                self.layers.append(activation())
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        layers = self.layers
+        first: Any = next(iter(layers))
+        # Not the weight, which a weight norm would work out anew for each read.
+        like = first.bias if first.bias is not None else next(first.parameters())
+        return layers(concatenate(inputs, self.in_features, like.dtype))
 
 
 class ConvNet(nn.Module):
@@ -45,17 +92,15 @@ class ConvNet(nn.Module):
             )
         self.in_shape, self.standardize = tuple(in_shape), standardize
         depth, height, width = in_shape
-        self.convolutions = nn.Sequential()
+        self.convolutions, plain = nn.Sequential(), orthogonal_gain is None
         for out_depth, kernel, stride in zip(channels, kernel_sizes, strides, strict=True):
-            if min(height, width) < kernel:
+            if min(height, width) < whole("kernel_sizes", kernel):
                 raise ValueError(
                     f"Images of shape {self.in_shape} shrink to {height}×{width}, less than a "
                     f"kernel of {kernel}. Put channels first, or use smaller kernels and strides."
                 )
-            layer = nn.Conv2d(depth, out_depth, kernel, stride)
-            if orthogonal_gain is not None and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, math.sqrt(2))
-                nn.init.zeros_(layer.bias)
+            sizes = depth, whole("channels", out_depth), kernel, whole("strides", stride)
+            layer = nn.Conv2d(*sizes) if plain else OrthogonalConv2d(*sizes, gain=math.sqrt(2))
             self.convolutions.append(layer).append(activation())
             depth = out_depth
             height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
@@ -139,10 +184,17 @@ class EnsembleMLP(nn.Module):
         self.in_features, self.out_features, self.num_members = sizes[0], sizes[-1], num_members
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for fan_in, fan_out in pairwise(sizes):
-            limit = fan_in**-0.5  # as nn.Linear has it
-            self.weights.append(torch.empty(num_members, fan_in, fan_out).uniform_(-limit, limit))
-            self.biases.append(torch.empty(num_members, 1, fan_out).uniform_(-limit, limit))
+            self.weights.append(torch.empty(num_members, fan_in, fan_out))
+            self.biases.append(torch.empty(num_members, 1, fan_out))
+        self.reset_parameters()
         self.activation = activation()
+
+    def reset_parameters(self) -> None:
+        """Draw every member's weights anew, as `nn.Linear` does."""
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            limit = weight.shape[1] ** -0.5
+            nn.init.uniform_(weight, -limit, limit)
+            nn.init.uniform_(bias, -limit, limit)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         joined = concatenate(inputs, self.in_features, self.weights[0].dtype)
@@ -150,3 +202,61 @@ class EnsembleMLP(nn.Module):
         for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             x = torch.baddbmm(bias, self.activation(x) if depth else x, weight)
         return x.transpose(0, 1).reshape(*joined.shape[:-1], self.num_members, self.out_features)
+
+
+class _Orthogonal(nn.Module):
+    """Gives a layer orthogonal weights and zero biases, also when it is reset."""
+
+    weight: Any
+    bias: Any
+
+    def __init__(self, *sizes: int, gain: float) -> None:
+        if not 0 <= gain < math.inf:
+            raise ValueError(f"orthogonal_gain must be finite and at least 0, but got {gain}.")
+        self.gain = gain
+        super().__init__(*sizes)
+
+    def reset_parameters(self) -> None:
+        # torch's own draws are thrown away, but every seeded result depends on their being made.
+        super().reset_parameters()  # type: ignore[misc]
+        nn.init.orthogonal_(self.weight, self.gain)
+        nn.init.zeros_(self.bias)
+
+
+class OrthogonalLinear(_Orthogonal, nn.Linear):
+    """A linear layer that starts orthogonal."""
+
+
+class OrthogonalConv2d(_Orthogonal, nn.Conv2d):
+    """A convolution that starts orthogonal."""
+
+
+def layer_sizes(in_features: int, hidden_sizes: Sequence[int], out_features: int) -> list[int]:
+    """The widths of all layers, checked."""
+    if isinstance(hidden_sizes, int):
+        raise TypeError(f"hidden_sizes lists a width per layer: pass [{hidden_sizes}].")
+    sizes = [int(size) for size in (in_features, *hidden_sizes, out_features)]
+    if min(sizes) < 1:
+        raise ValueError(
+            "Every layer needs at least one unit, but in_features, hidden_sizes and out_features "
+            f"are {sizes}."
+        )
+    return sizes
+
+
+def concatenate(inputs: Sequence[Tensor], width: int, dtype: torch.dtype) -> Tensor:
+    """Join a network's inputs along their last dimension, in the dtype of its weights."""
+    joined = inputs[0]
+    if len(inputs) > 1 and all(x.shape[:-1] == joined.shape[:-1] for x in inputs):
+        joined = torch.cat(tuple(inputs), -1)
+    elif len(inputs) > 1:
+        raise ValueError(
+            f"The inputs have shapes {[tuple(x.shape) for x in inputs]}, which cannot be "
+            "concatenated. They must agree in all but their last dimension."
+        )
+    if joined.shape[-1:] != (width,):
+        raise ValueError(
+            f"The network takes {width} features, but its inputs have shapes "
+            f"{[tuple(x.shape) for x in inputs]}. Their last dimensions must add up to {width}."
+        )
+    return joined if joined.dtype == dtype else joined.to(dtype)

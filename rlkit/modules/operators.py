@@ -1,15 +1,18 @@
 """Networks that read their inputs from a TensorDict."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from rlkit._keys import Key, Path, show, to_key, to_paths
-from rlkit._tensordicts import read
+from rlkit._keys import Key, KeyPath, show, to_key, to_paths
+from rlkit._tensordicts import entries, holds, read, unchecked
+from rlkit.modules.schedulable import Schedulable
 
 Keys = Key | Sequence[Key]
 
@@ -19,10 +22,22 @@ def key_list(keys: Sequence[Key]) -> list[Any]:
     return [to_key(key) for key in keys]
 
 
-class Operator(TensorDictModuleBase):
-    """Calls `net` with the entries at `in_keys` as its positional arguments."""
+class Operator(Schedulable, TensorDictModuleBase):
+    """Calls `net` with the entries at `in_keys` as its positional arguments.
 
-    def __init__(self, net: nn.Module, in_keys: Keys | None, out_keys: Sequence[Path]) -> None:
+    It reads `other_keys` too, but does not pass them to the net.
+    """
+
+    net: nn.Module
+    in_keys: list[Any]
+
+    def __init__(
+        self,
+        net: nn.Module,
+        in_keys: Keys | None,
+        out_keys: Sequence[KeyPath],
+        other_keys: Sequence[KeyPath] = (),
+    ) -> None:
         super().__init__()
         if not isinstance(net, nn.Module) or isinstance(net, TensorDictModuleBase):
             raise TypeError(
@@ -30,18 +45,30 @@ class Operator(TensorDictModuleBase):
                 "Chain TensorDict modules with TensorDictSequential."
             )
         self.net = net
-        self._inputs = [to_key(key) for key in to_paths(in_keys or "observation")]
-        self.in_keys, self.out_keys = key_list(self._inputs), key_list(out_keys)
+        self._inputs = to_paths(in_keys or "observation")
+        keys = key_list([*self._inputs, *other_keys])
+        self.register_option("in_keys", keys, partial(_starting_with, self._inputs))
+        self.out_keys = key_list(out_keys)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "net":
+            self._needs_flat_batch = has_batch_norm(value)
 
     def _run(self, td: TensorDictBase) -> Tensor:
-        """The net's output, in at least single precision whatever autocast did."""
-        out = self.net(*[read(td, key) for key in self._inputs])
+        """The net's output, in at least single precision."""
+        inputs, shape = [read(td, key) for key in self._inputs], None
+        # A TensorDict with no batch size is one env's step, or else leaves batching to its tensors.
+        if self._needs_flat_batch and (td.ndim or inputs[0].ndim == 1 or holds(td, ("is_init",))):
+            shape = td.batch_size
+            inputs = [x.reshape(shape.numel(), *x.shape[len(shape) :]) for x in inputs]
+        out = self.net(*inputs)
         if not isinstance(out, Tensor):
             raise TypeError(
                 f"The net must return one tensor, but returned a {type(out).__name__}. "
                 "Concatenate its outputs along the last dimension."
             )
-        return out.float() if out.dtype in (torch.bfloat16, torch.float16) else out
+        return single_precision(out if shape is None else out.reshape(shape + out.shape[1:]))
 
     def _check_output(self, out: Tensor, group: torch.Size, width: int, layout: str) -> None:
         if out.shape[-len(group) - 1 :] != (*group, width):
@@ -76,3 +103,38 @@ class ValueOperator(Operator):
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         return td.set(self.out_keys[0], self._run(td))
+
+
+def has_batch_norm(net: nn.Module) -> bool:
+    """Whether `net` needs exactly one batch dimension: batch norm takes the second for channels."""
+    return any(isinstance(layer, _BatchNorm) for layer in net.modules())
+
+
+def single_precision(x: Tensor) -> Tensor:
+    """`x` in at least single precision, whatever autocast did."""
+    return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
+
+
+def repeated(td: TensorDictBase, n: int, named: bool = True) -> TensorDict:
+    """The tensors of `td` as views of shape `[n, ...]`. Only the root keeps its "time"."""
+    content: dict[str, Any] = {}
+    for name, value in entries(td).items():
+        if isinstance(value, Tensor):
+            content[name] = value.expand(n, *value.shape)
+        elif isinstance(value, TensorDictBase):
+            content[name] = repeated(value, n, named=False)
+    shape = torch.Size((n, *td.batch_size))
+    names: Any = [None, *td.names] if named and "time" in td.names else None
+    if names and torch.compiler.is_dynamo_compiling():
+        return TensorDict(content, shape, device=td.device, names=names)
+    return unchecked(content, shape, td.device, names)
+
+
+def _starting_with(inputs: list[KeyPath], name: str, keys: Any) -> Any:
+    """A subclass may list more keys that it reads, but the net's arguments are fixed."""
+    if to_paths(keys)[: len(inputs)] != inputs:
+        raise AttributeError(
+            f"The net takes {show(*inputs)}, whatever is assigned to {name}. Wrap it anew, with "
+            f"{name}={keys!r}."
+        )
+    return keys

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key
 from rlkit.modules.actions import MaskKey, single_choice, suffixed
-from rlkit.modules.distributions import pick, to_one_hot
-from rlkit.modules.operators import Keys, Operator, key_list
+from rlkit.modules.distributions import choose, to_one_hot
+from rlkit.modules.operators import Keys, Operator
 from rlkit.specs import Composite, OneHot, Spec
 
 
@@ -35,7 +35,9 @@ class QValueActor(Operator):
     tensor(1)
     """
 
+    spec: Spec | Composite
     support: Tensor | None
+    num_quantiles: int | None
 
     def __init__(
         self,
@@ -51,14 +53,17 @@ class QValueActor(Operator):
         key, leaf, group = single_choice(self, spec, action_key)
         if num_quantiles is not None and (support is not None or num_quantiles < 1):
             raise ValueError("Pass either support or a positive num_quantiles, not both.")
-        chosen = (*key[:-1], f"chosen_{key[-1]}_value")
-        super().__init__(net, in_keys, [key, suffixed(key, "_value"), chosen])
-        self.spec, self.action_keys, self._leaf, self._group = spec, [key], leaf, group
-        self.register_buffer("support", None if support is None else checked_support(support))
-        self.num_quantiles = num_quantiles
+        chosen, mask = (*key[:-1], f"chosen_{key[-1]}_value"), MaskKey(key, action_mask_key)
+        super().__init__(net, in_keys, [key, suffixed(key, "_value"), chosen], mask.in_keys)
+        self.action_keys, self.group_shape, self.mask, self._leaf = [key], group, mask, leaf
+        self.register_buffer("support", None if support is None else self.check_support(support))
         self._atoms = num_quantiles if support is None else len(support)
-        self.mask = MaskKey(key, action_mask_key)
-        self.in_keys = key_list([*self.in_keys, *self.mask.in_keys])
+        self.register_constants(
+            spec=spec,
+            action_key=action_key,
+            action_mask_key=action_mask_key,
+            num_quantiles=num_quantiles,
+        )
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         values = self.scores(td)
@@ -66,9 +71,10 @@ class QValueActor(Operator):
             values = (values.softmax(-1) * self.support).sum(-1)
         elif self.num_quantiles is not None:
             values = values.mean(-1)
-        index = greedy(values, self.mask.read(td, values.shape))
+        mask = self.mask.read(td, values.shape)
+        index, best = choose(values if mask is None else values.where(mask, -math.inf), values)
         action = to_one_hot(index, self._leaf.n) if isinstance(self._leaf, OneHot) else index
-        results = action.to(self._leaf.dtype), values, pick(values, index).unsqueeze(-1)
+        results = action.to(self._leaf.dtype), values, best.unsqueeze(-1)
         for key, result in zip(self.out_keys_source, results, strict=True):
             td.set(key, result)
         return td
@@ -77,27 +83,24 @@ class QValueActor(Operator):
         """The net's output as `[*batch, n]`, or `[*batch, n, atoms]`. `td` is left alone."""
         out, n, atoms = self._run(td), self._leaf.n, self._atoms
         if atoms is None:
-            self._check_output(out, self._group, n, "a value per action")
+            self._check_output(out, self.group_shape, n, "a value per action")
             return out
         if n > 1 and out.shape[-1] == atoms and out.shape[-2:-1] == (n,):
             out = out.flatten(-2)
-        self._check_output(out, self._group, n * atoms, f"{atoms} atoms for each of {n} actions")
+        self._check_output(
+            out, self.group_shape, n * atoms, f"{atoms} atoms for each of {n} actions"
+        )
         return out.unflatten(-1, (n, atoms))
 
-
-def greedy(values: Tensor, mask: Tensor | None) -> Tensor:
-    """The index of the highest value among those that `mask` allows."""
-    return (values if mask is None else values.where(mask, -math.inf)).argmax(-1)
-
-
-def checked_support(support: Tensor) -> Tensor:
-    """A copy of `support`, unless it is not an evenly spaced, rising row of returns."""
-    support = torch.as_tensor(support, dtype=torch.get_default_dtype()).detach().clone()
-    gaps = support.flatten().diff()
-    even = len(gaps) and gaps[0] > 0 and torch.allclose(gaps, gaps.mean(), rtol=1e-2, atol=0)
-    if support.ndim != 1 or not even:
-        raise ValueError(
-            "support must hold two or more evenly spaced, rising returns, as in "
-            f"torch.linspace(-10, 10, 51), but got {support}."
-        )
-    return support
+    @staticmethod
+    def check_support(support: Tensor) -> Tensor:
+        """A copy of `support`, unless it is not an evenly spaced, rising row of returns."""
+        support = torch.as_tensor(support, dtype=torch.get_default_dtype()).detach().clone()
+        gaps = support.flatten().diff()
+        even = len(gaps) and gaps[0] > 0 and torch.allclose(gaps, gaps.mean(), rtol=1e-2, atol=0)
+        if support.ndim != 1 or not even:
+            raise ValueError(
+                "support must hold two or more evenly spaced, rising returns, as in "
+                f"torch.linspace(-10, 10, 51), but got {support}."
+            )
+        return support

@@ -9,19 +9,22 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlkit._keys import Key, Path, show, to_path
+from rlkit._keys import Key, KeyPath, aside, show, to_path
 from rlkit._numbers import whole
-from rlkit._tensordicts import align, read
+from rlkit._tensordicts import align, holds, read
 from rlkit.modules.actions import suffixed
-from rlkit.modules.mlp import concatenate
+from rlkit.modules.networks import concatenate
 from rlkit.modules.operators import key_list
+from rlkit.modules.schedulable import Schedulable
+from rlkit.modules.sequences import StepOrder
 
 
-class Recurrent(TensorDictModuleBase):
+class Recurrent(Schedulable, TensorDictModuleBase):
     """Reads its state from the root, zero if absent, and writes the new one under "next".
 
     If a dimension of the batch is named "time", it runs along that dimension from the state
-    stored at its start, and restarts from zero wherever "is_init" is set. Otherwise every row
+    stored at its start, and restarts from zero wherever "is_init" is set. A row that does not
+    continue the one before starts from its own stored state. Without that dimension, every row
     takes one step. States are `[*batch, num_layers, hidden_size]`.
 
     Args:
@@ -30,6 +33,9 @@ class Recurrent(TensorDictModuleBase):
         state_key: By default "recurrent_state", beside `out_key`. Give each module its own.
     """
 
+    input_size: int
+    hidden_size: int
+    num_layers: int
     _cell_type: type[nn.LSTMCell | nn.GRUCell]
     _state_suffixes: Sequence[str]
 
@@ -44,10 +50,16 @@ class Recurrent(TensorDictModuleBase):
         state_key: Key | None = None,
     ) -> None:
         super().__init__()
-        self.input_size = whole("input_size", input_size)
-        self.hidden_size = whole("hidden_size", hidden_size)
+        self.register_constants(
+            input_size=whole("input_size", input_size),
+            hidden_size=whole("hidden_size", hidden_size),
+            num_layers=whole("num_layers", num_layers),
+            in_key=in_key,
+            out_key=out_key,
+            state_key=state_key,
+        )
         # torch's cells hold the weights, but their fused kernels do not trace on every device.
-        widths = [self.input_size, *[self.hidden_size] * (whole("num_layers", num_layers) - 1)]
+        widths = [self.input_size, *[self.hidden_size] * (self.num_layers - 1)]
         self.cells = nn.ModuleList(self._cell_type(width, self.hidden_size) for width in widths)
         self._in, self._out = to_path(in_key), to_path(out_key)
         state = to_path(state_key or (*self._out[:-1], "recurrent_state"))
@@ -60,29 +72,48 @@ class Recurrent(TensorDictModuleBase):
         x = concatenate([read(td, self._in)], self.input_size, cells[0].weight_ih.dtype)
         time = td.names.index("time") if "time" in td.names else None
         is_init = td.get("is_init", None) if time is None else read(td, "is_init")
-        if is_init is not None and is_init.ndim > td.ndim:
-            is_init = is_init.squeeze(-1)
-        restart = None if is_init is None else align(is_init, x)
         stored = [self._stored(td, key, x) for key in self._states]
+        if is_init is not None:
+            is_init = is_init.squeeze(-1) if is_init.ndim > td.ndim else is_init
+            stored = [part.masked_fill(align(is_init, part), 0.0) for part in stored]
+        restart = None if time is None else align(self._restarts(td, time, is_init), x)
         layers = []
         for depth, cell in enumerate(cells):
             state = [part.select(-2, depth) for part in stored]
             gates = F.linear(x, cell.weight_ih, cell.bias_ih)
             if time is None or restart is None:
-                state = self._step(cell, gates, state, restart)
+                state = self._step(cell, gates, state)
             else:
-                state, steps = [part.select(time, 0) for part in state], []
-                for now, fresh in zip(gates.unbind(time), restart.unbind(time), strict=True):
-                    state = self._step(cell, now, state, fresh)
-                    steps.append(state)
-                state = [torch.stack(part, time) for part in zip(*steps, strict=True)]
+                state = self._scan(cell, gates, state, restart, time)
             x = state[0]
             layers.append(state)
         for key, parts in zip(self._states, zip(*layers, strict=True), strict=True):
             td.set(("next", *key), torch.stack(parts, -2))
         return td.set(self._out, x)
 
-    def _stored(self, td: TensorDictBase, key: Path, x: Tensor) -> Tensor:
+    def _restarts(self, td: TensorDictBase, time: int, is_init: Tensor) -> Tensor:
+        """The rows `[*batch]` that do not take over the state of the row before."""
+        # The "next" of an n-step sample lies several steps ahead, so it says nothing of the order.
+        n_step = holds(td, ("next", "discount")) or holds(td, aside(("next", "discount")))
+        order = StepOrder(td, time, None if n_step else [self._in], [self._out, *self._states])
+        jumps = order.jumps
+        if not holds(td, self._states[0]):  # With its own state, a row is right in any order.
+            jumps = order.checked_jumps(f"Without {show(self._states[0])}, {type(self).__name__}")
+        return is_init if jumps is None else is_init | jumps
+
+    def _scan(
+        self, cell: Any, gates: Tensor, stored: list[Tensor], restart: Tensor, time: int
+    ) -> list[Tensor]:
+        """The state after each step along `time`."""
+        steps: list[list[Tensor]] = []
+        columns = (x.unbind(time) for x in (gates, restart, *stored))
+        for now, fresh, *state in zip(*columns, strict=True):
+            if steps:
+                state = [own.where(fresh, last) for own, last in zip(state, steps[-1], strict=True)]
+            steps.append(self._step(cell, now, state))
+        return [torch.stack(part, time) for part in zip(*steps, strict=True)]
+
+    def _stored(self, td: TensorDictBase, key: KeyPath, x: Tensor) -> Tensor:
         shape = (*x.shape[:-1], len(self.cells), self.hidden_size)
         state = td.get(key, None)
         if state is None:
@@ -94,11 +125,7 @@ class Recurrent(TensorDictModuleBase):
             )
         return state.to(x.dtype)
 
-    def _step(
-        self, cell: Any, gates: Tensor, state: list[Tensor], restart: Tensor | None
-    ) -> list[Tensor]:
-        if restart is not None:
-            state = [part.masked_fill(restart, 0.0) for part in state]
+    def _step(self, cell: Any, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
         return self._update(gates, F.linear(state[0], cell.weight_hh, cell.bias_hh), state)
 
     def _update(self, from_input: Tensor, from_state: Tensor, state: list[Tensor]) -> list[Tensor]:

@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from rlkit._keys import Key, show, to_path, to_paths
 from rlkit._numbers import whole
 from rlkit._tensordicts import align, read
+from rlkit.modules.actions import bounded_action
 from rlkit.modules.actors import StochasticActor, is_sampling
 from rlkit.modules.distributions import squash
-from rlkit.modules.operators import Keys, Operator, key_list
-from rlkit.modules.samples import repeated
+from rlkit.modules.operators import Keys, Operator, key_list, repeated
 from rlkit.modules.schedulable import Schedulable
-from rlkit.modules.vae import bounded_action
 from rlkit.specs import Composite, Spec
 
 
-class BestSampleActor(TensorDictModuleBase):
+class BestSampleActor(Schedulable, TensorDictModuleBase):
     """Takes the action that `critic` values most among `num_samples` of `actor`'s, as BEAR does.
 
     The samples are fresh under the `RANDOM` interaction type. Otherwise they are the mode and
@@ -36,12 +35,18 @@ class BestSampleActor(TensorDictModuleBase):
     """
 
     noise: Tensor
+    num_samples: int
 
     def __init__(
         self, actor: StochasticActor, critic: TensorDictModuleBase, *, num_samples: int = 10
     ) -> None:
         super().__init__()
-        head = tanh_normal_head(self, actor)
+        bounds = actor.tanh_bounds if isinstance(actor, StochasticActor) else None
+        if bounds is None:
+            raise TypeError(
+                "BestSampleActor needs a StochasticActor with a tanh-Normal over one action, the "
+                f"default within finite bounds, but got another {type(actor).__name__}."
+            )
         key, written = actor.action_keys[0], to_paths(critic.out_keys)
         if key not in to_paths(critic.in_keys) or any(path[0] == "next" for path in written):
             raise TypeError(
@@ -53,9 +58,10 @@ class BestSampleActor(TensorDictModuleBase):
         inputs = dict.fromkeys(map(to_path, [*actor.in_keys, *critic.in_keys]))
         self.in_keys = key_list([path for path in inputs if path != key])
         self.out_keys = key_list([key])
-        noise = torch.randn(whole("num_samples", num_samples), *head.event)
+        self.register_constants(num_samples=whole("num_samples", num_samples))
+        noise = torch.randn(self.num_samples, *bounds.low.shape[len(actor.group_shape) :])
         noise[0] = 0
-        self.register_buffer("noise", noise.to(head.bounds.low))
+        self.register_buffer("noise", noise.to(bounds.low))
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         dist: Any = self.actor.get_dist(td)
@@ -77,18 +83,7 @@ class BestSampleActor(TensorDictModuleBase):
         return td.set(self.out_keys[0], chosen.squeeze(0))
 
 
-def tanh_normal_head(owner: object, actor: Any) -> Any:
-    """The head of a `StochasticActor` whose one action is a `TanhNormal`."""
-    heads = list(actor.heads) if isinstance(actor, StochasticActor) else []
-    if len(heads) != 1 or getattr(heads[0], "bounds", None) is None:
-        raise TypeError(
-            f"{type(owner).__name__} needs a StochasticActor with a tanh-Normal over one "
-            f"action, the default within finite bounds, but got another {type(actor).__name__}."
-        )
-    return heads[0]
-
-
-class ActionPerturbation(Operator, Schedulable):
+class ActionPerturbation(Operator):
     """Shifts the action by `limit * tanh(net(state, action))` and clips it, as PLAS may.
 
     `limit` is relative to half the action's range. `net` takes the entries at `in_keys` and then
@@ -109,12 +104,13 @@ class ActionPerturbation(Operator, Schedulable):
         key, bounds, group = bounded_action(self, spec, action_key)
         state = [path for path in to_paths(in_keys or "observation") if path != key]
         super().__init__(net, [*state, key], [key])
-        self.spec, self.action_keys, self.bounds, self._group = spec, [key], bounds, group
+        self.register_constants(spec=spec, action_key=action_key)
+        self.action_keys, self.bounds, self.group_shape = [key], bounds, group
         self._width = bounds.low.shape[len(group) :].numel()
-        self._schedulable(limit=limit)
+        self.register_settings(limit=limit)
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         key, shift = self.action_keys[0], self._run(td)
-        self._check_output(shift, self._group, self._width, "one number per element")
+        self._check_output(shift, self.group_shape, self._width, "one number per element")
         action = read(td, key)
         return td.set(key, self.bounds.shift(action, self.limit * shift.tanh().view_as(action)))

@@ -1,15 +1,14 @@
 """A generative model of the actions that a dataset holds."""
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key, Path, show, to_paths
+from rlkit._keys import Key, to_paths
 from rlkit._numbers import whole
 from rlkit._tensordicts import read
-from rlkit.modules.actions import Bounds, is_continuous, single_action, suffixed
+from rlkit.modules.actions import bounded_action, suffixed
 from rlkit.modules.distributions import Normal, squash
-from rlkit.modules.operators import Keys, Operator
+from rlkit.modules.operators import Keys, Operator, single_precision
 from rlkit.specs import Bounded, Composite, Spec
 
 _LOG_STD_RANGE = (-4.0, 15.0)
@@ -29,6 +28,7 @@ class ConditionalVAE(Operator):
         spec: A continuous action with finite bounds, or a `Composite` that holds one.
         latent_size: By default, twice the number of elements of the action.
 
+    >>> import torch
     >>> from tensordict import TensorDict
     >>> from rlkit.modules import MLP
     >>> vae = ConditionalVAE(MLP(3 + 1, 4), MLP(3 + 2, 1), Bounded(-2.0, 2.0, (1,)))
@@ -36,6 +36,9 @@ class ConditionalVAE(Operator):
     >>> vae(td)["action"].shape
     torch.Size([8, 1])
     """
+
+    spec: Spec | Composite
+    latent_size: int
 
     def __init__(
         self,
@@ -51,16 +54,18 @@ class ConditionalVAE(Operator):
         latent_key = suffixed(key, "_latent")
         super().__init__(decoder, [*to_paths(in_keys or "observation"), latent_key], [key])
         self.encoder, self.bounds = encoder, bounds
-        self.spec, self.action_keys, self.latent_key = spec, [key], latent_key
-        self._group, self._event = group, bounds.low.shape[len(group) :]
+        self.action_keys, self.latent_key = [key], latent_key
+        self.group_shape, self._event = group, bounds.low.shape[len(group) :]
         size = 2 * self._event.numel() if latent_size is None else latent_size
-        self.latent_size = whole("latent_size", size)
+        self.register_constants(
+            spec=spec, latent_size=whole("latent_size", size), action_key=action_key
+        )
 
     def latent_spec(self, limit: float = 2.0) -> Composite:
         """The spec of latents within `±limit`, for an `Actor` that chooses them."""
         *parents, name = self.latent_key
-        leaf = Bounded(-limit, limit, (*self._group, self.latent_size))
-        group = Composite({name: leaf}, shape=self._group)
+        leaf = Bounded(-limit, limit, (*self.group_shape, self.latent_size))
+        group = Composite({name: leaf}, shape=self.group_shape)
         return Composite({tuple(parents): group}) if parents else group
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
@@ -70,23 +75,25 @@ class ConditionalVAE(Operator):
 
     def encode(self, td: TensorDictBase, action: Tensor) -> Normal:
         """The distribution of the latents that explain `action` in the states of `td`."""
-        out = _single(self.encoder(*self._state(td), self._flat(self._unit(action))))
+        out = single_precision(self.encoder(*self._state(td), self._flat(self._unit(action))))
         layout = f"the encoder gives {self.latent_size} means, then as many log-stds"
-        self._check_output(out, self._group, 2 * self.latent_size, layout)
+        self._check_output(out, self.group_shape, 2 * self.latent_size, layout)
         loc, log_std = out.chunk(2, -1)
         log_std = log_std.clamp(*_LOG_STD_RANGE)
         return Normal(loc, log_std.exp(), log_scale=log_std)
 
     def decode(self, td: TensorDictBase, latent: Tensor) -> Tensor:
         """The action that `latent` stands for, before the tanh."""
-        out = _single(self.net(*self._state(td), latent))
+        out = single_precision(self.net(*self._state(td), latent))
         layout = "the decoder gives one number per element"
-        self._check_output(out, self._group, self._event.numel(), layout)
+        self._check_output(out, self.group_shape, self._event.numel(), layout)
         return out.reshape(out.shape[:-1] + self._event)
 
     def errors(self, td: TensorDictBase, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's squared reconstruction error on the scale [-1, 1], and its KL divergence
-        from the prior. Both are means over elements."""
+        """Each row's squared reconstruction error, and its KL divergence from the prior.
+
+        Both are means over elements, and the error is on the scale [-1, 1].
+        """
         posterior = self.encode(td, action)
         error = self.decode(td, posterior.rsample()).tanh() - self._unit(action)
         kl = 0.5 * (posterior.loc.square() + posterior.scale.square() - 1) - posterior.log_scale
@@ -106,21 +113,3 @@ class ConditionalVAE(Operator):
 
     def _flat(self, action: Tensor) -> Tensor:
         return action.reshape(*action.shape[: action.ndim - len(self._event)], self._event.numel())
-
-
-def bounded_action(
-    owner: object, spec: Spec | Composite, action_key: Key | None
-) -> tuple[Path, Bounds, torch.Size]:
-    """As `single_action`, for a module that needs a range of finite, positive width."""
-    key, leaf, group = single_action(owner, spec, action_key)
-    if not is_continuous(leaf) or not (bounds := Bounds(leaf)).finite or not bounds.radius.all():
-        raise TypeError(
-            f"{type(owner).__name__} needs a continuous action between finite, distinct bounds, "
-            f"but {show(key)} is {leaf}."
-        )
-    return key, bounds, group
-
-
-def _single(out: Tensor) -> Tensor:
-    """`out` in at least single precision, whatever autocast did."""
-    return out.float() if out.dtype in (torch.bfloat16, torch.float16) else out

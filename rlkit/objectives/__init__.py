@@ -1,29 +1,46 @@
-"""Losses, the estimators that prepare a batch for them, and target updaters."""
+"""Losses, estimators and target updaters, and the toolkit that they are written with."""
 
-from rlkit.objectives.base import LossModule
+from rlkit.objectives.a2c import A2CLoss, ReinforceLoss
+from rlkit.objectives.base import DISTANCES, LossModule, distance
 from rlkit.objectives.bc import BCLoss, TD3BCLoss
 from rlkit.objectives.bear import BEARLoss
+from rlkit.objectives.calls import act, call, network_inputs, state_value
 from rlkit.objectives.cql import CQLLoss, DiscreteCQLLoss
-from rlkit.objectives.diffuser import DecisionDiffuserLoss, EMAUpdate
+from rlkit.objectives.critics import ActionValues, Critics
+from rlkit.objectives.diffuser import DecisionDiffuserLoss
 from rlkit.objectives.dqn import DistributionalDQNLoss, DQNLoss, QRDQNLoss
-from rlkit.objectives.estimators import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
+from rlkit.objectives.estimators import (
+    GAE,
+    TD0Estimator,
+    TD1Estimator,
+    TDLambdaEstimator,
+    ValueEstimator,
+    VTrace,
+)
 from rlkit.objectives.iql import IQLLoss
 from rlkit.objectives.lagrangian import PPOLagrangianLoss
 from rlkit.objectives.multipliers import GradientMultiplier, PIDMultiplier
+from rlkit.objectives.networks import bounds_of, head_of, output_key
+from rlkit.objectives.off_policy import OffPolicyLoss
 from rlkit.objectives.plas import PLASLoss
-from rlkit.objectives.policy_gradient import A2CLoss, ReinforceLoss
+from rlkit.objectives.policy import Policy
+from rlkit.objectives.policy_gradient import PolicyGradientLoss
 from rlkit.objectives.ppo import ClipPPOLoss, KLPENPPOLoss
+from rlkit.objectives.rows import Rows
 from rlkit.objectives.sac import DiscreteSACLoss, REDQLoss, SACLoss
-from rlkit.objectives.targets import HardUpdate, SoftUpdate
+from rlkit.objectives.targets import EMAUpdate, HardUpdate, SoftUpdate, TargetUpdater
 from rlkit.objectives.td3 import DDPGLoss, TD3Loss
 
 __all__ = [
+    "DISTANCES",
     "GAE",
     "A2CLoss",
+    "ActionValues",
     "BCLoss",
     "BEARLoss",
     "CQLLoss",
     "ClipPPOLoss",
+    "Critics",
     "DDPGLoss",
     "DQNLoss",
     "DecisionDiffuserLoss",
@@ -36,12 +53,16 @@ __all__ = [
     "IQLLoss",
     "KLPENPPOLoss",
     "LossModule",
+    "OffPolicyLoss",
     "PIDMultiplier",
     "PLASLoss",
     "PPOLagrangianLoss",
+    "Policy",
+    "PolicyGradientLoss",
     "QRDQNLoss",
     "REDQLoss",
     "ReinforceLoss",
+    "Rows",
     "SACLoss",
     "SoftUpdate",
     "TD0Estimator",
@@ -49,5 +70,15 @@ __all__ = [
     "TD3BCLoss",
     "TD3Loss",
     "TDLambdaEstimator",
+    "TargetUpdater",
     "VTrace",
+    "ValueEstimator",
+    "act",
+    "bounds_of",
+    "call",
+    "distance",
+    "head_of",
+    "network_inputs",
+    "output_key",
+    "state_value",
 ]

@@ -1,21 +1,22 @@
-"""What every loss shares."""
+"""What every loss shares: networks, targets, phases and outputs."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import takewhile
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlkit._keys import Keyed, Path, show, to_path
-from rlkit._tensordicts import unchecked
-from rlkit.modules import ConvNet
-from rlkit.modules.recurrent import Recurrent
-from rlkit.modules.schedulable import Schedulable
+from rlkit._keys import Key, Keyed
+from rlkit._tensordicts import unchecked, write
+from rlkit.modules import Schedulable
+from rlkit.objectives.networks import actor_keys, check_memories, check_trainable, frozen_copy
+from rlkit.objectives.rows import Rows
 
-_UPDATER_DUE = 100  # Updates after which targets that nothing moves are surely a mistake.
+_TARGETS_DUE = 100  # Updates after which targets that have not moved are taken for a mistake.
 
 
 class LossModule(Keyed, Schedulable):
@@ -24,44 +25,123 @@ class LossModule(Keyed, Schedulable):
     Entries whose names start with "loss" are the terms to minimise, by one backward pass on their
     sum. The rest are detached. Call `advance()` after each update, as the `Learner` does.
 
+    A loss may hold other losses as submodules. Their phases advance with it, and their targets
+    count as its own.
+
     Attributes:
         updates: How many times `advance` was called. It is saved in the `state_dict`.
         phase: Which terms `forward` computes now. Most losses have only the phase "all".
+        check_targets: Whether `advance` raises if the targets have not moved in 100 updates. A
+            target updater clears it. Clear it yourself if your own code moves them less often.
+        last_updater: The `TargetUpdater` that was last built on it, or None.
     """
 
-    # `forward` never reads the counter, so a graph need not be retraced when it changes.
-    _graph_ignore = ("updates", "_has_updater")
-    _has_updater = False
+    updates: int
+    phase: str
+    check_targets: bool
+    last_updater: Any
+    # `forward` reads none of these, so a graph need not be traced again when they change.
+    _graph_ignore = ("updates", "check_targets", "last_updater", "_inner", "_idle", "_first_sums")
 
     def __init__(self) -> None:
         super().__init__()
-        self.updates = 0
-        self.phase = "all"
+        vars(self).update(updates=0, phase="all", check_targets=True, last_updater=None)
+        self._targets: dict[str, str] = {}  # The name of each target, by its network's.
+        self._actor_name: str | None = None
+        self._inner: list[LossModule] | None = None
+        self._idle = 0
+        self._first_sums: list[float] = []
 
-    def advance(self) -> None:
-        """Count one update, and set the phase of the next."""
-        self._count(self.updates + 1)
-        if self.updates == _UPDATER_DUE and not self._has_updater and self.target_pairs():
-            warnings.warn(
-                f"This {type(self).__name__} has target networks, but no SoftUpdate or HardUpdate "
-                "was built on it. Unless you move them yourself, they keep their first weights: "
-                "pass target_updater=SoftUpdate(loss) to the Learner.",
-                stacklevel=2,
-            )
+    def add_networks(self, **networks: nn.Module) -> None:
+        """Hold these TensorDict modules under these names, after checking that they can learn."""
+        for name, network in networks.items():
+            check_trainable(name, network)
+            setattr(self, name, network)
+        trained = {k: v for k, v in self.named_children() if k not in self._targets.values()}
+        check_memories(trained.get(self._actor_name or ""), trained.values())
 
-    def updates_in_phase(self, most: int) -> int:
-        """How many updates from now on, up to `most`, have the present phase."""
-        later = (self._phase_at(self.updates + ahead) for ahead in range(1, most))
-        return 1 + sum(1 for _ in takewhile(lambda phase: phase == self.phase, later))
+    def add_actor(
+        self, actor: nn.Module, name: str = "actor", *, stochastic: bool | None = None
+    ) -> None:
+        """As `add_networks`, for the network that acts. The keys of its action become the loss's.
+
+        With `stochastic` true it must give a distribution, and with false a continuous action.
+        """
+        self._actor_name = name
+        self.add_networks(**{name: actor})
+        keys = actor_keys(actor, stochastic, type(self).__name__)
+        super().set_keys(**{k: key for k, key in keys.items() if k in self.default_keys})
+
+    def add_targets(self, *names: str, prefix: str = "target_") -> None:
+        """Give these submodules frozen copies in eval mode, such as `target_critics`.
+
+        A layer that they share is shared by their copies too.
+        """
+        copies = frozen_copy(nn.ModuleList(getattr(self, name) for name in names))
+        for name, copy in zip(names, copies, strict=True):
+            self._targets[name] = prefix + name
+            self.add_module(prefix + name, copy)
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each network that has a target, with that target. Target updaters work on these."""
-        return []
+        own = [(getattr(self, name), getattr(self, copy)) for name, copy in self._targets.items()]
+        return own + [pair for loss in _losses_within(self) for pair in loss.target_pairs()]
 
     @property
     def moves_targets(self) -> bool:
         """Whether target updaters act in the present phase."""
         return True
+
+    def phase_at(self, updates: int) -> str:
+        """The phase of the update that follows this many. Override it to delay or stage terms."""
+        return self.phase
+
+    def advance(self) -> None:
+        """Count one update, and set the phase of the next, in the losses that it holds too."""
+        self._count(self.updates + 1)
+        if self._inner is None:
+            self._inner = list(_losses_within(self))
+        # An override may pass the call on itself, and a second call would skip phases.
+        if self._inner and type(self).advance is LossModule.advance:
+            for loss in self._inner:
+                loss.advance()
+        if self.check_targets and self.moves_targets:
+            self._check_targets_move()
+
+    def updates_in_phase(self, most: int) -> int:
+        """How many updates from now on, up to `most`, have the present phase."""
+        if type(self).phase_at is LossModule.phase_at:
+            return most
+        later = (self.phase_at(self.updates + ahead) for ahead in range(1, most))
+        return 1 + sum(1 for _ in takewhile(lambda phase: phase == self.phase, later))
+
+    def outputs(self, rows: Rows, td_error: Tensor | None = None, **entries: Tensor) -> TensorDict:
+        """What `forward` returns: `entries`, with all but the terms to minimise detached.
+
+        `td_error[*rows]` becomes one priority for each step, under the loss's key "priority".
+        """
+        content = {k: v if k.startswith("loss") else v.detach() for k, v in entries.items()}
+        result = unchecked(content, torch.Size())
+        if td_error is not None:
+            write(result, rows.declared("priority", "td_error"), rows.per_step(td_error.detach()))
+        return result
+
+    def set_keys(self, **keys: Key) -> Self:
+        """Use other keys, as in `set_keys(reward=("agents", "reward"))`.
+
+        A name that this loss does not declare goes to the losses that it holds.
+        """
+        for name, key in keys.items():
+            losses = [m for m in self.modules() if isinstance(m, Keyed) and name in m.default_keys]
+            for loss in [self] if self in losses or not losses else losses:
+                Keyed.set_keys(loss, **{name: key})
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name in self._targets.values():
+            getattr(self, name).eval()
+        return self
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.updates)
@@ -69,53 +149,48 @@ class LossModule(Keyed, Schedulable):
     def set_extra_state(self, state: Tensor) -> None:
         self._count(int(state))
 
-    def _phase_at(self, updates: int) -> str:
-        """The phase of the update that follows this many."""
-        return "all"
+    def __setattr__(self, name: str, value: Any) -> None:
+        kind = type(self)
+        scheduled = kind.phase_at is not LossModule.phase_at and kind.advance is LossModule.advance
+        if name == "phase" and scheduled and value != self.phase:
+            raise AttributeError(
+                f"The phase of a {kind.__name__} follows from its count of updates, so the next "
+                "update would undo this. Override phase_at(updates)."
+            )
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module):
+            self._inner = None
+        if scheduled:
+            with suppress(AttributeError):  # The constructor has yet to set what phase_at reads.
+                self._count(self.updates)
 
     def _count(self, updates: int) -> None:
         # nn.Module's own assignment is slow for something that runs on every update.
-        vars(self).update(updates=updates, phase=self._phase_at(updates))
+        vars(self).update(updates=updates, phase=self.phase_at(updates))
 
-
-def outputs(**entries: Tensor) -> TensorDict:
-    """The result of a loss, with all but the terms to minimise detached."""
-    content = {k: v if k.startswith("loss") else v.detach() for k, v in entries.items()}
-    return unchecked(content, torch.Size())
-
-
-def checked(role: str, module: nn.Module) -> nn.Module:
-    """`module`, unless it is no module or cannot be trained yet."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"The {role} must be a TensorDict module, but got {type(module).__name__}.")
-    if isinstance(module, nn.Sequential | ConvNet) or "in_features" in vars(module):
-        raise TypeError(
-            f"The {role} must take a TensorDict, but this {type(module).__name__} takes tensors. "
-            "Wrap it in an actor or a ValueOperator."
-        )
-    for name, parameter in module.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            raise ValueError(
-                f"The {role} has the uninitialised lazy parameter {name!r}. "
-                "Call it once on a sample, such as env.fake_tensordict(), before building the loss."
+    def _check_targets_move(self) -> None:
+        vars(self)["_idle"] += 1
+        if 1 < self._idle < _TARGETS_DUE:
+            return
+        weights = [weight for _, target in self.target_pairs() for weight in target.parameters()]
+        sums = [float(weight.detach().sum()) for weight in weights if not weight.is_meta]
+        if self._idle == 1:
+            self._first_sums, self.check_targets = sums, bool(sums)
+        elif sums != self._first_sums:
+            self.check_targets = False
+        else:
+            raise RuntimeError(
+                f"This {type(self).__name__} has target networks, but they have not moved in "
+                f"{self._idle} updates. Pass target_updater=SoftUpdate(loss) to the Learner, or "
+                "call an updater's step() in your own loop. If other code moves them less often, "
+                "set loss.check_targets = False."
             )
-    return module
 
 
-def check_memories(policy: nn.Module, loss: nn.Module) -> None:
-    """Refuse a recurrent module that would read the state that another in `policy` stores."""
-    writers: dict[Path, nn.Module] = {}
-    parts = [part for name, part in loss.named_children() if not name.startswith("target_")]
-    for root in policy, *parts:
-        for module in root.modules():
-            for key in map(to_path, module.out_keys[1:] if isinstance(module, Recurrent) else ()):
-                if root is policy:
-                    writers.setdefault(key, module)
-                if writers.get(key, module) is not module:
-                    raise ValueError(
-                        f"Two recurrent modules keep their state at {show(key[1:])}, so one would "
-                        "start from the other's. Give each its own state_key, or share one module."
-                    )
+def _losses_within(module: nn.Module) -> Iterator[LossModule]:
+    """The outermost losses among the submodules of `module`."""
+    for child in module.children():
+        yield from [child] if isinstance(child, LossModule) else _losses_within(child)
 
 
 _DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -123,13 +198,8 @@ _DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {
     "l1": torch.abs,
     "smooth_l1": lambda error: F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none"),
 }
-
-
-def distance_name(name: str) -> str:
-    """`name`, unless `distance` does not know it."""
-    if name not in _DISTANCES:
-        raise ValueError(f"The loss function must be one of {list(_DISTANCES)}, but got {name!r}.")
-    return name
+DISTANCES = tuple(_DISTANCES)
+"""The names that `distance` takes."""
 
 
 def distance(error: Tensor, name: str) -> Tensor:

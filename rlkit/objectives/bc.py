@@ -1,23 +1,17 @@
 """Imitating the stored actions: alone, and as a regulariser of TD3."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key
 from rlkit.modules import QValueActor
-from rlkit.objectives.base import LossModule, checked, distance, distance_name, outputs
-from rlkit.objectives.calls import (
-    Policy,
-    action_keys,
-    deterministic_action,
-    flat_stages,
-    scratch,
-    value_key,
-)
-from rlkit.objectives.critics import CriticList
-from rlkit.objectives.rows import ROW_KEYS, Rows
+from rlkit.objectives.base import DISTANCES, LossModule, distance
+from rlkit.objectives.calls import act
+from rlkit.objectives.networks import head_of
+from rlkit.objectives.policy import Policy
+from rlkit.objectives.rows import Rows
 from rlkit.objectives.td3 import TD3Loss
 from rlkit.specs import Composite, Spec
 
@@ -38,34 +32,34 @@ class BCLoss(LossModule):
     tensor(4.)
     """
 
-    default_keys: ClassVar[dict[str, Key]] = {"action": "action", **ROW_KEYS}
+    default_keys: ClassVar[dict[str, Any]] = {name: name for name in ("action", "active", "mask")}
+    actor: nn.Module
+    loss_function: str | None
 
     def __init__(self, actor: nn.Module, *, loss_function: str | None = None) -> None:
         super().__init__()
-        self.actor, stages = checked("actor", actor), list(flat_stages(actor))
-        self._stochastic = any(hasattr(stage, "get_dist") for stage in stages)
-        if isinstance(stages[-1], QValueActor):
+        self.add_actor(actor)
+        if isinstance(head := head_of(actor), QValueActor):
             raise TypeError(
                 "No gradient passes through the choice of a QValueActor. To clone discrete "
                 "actions, give BCLoss a StochasticActor."
             )
-        if self._stochastic and loss_function is not None:
+        if not hasattr(head, "get_dist"):
+            self.register_option("loss_function", loss_function or "l2", DISTANCES)
+        elif loss_function is None:
+            self.register_constants(loss_function=None)
+        else:
             raise ValueError(
                 f"A stochastic actor is fitted by its likelihood, not by {loss_function!r}. "
                 "Leave loss_function out, or use an Actor."
             )
-        self.loss_function = distance_name(loss_function or "l2")
-        keys = action_keys(actor) if self._stochastic else {}
-        self.set_keys(action=keys.get("action") or value_key(stages[-1], "action"))
-        self._actor_writes = self.key("action")
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        rows, key = Rows(self, batch, ["action"]), self.key("action")
-        if self._stochastic:
-            log_prob = Policy(self.actor, scratch(batch), len(rows.shape)).log_prob(batch, key)
-            return outputs(loss_bc=-rows.mean(rows.exact(log_prob, key)))
-        action = deterministic_action(self.actor, scratch(batch), self._actor_writes)
-        return outputs(loss_bc=_action_error(rows, action, self.loss_function))
+        rows = Rows(self, batch)
+        if self.loss_function is None:
+            return self.outputs(rows, loss_bc=-rows.mean(Policy(self.actor, rows).log_prob()))
+        error = _action_error(rows, act(self.actor, rows), self.loss_function)
+        return self.outputs(rows, loss_bc=error)
 
 
 class TD3BCLoss(TD3Loss):
@@ -84,7 +78,7 @@ class TD3BCLoss(TD3Loss):
     def __init__(
         self,
         actor: nn.Module,
-        critics: CriticList,
+        critics: nn.Module | Sequence[nn.Module],
         *,
         alpha: float = 2.5,
         min_q_scale: float = 1e-8,
@@ -105,17 +99,16 @@ class TD3BCLoss(TD3Loss):
             action_spec=action_spec,
             loss_function=loss_function,
         )
-        self._schedulable(alpha=alpha)
-        self._schedulable(min_q_scale=min_q_scale, at_least=1e-8)
+        self.register_settings(alpha=alpha)
+        self.register_settings(min_q_scale=min_q_scale, at_least=1e-8)
 
-    def _actor_terms(self, rows: Rows) -> dict[str, Tensor]:
-        action = self._act(self.actor, scratch(rows.batch))
-        error, q = _action_error(rows, action, "l2"), self._judge(rows, action)
+    def _actor_terms(self, rows: Rows, action: Tensor) -> dict[str, Tensor]:
+        error, q = _action_error(rows, action, "l2"), self._first_q(rows, action)
         lmbd = self.alpha / rows.mean(q.detach().abs()).maximum(self.min_q_scale)
         return {"loss_actor": error - lmbd * rows.mean(q), "bc_loss": error, "lmbd": lmbd}
 
 
 def _action_error(rows: Rows, action: Tensor, loss_function: str) -> Tensor:
     """The mean distance of `action` from the stored one, over rows and elements."""
-    error = rows.clean(action - rows.action(action))
+    error = rows.zero_ignored(action - rows.action(action))
     return rows.mean(distance(error, loss_function).reshape(*rows.shape, -1).mean(-1))

@@ -1,22 +1,20 @@
 """BEAR: the actor stays within the support of the data, as a kernel distance measures it."""
 
 import math
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key
-from rlkit._numbers import whole
-from rlkit.modules.refinement import tanh_normal_head
-from rlkit.modules.samples import repeated, widened
-from rlkit.modules.vae import ConditionalVAE
-from rlkit.objectives.base import checked, distance
-from rlkit.objectives.calls import Policy, action_keys, next_inputs, scratch, stochastic_stages
-from rlkit.objectives.critics import CriticList, Critics
+from rlkit.modules import ConditionalVAE, StochasticActor
+from rlkit.objectives.base import distance
+from rlkit.objectives.critics import Critics
+from rlkit.objectives.networks import head_of
 from rlkit.objectives.off_policy import OffPolicyLoss
 from rlkit.objectives.offline import VAELoss, dual_ascent
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
 
 _KERNELS = {"laplacian": "l1", "gaussian": "l2"}
@@ -41,12 +39,18 @@ class BEARLoss(VAELoss):
         kl_weight: Of the KL divergence in "loss_vae".
     """
 
-    default_keys: ClassVar[dict[str, Key]] = {
+    default_keys: ClassVar[dict[str, Any]] = {
         **OffPolicyLoss.default_keys,
         "state_action_value": "state_action_value",
     }
+    actor: nn.Module
+    critics: Critics
     target_actor: nn.Module
     target_critics: Critics
+    alpha_init: float
+    kernel: str
+    num_mmd_samples: int
+    num_target_samples: int
     mmd_threshold: Tensor
     mmd_sigma: Tensor
     latent_clip: Tensor
@@ -55,7 +59,7 @@ class BEARLoss(VAELoss):
     def __init__(
         self,
         actor: nn.Module,
-        critics: CriticList,
+        critics: nn.Module | Sequence[nn.Module],
         vae: ConditionalVAE,
         *,
         warmup_updates: int = 40_000,
@@ -72,52 +76,64 @@ class BEARLoss(VAELoss):
         loss_function: str = "l2",
     ) -> None:
         super().__init__(gamma=gamma, loss_function=loss_function)
-        self.actor, self.critics = checked("actor", actor), Critics(critics)
+        self.add_actor(actor, stochastic=True)
+        self.add_networks(critics=Critics(critics))
         self._add_vae(vae, warmup_updates, kl_weight, lmbda)
-        bounds = tanh_normal_head(self, stochastic_stages(actor)[-1]).bounds
+        head = head_of(actor)
+        bounds = head.tanh_bounds if isinstance(head, StochasticActor) else None
+        if bounds is None:
+            raise TypeError(
+                "BEARLoss needs a StochasticActor with a tanh-Normal over one action, the default "
+                f"within finite bounds, but got another {type(head).__name__}."
+            )
         if not (bounds.low.equal(vae.bounds.low) and bounds.high.equal(vae.bounds.high)):
             raise ValueError("The actor and the VAE differ in their bounds. Give both one spec.")
-        if kernel not in _KERNELS:
-            raise ValueError(f"kernel must be one of {list(_KERNELS)}, but got {kernel!r}.")
         if not alpha_init > 0:
             raise ValueError(f"alpha_init must be positive, but got {alpha_init}.")
-        self.set_keys(action=action_keys(actor)["action"])
-        self._add_targets("actor", "critics")
-        self.log_alpha, self.kernel = nn.Parameter(torch.tensor(math.log(alpha_init))), kernel
-        self.num_mmd_samples = whole("num_mmd_samples", num_mmd_samples)
-        self.num_target_samples = whole("num_target_samples", num_target_samples)
-        self._schedulable(mmd_threshold=mmd_threshold, latent_clip=latent_clip)
-        self._schedulable(mmd_sigma=mmd_sigma, at_least=1e-6)
+        self.add_targets("actor", "critics")
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(alpha_init)))
+        self.register_constants(alpha_init=alpha_init)
+        self.register_option("kernel", kernel, _KERNELS)
+        self.register_counts(num_mmd_samples=num_mmd_samples, num_target_samples=num_target_samples)
+        self.register_settings(mmd_threshold=mmd_threshold, latent_clip=latent_clip)
+        self.register_settings(mmd_sigma=mmd_sigma, at_least=1e-6)
+
+    def reset_parameters(self) -> None:
+        """Put the multiplier back to `alpha_init`."""
+        nn.init.constant_(self.log_alpha, math.log(self.alpha_init))
+
+    @property
+    def alpha(self) -> Tensor:
+        """The multiplier, which is learned."""
+        return self.log_alpha.detach().clamp(*_LOG_ALPHA_RANGE).exp()
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        rows = self._rows(batch)
+        rows, n = Rows(self, batch), self.num_target_samples
         with torch.no_grad():
-            after = next_inputs(self.target_actor, rows)
-            policy = Policy(self.target_actor, after, len(rows.shape))
-            actions = policy.sample(self.num_target_samples)[0]
-            next_q = self.target_critics.score_each(rows, actions, at_next=True)
-            target = self._td_target(rows, self._mixed(next_q).amax(0))
-        loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)
+            actions, _ = Policy(self.target_actor, rows, at_next=True).draw_many(n)
+            next_q = self.target_critics.score(rows.repeat(n), actions, at_next=True)
+            target = self.td_target(rows, self._mixed(next_q).amax(0))
+        loss_qvalue, td_error = self.td_loss(rows, self.critics.score(rows), target)
         terms = {"loss_qvalue": loss_qvalue, **self._vae_terms(rows)}
 
-        dist = Policy(self.actor, scratch(batch), len(rows.shape)).dist
-        actions, _, pre_tanh = widened(dist, self.num_mmd_samples).draw_with_pre_tanh()
+        dist = Policy(self.actor, rows).dist.repeat(self.num_mmd_samples)
+        actions, _, pre_tanh = dist.draw_with_pre_tanh()
         mmd = rows.mean(self._mmd(rows, pre_tanh, self._behaviour(rows, pre_tanh)))
         if self.phase == "warmup":
-            return self._outputs(rows, td_error, loss_actor=mmd, mmd=mmd, **terms)
+            return self.outputs(rows, td_error, loss_actor=mmd, mmd=mmd, **terms)
 
         violation = mmd - self.mmd_threshold
         alpha, terms["loss_alpha"] = dual_ascent(self.log_alpha, violation, *_LOG_ALPHA_RANGE)
         q = self.critics.score(rows, actions[0], frozen=True).amin(-1)
         loss_actor = alpha * violation - rows.mean(q)
-        return self._outputs(rows, td_error, loss_actor=loss_actor, mmd=mmd, alpha=alpha, **terms)
+        return self.outputs(rows, td_error, loss_actor=loss_actor, mmd=mmd, alpha=alpha, **terms)
 
     @torch.no_grad()
     def _behaviour(self, rows: Rows, like: Tensor) -> Tensor:
         """As many pre-tanh actions of the VAE as `like` holds of the actor."""
         shape, limit = (len(like), *rows.shape, self.vae.latent_size), self.latent_clip
         latent = torch.randn(shape, dtype=like.dtype, device=like.device).clamp(-limit, limit)
-        return self.vae.decode(repeated(rows.batch, len(like)), latent)
+        return self.vae.decode(rows.repeat(len(like)).batch, latent)
 
     def _mmd(self, rows: Rows, ours: Tensor, theirs: Tensor) -> Tensor:
         """The biased estimate `[*rows]`, from two sets of samples `[n, *rows, ...]`."""

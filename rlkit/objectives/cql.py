@@ -1,20 +1,18 @@
 """Conservative Q-learning: values are pushed down wherever the data has no action."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._numbers import whole
-from rlkit._tensordicts import align
-from rlkit.modules import StochasticActor
-from rlkit.modules.distributions import LOG_ZERO, pick
-from rlkit.modules.vae import bounded_action
-from rlkit.objectives.calls import Policy, next_inputs, scratch, stochastic_stages
-from rlkit.objectives.critics import CriticList
+from rlkit.modules import MaskedCategorical
+from rlkit.objectives.critics import ActionValues
 from rlkit.objectives.dqn import DQNLoss
+from rlkit.objectives.networks import bounds_of
 from rlkit.objectives.offline import dual_ascent
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.sac import SACLoss
 from rlkit.specs import Composite, Spec
@@ -41,12 +39,14 @@ class CQLLoss(SACLoss):
     min_q_weight: Tensor
     temperature: Tensor
     lagrange_thresh: Tensor
+    num_random: int
+    with_lagrange: bool
     _discrete = "DiscreteCQLLoss"
 
     def __init__(
         self,
         actor: nn.Module,
-        critics: CriticList,
+        critics: nn.Module | Sequence[nn.Module],
         *,
         min_q_weight: float = 1.0,
         num_random: int = 10,
@@ -70,53 +70,56 @@ class CQLLoss(SACLoss):
             target_entropy=target_entropy,
             loss_function=loss_function,
         )
-        head = stochastic_stages(actor)[-1]
-        if action_spec is None and not isinstance(head, StochasticActor):
+        self.bounds = bounds_of(actor, action_spec)
+        if not (self.bounds.finite and self.bounds.radius.all()):
             raise TypeError(
-                "CQLLoss draws actions from within their bounds, which it cannot see in this "
-                "actor. Use a StochasticActor, or pass action_spec=env.action_spec."
+                "CQLLoss draws uniform actions, so it needs finite, distinct bounds, but they are "
+                f"{self.bounds.low} and {self.bounds.high}."
             )
-        if isinstance(head, StochasticActor) and len(head.action_keys) > 1:
-            raise TypeError(f"CQLLoss handles one action, but the actor has {head.spec}.")
-        spec = head.spec if action_spec is None else action_spec
-        bounds = bounded_action(self, spec, self.key("action"))[1]
-        self.bounds = bounds.to(next(actor.parameters(), torch.empty(0)).device)
-        self.num_random = whole("num_random", num_random)
-        self.deterministic_backup, self.with_lagrange = deterministic_backup, with_lagrange
-        self._schedulable(min_q_weight=min_q_weight)
-        self._schedulable(temperature=temperature, at_least=1e-6)
-        self._schedulable(lagrange_thresh=lagrange_thresh, at_least=-math.inf)
+        self.deterministic_backup = deterministic_backup
+        self.register_constants(with_lagrange=with_lagrange, action_spec=action_spec)
+        self.register_counts(num_random=num_random)
+        self.register_settings(min_q_weight=min_q_weight)
+        self.register_settings(temperature=temperature, at_least=1e-6)
+        self.register_settings(lagrange_thresh=lagrange_thresh, at_least=-math.inf)
         if with_lagrange:
             self.log_alpha_prime = nn.Parameter(torch.zeros(()))
+        else:
+            self.register_constants(lagrange_thresh=self.lagrange_thresh)
+
+    def reset_parameters(self) -> None:
+        """Put the temperature and the multiplier back to their first values."""
+        super().reset_parameters()
+        if hasattr(self, "log_alpha_prime"):
+            nn.init.zeros_(self.log_alpha_prime)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        rows, alpha = self._rows(batch), self.alpha
-        policy = self._policy(rows, scratch(batch))
+        rows, alpha = Rows(self, batch), self.alpha
+        policy = self._policy(rows)
         with torch.no_grad():
-            next_policy = self._policy(rows, next_inputs(self.actor, rows))
-            action, log_prob = self._draw(rows, next_policy)
+            next_policy = self._policy(rows, at_next=True)
+            action, log_prob = next_policy.draw()
             next_q = self.target_critics.score(rows, action, at_next=True).amin(-1)
             soft_q = next_q if self.deterministic_backup else next_q - alpha * log_prob
-            target = self._td_target(rows, soft_q)
+            target = self.td_target(rows, soft_q)
             actions, log_density = self._proposals(rows, policy, next_policy)
-        q = self.critics.score_each(rows, actions)
+        q = self.critics.score(rows.repeat(len(actions)), actions)
         stored_q, proposed_q = q[0], q[1:]
-        loss_qvalue, td_error = self._regress(rows, stored_q, target)
+        loss_qvalue, td_error = self.td_loss(rows, stored_q, target)
 
         weighted = (proposed_q - log_density.unsqueeze(-1)) / self.temperature
         gaps = self.temperature * weighted.logsumexp(0) - stored_q
         penalty = self._penalty(self.min_q_weight * rows.mean(gaps.mean(-1)))
         rest = self._actor_terms(rows, policy, alpha)
-        return self._outputs(rows, td_error, loss_qvalue=loss_qvalue, **penalty, **rest)
+        return self.outputs(rows, td_error, loss_qvalue=loss_qvalue, **penalty, **rest)
 
     def _proposals(self, rows: Rows, now: Policy, then: Policy) -> tuple[Tensor, Tensor]:
         """The stored action followed by the proposed ones, and the log-densities of the latter."""
-        (own, log_own), (later, log_later) = (
-            now.sample(self.num_random),
-            then.sample(self.num_random),
-        )
+        own, log_own = now.draw_many(self.num_random)
+        later, log_later = then.draw_many(self.num_random)
         ended = rows.flag("terminated").unsqueeze(0)
-        later, log_later = own.where(align(ended, own), later), log_own.where(ended, log_later)
+        log_later = log_own.where(ended, log_later)
+        later = own.where(ended.reshape(ended.shape + (1,) * (own.ndim - ended.ndim)), later)
         low, span = self.bounds.low, self.bounds.high - self.bounds.low
         uniform = low + span * torch.rand(own.shape, dtype=own.dtype, device=own.device)
         log_volume = span.log().expand_as(own[0]).reshape(*rows.shape, -1).sum(-1)
@@ -156,16 +159,15 @@ class DiscreteCQLLoss(DQNLoss):
         super().__init__(
             value_network, gamma=gamma, double_dqn=double_dqn, loss_function=loss_function
         )
-        self._schedulable(min_q_weight=min_q_weight)
+        self.register_settings(min_q_weight=min_q_weight)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        rows = self._rows(batch)
-        q = self._scores(rows, self.value_network, scratch(batch))
-        stored_q = pick(q, self._action_index(rows, q.shape[-1]))
-        target = self._td_target(rows, self._best_next(rows))
-        loss_qvalue, td_error = self._regress(rows, stored_q.unsqueeze(-1), target)
+        rows = Rows(self, batch)
+        q = ActionValues(self.value_network, rows)
+        stored_q = q.taken()
+        target = self.td_target(rows, self._best_next(rows))
+        loss_qvalue, td_error = self.td_loss(rows, stored_q, target)
 
-        legal = self._legal(batch, q)
-        gap = (q if legal is None else q.where(legal, LOG_ZERO)).logsumexp(-1) - stored_q
+        gap = q.legal(fill=MaskedCategorical.LOG_ZERO).logsumexp(-1) - stored_q
         loss_cql = self.min_q_weight * rows.mean(gap)
-        return self._outputs(rows, td_error, loss_qvalue=loss_qvalue, loss_cql=loss_cql)
+        return self.outputs(rows, td_error, loss_qvalue=loss_qvalue, loss_cql=loss_cql)

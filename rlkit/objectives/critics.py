@@ -1,102 +1,163 @@
-"""Ensembles of critics: checking them, and scoring actions with them."""
+"""Scoring actions: with an ensemble of critics, or with a network that values every choice."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Path, show, to_path
+from rlkit._keys import KeyPath, show, to_path
 from rlkit.modules import EnsembleMLP, QValueActor
-from rlkit.modules.samples import repeated
-from rlkit.objectives.base import checked
-from rlkit.objectives.calls import (
-    evaluate,
-    flat_stages,
-    next_inputs,
-    scratch,
-    value_key,
-)
+from rlkit.modules.actions import MaskKey
+from rlkit.modules.distributions import pick
+from rlkit.objectives.calls import call, mode, network_inputs, run_stages
+from rlkit.objectives.networks import check_trainable, output_key, stages_of
 from rlkit.objectives.rows import Rows
-
-CriticList = nn.Module | Sequence[nn.Module]
 
 
 class Critics(nn.ModuleList):
-    """A list of critics, in which one that is built on an `EnsembleMLP` counts as many."""
+    """One critic or a list of them. One that is built on an `EnsembleMLP` counts as many.
 
-    def __init__(self, critics: CriticList) -> None:
+    Attributes:
+        count: How many critics that makes.
+    """
+
+    def __init__(self, critics: nn.Module | Sequence[nn.Module]) -> None:
         listed = list(critics) if isinstance(critics, Sequence | nn.ModuleList) else [critics]
-        super().__init__(checked("critic", critic) for critic in listed)
         if not listed:
             raise ValueError("The list of critics is empty. Pass at least one.")
         owners: dict[frozenset[int], int] = {}
         for place, critic in enumerate(listed):
+            check_trainable("critic", critic)
             weights = frozenset(map(id, critic.parameters())) or frozenset([id(critic)])
             if owners.setdefault(weights, place) != place:
                 raise ValueError(
                     f"Critics {owners[weights]} and {place} are one network listed twice. "
                     "Build each anew, as in [make_critic() for _ in range(2)]."
                 )
-        self._stacked = [_members(critic) for critic in listed]
-        self.count = sum(members or 1 for members in self._stacked)
+        super().__init__(listed)
+        self._members = [_ensemble_size(critic) for critic in listed]
+        self.count = sum(members or 1 for members in self._members)
 
     def score(
         self,
         rows: Rows,
-        action: Tensor | Mapping[Path, Tensor] | None = None,
+        action: Tensor | Mapping[KeyPath, Tensor] | None = None,
         *,
         at_next: bool = False,
         frozen: bool = False,
         first: bool = False,
+        atoms: int | None = None,
     ) -> Tensor:
         """Q(s, a) as `[*rows, critics]`.
 
         Args:
+            rows: The batch.
             action: Replaces the stored action.
-            at_next: Score at the next observation.
-            frozen: Let gradients reach the action but not the critics' weights.
+            at_next: Score at the next observation, for a target. It implies `frozen`.
+            frozen: Let gradients reach the action but not the critics, as an actor's term needs.
             first: Use the first critic alone.
+            atoms: Each critic gives this many numbers, and the result is `[*rows, critics, atoms]`.
         """
-        if isinstance(action, Tensor):
-            action = {rows.owner.key("action"): action}
+        given = {rows.declared("action"): action} if isinstance(action, Tensor) else action or {}
         columns = []
-        for critic, members in zip(self, self._stacked, strict=True):
-            inputs = next_inputs(critic, rows) if at_next else scratch(rows.batch)
-            for key, value in (action or {}).items():
+        for critic, members in zip(self, self._members, strict=True):
+            inputs = network_inputs(critic, rows, at_next=at_next)
+            for key, value in given.items():
                 inputs.set(key, value)
-            if action and frozen:
-                _check_reads(critic, list(action))
-            key = value_key(critic, rows.owner.key("state_action_value"))
-            value = evaluate(critic, inputs, key, frozen)
-            if members and value.shape[-1] == 1:
-                value = value.squeeze(-1)
-            columns.append(rows.spread(value, key, members or 1))
+            if given and frozen:
+                _check_reads(critic, list(given))
+            key = output_key(critic, rows.declared("state_action_value"))
+            value = call(critic, inputs, key, frozen=frozen or at_next)
+            if atoms is not None:
+                column = _as_table(rows, value, key, members, atoms)
+            else:
+                value = value.squeeze(-1) if members and value.shape[-1] == 1 else value
+                column = rows.spread(value, key, members or 1)
             if first:
-                return columns[0][..., :1] if members else columns[0]
-        return torch.cat(columns, -1) if len(columns) > 1 else columns[0]
+                return column.narrow(len(rows.shape), 0, 1) if members else column
+            columns.append(column)
+        return torch.cat(columns, len(rows.shape)) if len(columns) > 1 else columns[0]
 
-    def score_each(self, rows: Rows, actions: Tensor, *, at_next: bool = False) -> Tensor:
-        """Q(s, a) for several `actions[n, *rows, ...]` in each state, as `[n, *rows, critics]`."""
-        many = Rows(rows.owner, repeated(rows.batch, len(actions)), ["action"])
-        return self.score(many, actions, at_next=at_next)
-
-    def tabulate(self, rows: Rows, n: int, *, at_next: bool = False) -> Tensor:
+    def score_all(self, rows: Rows, n: int, *, at_next: bool = False) -> Tensor:
         """The values of all `n` discrete actions, as `[*rows, critics, n]`."""
         tables = []
-        for critic, members in zip(self, self._stacked, strict=True):
-            inputs = next_inputs(critic, rows) if at_next else scratch(rows.batch)
-            key = value_key(critic, rows.owner.key("action_value"))
-            table = action_scores(critic, inputs, key)
-            if members:
-                tables.append(rows.exact(table, key, members, n))
-            else:
-                tables.append(rows.exact(table, key, n).unsqueeze(-2))
+        for critic, members in zip(self, self._members, strict=True):
+            scores, _, key = _scores(critic, rows, at_next)
+            tables.append(_as_table(rows, scores, key, members, n))
         return torch.cat(tables, -2)
 
 
-def _check_reads(critic: nn.Module, actions: list[Path]) -> None:
+class ActionValues:
+    """Q(s, ·) for each row, from a `QValueActor` or any module that writes "action_value".
+
+    Args:
+        network: That module, or a chain that holds it.
+        rows: The batch.
+        at_next: Take Q(s′, ·), for a target.
+        has_atoms: Whether each action has several numbers, as in C51 and QR-DQN.
+
+    Attributes:
+        scores: The network's output: `[*rows, actions]`, or `[*rows, actions, atoms]`.
+    """
+
+    def __init__(
+        self, network: nn.Module, rows: Rows, *, at_next: bool = False, has_atoms: bool = False
+    ) -> None:
+        self.scores, self._inputs, key = _scores(network, rows, at_next)
+        self._rows, self._has_atoms, rank = rows, has_atoms, len(rows.shape)
+        if self.scores.shape[:rank] != rows.shape or self.scores.ndim != rank + 1 + has_atoms:
+            raise ValueError(
+                f"{show(key)} has shape {tuple(self.scores.shape)}, but "
+                f"{type(rows.owner).__name__} needs {tuple(rows.shape)} followed by actions"
+                f"{' and atoms' * has_atoms}."
+            )
+        self._shape = self.scores.shape[: rank + 1]
+
+    def of(self, index: Tensor) -> Tensor:
+        """The scores of one action `[*rows]` in each row: `[*rows]`, or `[*rows, atoms]`."""
+        if not self._has_atoms:
+            return pick(self.scores, index)
+        each = index.unsqueeze(-1).expand(*index.shape, self.scores.shape[-1])
+        return pick(self.scores.transpose(-1, -2), each)
+
+    def taken(self) -> Tensor:
+        """The scores of the stored action."""
+        return self.of(self._rows.action_index(self._shape[-1]))
+
+    def legal(self, values: Tensor | None = None, fill: float = -math.inf) -> Tensor:
+        """`values[*rows, actions]`, by default the scores, with `fill` for illegal actions."""
+        values, key = self.scores if values is None else values, self._rows.declared("action_mask")
+        # The mask is read after the call, since an earlier stage of the network may have made it.
+        where = MaskKey(self._rows.declared("action"), None if key == ("action_mask",) else key)
+        mask = where.read(self._inputs, self._shape)
+        return values if mask is None else values.where(mask, fill)
+
+
+def _scores(
+    network: nn.Module, rows: Rows, at_next: bool
+) -> tuple[Tensor, TensorDictBase, KeyPath]:
+    """The raw scores of a `QValueActor` or of another module, its inputs, and the scores' key."""
+    inputs: TensorDictBase = network_inputs(network, rows, at_next=at_next)
+    stages, key = stages_of(network), rows.declared("action_value")
+    for place, stage in enumerate(stages):
+        if isinstance(stage, QValueActor):
+            with mode(network, at_next):
+                inputs = run_stages(stages[:place], inputs)
+                return stage.scores(inputs), inputs, key
+    key = output_key(network, key)
+    return call(network, inputs, key, frozen=at_next), inputs, key
+
+
+def _as_table(rows: Rows, values: Tensor, key: KeyPath, members: int, width: int) -> Tensor:
+    """One critic's output as `[*rows, members, width]`."""
+    if members:
+        return rows.check_shape(values, key, members, width)
+    return rows.check_shape(values, key, width).unsqueeze(-2)
+
+
+def _check_reads(critic: nn.Module, actions: list[KeyPath]) -> None:
     """Refuse a critic that would give the actor no gradient."""
     read = [to_path(key) for key in getattr(critic, "in_keys", ())]
     if read and not any(action[: len(key)] == key for action in actions for key in read):
@@ -106,27 +167,6 @@ def _check_reads(critic: nn.Module, actions: list[Path]) -> None:
         )
 
 
-def _members(critic: nn.Module) -> int:
+def _ensemble_size(critic: nn.Module) -> int:
     """The size of the ensemble inside `critic`, or 0."""
     return next((m.num_members for m in critic.modules() if isinstance(m, EnsembleMLP)), 0)
-
-
-def q_value_head(stages: Iterable[Any]) -> QValueActor | None:
-    """The `QValueActor` among the stages of a chain."""
-    heads = [stage for stage in stages if isinstance(stage, QValueActor)]
-    if len(heads) > 1:
-        raise ValueError("The chain has several QValueActors. Build a loss for each.")
-    return heads[-1] if heads else None
-
-
-def action_scores(network: nn.Module, inputs: TensorDictBase, key: Path) -> Tensor:
-    """The raw scores of a `QValueActor`, or what any other module writes at `key`."""
-    stages = list(flat_stages(network))
-    head = q_value_head(stages)
-    if head is None:
-        return evaluate(network, inputs, key)
-    for stage in stages:
-        if stage is head:
-            break
-        inputs = stage(inputs)
-    return head.scores(inputs)

@@ -1,20 +1,15 @@
 """Q-learning for discrete actions: DQN and its distributional forms."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key, show
-from rlkit._tensordicts import align
 from rlkit.modules import QValueActor
-from rlkit.modules.actions import MaskKey
-from rlkit.modules.distributions import pick
-from rlkit.modules.q_value import checked_support, greedy
-from rlkit.objectives.base import checked, distance
-from rlkit.objectives.calls import flat_stages, next_inputs, scratch, value_key
-from rlkit.objectives.critics import action_scores, q_value_head
+from rlkit.objectives.base import distance
+from rlkit.objectives.critics import ActionValues
+from rlkit.objectives.networks import head_of, output_key
 from rlkit.objectives.off_policy import OffPolicyLoss
 from rlkit.objectives.rows import Rows
 
@@ -22,13 +17,14 @@ from rlkit.objectives.rows import Rows
 class QLearningLoss(OffPolicyLoss):
     """Finds the scores of the action taken and of the best legal one that follows."""
 
-    default_keys: ClassVar[dict[str, Key]] = {
+    default_keys: ClassVar[dict[str, Any]] = {
         **OffPolicyLoss.default_keys,
         "action_value": "action_value",
         "action_mask": "action_mask",
     }
+    value_network: nn.Module
     target_value_network: nn.Module
-    _atom_dims = 0
+    _has_atoms = False
 
     def __init__(
         self,
@@ -39,65 +35,33 @@ class QLearningLoss(OffPolicyLoss):
         loss_function: str = "l2",
     ) -> None:
         super().__init__(gamma=gamma, loss_function=loss_function)
-        self.value_network, self.double_dqn = checked("value_network", value_network), double_dqn
-        self._add_targets("value_network")
-        head = self._head()
-        if head is None:
-            if any(hasattr(stage, "action_keys") for stage in flat_stages(value_network)):
-                raise TypeError(f"{type(self).__name__} needs a QValueActor, not another actor.")
-            self.set_keys(action_value=value_key(value_network, "action_value"))
-            return
-        suitable = DistributionalDQNLoss if head.support is not None else DQNLoss
-        needed = QRDQNLoss if head.num_quantiles else suitable
-        if not isinstance(self, needed):
-            raise TypeError(
-                f"This QValueActor needs {needed.__name__}, not {type(self).__name__}. "
-                "Build it with support= for C51, num_quantiles= for QR-DQN and neither for DQN."
-            )
-        self.set_keys(action=head.action_keys[0])
-        if head.mask.in_keys:
-            self.set_keys(action_mask=head.mask.key)
+        self.double_dqn = double_dqn
+        self.add_actor(value_network, "value_network")
+        self.add_targets("value_network")
+        head = head_of(value_network)
+        if isinstance(head, QValueActor):
+            suitable = DistributionalDQNLoss if head.support is not None else DQNLoss
+            needed = QRDQNLoss if head.num_quantiles else suitable
+            if not isinstance(self, needed):
+                raise TypeError(
+                    f"This QValueActor needs {needed.__name__}, not {type(self).__name__}. "
+                    "Build it with support= for C51, num_quantiles= for QR-DQN and neither for DQN."
+                )
+        elif hasattr(head, "action_keys"):
+            raise TypeError(f"{type(self).__name__} needs a QValueActor, not another actor.")
+        else:
+            self.set_keys(action="action", action_value=output_key(value_network, "action_value"))
 
-    def _head(self) -> QValueActor | None:
-        return q_value_head(flat_stages(self.value_network))
-
-    def _taken(self, rows: Rows) -> Tensor:
-        """The online scores of the stored action: `[*rows]` or `[*rows, atoms]`."""
-        scores = self._scores(rows, self.value_network, scratch(rows.batch))
-        return self._select(scores, self._action_index(rows, scores.shape[len(rows.shape)]))
+    def _values(self, network: nn.Module, rows: Rows, at_next: bool = False) -> ActionValues:
+        return ActionValues(network, rows, at_next=at_next, has_atoms=self._has_atoms)
 
     @torch.no_grad()
     def _best_next(self, rows: Rows) -> Tensor:
         """The target's scores of the greedy action, which double DQN lets the online net pick."""
-        target, online = self.target_value_network, self.value_network
-        after = next_inputs(target, rows)  # An earlier stage may add the mask to it.
-        judged = scores = self._scores(rows, target, after)
+        judge = target = self._values(self.target_value_network, rows, at_next=True)
         if self.double_dqn:
-            judged = self._scores(rows, online, next_inputs(online, rows))
-        values = self._expectation(judged)
-        return self._select(scores, greedy(values, self._legal(after, values)))
-
-    def _legal(self, td: TensorDictBase, values: Tensor) -> Tensor | None:
-        """The mask in `td` of the actions that `values` scores, if there is one."""
-        key = self.key("action_mask")
-        mask = MaskKey(self.key("action"), None if key == ("action_mask",) else key)
-        return mask.read(td, values.shape)
-
-    def _scores(self, rows: Rows, network: nn.Module, inputs: TensorDictBase) -> Tensor:
-        key, rank = self.key("action_value"), len(rows.shape)
-        scores = action_scores(network, inputs, key)
-        if scores.shape[:rank] != rows.shape or scores.ndim != rank + 1 + self._atom_dims:
-            raise ValueError(
-                f"{show(key)} has shape {tuple(scores.shape)}, but {type(self).__name__} needs "
-                f"{tuple(rows.shape)} followed by actions{' and atoms' * self._atom_dims}."
-            )
-        return scores
-
-    def _select(self, scores: Tensor, index: Tensor) -> Tensor:
-        if not self._atom_dims:
-            return pick(scores, index)
-        spread = index.unsqueeze(-1).expand(*index.shape, scores.shape[-1])
-        return pick(scores.transpose(-1, -2), spread)
+            judge = self._values(self.value_network, rows, at_next=True)
+        return target.of(target.legal(self._expectation(judge.scores)).argmax(-1))
 
     def _expectation(self, scores: Tensor) -> Tensor:
         return scores
@@ -120,11 +84,11 @@ class DQNLoss(QLearningLoss):
     """
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        rows = self._rows(batch)
-        value = self._taken(rows)
-        target = self._td_target(rows, self._best_next(rows))
-        loss, td_error = self._regress(rows, value.unsqueeze(-1), target)
-        return self._outputs(rows, td_error, loss=loss)
+        rows = Rows(self, batch)
+        value = self._values(self.value_network, rows).taken()
+        target = self.td_target(rows, self._best_next(rows))
+        loss, td_error = self.td_loss(rows, value, target)
+        return self.outputs(rows, td_error, loss=loss)
 
 
 class DistributionalDQNLoss(QLearningLoss):
@@ -135,7 +99,7 @@ class DistributionalDQNLoss(QLearningLoss):
     """
 
     support: Tensor
-    _atom_dims = 1
+    _has_atoms = True
 
     def __init__(
         self,
@@ -146,29 +110,33 @@ class DistributionalDQNLoss(QLearningLoss):
         support: Tensor | None = None,
     ) -> None:
         super().__init__(value_network, gamma=gamma, double_dqn=double_dqn)
-        head = self._head()
-        if (head is None) == (support is None):
+        own = getattr(head_of(value_network), "support", None)
+        if (own is None) == (support is None):
             raise ValueError("Give the support once: to the QValueActor, or else to the loss.")
-        support = support if head is None else head.support
-        assert support is not None
-        self.register_buffer("support", checked_support(support).to(support.device))
+        given: Any = support if own is None else own
+        self.register_buffer("support", QValueActor.check_support(given).to(given.device))
+        self.register_constants(loss_function=self.loss_function)
+        if own is not None:  # The actor's is the one that counts.
+            self.register_constants(support=self.support)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        rows = self._rows(batch)
-        log_probs = self._taken(rows).log_softmax(-1)
+        rows, support = Rows(self, batch), self._support()
+        log_probs = self._values(self.value_network, rows).taken().log_softmax(-1)
         # After a termination all atoms land on the reward, so any finite logits will do.
-        ended = align(rows.flag("terminated"), log_probs)
-        next_probs = rows.clean(self._best_next(rows).masked_fill(ended, 0.0)).softmax(-1)
-        atoms = self._td_target(rows, self.support.expand_as(next_probs))
-        target = _project(atoms, next_probs, self.support)
+        next_logits = self._best_next(rows).masked_fill(rows.flag("terminated").unsqueeze(-1), 0.0)
+        next_probs = rows.zero_ignored(next_logits).softmax(-1)
+        target = _project(self.td_target(rows, support.expand_as(next_probs)), next_probs, support)
         cross_entropy = -(target * log_probs).sum(-1)
         kl = (cross_entropy + torch.xlogy(target, target).sum(-1)).clamp_min(0)
-        return self._outputs(rows, kl, loss=self._weighted_mean(rows, cross_entropy))
+        return self.outputs(rows, kl, loss=rows.weighted_mean(cross_entropy))
+
+    def _support(self) -> Tensor:
+        return getattr(head_of(self.value_network), "support", self.support)
 
     def _expectation(self, scores: Tensor) -> Tensor:
-        if scores.shape[-1] != len(self.support):
-            raise ValueError(f"The support has {len(self.support)} atoms, not {scores.shape[-1]}.")
-        return (scores.softmax(-1) * self.support).sum(-1)
+        if scores.shape[-1] != len(support := self._support()):
+            raise ValueError(f"The support has {len(support)} atoms, not {scores.shape[-1]}.")
+        return (scores.softmax(-1) * support).sum(-1)
 
 
 def _project(atoms: Tensor, probs: Tensor, support: Tensor) -> Tensor:
@@ -189,23 +157,24 @@ class QRDQNLoss(QLearningLoss):
     A module of your own writes `[*batch, actions, quantiles]` at "action_value".
     """
 
-    _atom_dims = 1
+    _has_atoms = True
 
     def __init__(
         self, value_network: nn.Module, *, gamma: float = 0.99, double_dqn: bool = False
     ) -> None:
         super().__init__(value_network, gamma=gamma, double_dqn=double_dqn)
+        self.register_constants(loss_function="smooth_l1")
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        rows = self._rows(batch)
-        quantiles = self._taken(rows)
-        target = self._td_target(rows, self._best_next(rows))
+        rows = Rows(self, batch)
+        quantiles = self._values(self.value_network, rows).taken()
+        target = self.td_target(rows, self._best_next(rows))
         count = quantiles.shape[-1]
         levels = (torch.arange(count, dtype=target.dtype, device=target.device) + 0.5) / count
         error = target.unsqueeze(-2) - quantiles.unsqueeze(-1)  # [*rows, predicted, target]
         weight = torch.where(error < 0, 1 - levels[:, None], levels[:, None])
         losses = (weight * distance(error, "smooth_l1")).mean(-1).sum(-1)
-        return self._outputs(rows, losses, loss=self._weighted_mean(rows, losses))
+        return self.outputs(rows, losses, loss=rows.weighted_mean(losses))
 
     def _expectation(self, scores: Tensor) -> Tensor:
         return scores.mean(-1)

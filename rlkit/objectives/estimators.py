@@ -7,20 +7,33 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlkit import returns
-from rlkit._keys import Key, Keyed
+from rlkit._keys import Key, Keyed, to_paths
 from rlkit._tensordicts import align, holds, read
-from rlkit.modules.schedulable import Schedulable
-from rlkit.objectives.base import checked
-from rlkit.objectives.calls import Policy, action_keys, evaluate, next_inputs, scratch, value_key
+from rlkit.modules import Schedulable
+from rlkit.modules.sequences import StepOrder
+from rlkit.objectives.calls import call, network_inputs
+from rlkit.objectives.networks import actor_keys, check_callable, check_memories, output_key
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
 
 
 class ValueEstimator(Keyed, Schedulable):
     """Writes "advantage", "value_target" and "state_value" into a batch, and returns it.
 
-    Time is the dimension of the root batch named "time", or else its last. Nothing carries a
-    gradient. With `value_network=None`, values are read from the batch and from its "next"; if
-    neither has any, they are zero. Inactive and padded rows get an advantage of 0.
+    Time is the dimension of the root batch named "time", or else its last. No estimate runs from
+    one env, episode or collector into another, and a batch whose steps are out of order is refused.
+    Nothing carries a gradient. Inactive and padded rows get an advantage of 0.
+
+    A subclass writes `estimate`. `rlkit.testing.check_estimator` checks it.
+
+    Args:
+        gamma: The discount. A stored ("next", "discount") replaces it.
+        value_network: The critic, whose dropout and batch norm behave as when a network acts. With
+            None, values are read from the batch and from its "next"; if neither has any, they are
+            zero.
+
+    Attributes:
+        needs_time: Whether an estimate looks at later steps. If not, any batch will do.
     """
 
     default_keys: ClassVar[dict[str, Key]] = {
@@ -30,75 +43,84 @@ class ValueEstimator(Keyed, Schedulable):
         **STEP_KEYS,
         **ROW_KEYS,
     }
+    needs_time: ClassVar[bool] = True
     gamma: Tensor
-    _needs_time = True
 
     def __init__(self, *, gamma: float = 0.99, value_network: nn.Module | None) -> None:
         super().__init__()
-        self._schedulable(gamma=gamma, at_most=1)
+        self.register_settings(gamma=gamma, at_most=1)
         if value_network is not None:
-            checked("value_network", value_network)
+            check_callable("value_network", value_network)
+            check_memories(None, [value_network])
         self.value_network = value_network
-        self.set_keys(value=value_key(value_network, "state_value"))
+        self.set_keys(value=output_key(value_network, "state_value"))
+
+    def estimate(self, *, value: Tensor, **steps: Any) -> tuple[Tensor, Tensor]:
+        """The advantage and the value target, from the arguments of `rlkit.returns.gae`.
+
+        `reward`, `value`, `next_value`, `done` and `terminated` are `[*rows, 1]`. `gamma` is that
+        too or a scalar, and `time_dim` counts from the front. `terminated` stops the bootstrap.
+        `done` stops the trace, and is also true wherever the next row is not the next step.
+        """
+        raise NotImplementedError
+
+    def extra_inputs(self, rows: Rows) -> dict[str, Tensor]:
+        """Further tensors `[*rows]`, which `estimate` gets as `[*rows, 1]` under these names."""
+        return {}
 
     @torch.no_grad()
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
-        if self._needs_time and not batch.ndim:
+        names = [name for name in self.default_keys if name != "mask"]
+        rows = Rows(self, batch, names)
+        if self.needs_time and not batch.ndim:
             raise ValueError(
                 f"{type(self).__name__} needs a batch whose last dimension is time, "
                 "but its batch size is empty. Set batch_size=[envs, time]."
             )
         time_dim = batch.names.index("time") if "time" in batch.names else batch.ndim - 1
-        reward = read(batch, ("next", *self.key("reward")))
-        names = [name for name in self.default_keys if name != "mask"]
-        value, next_value = self._values(Rows(self, batch, names), reward)
+        key, reward = self.key("value"), read(batch, ("next", *self.key("reward")))
+        value, next_value = self._values(rows, reward)
         rows = Rows(self, batch, names, like=(value, reward))
-        done = rows.flag("done")
-        if rows.valid is not None and self._needs_time:
-            done = done | ~rows.valid.roll(-1, time_dim)
-        if self._needs_time and (breaks := _breaks(batch, time_dim)) is not None:
-            done = done | align(breaks, done)
         columns = {
-            "reward": rows.column("reward", ("next",)),
-            "value": rows.clean(rows.fit(value, self.key("value"))),
-            "next_value": rows.clean(rows.fit(next_value, ("next", *self.key("value")))),
-            "done": done,
+            "reward": rows.read("reward", at_next=True),
+            "value": rows.zero_ignored(rows.squeeze(value, key)),
+            "next_value": rows.zero_ignored(rows.squeeze(next_value, ("next", *key))),
+            "done": self._trace_ends(rows, time_dim) if self.needs_time else rows.flag("done"),
             "terminated": rows.flag("terminated"),
-            **self._more_columns(rows),
+            **self.extra_inputs(rows),
         }
-        inputs = {name: column.unsqueeze(-1) for name, column in columns.items()}
-        gamma = align(rows.discount(self.gamma), inputs["reward"])
-        advantage, target = self._estimate(gamma=gamma, time_dim=time_dim, **inputs)
-        batch.set(rows.key("advantage"), rows.clean(advantage))
-        batch.set(rows.key("value_target"), rows.clean(target))
+        steps = {name: column.unsqueeze(-1) for name, column in columns.items()}
+        gamma = align(rows.discount(self.gamma), steps["reward"])
+        results = self.estimate(gamma=gamma, time_dim=time_dim, **steps)
+        for name, result in zip(("advantage", "value_target"), results, strict=True):
+            batch.set(rows.key(name), rows.zero_ignored(rows.check_shape(result, name, 1)))
         if (mask := rows.key("mask")) != self.key("mask") and not holds(batch, mask):
             # Once "next" is dropped, a loss could take an observation called "mask" for padding.
             # This entry takes the padding's place, in a shape that masks nothing.
-            batch.set(mask, done.new_ones((*batch.batch_size, 1)))
+            batch.set(mask, steps["done"].new_ones((*batch.batch_size, 1)))
         return batch if self.value_network is None else batch.set(rows.key("value"), value)
 
     def _values(self, rows: Rows, reward: Tensor) -> tuple[Tensor, Tensor]:
         batch, critic, key = rows.batch, self.value_network, self.key("value")
         if critic is not None:
-            value = evaluate(critic, scratch(batch), key)
-            return value, evaluate(critic, next_inputs(critic, rows), key)
-        if batch.get(key, None) is None and batch.get(("next", *key), None) is None:
+            now, after = (network_inputs(critic, rows, at_next=later) for later in (False, True))
+            return call(critic, now, key, frozen=True), call(critic, after, key, frozen=True)
+        if not (holds(batch, key) or holds(batch, ("next", *key))):
             return torch.zeros_like(reward), torch.zeros_like(reward)
         return read(batch, key), read(batch, ("next", *key))
 
-    def _more_columns(self, rows: Rows) -> dict[str, Tensor]:
-        return {}
-
-    def _estimate(self, *, value: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
-
-
-def _breaks(batch: TensorDictBase, time_dim: int) -> Tensor | None:
-    """The steps whose next row is not their next step, as where a batch of envs was flattened."""
-    ids, starts = batch.get(("collector", "traj_ids"), None), batch.get("is_init", None)
-    if ids is not None:
-        return ids != ids.roll(-1, time_dim)
-    return None if starts is None else starts.reshape(batch.batch_size).roll(-1, time_dim)
+    def _trace_ends(self, rows: Rows, time_dim: int) -> Tensor:
+        """The rows whose episode ends, or whose next row is not their next step."""
+        done, rank = rows.flag("done"), rows.batch.ndim
+        if rows.valid is not None:
+            done = done | ~rows.valid.roll(-1, time_dim)
+        inputs = to_paths(list(getattr(self.value_network, "in_keys", ())))
+        order = StepOrder(rows.batch, time_dim, inputs, computed=[self.key("value")])
+        ended = done.flatten(rank).all(-1) if done.ndim > rank else done
+        for starts in order.starts, order.checked_jumps(type(self).__name__, ended):
+            if starts is not None:
+                done = done | align(starts.roll(-1, time_dim), done)
+        return done
 
 
 class GAE(ValueEstimator):
@@ -120,27 +142,27 @@ class GAE(ValueEstimator):
         self, *, gamma: float = 0.99, lmbda: float = 0.95, value_network: nn.Module | None
     ) -> None:
         super().__init__(gamma=gamma, value_network=value_network)
-        self._schedulable(lmbda=lmbda, at_most=1)
+        self.register_settings(lmbda=lmbda, at_most=1)
 
-    def _estimate(self, *, value: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
-        return returns.gae(value=value, lmbda=self.lmbda, **inputs)
+    def estimate(self, *, value: Tensor, **steps: Any) -> tuple[Tensor, Tensor]:
+        return returns.gae(value=value, lmbda=self.lmbda, **steps)
 
 
 class TD0Estimator(ValueEstimator):
     """One-step targets. The batch needs no time dimension."""
 
-    _needs_time = False
+    needs_time = False
 
-    def _estimate(self, *, value: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
-        target = returns.td0_return(**inputs)
+    def estimate(self, *, value: Tensor, **steps: Any) -> tuple[Tensor, Tensor]:
+        target = returns.td0_return(**steps)
         return target - value, target
 
 
 class TD1Estimator(ValueEstimator):
     """The discounted reward-to-go, bootstrapped at truncations and at the end of the batch."""
 
-    def _estimate(self, *, value: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
-        target = returns.td1_return(**inputs)
+    def estimate(self, *, value: Tensor, **steps: Any) -> tuple[Tensor, Tensor]:
+        target = returns.td1_return(**steps)
         return target - value, target
 
 
@@ -153,10 +175,10 @@ class TDLambdaEstimator(ValueEstimator):
         self, *, gamma: float = 0.99, lmbda: float = 0.95, value_network: nn.Module | None
     ) -> None:
         super().__init__(gamma=gamma, value_network=value_network)
-        self._schedulable(lmbda=lmbda, at_most=1)
+        self.register_settings(lmbda=lmbda, at_most=1)
 
-    def _estimate(self, *, value: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
-        target = returns.td_lambda_return(lmbda=self.lmbda, **inputs)
+    def estimate(self, *, value: Tensor, **steps: Any) -> tuple[Tensor, Tensor]:
+        target = returns.td_lambda_return(lmbda=self.lmbda, **steps)
         return target - value, target
 
 
@@ -184,19 +206,20 @@ class VTrace(ValueEstimator):
         c_thresh: float = 1.0,
     ) -> None:
         super().__init__(gamma=gamma, value_network=value_network)
-        self.actor_network = checked("actor_network", actor_network)
-        self._schedulable(rho_thresh=rho_thresh, c_thresh=c_thresh)
-        self.set_keys(**action_keys(actor_network))
+        check_callable("actor_network", actor_network)
+        check_memories(actor_network, [] if value_network is None else [value_network])
+        self.actor_network = actor_network
+        self.register_settings(rho_thresh=rho_thresh, c_thresh=c_thresh)
+        self.set_keys(**actor_keys(actor_network, True, "VTrace"))
 
-    def _more_columns(self, rows: Rows) -> dict[str, Tensor]:
-        policy = Policy(self.actor_network, scratch(rows.batch), len(rows.shape))
-        log_pi, key = policy.log_prob(rows.batch, self.key("action")), rows.key("sample_log_prob")
+    def extra_inputs(self, rows: Rows) -> dict[str, Tensor]:
+        policy = Policy(self.actor_network, rows, as_acting=True)
         return {
-            "log_pi": rows.clean(rows.exact(log_pi, self.key("action"))),
-            "log_mu": rows.clean(rows.exact(policy.per_row(read(rows.batch, key)), key)),
+            "log_pi": rows.zero_ignored(policy.log_prob()),
+            "log_mu": rows.zero_ignored(policy.old_log_prob()),
         }
 
-    def _estimate(self, *, value: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
+    def estimate(self, *, value: Tensor, **steps: Any) -> tuple[Tensor, Tensor]:
         return returns.vtrace(
-            value=value, rho_thresh=self.rho_thresh, c_thresh=self.c_thresh, **inputs
+            value=value, rho_thresh=self.rho_thresh, c_thresh=self.c_thresh, **steps
         )

@@ -1,16 +1,17 @@
 """Implicit Q-learning, which never scores an action that the data lacks."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key
-from rlkit.objectives.base import checked
-from rlkit.objectives.calls import Policy, action_keys, evaluate, next_inputs, scratch, value_key
-from rlkit.objectives.critics import CriticList, Critics
+from rlkit.objectives.calls import state_value
+from rlkit.objectives.critics import Critics
+from rlkit.objectives.networks import output_key
 from rlkit.objectives.off_policy import OffPolicyLoss
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
 
 
@@ -23,11 +24,14 @@ class IQLLoss(OffPolicyLoss):
     as "entropy" that likelihood without weights. Only the critics have targets.
     """
 
-    default_keys: ClassVar[dict[str, Key]] = {
+    default_keys: ClassVar[dict[str, Any]] = {
         **OffPolicyLoss.default_keys,
         "state_action_value": "state_action_value",
         "value": "state_value",
     }
+    actor: nn.Module
+    critics: Critics
+    value_network: nn.Module
     target_critics: Critics
     expectile: Tensor
     temperature: Tensor
@@ -36,7 +40,7 @@ class IQLLoss(OffPolicyLoss):
     def __init__(
         self,
         actor: nn.Module,
-        critics: CriticList,
+        critics: nn.Module | Sequence[nn.Module],
         value_network: nn.Module,
         *,
         expectile: float = 0.7,
@@ -46,29 +50,26 @@ class IQLLoss(OffPolicyLoss):
         loss_function: str = "l2",
     ) -> None:
         super().__init__(gamma=gamma, loss_function=loss_function)
-        self.actor, self.critics = checked("actor", actor), Critics(critics)
-        self.value_network = checked("value_network", value_network)
-        self.set_keys(action=action_keys(actor).get("action", "action"))
-        self.set_keys(value=value_key(value_network, "state_value"))
-        self._add_targets("critics")
-        self._schedulable(expectile=expectile, at_most=1)
-        self._schedulable(temperature=temperature, max_weight=max_weight)
+        self.add_actor(actor, stochastic=True)
+        self.add_networks(critics=Critics(critics), value_network=value_network)
+        self.set_keys(value=output_key(value_network, "state_value"))
+        self.add_targets("critics")
+        self.register_settings(expectile=expectile, at_most=1)
+        self.register_settings(temperature=temperature, max_weight=max_weight)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        rows, key = self._rows(batch), self.key("action")
+        rows = Rows(self, batch)
         with torch.no_grad():
-            next_value = self._value(rows, next_inputs(self.value_network, rows))
-            target = self._td_target(rows, next_value)
+            target = self.td_target(rows, state_value(self.value_network, rows, at_next=True))
             q = self.target_critics.score(rows).amin(-1)
-        loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)
+        loss_qvalue, td_error = self.td_loss(rows, self.critics.score(rows), target)
 
-        advantage = rows.clean(q - self._value(rows, scratch(batch)))
+        advantage = rows.zero_ignored(q - state_value(self.value_network, rows))
         side = torch.where(advantage > 0, self.expectile, 1 - self.expectile)
 
         weight = (self.temperature * advantage.detach()).exp().minimum(self.max_weight)
-        log_prob = Policy(self.actor, scratch(batch), len(rows.shape)).log_prob(batch, key)
-        log_prob = rows.exact(log_prob, key)
-        return self._outputs(
+        log_prob = Policy(self.actor, rows).log_prob()
+        return self.outputs(
             rows,
             td_error,
             loss_qvalue=loss_qvalue,
@@ -76,7 +77,3 @@ class IQLLoss(OffPolicyLoss):
             loss_actor=-rows.mean(weight * log_prob),
             entropy=-rows.mean(log_prob.detach()),
         )
-
-    def _value(self, rows: Rows, inputs: TensorDictBase) -> Tensor:
-        key = self.key("value")
-        return rows.fit(evaluate(self.value_network, inputs, key), key)

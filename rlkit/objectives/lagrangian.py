@@ -6,13 +6,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key, aside, show
-from rlkit._numbers import whole
-from rlkit._tensordicts import flatten, holds, read
-from rlkit.objectives.base import checked, distance
-from rlkit.objectives.calls import evaluate, scratch, value_key
+from rlkit.objectives.base import distance
+from rlkit.objectives.calls import state_value
 from rlkit.objectives.estimators import GAE
-from rlkit.objectives.multipliers import GradientMultiplier, Multiplier
+from rlkit.objectives.multipliers import GradientMultiplier, PIDMultiplier
+from rlkit.objectives.networks import output_key
 from rlkit.objectives.ppo import ClipPPOLoss
 from rlkit.objectives.rows import Rows
 
@@ -29,11 +27,13 @@ class PPOLagrangianLoss(ClipPPOLoss):
     keywords go to that loss.
     """
 
-    default_keys: ClassVar[dict[str, Key]] = {
+    default_keys: ClassVar[dict[str, Any]] = {
         **ClipPPOLoss.default_keys,
         **{name: name for name in ("cost", "episode_cost", "cost_advantage", "cost_value_target")},
         "cost_value": "cost_value",
     }
+    cost_critic: nn.Module
+    window: int
     cost_limit: Tensor
     recent_costs: Tensor
     episodes: Tensor
@@ -45,27 +45,29 @@ class PPOLagrangianLoss(ClipPPOLoss):
         cost_critic: nn.Module,
         *,
         cost_limit: float,
-        multiplier: Multiplier | None = None,
+        multiplier: GradientMultiplier | PIDMultiplier | None = None,
         window: int = 100,
         normalize_advantage: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(actor, critic, normalize_advantage=normalize_advantage, **options)
-        self.cost_critic = checked("cost_critic", cost_critic)
-        key = value_key(cost_critic, "cost_value")
+        self.add_networks(cost_critic=cost_critic)
+        key = output_key(cost_critic, "cost_value")
         if key == self.key("value"):
             raise ValueError(
-                f"The critic and the cost critic both write {show(key)}. Give the cost critic a "
+                f"The critic and the cost critic both write {key}. Give the cost critic a "
                 'network of its own and out_keys=["cost_value"].'
             )
         self.set_keys(cost_value=key)
         self.multiplier = GradientMultiplier() if multiplier is None else multiplier
-        if not isinstance(self.multiplier, Multiplier):
+        if not isinstance(self.multiplier, GradientMultiplier | PIDMultiplier):
             raise TypeError(
                 f"The multiplier is a GradientMultiplier or a PIDMultiplier, not {multiplier!r}."
             )
-        self._schedulable(cost_limit=cost_limit)
-        self.register_buffer("recent_costs", torch.zeros(whole("window", window)))
+        self.register_settings(cost_limit=cost_limit)
+        self.register_counts(window=window)
+        self.register_constants(window=self.window)
+        self.register_buffer("recent_costs", torch.zeros(self.window))
         self.register_buffer("episodes", torch.tensor(0))
 
     def cost_estimator(self, *, gamma: float = 0.99, lmbda: float = 0.95) -> GAE:
@@ -81,21 +83,15 @@ class PPOLagrangianLoss(ClipPPOLoss):
 
         It reads the undiscounted sum that `RewardSum` writes, averaged over a group's members.
         """
-        key, done = ("next", *self.key("episode_cost")), read(batch, ("next", "done")).squeeze(-1)
-        key = aside(key) if holds(batch, aside(key)) else key
-        if batch.get(key, None) is None:
-            raise KeyError(
-                f"{show(key)} is missing: the env must report a cost, and RewardSum must add it "
-                f"up. The data holds {show(*flatten(batch))}."
-            )
+        rows, advice = Rows(self, batch), "the env must report a cost, and RewardSum must add it up"
+        sums = rows.get(rows.locate(("next", *self.key("episode_cost"))), advice)
+        done, window = rows.get(("next", "done")).squeeze(-1), self.window
+        sums = sums.reshape(*done.shape, -1).mean(-1)
         # Time goes first, so that the episodes that end last stay longest.
-        ended = batch.get(key).reshape(*done.shape, -1).mean(-1)
-        costs = ended.movedim(-1, 0)[done.movedim(-1, 0)].to(self.recent_costs)
-        window = len(self.recent_costs)
-        recent, episodes = (
-            torch.cat([self.recent_costs, costs])[-window:],
-            self.episodes + len(costs),
-        )
+        time = batch.names.index("time") if "time" in batch.names else -1
+        costs = sums.movedim(time, 0)[done.movedim(time, 0)].to(self.recent_costs)
+        recent = torch.cat([self.recent_costs, costs])[-window:]
+        episodes = self.episodes + len(costs)
         mean = recent.sum() / episodes.clamp(1, window)
         if len(costs):
             self.multiplier.update(mean - self.cost_limit)
@@ -104,19 +100,14 @@ class PPOLagrangianLoss(ClipPPOLoss):
         return mean
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        result, rows, key = super().forward(batch), Rows(self, batch, ["action"]), "cost_value"
-        value = rows.fit(evaluate(self.cost_critic, scratch(batch), self.key(key)), self.key(key))
-        error = distance(value - rows.column("cost_value_target"), self.loss_critic_type)
-        result.set("loss_cost_critic", self.critic_coeff * rows.mean(error))
-        return result.set("multiplier", self.multiplier.value.clone())
+        result, rows = super().forward(batch), Rows(self, batch)
+        error = state_value(self.cost_critic, rows, "cost_value") - rows.read("cost_value_target")
+        loss = self.critic_coeff * rows.mean(distance(error, self.loss_critic_type))
+        return result.set("loss_cost_critic", loss).set("multiplier", self.multiplier.value.clone())
 
-    def _advantage(self, rows: Rows) -> Tensor:
-        if not holds(rows.batch, rows.key("cost_advantage")):
-            raise KeyError(
-                f"{show(self.key('cost_advantage'))} is missing: pass the batch through "
-                f"loss.cost_estimator() first. The data holds {show(*flatten(rows.batch))}."
-            )
-        cost, weight = rows.column("cost_advantage"), self.multiplier.value
+    def advantage(self, rows: Rows) -> Tensor:
+        advice = "pass the batch through loss.cost_estimator() first"
+        cost, weight = rows.read("cost_advantage", advice=advice), self.multiplier.value
         if self.normalize_advantage:
-            cost = rows.clean(cost - rows.mean(cost))
-        return (super()._advantage(rows) - weight * cost) / (1 + weight)
+            cost = rows.zero_ignored(cost - rows.mean(cost))
+        return (super().advantage(rows) - weight * cost) / (1 + weight)

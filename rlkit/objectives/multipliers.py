@@ -1,10 +1,11 @@
 """Lagrange multipliers, which follow how far a cost is above its limit."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from rlkit._numbers import whole
-from rlkit.modules.schedulable import Schedulable
+from rlkit.modules import Schedulable
 
 
 class Multiplier(Schedulable):
@@ -14,7 +15,10 @@ class Multiplier(Schedulable):
 
     def __init__(self, init: float) -> None:
         super().__init__()
-        self._schedulable(value=init)
+        if not init >= 0:
+            raise ValueError(f"init must be at least 0, but got {init}.")
+        self.register_settings(value=init)
+        self.register_constants(init=init)
 
     @torch.no_grad()
     def update(self, excess: Tensor | float) -> None:
@@ -37,6 +41,7 @@ class GradientMultiplier(Multiplier):
     1.5
     """
 
+    betas: tuple[float, float]
     lr: Tensor
     steps: Tensor
     mean: Tensor
@@ -46,10 +51,8 @@ class GradientMultiplier(Multiplier):
         self, *, lr: float = 0.035, init: float = 0.001, betas: tuple[float, float] = (0.9, 0.999)
     ) -> None:
         super().__init__(init)
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"betas must be two numbers from 0 to below 1, but got {betas}.")
-        self.betas = betas
-        self._schedulable(lr=lr)
+        self.register_option("betas", betas, _two_shares)
+        self.register_settings(lr=lr)
         for name in ("steps", "mean", "mean_square"):
             self.register_buffer(name, torch.zeros(()))
 
@@ -73,6 +76,7 @@ class PIDMultiplier(Multiplier):
     1.5
     """
 
+    delay: int
     kp: Tensor
     ki: Tensor
     kd: Tensor
@@ -91,9 +95,11 @@ class PIDMultiplier(Multiplier):
         init: float = 0.001,
     ) -> None:
         super().__init__(init)
-        self._schedulable(kp=kp, ki=ki, kd=kd, integral=init)
-        self._schedulable(smoothing=smoothing, at_most=1)
-        self.register_buffer("smoothed", torch.zeros(whole("delay", delay)))  # The newest is last.
+        self.register_settings(kp=kp, ki=ki, kd=kd, integral=init)
+        self.register_settings(smoothing=smoothing, at_most=1)
+        self.register_counts(delay=delay)
+        self.register_constants(delay=self.delay)
+        self.register_buffer("smoothed", torch.zeros(self.delay))  # The newest is last.
 
     def _next(self, excess: Tensor) -> Tensor:
         self.integral = (self.integral + self.ki * excess).clamp_min(0)
@@ -101,3 +107,9 @@ class PIDMultiplier(Multiplier):
         rise = (now - self.smoothed[0]).clamp_min(0)
         self.smoothed.copy_(torch.cat([self.smoothed[1:], now[None]]))
         return self.kp * now + self.integral + self.kd * rise
+
+
+def _two_shares(name: str, value: Any) -> Any:
+    if len(value) != 2 or not all(0 <= share < 1 for share in value):
+        raise ValueError(f"{name} must be two numbers from 0 to below 1, but got {value}.")
+    return value

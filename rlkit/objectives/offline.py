@@ -5,10 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from rlkit._numbers import whole
-from rlkit._tensordicts import read
-from rlkit.modules.vae import ConditionalVAE
-from rlkit.objectives.base import checked
+from rlkit.modules import ConditionalVAE
 from rlkit.objectives.off_policy import OffPolicyLoss
 from rlkit.objectives.rows import Rows
 
@@ -34,6 +31,7 @@ class VAELoss(OffPolicyLoss):
     That number is saved beside `updates`, so a restored loss never falls back into its warm-up.
     """
 
+    warmup_updates: int
     kl_weight: Tensor
     lmbda: Tensor
     _warmup_phase: ClassVar[str]
@@ -48,23 +46,21 @@ class VAELoss(OffPolicyLoss):
     def _add_vae(self, vae: nn.Module, warmup_updates: int, kl_weight: float, lmbda: float) -> None:
         if not isinstance(vae, ConditionalVAE):
             raise TypeError(f"vae must be a ConditionalVAE, but got a {type(vae).__name__}.")
-        checked("vae", vae)
-        self.vae = vae
-        self.warmup_updates = whole("warmup_updates", warmup_updates, least=0)
-        self._schedulable(kl_weight=kl_weight)
-        self._schedulable(lmbda=lmbda, at_most=1)
-        self._count(0)
+        self.vae = vae  # Not by `add_networks`, since one that was trained before may be frozen.
+        self.register_counts(warmup_updates=warmup_updates, at_least=0)
+        self.register_settings(kl_weight=kl_weight)
+        self.register_settings(lmbda=lmbda, at_most=1)
 
     def _vae_terms(self, rows: Rows) -> dict[str, Tensor]:
         """The term that fits the VAE to the stored actions, and its two parts."""
         key = self.key("action")
-        errors = self.vae.errors(rows.batch, read(rows.batch, key).detach())
-        error, kl = (rows.mean(rows.exact(each, key)) for each in errors)
+        errors = self.vae.errors(rows.batch, rows.get(key).detach())
+        error, kl = (rows.mean(rows.check_shape(each, key)) for each in errors)
         return {"loss_vae": error + self.kl_weight * kl, "reconstruction": error, "kl": kl}
 
     def _mixed(self, values: Tensor) -> Tensor:
         """`λ min + (1 - λ) max` of `values[..., critics]` (Fujimoto et al., 2019)."""
         return self.lmbda * values.amin(-1) + (1 - self.lmbda) * values.amax(-1)
 
-    def _phase_at(self, updates: int) -> str:
+    def phase_at(self, updates: int) -> str:
         return self._warmup_phase if updates < self.warmup_updates else "all"

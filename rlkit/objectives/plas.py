@@ -1,15 +1,15 @@
 """PLAS: the actor chooses in the latent space of a model of the data."""
 
+from collections.abc import Sequence
+
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import show
-from rlkit.modules.vae import ConditionalVAE
-from rlkit.objectives.base import checked, outputs
-from rlkit.objectives.calls import evaluate, next_inputs, scratch
-from rlkit.objectives.critics import CriticList
+from rlkit.modules import ConditionalVAE
+from rlkit.objectives.calls import act, call, network_inputs
 from rlkit.objectives.offline import VAELoss
+from rlkit.objectives.rows import Rows
 from rlkit.objectives.td3 import DeterministicLoss
 
 
@@ -26,13 +26,14 @@ class PLASLoss(VAELoss, DeterministicLoss):
         kl_weight: Of the KL divergence in "loss_vae".
     """
 
+    perturbation: nn.Module | None
     target_perturbation: nn.Module
     _warmup_phase = "vae"
 
     def __init__(
         self,
         actor: nn.Module,
-        critics: CriticList,
+        critics: nn.Module | Sequence[nn.Module],
         vae: ConditionalVAE,
         *,
         perturbation: nn.Module | None = None,
@@ -44,38 +45,39 @@ class PLASLoss(VAELoss, DeterministicLoss):
     ) -> None:
         super().__init__(actor, critics, gamma=gamma, loss_function=loss_function)
         self._add_vae(vae, warmup_updates, kl_weight, lmbda)
-        if self._actor_writes != vae.latent_key:
+        if self.key("action") != vae.latent_key:
             raise ValueError(
-                f"The actor of PLAS chooses the latent {show(vae.latent_key)}, but this one writes "
-                f"{show(self._actor_writes)}. Build it as Actor(net, vae.latent_spec())."
+                f"The actor of PLAS chooses the latent {vae.latent_key}, but this one writes "
+                f"{self.key('action')}. Build it as Actor(net, vae.latent_spec())."
             )
         self.set_keys(action=vae.action_keys[0])
-        self.perturbation = None if perturbation is None else checked("perturbation", perturbation)
+        self.perturbation = None
         if perturbation is not None:
-            self._add_targets("actor", "critics", "perturbation")
+            self.add_networks(perturbation=perturbation)
+            self.add_targets("actor", "critics", "perturbation")
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        rows = self._rows(batch)
+        rows = Rows(self, batch)
         if self.phase == "vae":
-            return outputs(**self._vae_terms(rows))
+            return self.outputs(rows, **self._vae_terms(rows))
 
         with torch.no_grad():
-            action = self._decoded(next_inputs(self.target_actor, rows), target=True)
-            next_q = self.target_critics.score(rows, action, at_next=True)
-            target = self._td_target(rows, self._mixed(next_q))
-        loss_qvalue, td_error = self._regress(rows, self.critics.score(rows), target)
-        loss_actor = -rows.mean(self._judge(rows, self._decoded(scratch(batch), target=False)))
-        return self._outputs(rows, td_error, loss_qvalue=loss_qvalue, loss_actor=loss_actor)
+            next_q = self.target_critics.score(rows, self._action(rows, at_next=True), at_next=True)
+            target = self.td_target(rows, self._mixed(next_q))
+        loss_qvalue, td_error = self.td_loss(rows, self.critics.score(rows), target)
+        loss_actor = -rows.mean(self._first_q(rows, self._action(rows)))
+        return self.outputs(rows, td_error, loss_qvalue=loss_qvalue, loss_actor=loss_actor)
 
-    def _decoded(self, inputs: TensorDictBase, target: bool) -> Tensor:
+    def _action(self, rows: Rows, at_next: bool = False) -> Tensor:
         """The action of the whole policy. Gradients pass through the decoder, not into it."""
-        key, latent = self.vae.action_keys[0], self.vae.latent_key
-        inputs.set(latent, self._act(self.target_actor if target else self.actor, inputs))
-        action = evaluate(self.vae, inputs, key, frozen=not target)
+        actor, key = self.target_actor if at_next else self.actor, self.vae.action_keys[0]
+        inputs = network_inputs(actor, rows, at_next=at_next)
+        inputs.set(self.vae.latent_key, act(actor, rows, inputs=inputs))
+        action = call(self.vae, inputs, key, frozen=True)
         if self.perturbation is None:
             return action
-        shift = self.target_perturbation if target else self.perturbation
-        return evaluate(shift, inputs.set(key, action), key)
+        shift = self.target_perturbation if at_next else self.perturbation
+        return call(shift, inputs.set(key, action), key)
 
     @property
     def moves_targets(self) -> bool:

@@ -1,10 +1,12 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit.objectives.calls import Policy, scratch
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.policy_gradient import PolicyGradientLoss
 from rlkit.objectives.rows import Rows
 
@@ -51,16 +53,14 @@ class ClipPPOLoss(PolicyGradientLoss):
             critic_coeff=critic_coeff,
             loss_critic_type=loss_critic_type,
         )
-        self._schedulable(clip_epsilon=clip_epsilon)
+        self.register_settings(clip_epsilon=clip_epsilon)
         if clip_value is None or isinstance(clip_value, bool):
-            self.clip_value = clip_value
+            self.register_option("clip_value", clip_value, _flag_or_distance)
         else:
-            self._schedulable(clip_value=clip_value)
+            self.register_settings(clip_value=clip_value)
 
-    def _objective(
-        self, rows: Rows, policy: Policy, log_prob: Tensor, advantage: Tensor
-    ) -> dict[str, Tensor]:
-        log_ratio = self._log_ratio(rows, policy, log_prob)
+    def objective(self, rows: Rows, policy: Policy, advantage: Tensor) -> dict[str, Tensor]:
+        log_ratio = policy.log_ratio()
         ratio, epsilon = log_ratio.exp(), self.clip_epsilon
         clipped = ratio.clamp(1 - epsilon, 1 + epsilon)
         gain = torch.minimum(ratio * advantage, clipped * advantage)
@@ -70,11 +70,13 @@ class ClipPPOLoss(PolicyGradientLoss):
             "kl_approx": rows.mean(_sampled_kl(log_ratio.detach())),
         }
 
-    def _value_limit(self) -> Tensor | None:
-        limit = self.clip_value
-        if limit is None or isinstance(limit, bool):
-            return self.clip_epsilon if limit else None
-        return limit
+    def value_errors(self, rows: Rows, value: Tensor) -> Tensor:
+        errors, limit = super().value_errors(rows, value), self.clip_value
+        if limit is None or limit is False:
+            return errors
+        limit, old = self.clip_epsilon if limit is True else limit, self.old_value(rows)
+        clipped = old + (value - old).clamp(-limit, limit)
+        return torch.maximum(errors, super().value_errors(rows, clipped))
 
 
 class KLPENPPOLoss(PolicyGradientLoss):
@@ -108,7 +110,7 @@ class KLPENPPOLoss(PolicyGradientLoss):
             critic_coeff=critic_coeff,
             loss_critic_type=loss_critic_type,
         )
-        self._schedulable(beta=beta, dtarg=dtarg)
+        self.register_settings(beta=beta, dtarg=dtarg)
 
     @torch.no_grad()
     def update_beta(self, batch: TensorDictBase) -> Tensor:
@@ -116,25 +118,28 @@ class KLPENPPOLoss(PolicyGradientLoss):
 
         `beta` doubles above 1.5 `dtarg` and halves below `dtarg` / 1.5.
         """
-        rows = Rows(self, batch, ["action"])
-        policy = Policy(self.actor, scratch(batch), len(rows.shape))
-        log_ratio = self._log_ratio(rows, policy, policy.log_prob(batch, self.key("action")))
-        kl = self._kl(rows, policy, log_ratio)
+        rows = Rows(self, batch)
+        policy = Policy(self.actor, rows, as_acting=True)
+        kl = self._kl(rows, policy, policy.log_ratio())
         factor = torch.where(kl > 1.5 * self.dtarg, 2.0, torch.where(kl < self.dtarg / 1.5, 0.5, 1))
         # A long run of halvings must not reach 0, from which no doubling returns.
         self.beta = (self.beta * factor).clamp(self.beta.clamp_max(1e-8), self.beta.clamp_min(1e8))
         return kl
 
-    def _objective(
-        self, rows: Rows, policy: Policy, log_prob: Tensor, advantage: Tensor
-    ) -> dict[str, Tensor]:
-        log_ratio = self._log_ratio(rows, policy, log_prob)
+    def objective(self, rows: Rows, policy: Policy, advantage: Tensor) -> dict[str, Tensor]:
+        log_ratio = policy.log_ratio()
         kl = self._kl(rows, policy, log_ratio)
         return {"loss_objective": self.beta * kl - rows.mean(log_ratio.exp() * advantage), "kl": kl}
 
     def _kl(self, rows: Rows, policy: Policy, log_ratio: Tensor) -> Tensor:
-        exact = policy.stored_kl(rows.batch)
+        exact = policy.kl_from_old()
         return rows.mean(_sampled_kl(log_ratio) if exact is None else exact)
+
+
+def _flag_or_distance(name: str, value: Any) -> Any:
+    if value is not None and not value >= 0:
+        raise ValueError(f"{name} must be None, a flag or a distance from 0 up, but got {value}.")
+    return value
 
 
 def _sampled_kl(log_ratio: Tensor) -> Tensor:

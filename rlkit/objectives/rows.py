@@ -6,75 +6,183 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Keyed, Path, show
-from rlkit._tensordicts import align, groups_of, holds, own_key, read
+from rlkit._keys import ASIDE, Key, Keyed, KeyPath, show, to_path
+from rlkit._tensordicts import align, entries, flatten, groups_of, holds, own_key, read
+from rlkit.modules.operators import repeated
 
 ROW_KEYS: dict[str, Key] = {"active": "active", "mask": "mask"}
 STEP_KEYS: dict[str, Key] = {name: name for name in ("reward", "done", "terminated", "discount")}
 # No observation can have these names, and a root may repeat them from the step before.
-_FIXED = ("action", "reward", "cost", "done", "terminated", "active")
+_RESERVED = ("action", "reward", "cost", "done", "terminated", "active")
+# If `set_keys` names one of these, it may well mean an observation.
+_MAY_BE_OBSERVED = ("discount", "mask", "priority_weight")
 
 
 class Rows:
-    """Reads a batch through the keys of its `owner`.
+    """Reads a batch through the keys of a loss or an estimator, and averages over it.
 
-    A row is one step of one agent. If any of the keys `names` lies in a group of agents, `shape`
-    is that group's batch size, and what the team shares is expanded along the agents, never
-    broadcast from the right. `valid` is None if every row counts.
+    A row is one step of one agent. Rewards, flags and values are stored as `[*rows, 1]` and read as
+    `[*rows]`, with their shapes checked, so nothing is ever broadcast by mistake. What a team
+    shares is repeated for its agents. Padding and inactive agents are left out of every mean.
+
+    Args:
+        owner: The loss or estimator. A name that it does not declare stands for itself.
+        batch: The transitions.
+        names: If the key of any of these lies in a group of agents, each agent is a row.
+        like: `[*rows, 1]` tensors that make each agent a row too, if they have one entry per agent.
+
+    Attributes:
+        shape: The shape `[*rows]`: that of the batch, or of its group of agents.
+        valid: Which rows count, or None if all do.
+
+    >>> from tensordict import TensorDict
+    >>> from rlkit.objectives import LossModule
+    >>> batch = TensorDict(next={"reward": [[1.0], [9.0]]}, mask=[True, False], batch_size=[2])
+    >>> rows = Rows(LossModule(), batch)
+    >>> rows.mean(rows.read("reward", at_next=True))
+    tensor(1.)
     """
 
     def __init__(
-        self, owner: Keyed, batch: TensorDictBase, names: Sequence[str], like: Sequence[Tensor] = ()
+        self,
+        owner: Keyed,
+        batch: TensorDictBase,
+        names: Sequence[str] = ("action",),
+        like: Sequence[Tensor] = (),
     ) -> None:
         if not isinstance(batch, TensorDictBase):
             raise TypeError(f"{type(owner).__name__} takes a TensorDict, not {type(batch)}.")
         self.owner, self.batch = owner, batch
         self.shape = batch.batch_size
-        self.group: Path = ()
+        self._group: KeyPath = ()
+        root = entries(batch)
+        self._is_plain, self._next = (
+            ASIDE not in root,
+            entries(root["next"]) if "next" in root else (),
+        )
         for name in names:
-            path = owner.key(name)
-            for depth in range(1, len(path)):
-                node = batch.get(path[:depth], None)
-                if node is None:
-                    node = batch.get(("next", *path[:depth]), None)
-                if node is not None and len(node.batch_size) > len(self.shape):
-                    self.shape, self.group = node.batch_size, path[:depth]
+            self._enter_groups(self.declared(name))
         for column in like:
             if column.ndim - 1 > len(self.shape) and column.shape[-1] == 1:
-                self.shape = column.shape[:-1]
-                # Per-agent values under a root key still obey their group's flags.
-                tail, groups = self.shape[batch.ndim :], groups_of(batch).items()
-                fitting = [p for p, dims in groups if dims == tail and p[0] != "next"]
-                tops = [p for p in fitting if p[:-1] not in fitting]
-                self.group = tops[0] if len(tops) == 1 else self.group
+                self._enter_group_of(column.shape[:-1])
         self.valid = self._valid()
 
-    def key(self, name: str) -> Path:
-        """The owner's key for `name`, or the one aside if an observation has that."""
-        key = self.owner.key(name)
-        # A step's own discount or mask may well be an observation, if `set_keys` names it.
-        chosen = name in ("discount", "mask", "priority_weight") and key != (name,)
-        return key if chosen or name in _FIXED else own_key(self.batch, key)
+    def _enter_groups(self, key: KeyPath) -> None:
+        for depth in range(1, len(key)):
+            group = self.batch.get(key[:depth], None)
+            if group is None:
+                group = self.batch.get(("next", *key[:depth]), None)
+            if group is not None and len(group.batch_size) > len(self.shape):
+                self.shape, self._group = group.batch_size, key[:depth]
+
+    def _enter_group_of(self, shape: torch.Size) -> None:
+        """Values per agent obey their group's flags, even under a key at the root."""
+        agents, groups = shape[self.batch.ndim :], groups_of(self.batch).items()
+        fitting = [key for key, dims in groups if dims == agents and key[0] != "next"]
+        outermost = [key for key in fitting if key[:-1] not in fitting]
+        self.shape, self._group = shape, outermost[0] if len(outermost) == 1 else self._group
 
     def _valid(self) -> Tensor | None:
         valid = None
         for name in ("mask", "active"):
-            key, renamed = self.key(name), self.owner.key(name) != (name,)
-            if name == "active" and not renamed:
-                if not self.group:
-                    continue
-                key = (*self.group, name)
-            flags = read(self.batch, key) if renamed else self.batch.get(key, None)
-            if flags is None:
+            renamed = self.declared(name) != (name,)
+            if name == "active" and not (renamed or self._group):
                 continue
+            key = (*self._group, name) if name == "active" and not renamed else self.key(name)
+            if not (renamed or holds(self.batch, key)):
+                continue
+            flags = read(self.batch, key)
+            per_step = flags.shape == self.batch.batch_size
             # Without "next", only its shape tells an observation called "mask" from padding.
-            per_step = flags.shape == self.batch.batch_size and flags.dtype == torch.bool
-            if name == "active" or renamed or per_step:
-                flags = self.fit(flags.unsqueeze(-1) if per_step else flags, key).bool()
+            if name == "active" or renamed or (per_step and flags.dtype == torch.bool):
+                flags = self.squeeze(flags.unsqueeze(-1) if per_step else flags, key).bool()
                 valid = flags if valid is None else valid & flags
         return valid
 
-    def fit(self, column: Tensor, key: Key) -> Tensor:
+    def declared(self, name: str, default: Key | None = None) -> KeyPath:
+        """The owner's key for `name`, or `default`, or else the name itself."""
+        return self.owner.key(name) if name in self.owner.default_keys else to_path(default or name)
+
+    def key(self, name: str) -> KeyPath:
+        """The owner's key for `name`, or the one in the group "rlkit" if it was displaced."""
+        key = self.declared(name)
+        stays = name in _RESERVED or (name in _MAY_BE_OBSERVED and key != (name,))
+        return key if stays else self.locate(key)
+
+    def locate(self, key: Key) -> KeyPath:
+        """`key`, or the one in the group "rlkit" beside it if an observation has displaced it."""
+        key = key if type(key) is tuple else to_path(key)
+        if len(key) == 1 and self._is_plain and key[0] not in self._next:
+            return key  # The usual case, which every eager update meets a dozen times.
+        return own_key(self.batch, key)
+
+    def get(self, key: Key, advice: str | None = None) -> Tensor:
+        """The entry at `key`, as it is stored. The error for a missing one gives the `advice`."""
+        if advice is not None and not holds(self.batch, to_path(key)):
+            raise KeyError(
+                f"{show(key)} is missing: {advice}. The data holds {show(*flatten(self.batch))}."
+            )
+        return read(self.batch, key)
+
+    def optional(self, name: str, *, at_next: bool = False) -> Tensor | None:
+        """The entry `name` as it is stored, or None. Once renamed, it must be there."""
+        key = ("next",) * at_next + self.key(name)
+        required = self.declared(name) != (name,)
+        return read(self.batch, key) if required or holds(self.batch, key) else None
+
+    def read(self, name: str, *, at_next: bool = False, advice: str | None = None) -> Tensor:
+        """The stored `[*rows, 1]` entry `name` as a constant `[*rows]`, zero in ignored rows."""
+        key = ("next",) * at_next + self.key(name)
+        return self.zero_ignored(self.squeeze(self.get(key, advice).detach(), key))
+
+    def flag(self, name: str) -> Tensor:
+        """The next "done" or "terminated": the group's own if it has one, or else the root's."""
+        key, own = self.declared(name), (*self._group, name)
+        if key in ((name,), own):
+            key = own if holds(self.batch, ("next", *own)) else (name,)
+        key = ("next", *key)
+        flag = read(self.batch, key)
+        if flag.dtype != torch.bool:
+            raise TypeError(f"{show(key)} must be boolean, but is {flag.dtype}.")
+        return self.squeeze(flag, key)
+
+    def discount(self, gamma: Tensor) -> Tensor:
+        """The stored discount `[*rows]` of an n-step sample, or else `gamma`."""
+        if self.optional("discount", at_next=True) is not None:
+            return self.read("discount", at_next=True)
+        if holds(self.batch, ("steps_to_next_obs",)):
+            raise ValueError(
+                'The batch holds "steps_to_next_obs", as TorchRL\'s n-step samples do, but no '
+                '("next", "discount"). Sample from rlkit\'s ReplayBuffer(n_step=). Or store '
+                '"gamma" there, and make ("next", "terminated") that of the last step summed.'
+            )
+        return gamma
+
+    def action(self, like: Tensor) -> Tensor:
+        """The stored continuous action, after a check that it has the shape of `like`."""
+        key = self.declared("action")
+        stored = read(self.batch, key)
+        if stored.shape != like.shape:
+            raise ValueError(
+                f"{show(key)} has shape {tuple(stored.shape)}, but the actor's actions have shape "
+                f"{tuple(like.shape)}. Store actions as the action spec describes them."
+            )
+        return stored.detach()
+
+    def action_index(self, n: int) -> Tensor:
+        """The stored choice `[*rows]` among `n` actions, whether or not it is stored one-hot."""
+        key = self.declared("action")
+        action = read(self.batch, key)
+        if action.shape == (*self.shape, n):
+            return action.long().argmax(-1)
+        if action.is_floating_point():
+            raise TypeError(
+                f"{type(self.owner).__name__} needs discrete actions, but {show(key)} is "
+                f"{action.dtype} of shape {tuple(action.shape)}."
+            )
+        return self.zero_ignored(self.check_shape(action, key).long())
+
+    def squeeze(self, column: Tensor, key: Key) -> Tensor:
         """A `[*rows, 1]` or `[*batch, 1]` tensor that came from `key`, as `[*rows]`."""
         return self.spread(column, key, 1).squeeze(-1)
 
@@ -93,7 +201,7 @@ class Rows:
             "dimension, and agents live in a group with its own batch size, named by set_keys."
         )
 
-    def exact(self, values: Tensor, key: Key, *tail: int) -> Tensor:
+    def check_shape(self, values: Tensor, key: Key, *tail: int) -> Tensor:
         """`values`, which came from `key`, after a check that they are `[*rows, *tail]`."""
         if values.shape != (*self.shape, *tail):
             raise ValueError(
@@ -102,58 +210,11 @@ class Rows:
             )
         return values
 
-    def action(self, like: Tensor) -> Tensor:
-        """The stored continuous action, after a check that it has the shape of `like`."""
-        key = self.owner.key("action")
-        stored = read(self.batch, key)
-        if stored.shape != like.shape:
-            raise ValueError(
-                f"{show(key)} has shape {tuple(stored.shape)}, but the actor's actions have shape "
-                f"{tuple(like.shape)}. Store actions as the action spec describes them."
-            )
-        return stored.detach()
+    def repeat(self, n: int) -> "Rows":
+        """The same rows `n` times along a new first dimension, to score `n` actions in each."""
+        return Rows(self.owner, repeated(self.batch, n))
 
-    def column(self, name: str, prefix: Path = ()) -> Tensor:
-        """The stored `[*rows, 1]` entry `name` as a constant `[*rows]`, zero in ignored rows."""
-        return self.column_at(prefix + self.key(name))
-
-    def column_at(self, key: Path) -> Tensor:
-        """As `column`, for a full key."""
-        return self.clean(self.fit(read(self.batch, key).detach(), key))
-
-    def flag(self, name: str) -> Tensor:
-        """The next "done" or "terminated": the group's own if it has one, or else the root's."""
-        key = self.owner.key(name)
-        if key in ((name,), (*self.group, name)):
-            own = self.batch.get(("next", *self.group, name), None) is not None
-            key = (*self.group, name) if own else (name,)
-        key = ("next", *key)
-        flag = read(self.batch, key)
-        if flag.dtype != torch.bool:
-            raise TypeError(f"{show(key)} must be boolean, but is {flag.dtype}.")
-        return self.fit(flag, key)
-
-    def optional(self, name: str, prefix: Path = ()) -> Tensor | None:
-        """The entry `name` if it is there. Once renamed, it must be."""
-        key = prefix + self.key(name)
-        required = self.owner.key(name) != (name,)
-        return read(self.batch, key) if required or holds(self.batch, key) else None
-
-    def discount(self, gamma: Tensor) -> Tensor:
-        """The stored discount `[*rows]` of an n-step sample, or else `gamma`."""
-        stored = self.optional("discount", ("next",))
-        return gamma if stored is None else self.column("discount", ("next",))
-
-    def per_step(self, x: Tensor) -> Tensor:
-        """`x[*rows]` as `[*batch]`: the mean over the agents that count."""
-        x, rank = self.clean(x), self.batch.ndim
-        if x.ndim == rank:
-            return x
-        if self.valid is None:
-            return x.flatten(rank).mean(-1)
-        return x.flatten(rank).sum(-1) / self.valid.flatten(rank).sum(-1).clamp_min(1)
-
-    def clean(self, x: Tensor) -> Tensor:
+    def zero_ignored(self, x: Tensor) -> Tensor:
         """`x[*rows, ...]` with zeros in the rows that are ignored, whatever they held."""
         return x if self.valid is None else x.where(align(self.valid, x), x.new_zeros(()))
 
@@ -161,12 +222,34 @@ class Rows:
         """The mean of `x[*rows]` over the rows that count, and 0 if none does."""
         if self.valid is None:
             return x.mean()
-        return self.clean(x).sum() / self.valid.sum().clamp_min(1)
+        return self.zero_ignored(x).sum() / self.valid.sum().clamp_min(1)
+
+    def weighted_mean(self, x: Tensor) -> Tensor:
+        """As `mean`, with each step times its "priority_weight" if the batch has one."""
+        weight = self.optional("priority_weight")
+        if weight is None:
+            return self.mean(x)
+        if weight.shape != self.batch.batch_size:
+            raise ValueError(
+                f"{show(self.declared('priority_weight'))} has shape {tuple(weight.shape)}, but "
+                f"needs one weight per transition, {tuple(self.batch.batch_size)}, without a "
+                "trailing singleton."
+            )
+        return self.mean(x * align(weight, x).to(x.dtype))
+
+    def per_step(self, x: Tensor) -> Tensor:
+        """`x[*rows]` as `[*batch]`: the mean over the agents that count."""
+        x, rank = self.zero_ignored(x), self.batch.ndim
+        if x.ndim == rank:
+            return x
+        if self.valid is None:
+            return x.flatten(rank).mean(-1)
+        return x.flatten(rank).sum(-1) / self.valid.flatten(rank).sum(-1).clamp_min(1)
 
     def standardize(self, x: Tensor) -> Tensor:
         """`x[*rows]` with mean 0 and standard deviation 1. A lone row stays as it is."""
         if self.valid is None:
             return (x - x.mean()) / x.std().clamp_min(1e-8) if x.numel() > 1 else x
-        count, centred = self.valid.sum(), self.clean(x - self.mean(x))
+        count, centred = self.valid.sum(), self.zero_ignored(x - self.mean(x))
         std = (centred.square().sum() / (count - 1).clamp_min(1)).sqrt()
         return torch.where(count > 1, centred / std.clamp_min(1e-8), x)

@@ -21,7 +21,7 @@ from rlkit.modules import (
     InverseDynamics,
     TemporalUNet,
 )
-from rlkit.modules.diffusion import WarmStart
+from rlkit.modules.diffusion.gaussian import WarmStart
 from rlkit.specs import Bounded, Categorical, Unbounded
 
 MEAN, COVARIANCE = torch.tensor([0.5, -0.3]), torch.tensor([[0.25, 0.15], [0.15, 0.16]])
@@ -313,7 +313,7 @@ def test_a_loaded_planner_keeps_its_own_settings():
 
 
 def test_fit_takes_the_ranges_of_both_observations_and_of_labels(monkeypatch):
-    monkeypatch.setattr("rlkit.modules.diffuser._PIECE", 6)
+    monkeypatch.setattr("rlkit.modules.diffusion.model._PIECE", 6)
     inverse, labels = InverseDynamics(2, Unbounded(1), [4]), {"gain": 1, "kind": 2}
     model = DecisionDiffuser(TemporalUNet(2, [4]), inverse, horizon=2, stride=2, labels=labels)
     before = torch.tensor([[0.0, 5], [1, 5], [2, 5], [7, 5]])

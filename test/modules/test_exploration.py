@@ -99,7 +99,7 @@ def test_ornstein_uhlenbeck_noise_decays_and_restarts():
     ("build", "error", "message"),
     [
         (lambda: EGreedyModule(BOX), TypeError, "Categorical"),
-        (lambda: EGreedyModule(Categorical(2), eps_end=2), ValueError, "eps must be"),
+        (lambda: EGreedyModule(Categorical(2), eps_end=2), ValueError, "eps_end must be"),
         (lambda: EGreedyModule(Categorical(2), annealing_num_steps=0), ValueError, "at least 1"),
         (lambda: AdditiveGaussianModule(Categorical(2)), TypeError, "EGreedyModule"),
         (lambda: OrnsteinUhlenbeckProcessModule(BOX, dt=0), ValueError, "dt must be"),

@@ -17,6 +17,7 @@ def leaves(td):
 
 def test_the_battery_covers_every_public_loss(make_case):
     apart = ("PPOLagrangianLoss", "DecisionDiffuserLoss")  # Their batches hold other entries.
+    apart += ("OffPolicyLoss", "PolicyGradientLoss")  # They are bases.
     names = [name for name in objectives.__all__ if name.endswith("Loss") and name not in apart]
     assert set(names) == set(make_case.names)
     assert all(isinstance(make_case(name).loss, LossModule) for name in names)

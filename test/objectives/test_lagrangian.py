@@ -115,7 +115,7 @@ def test_one_graph_serves_a_moving_multiplier(device):
             assert learner.step(batch)["multiplier"].item() == pytest.approx(step, abs=0.01)
         weights.append(list(own.parameters()))
     assert_close(*weights, atol=1e-4, rtol=1e-4)
-    assert learner._graph.compilations == 1
+    assert learner.compilations == 1
 
 
 def test_bad_input_is_explained():

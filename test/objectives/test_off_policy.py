@@ -555,16 +555,6 @@ def values_of(module):
     return torch.cat([p.flatten() for p in module.parameters()]).unique().tolist()
 
 
-@pytest.mark.parametrize("updater", [None, SoftUpdate, HardUpdate])
-def test_targets_that_nothing_moves_are_reported_once(updater, recwarn):
-    loss = DQNLoss(chooser())
-    if updater:
-        updater(loss)
-    for _ in range(300):
-        loss.advance()
-    assert sum("target_updater" in str(each.message) for each in recwarn) == (updater is None)
-
-
 def test_targets_are_independent_and_move_by_tau():
     pair = nn.ModuleList(critics())
     set_all(pair.parameters(), 0)

@@ -166,7 +166,8 @@ def test_bears_constraint_moves_the_actor_after_the_warm_up(threshold, held):
             parameter.zero_()
     model.requires_grad_(False)
     loss = BEARLoss(actor, greedy, model, warmup_updates=1, mmd_threshold=threshold, mmd_sigma=1.0)
-    learner = Learner(loss, torch.optim.Adam(loss.parameters(), 0.03))
+    adam = torch.optim.Adam(loss.parameters(), 0.03)
+    learner = Learner(loss, adam, target_updater=SoftUpdate(loss))
     zeros = torch.zeros(8, 1)
     after = {"observation": zeros, "reward": zeros, "terminated": zeros.bool()}
     batch = TensorDict(observation=zeros, action=zeros, next=after, batch_size=8)

@@ -196,7 +196,7 @@ def test_schedules_need_one_compilation(device, cudagraph, monkeypatch):
     expected = run(ByHand(copy.deepcopy(loss), max_grad_norm=1.0))
     learner = learner_of(loss, max_grad_norm=1.0, compile="strict", cudagraph=cudagraph)
     assert_close(run(learner), expected)
-    assert learner._graph.compilations == 1
+    assert learner.compilations == 1
 
 
 def test_a_learning_rate_of_zero_stops_the_weights(compile):
@@ -328,7 +328,7 @@ def test_a_step_off_the_cpu_reads_no_value_on_the_host():
     learner = learner_of(Loss(delay=2).to("meta"), max_grad_norm=1.0, compile="strict")
     schedule = optim.lr_scheduler.ExponentialLR(learner.optimizer, 0.9)
     train(learner, 99, lambda *_: schedule.step())
-    assert (learner.compiled, learner._graph.compilations) == (True, 2)
+    assert (learner.compiled, learner.compilations) == (True, 2)
     with pytest.raises(RuntimeError, match="meta"):  # The periodic check is the first to look.
         train(learner, 1)
 
@@ -359,7 +359,7 @@ def test_a_restored_learner_continues_the_same(name, compile):
     second.load_state_dict(json.loads(text, object_hook=hook))
     assert_close(train(second, 4, seed=2), expected)
     assert second.updates == second.target_updater.count == 7
-    assert second._graph.compilations == (2 if compile else 0)
+    assert second.compilations == (2 if compile else 0)
 
 
 @pytest.mark.parametrize(
@@ -404,7 +404,7 @@ def test_a_bad_loss_is_named_without_a_fallback_warning(function, error, message
 
 def test_bad_parts_are_named():
     loss, lazy = Loss(), nn.Sequential(nn.LazyLinear(1))
-    with pytest.warns(UserWarning, match=r"does not hold actor\.weight, actor\.bias,"):
+    with pytest.raises(ValueError, match=r"does not hold actor\.weight, actor\.bias,"):
         Learner(loss, adam(loss.critic))
     with pytest.raises(ValueError, match=r"0\.weight.*lazy"):
         Learner(lazy, adam(lazy))

@@ -1,68 +1,78 @@
 """Several of a learner's updates in one native call."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 
-from rlkit._keys import Path
 from rlkit._tensordicts import Leaves
-from rlkit.graphs import Graph
-from rlkit.graphs.loops import Call, Loop, most_turns, tape
+from rlkit.data.batching import Stack
+from rlkit.graphs.loops import Call, Loop, Part, most_turns, tape
 from rlkit.graphs.program import Program
+from rlkit.training.learner.outputs import FINITE, raise_unless_finite
+from rlkit.training.learner.update import Update
 
 
-class UpdateLoops:
-    """A loop for each program of a graph. It ends after an update whose `commit` is false."""
+class _UpdateLoop(NamedTuple):
+    """A program between tapes. `turn` calls it once, and ends the loop unless that was finite."""
 
-    def __init__(self, commit: Path) -> None:
-        self._commit = commit
+    loop: Loop
+    call: Call
+    turn: Part
 
-    def run(
-        self,
-        graph: Graph,
-        static: tuple[Hashable, ...],
-        stack: Leaves,
-        start: int,
-        most: int,
-        applied: Callable[[int], None],
-    ) -> Leaves | None:
-        """Update on up to `most` rows of `stack`, and return the outputs of the last update.
 
-        `applied` is told how many there were, even on Ctrl-C. None means that nothing was done.
-        """
-        state, programs = graph._compiled_for(stack, *static)
-        kinds = [(leaf.shape[1:], leaf.dtype) for leaf in stack.values()]
-        program = next((p for p in programs if p.pool[p.slots :][: len(kinds)] == kinds), None)
-        if not program or any(leaf.requires_grad or not leaf.is_cpu for leaf in stack.values()):
-            return None
-        if not (made := program.loops.get(self) or self._make(program)):
-            return None
-        loop, call, whole = made
-        call.own(state)
-        if not call.bind(state):
-            return None
-        count = min(most, loop.turns)
-        for path, rows in call.inputs.items():
-            if path not in program.unread:
-                rows[:count] = stack[path].numpy()[start : start + count]
-        call.draw(0, count)
-        loop.counter.array[0] = 0
-        try:
-            whole.run(0, count)
-        finally:
-            call.touch_weights()
-            graph._calls += loop.turn
-            applied(loop.turn)
-        last = min(loop.turn, count - 1)
-        return {key: torch.from_numpy(rows[last, ...].copy()) for key, rows in call.outputs.items()}
+def run_updates(update: Update, stack: Stack) -> Leaves:
+    """Update on each batch of `stack`, given `update.can_loop()`. Returns the last outputs."""
+    done, length = 0, stack.length
+    with update.graphs[0].pinned() if length > 1 else nullcontext():
+        while done < length:
+            before = update.count
+            outputs = _run_natively(update, stack, done, update.phases.unchanged_for(length - done))
+            if outputs is None:  # A single update makes the program, if none fits yet.
+                outputs = update(stack.at(done))
+            done += max(1, update.count - before)
+    return outputs
 
-    def _make(self, program: Program) -> Any:
-        if not (turns := most_turns(program)):
-            return None
-        loop, kinds = Loop(turns), program.pool[program.slots :]
-        inputs = {key: tape(kind, turns) for key, kind in zip(program.keys, kinds, strict=False)}
-        call = Call(loop, program, inputs, {})
-        whole = call + loop.stop_if(call.outputs[self._commit], False) + loop.next_turn
-        program.loops[self] = loop, call, whole
-        return loop, call, whole
+
+def _run_natively(update: Update, stack: Stack, start: int, most: int) -> Leaves | None:
+    """Up to `most` updates from batch `start` on, or None if there is no program that can loop."""
+    graph, leaves = update.graphs[0], stack.leaves
+    state, programs = graph.programs(leaves, *update.static(stack.frame))
+    kinds = [(leaf.shape[1:], leaf.dtype) for leaf in leaves.values()]
+    program = next((p for p in programs if p.pool[p.slots :][: len(kinds)] == kinds), None)
+    if not program or any(leaf.requires_grad or not leaf.is_cpu for leaf in leaves.values()):
+        return None
+    if (made := program.loops.get(_UpdateLoop) or _make_loop(program)) is None:
+        return None
+    loop, call, turn = made
+    call.own(state)
+    if not call.bind(state):
+        return None
+    count = min(most, loop.turns)
+    for key, rows in call.inputs.items():
+        if key not in program.unread:
+            rows[:count] = leaves[key].numpy()[start : start + count]
+    call.draw(0, count)
+    loop.counter.array[0] = 0
+    try:
+        turn.run(0, count)
+    finally:  # Ctrl-C arrives once the native call has returned, and its updates must count.
+        call.touch_weights()
+        graph.calls += loop.turn
+        update.record(loop.turn)
+    last = min(loop.turn, count - 1)
+    outputs = {key: torch.from_numpy(rows[last, ...].copy()) for key, rows in call.outputs.items()}
+    if not outputs.pop(FINITE):
+        raise_unless_finite(outputs)
+    return outputs
+
+
+def _make_loop(program: Program) -> _UpdateLoop | None:
+    if not (turns := most_turns(program)):
+        return None
+    loop, kinds = Loop(turns), program.pool[program.slots :]
+    inputs = {key: tape(kind, turns) for key, kind in zip(program.keys, kinds, strict=False)}
+    call = Call(loop, program, inputs, {})
+    turn = call + loop.stop_if(call.outputs[FINITE], False) + loop.next_turn
+    made = program.loops[_UpdateLoop] = _UpdateLoop(loop, call, turn)
+    return made

@@ -6,11 +6,12 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlkit._numbers import whole
 from rlkit._tensordicts import align
 from rlkit._tracing import is_tracing
+from rlkit.modules.schedulable import Schedulable
 
 Predict = Callable[[Tensor, Tensor], Tensor]
 """From noisy samples `[B, ...]` and their level `[B]`, which is `k / steps`, to a prediction."""
@@ -24,7 +25,7 @@ class WarmStart(NamedTuple):
     steps: int
 
 
-class GaussianDiffusion(nn.Module):
+class GaussianDiffusion(Schedulable):
     """The cosine schedule (Nichol and Dhariwal, 2021) with ancestral and DDIM sampling.
 
     At level `k`, from 1 to `steps`, a sample is `√ᾱ x + √(1 - ᾱ) ε`, where ᾱ is `alpha_bar[k]`.
@@ -42,6 +43,8 @@ class GaussianDiffusion(nn.Module):
     """
 
     alpha_bar: Tensor
+    steps: int
+    prediction: str
 
     def __init__(
         self,
@@ -51,9 +54,9 @@ class GaussianDiffusion(nn.Module):
         clip: bool = True,
     ) -> None:
         super().__init__()
-        if prediction not in ("noise", "velocity"):
-            raise ValueError(f'prediction must be "noise" or "velocity", but got {prediction!r}.')
-        self.steps, self.prediction, self.clip = whole("steps", steps), prediction, clip
+        self.register_constants(steps=whole("steps", steps))
+        self.register_option("prediction", prediction, ["noise", "velocity"])
+        self.clip = clip
         shares = (k / self.steps for k in range(self.steps + 1))
         curve = [math.cos(math.pi / 2 * (share + 0.008) / 1.008) ** 2 for share in shares]
         kept = [1.0]

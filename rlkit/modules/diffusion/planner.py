@@ -8,13 +8,13 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, show, to_path
+from rlkit._keys import Key, KeyPath, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import align, read
 from rlkit.modules.actions import suffixed
-from rlkit.modules.diffuser import DecisionDiffuser
-from rlkit.modules.diffusion import WarmStart
-from rlkit.modules.labels import Condition, Query
+from rlkit.modules.diffusion.gaussian import WarmStart
+from rlkit.modules.diffusion.labels import Condition, Query
+from rlkit.modules.diffusion.model import DecisionDiffuser
 from rlkit.modules.operators import key_list
 from rlkit.modules.schedulable import Schedulable
 
@@ -54,9 +54,11 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
 
     guidance: Tensor
     temperature: Tensor
+    replan_every: int
     _values: Tensor
     _given: Tensor
     _signs: Tensor
+    _graph_ignore = ("_asked",)  # Plans follow the three tensors above.
 
     def __init__(
         self,
@@ -82,7 +84,15 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
         if warm_steps is not None and (warm_steps := whole("warm_steps", warm_steps)) > chain:
             raise ValueError(f"warm_steps is {warm_steps}, but the chain has {chain} steps.")
         self.model, self.steps, self.eta, self.warm_steps = model, steps, eta, warm_steps
-        self.replan_every = whole("replan_every", replan_every)
+        self.register_constants(
+            replan_every=whole("replan_every", replan_every),
+            pins=pins,
+            in_key=in_key,
+            action_key=action_key,
+            plan_key=plan_key,
+        )
+        if eta is not None and not 0 <= eta <= 1:
+            raise ValueError(f"eta must be from 0 to 1, but got {eta}.")
         if self.replan_every > model.slice_len:
             raise ValueError(
                 f"replan_every is {replan_every}, but a plan covers {model.slice_len} steps."
@@ -90,7 +100,7 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
         self._pins = {model.row(row): to_path(key) for row, key in (pins or {}).items()}
         if len(self._pins) < len(pins or {}):
             raise ValueError(f"pins names one row twice: {pins}.")
-        self._schedulable(guidance=guidance, temperature=temperature)
+        self.register_settings(guidance=guidance, temperature=temperature)
         for name in ("guidance", "temperature"):
             self.register_buffer(name, getattr(self, name).to(model.change_scale), persistent=False)
         self.ask(conditions, negate=negate)
@@ -106,13 +116,32 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
     def ask(
         self, conditions: Sequence[Condition] = (), *, negate: Sequence[Condition] = ()
     ) -> Self:
-        """Replace the conditions."""
+        """Replace the conditions, as assigning to `conditions` or `negate` does."""
         like = self.model.change_scale
         values, given, signs = self.model.labels.query(conditions, negate)
         self.register_buffer("_values", values.to(like), persistent=False)
         self.register_buffer("_given", given.to(like.device), persistent=False)
         self.register_buffer("_signs", signs.to(like), persistent=False)
+        self._asked = list(conditions), list(negate)
         return self
+
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        """What plans should all satisfy."""
+        return tuple(self._asked[0])
+
+    @conditions.setter
+    def conditions(self, conditions: Sequence[Condition]) -> None:
+        self.ask(conditions, negate=self.negate)
+
+    @property
+    def negate(self) -> tuple[Condition, ...]:
+        """What they should avoid."""
+        return tuple(self._asked[1])
+
+    @negate.setter
+    def negate(self, negate: Sequence[Condition]) -> None:
+        self.ask(self.conditions, negate=negate)
 
     @torch.no_grad()
     def forward(self, td: TensorDictBase) -> TensorDictBase:
@@ -201,7 +230,7 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
         )
         return before.lerp(after, align((steps % stride).to(plan.dtype) / stride, plan))
 
-    def _rows(self, td: TensorDictBase, key: Path, batch: torch.Size, *lead: int) -> Tensor:
+    def _rows(self, td: TensorDictBase, key: KeyPath, batch: torch.Size, *lead: int) -> Tensor:
         """The states at `key`, with one batch dimension."""
         value, tail = read(td, key), (*lead, self.model.state_dim)
         if value.shape != (*batch, *tail):

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from rlkit._keys import Key, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import read
-from rlkit.modules.diffusion import GaussianDiffusion, Predict
-from rlkit.modules.inverse_dynamics import InverseModel
-from rlkit.modules.labels import Labels, Query, Range
+from rlkit.modules.diffusion.gaussian import GaussianDiffusion, Predict
+from rlkit.modules.diffusion.inverse_dynamics import InverseModel
+from rlkit.modules.diffusion.labels import Labels, Query, Range
+from rlkit.modules.schedulable import Schedulable
 
 _PIECE = 2**20  # Elements that are read at once.
 
 
-class DecisionDiffuser(nn.Module):
+class DecisionDiffuser(Schedulable):
     """A denoiser of state sequences and an inverse model (Ajay et al., 2023), with their scales.
 
     `DecisionDiffuserLoss` trains it, and a `DiffusionPlanner` acts with it. Call `fit` first.
@@ -34,6 +35,9 @@ class DecisionDiffuser(nn.Module):
     """
 
     change_scale: Tensor
+    horizon: int
+    stride: int
+    history: int
 
     def __init__(
         self,
@@ -53,8 +57,11 @@ class DecisionDiffuser(nn.Module):
                 "The denoiser needs the attributes state_dim and context_dim, as a TemporalUNet "
                 f"has, but got a {type(denoiser).__name__}."
             )
-        self.stride, self.history = whole("stride", stride), whole("history", history, 0)
-        self.horizon = whole("horizon (history + 2 or more)", horizon, self.history + 2)
+        self.register_constants(
+            stride=whole("stride", stride),
+            history=whole("history", history, 0),
+            horizon=whole("horizon (history + 2 or more)", horizon, int(history) + 2),
+        )
         if self.horizon % (multiple := getattr(denoiser, "horizon_multiple", 1)):
             raise ValueError(
                 f"The denoiser needs a horizon that is a multiple of {multiple}, but got "

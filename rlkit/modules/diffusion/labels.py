@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlkit._keys import suggest
 from rlkit._numbers import whole
-from rlkit.modules.mlp import MLP
+from rlkit.modules.networks import MLP
 
 Condition = Mapping[str, Any]
 """Values by the names of labels, as in `{"return_to_go": 0.9}` or `{"constraint": [0, 1]}`."""

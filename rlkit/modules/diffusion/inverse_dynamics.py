@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from rlkit._numbers import whole
-from rlkit.modules.actions import Bounds, is_continuous, single_action
-from rlkit.modules.mlp import MLP
+from rlkit.modules.actions import ActionBounds, is_continuous, single_action
+from rlkit.modules.networks import MLP
 from rlkit.specs import Composite, Spec
 
 
@@ -25,7 +25,7 @@ class InverseModel(nn.Module):
                 f"{type(self).__name__} needs one agent's vector of continuous actions, but the "
                 f"action is {leaf}."
             )
-        self.action_dim, self.bounds = leaf.shape[0], Bounds(leaf)
+        self.action_dim, self.bounds = leaf.shape[0], ActionBounds(leaf)
 
     def loss(self, state: Tensor, change: Tensor, action: Tensor) -> Tensor:
         raise NotImplementedError

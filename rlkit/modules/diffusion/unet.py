@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rlkit._numbers import whole
-from rlkit.modules.mlp import MLP
+from rlkit.modules.networks import MLP
 
 _FREQUENCIES = 8
 

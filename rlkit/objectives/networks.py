@@ -1,0 +1,200 @@
+"""What a loss finds out about the networks that it is given, and what it demands of them."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any, TypeVar
+
+from tensordict.nn import CompositeDistribution, TensorDictSequential
+from torch import Tensor, nn
+from torch.nn.utils.spectral_norm import SpectralNorm
+
+from rlkit._keys import Key, KeyPath, show, to_path
+from rlkit.modules import ActionBounds, ConvNet, QValueActor, StochasticActor
+from rlkit.modules.actions import action_leaves, is_continuous
+from rlkit.modules.exploration import Exploration
+from rlkit.modules.operators import Operator
+from rlkit.modules.recurrent import Recurrent
+from rlkit.specs import Composite, Spec
+
+ModuleType = TypeVar("ModuleType", bound=nn.Module)
+_POWER_ITERATIONS = 15  # As many as the newer spectral norm starts with.
+
+
+def stages_of(module: Any) -> list[Any]:
+    """The modules of a chain, but for exploration. One that gives a distribution stays whole."""
+    if isinstance(module, Operator):  # The usual case, on every eager call.
+        return [module]
+    module = vars(module).get("_modules", {}).get("_orig_mod", module)  # Under `torch.compile`.
+    if isinstance(module, TensorDictSequential) and not hasattr(type(module), "get_dist"):
+        inner = module.module
+        listed = inner.values() if isinstance(inner, nn.ModuleDict) else inner
+        return [stage for each in listed for stage in stages_of(each)]
+    return [] if isinstance(module, Exploration) else [module]
+
+
+def head_of(actor: nn.Module) -> Any:
+    """The module of a chain that chooses the action, as a `StochasticActor` or `QValueActor` does.
+
+    That is the last one that gives a distribution or scores actions, or else the last of all.
+    Exploration modules do not count.
+    """
+    stages = stages_of(actor)
+    heads = [each for each in stages if isinstance(each, QValueActor) or hasattr(each, "get_dist")]
+    return (heads or stages)[-1]
+
+
+def bounds_of(actor: nn.Module, action_spec: Spec | Composite | None = None) -> ActionBounds:
+    """The bounds of an actor's one continuous action, on its device.
+
+    `action_spec` is needed only for a module of your own, which does not hold its spec.
+    """
+    head = head_of(actor)
+    spec = getattr(head, "spec", None) if action_spec is None else action_spec
+    if len(getattr(head, "action_keys", ())) > 1:
+        raise TypeError(f"This loss handles one action, but the actor has {spec}.")
+    key = actor_keys(actor, None, "")["action"]
+    leaves = [] if spec is None else list(action_leaves(spec, key)[0].values())
+    if len(leaves) != 1 or not is_continuous(leaves[0]):
+        raise TypeError(
+            f"This loss keeps actions within the bounds of one continuous action, but the spec is "
+            f"{spec}. Use an Actor or a StochasticActor, or pass action_spec=env.action_spec."
+        )
+    weight = next(actor.parameters(), None)
+    return ActionBounds(leaves[0]).to(None if weight is None else weight.device)
+
+
+def out_keys(module: Any) -> list[KeyPath]:
+    """The keys that a module says it writes."""
+    return [to_path(key) for key in getattr(module, "out_keys", ())]
+
+
+def output_key(module: nn.Module | None, default: Key) -> KeyPath:
+    """Where a module writes its result: at `default`, or else at its last output."""
+    keys = [key for key in out_keys(module) if key[0] != "next"]
+    return to_path(default) if not keys or to_path(default) in keys else keys[-1]
+
+
+def actor_keys(actor: nn.Module, stochastic: bool | None, who: str) -> dict[str, Key]:
+    """The keys "action", "sample_log_prob" and "action_mask", as far as an actor tells them."""
+    head, stages = head_of(actor), stages_of(actor)
+    samples, scores = hasattr(head, "get_dist"), isinstance(head, QValueActor)
+    if stochastic and not samples:
+        raise TypeError(
+            f"The actor must be stochastic, but this {type(actor).__name__} has no get_dist. "
+            "Use a StochasticActor or a ProbabilisticTensorDictSequential."
+        )
+    if stochastic is False and (samples or scores):
+        raise TypeError(
+            f"{who} needs a deterministic actor of continuous actions, such as Actor, but got a "
+            f"{type(head).__name__}."
+        )
+    if samples:
+        return _stochastic_keys(head, stages)
+    if not scores:
+        return {"action": output_key(head, "action")}
+    if sum(isinstance(stage, QValueActor) for stage in stages) > 1:
+        raise ValueError("The chain has several QValueActors. Build a loss for each.")
+    return {"action": head.action_keys[0]} | (
+        {"action_mask": head.mask.key} if head.mask.in_keys else {}
+    )
+
+
+def _stochastic_keys(head: Any, stages: list[Any]) -> dict[str, Key]:
+    place = stages.index(head)
+    if any(isinstance(stage, StochasticActor) for stage in stages[:place]):
+        raise ValueError(
+            "The actor chains several StochasticActors, but a loss trains one. Give one of them a "
+            "Composite spec of all the actions, or build a loss for each."
+        )
+    last = head[-1] if isinstance(head, TensorDictSequential) else head
+    if getattr(last, "distribution_class", None) is CompositeDistribution:
+        raise TypeError(
+            "Losses do not take a CompositeDistribution. For several actions, give a "
+            "StochasticActor their Composite spec."
+        )
+    written = out_keys(last) or [("action",)]
+    keys: dict[str, Key] = {"action": written[0]}
+    if isinstance(head, StochasticActor):
+        keys = {"action": head.action_keys[0], "sample_log_prob": head.log_prob_key}
+    elif len(written) > 1 and getattr(last, "return_log_prob", False):
+        keys["sample_log_prob"] = written[-1]
+    for stage in stages[place + 1 :]:
+        for key in getattr(head, "action_keys", written[:1]):
+            if key in out_keys(stage):
+                raise ValueError(
+                    f"A {type(stage).__name__} changes {show(key)} after it was drawn, so the "
+                    "stored action would not be the distribution's. Let a bounded spec squash "
+                    "it, or change it in a transform of the env, such as ClipAction."
+                )
+    return keys
+
+
+def check_callable(role: str, module: nn.Module) -> None:
+    """Refuse what is no TensorDict module, or has no weights yet."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"The {role} must be a TensorDict module, but got {type(module).__name__}.")
+    if isinstance(module, nn.Sequential | ConvNet) or "in_features" in vars(module):
+        raise TypeError(
+            f"The {role} must take a TensorDict, but this {type(module).__name__} takes tensors. "
+            "Wrap it in an actor or a ValueOperator."
+        )
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(
+                f"The {role} has the uninitialised lazy parameter {name!r}. "
+                "Call it once on a sample, such as env.fake_tensordict(), before building the loss."
+            )
+
+
+def check_trainable(role: str, module: nn.Module) -> None:
+    """As `check_callable`, and refuse a network that arrives wholly frozen."""
+    check_callable(role, module)
+    trains = [parameter.requires_grad for parameter in module.parameters()]
+    if trains and not any(trains):
+        raise ValueError(
+            f"Every weight of the {role} is frozen, as those of a loaded policy are, so it would "
+            "never learn. Call requires_grad_(True) on it. To hold it fixed on purpose, freeze it "
+            "after building the loss."
+        )
+
+
+def check_memories(actor: nn.Module | None, networks: Iterable[nn.Module]) -> None:
+    """Refuse a recurrent module that would read the state of another in its chain or in `actor`."""
+    stored = {} if actor is None else _memories(actor, {})
+    for network in networks:
+        for member in network if isinstance(network, nn.ModuleList) else [network]:
+            if member is not actor and hasattr(member, "in_keys"):
+                _memories(member, dict(stored))
+
+
+def _memories(network: nn.Module, writers: dict[KeyPath, nn.Module]) -> dict[KeyPath, nn.Module]:
+    for module in network.modules():
+        for key in out_keys(module)[1:] if isinstance(module, Recurrent) else ():
+            if writers.setdefault(key, module) is not module:
+                raise ValueError(
+                    f"Two recurrent modules keep their state at {show(key[1:])}, so one would "
+                    "start from the other's. Give each its own state_key, or share one module."
+                )
+    return writers
+
+
+def copy_of(module: ModuleType) -> ModuleType:
+    """A deep copy, also under torch's older weight and spectral norms.
+
+    Those leave a computed weight on their layer, which `deepcopy` refuses.
+    """
+    values = [value for layer in module.modules() for value in vars(layer).values()]
+    computed = [value for value in values if isinstance(value, Tensor) and not value.is_leaf]
+    return deepcopy(module, {id(value): value.detach().clone() for value in computed})
+
+
+def frozen_copy(module: ModuleType) -> ModuleType:
+    """A copy in eval mode whose weights get no gradients."""
+    copy = copy_of(module)
+    copy.zero_grad()
+    # The older spectral norm starts from random vectors, and refines them in training mode only.
+    for layer in copy.modules():
+        for hook in layer._forward_pre_hooks.values():  # noqa: SLF001
+            for _ in range(_POWER_ITERATIONS if isinstance(hook, SpectralNorm) else 0):
+                hook.compute_weight(layer, do_power_iteration=True)
+    return copy.requires_grad_(False).eval()

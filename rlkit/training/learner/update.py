@@ -1,0 +1,254 @@
+"""One update: loss, gradients, clipping, optimiser and targets, eagerly or as a graph."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import repeat
+from operator import is_
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rlkit._keys import show
+from rlkit._tensordicts import Leaves, flatten, frame_of, rebuild
+from rlkit._tracing import is_rehearsing, is_tracing
+from rlkit.graphs import Graph
+from rlkit.graphs.adam import AdamStep, Gradients, gradient_norm
+from rlkit.training.learner.outputs import (
+    ADVICE,
+    FINITE,
+    NORM,
+    all_finite,
+    check_outputs,
+    first_not_finite,
+    raise_unless_finite,
+    terms_of,
+)
+from rlkit.training.learner.phases import Phases
+from rlkit.training.learner.wiring import check_wiring
+
+_GRADIENT = "_gradient"
+_CHECK_EVERY = 100  # Updates between the looks that are too slow for each: at the wiring, at a GPU.
+
+
+class Update:
+    """Called on a batch, it updates and returns the loss's outputs.
+
+    An update has two halves, `gradients` and `apply`. A subclass that acts between them overrides
+    `eager` and `compiled`.
+
+    Attributes:
+        count: How many updates have been applied.
+        graphs: Its graphs. The first one calls the loss.
+        all_adam: Whether every optimiser is plain Adam, which a graph can step.
+    """
+
+    def __init__(
+        self,
+        loss: nn.Module,
+        optimizers: list[Optimizer],
+        target_updater: Any,
+        *,
+        compile: bool | Literal["strict"],
+        cudagraph: bool,
+    ) -> None:
+        self.loss, self.optimizers, self.target_updater = loss, optimizers, target_updater
+        self.max_grad_norm: float | None = None
+        self.count = 0
+        self.all_adam = False
+        self._adams = [AdamStep(each) for each in optimizers]
+        self._is_adam: list[bool] = []
+        self._groups: list[list[Tensor]] = []  # Graphs watch this list, so it changes in place.
+        self._unchecked: list[tuple[Tensor, Leaves]] = []
+        self._inspect()
+        self.graphs = self.make_graphs(compile=compile, cudagraph=cudagraph)
+
+    def make_graphs(self, **options: Any) -> list[Graph]:
+        """The graphs that `compiled` calls."""
+        watch = [self.loss, self.target_updater, self._groups, self._adams]
+        name = "the learner's update"
+        return [Graph(self._traced, watch=watch, name=name, commit=FINITE, **options)]
+
+    def __call__(self, td: TensorDictBase) -> Leaves:
+        self.refresh()
+        graph = self.graphs[0]
+        if not graph.eager:
+            leaves = flatten(td)
+            if not all(map(isinstance, leaves.values(), repeat(Tensor))):
+                odd = show(*(key for key, leaf in leaves.items() if not isinstance(leaf, Tensor)))
+                graph.give_up(f"the batch holds {odd}, which is not a tensor; exclude it")
+        try:
+            if not graph.eager:
+                outputs = self.compiled(leaves, frame_of(td))
+            else:
+                if not self.count % _CHECK_EVERY:
+                    self._inspect()
+                outputs = self.eager(td)
+        except Exception:
+            for adam in self._adams:
+                adam.discard_unused()
+            raise
+        self.record(1)
+        if len(self._unchecked) >= _CHECK_EVERY:
+            self.raise_if_skipped()
+        return outputs
+
+    def refresh(self) -> None:
+        """Catch up with the optimisers: their schedules, hooks and groups of parameters."""
+        self._is_adam, groups = [], []
+        for adam in self._adams:
+            self._is_adam.append(applies := adam.applies())
+            if applies:
+                adam.refresh()
+            for group in adam.optimizer.param_groups:
+                groups.append(group["params"])
+        self.all_adam = all(self._is_adam)
+        if len(groups) != len(self._groups) or not all(map(is_, groups, self._groups)):
+            self._groups[:] = groups
+
+    def record(self, updates: int) -> None:
+        """Count updates that have been applied."""
+        torch.clear_autocast_cache()  # It may hold casts of the old weights.
+        self.count += updates
+        for _ in range(updates):
+            self.phases.advance()
+
+    def can_loop(self) -> bool:
+        """Whether several updates may run in one native call, with no Python between them."""
+        if self.graphs[0].eager or not self.phases.only_count:
+            return False
+        self.refresh()
+        return self.all_adam
+
+    def static(self, frame: Hashable) -> tuple[Hashable, ...]:
+        """The graph's arguments beside the tensors. Each value gets its own program."""
+        return frame, self.all_adam, self.max_grad_norm, self.phases.now()
+
+    def eager(self, td: TensorDictBase) -> Leaves:
+        """The whole update, in plain PyTorch."""
+        with self.restoring_buffers():
+            outputs, gradients = self.gradients(td)
+            raise_unless_finite(outputs)
+        self.apply(gradients, float(outputs[NORM]))
+        return outputs
+
+    def compiled(self, leaves: Leaves, frame: Hashable) -> Leaves:
+        """The whole update, through the graph."""
+        outputs = self.graphs[0](leaves, *self.static(frame))
+        finite = outputs.pop(FINITE)
+        if self.all_adam and not finite.is_cpu:  # To look now would stall a GPU.
+            self._unchecked.append((finite, {k: outputs[k] for k in (*terms_of(outputs), NORM)}))
+        elif not finite:
+            raise_unless_finite(outputs)
+        elif not self.all_adam:
+            numbered = enumerate(self.trained())
+            found = {p: outputs.pop((_GRADIENT, str(i)), None) for i, p in numbered}
+            self.apply({p: g for p, g in found.items() if g is not None}, float(outputs[NORM]))
+        return outputs
+
+    def _traced(
+        self, leaves: Leaves, frame: Hashable, all_adam: bool, limit: float | None, phases: Hashable
+    ) -> Leaves:
+        """The update, which the graph undoes if it is not finite; or else its first half."""
+        outputs, gradients = self.gradients(rebuild(leaves, frame))
+        outputs[FINITE] = all_finite(outputs)
+        if all_adam:
+            self.apply_traced(gradients, outputs[NORM], limit)
+            return outputs
+        numbered = enumerate(self.trained())
+        return outputs | {(_GRADIENT, str(i)): gradients[p] for i, p in numbered if p in gradients}
+
+    def trained(self) -> list[Tensor]:
+        """The optimisers' parameters that are not frozen, each once."""
+        return list({id(p): p for group in self._groups for p in group if p.requires_grad}.values())
+
+    def gradients(self, td: TensorDictBase) -> tuple[Leaves, Gradients]:
+        """The first half: the loss's outputs with "grad_norm", and the gradients of their sum."""
+        if is_rehearsing() and not is_tracing():  # Any change of the networks makes a new graph.
+            self._inspect()
+        parameters = self.trained()
+        with torch.enable_grad():
+            outputs = check_outputs(self.loss(td))
+            first, *rest = (outputs[key] for key in terms_of(outputs))
+            total = sum(rest, first)
+        found: Sequence[Tensor | None] = []
+        if total.requires_grad and parameters:
+            found = torch.autograd.grad(total, parameters, allow_unused=True)
+        gradients = {p: g for p, g in zip(parameters, found, strict=False) if g is not None}
+        if not gradients:
+            raise ValueError(
+                f"No gradient leads from {show(*terms_of(outputs))} to any trained parameter. "
+                "Build the optimiser from loss.parameters(), and do not detach the terms."
+            )
+        # An output may be a view of something that is about to change, such as a multiplier.
+        outputs = {key: value.detach().clone() for key, value in outputs.items()}
+        return outputs | {NORM: gradient_norm(list(gradients.values()))}, gradients
+
+    def apply(self, gradients: Gradients, norm: float) -> None:
+        """The second half: clip, step the optimisers and move the targets."""
+        if self.max_grad_norm is not None and norm + 1e-6 > self.max_grad_norm:
+            scale = self.max_grad_norm / (norm + 1e-6)
+            gradients = {p: gradient * scale for p, gradient in gradients.items()}
+        for adam, is_adam in zip(self._adams, self._is_adam, strict=True):
+            if is_adam:
+                adam.fused(gradients)
+            else:
+                _step(adam.optimizer, gradients)
+        self._move_targets()
+
+    def apply_traced(self, gradients: Gradients, norm: Tensor, limit: float | None) -> None:
+        """The second half for Adam, with no value read on the host."""
+        if limit is not None:
+            scale = (limit / (norm + 1e-6)).clamp(max=1.0)
+            gradients = {p: gradient * scale for p, gradient in gradients.items()}
+        for adam in self._adams:
+            adam.traceable(gradients)
+        self._move_targets()
+
+    @contextmanager
+    def restoring_buffers(self) -> Iterator[None]:
+        """Batch norm takes in a bad batch before the loss shows that it is one, so undo that."""
+        saved = [getattr(module, name).clone() for module, name in self._buffers]
+        try:
+            yield
+        except FloatingPointError:
+            for (module, name), value in zip(self._buffers, saved, strict=True):
+                getattr(module, name).detach().copy_(value)
+            raise
+
+    def raise_if_skipped(self) -> None:
+        """Report the updates that a GPU has skipped since the last look."""
+        unchecked, self._unchecked = self._unchecked, []
+        if not unchecked or torch.stack([finite for finite, _ in unchecked]).all():
+            return
+        skipped = [outputs for finite, outputs in unchecked if not finite]
+        self.count -= len(skipped)
+        raise FloatingPointError(
+            f"{show(first_not_finite(skipped[0]) or NORM)} was not finite, and {len(skipped)} of "
+            f"the last {len(unchecked)} updates were skipped. {ADVICE}"
+        )
+
+    def _move_targets(self) -> None:
+        if self.target_updater is not None:
+            with torch.no_grad():
+                self.target_updater.step()
+
+    def _inspect(self) -> None:
+        """Check the parts as they are now, and find the loss's phases and buffers."""
+        check_wiring(self.loss, self.optimizers, self.target_updater)
+        self.phases = Phases(self.loss)
+        self._buffers = [
+            (module, name)
+            for module in self.loss.modules()
+            for name, _ in module.named_buffers(recurse=False)
+        ]
+
+
+def _step(optimizer: Optimizer, gradients: Gradients) -> None:
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        found = gradients.get(parameter)  # Copied, as the optimiser may write to it.
+        parameter.grad = None if found is None else torch.empty_like(parameter).copy_(found)
+    optimizer.step()
+    optimizer.zero_grad()
