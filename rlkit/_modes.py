@@ -1,27 +1,38 @@
-"""The mode that dropout and normalisation layers are in while a network acts or gives targets."""
+"""Real networks: the mode of their layers while they act or give targets, and copies of them."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.utils.parametrizations import _SpectralNorm
 
-_DIFFER_IN_TRAINING = (_NormBase, _DropoutNd, nn.RReLU, nn.MultiheadAttention)
+Module = TypeVar("Module", bound=nn.Module)
+
+_DIFFER_IN_TRAINING = (_NormBase, _DropoutNd, _SpectralNorm, nn.RReLU, nn.MultiheadAttention)
 
 
 def training_layers(network: object) -> list[nn.Module]:
-    """The layers of `network` that now drop units, or use and update a batch's statistics."""
-    layers = network.modules() if isinstance(network, nn.Module) else ()
-    return [
-        layer
-        for layer in layers
-        if layer.training
-        and (
-            isinstance(layer, _DIFFER_IN_TRAINING)
-            or (isinstance(layer, nn.RNNBase) and layer.dropout)
-        )
-    ]
+    """The layers of `network` that now drop units, or use and update running statistics.
+
+    A method stands for the module that it belongs to.
+    """
+    network = getattr(network, "__self__", network)
+    layers, walked = [network] if isinstance(network, nn.Module) else [], 0
+    while walked < len(layers):  # `modules()` spends most of its time on names.
+        layers += [each for each in layers[walked]._modules.values() if each is not None]  # noqa: SLF001
+        walked += 1
+    return [layer for layer in layers if layer.training and _differs_in_training(layer)]
+
+
+def _differs_in_training(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.RNNBase):
+        return bool(layer.dropout)
+    # The older spectral norm is a hook, which reads the mode of the layer that holds its vectors.
+    return isinstance(layer, _DIFFER_IN_TRAINING) or "weight_u" in layer._buffers  # noqa: SLF001
 
 
 @contextmanager
@@ -38,3 +49,13 @@ def acting(network: object) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.training = True
+
+
+def copy_of(module: Module) -> Module:
+    """A deep copy, also under torch's older weight and spectral norms.
+
+    Those leave a computed weight on their layer, which `deepcopy` refuses.
+    """
+    values = [value for layer in module.modules() for value in vars(layer).values()]
+    computed = [value for value in values if isinstance(value, Tensor) and not value.is_leaf]
+    return copy.deepcopy(module, {id(value): value.detach().clone() for value in computed})

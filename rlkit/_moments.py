@@ -43,8 +43,8 @@ class RunningMoments(nn.Module):
 
         Where agents have their own counts, the mask is `[*batch, *agents]`.
         """
-        if _readable(samples) and not self.count.ndim:
-            _update(*self._arrays(), samples.numpy(), mask)
+        if arrays := self._arrays(samples):
+            _update(*arrays, samples.numpy(), mask)
             return
         samples = samples.detach().reshape(-1, *self.mean.shape).double()
         keep = align(samples.isfinite().reshape(len(samples), -1).all(1), samples)
@@ -71,43 +71,43 @@ class RunningMoments(nn.Module):
         mask: Tensor | None = None,
     ) -> Tensor:
         """`(value - mean) / sqrt(var + eps)` within `±limit`, after an `update` if `learn`."""
-        if _readable(value) and not self.count.ndim:
-            array, (count, mean, var) = value.numpy(), self._arrays()
+        if arrays := self._arrays(value):
+            array, (count, mean, var) = value.numpy(), arrays
             if learn:
                 _update(count, mean, var, array, mask)
             scaled = (array - mean if centre else array) / np.sqrt(var + eps)
             dtype = array.dtype if array.dtype.kind == "f" else np.float32
-            return torch.from_numpy(
-                np.asarray(np.minimum(np.maximum(scaled, -limit), limit), dtype)
-            )
+            clipped = np.minimum(np.maximum(scaled, -limit), limit)  # `clip` takes twice as long.
+            return torch.from_numpy(np.asarray(clipped, dtype))
         if learn:
             self.update(value, mask)
-        result = (value.double() - self.mean if centre else value.double()) / (
-            self.var + eps
-        ).sqrt()
+        centred = value.double() - self.mean if centre else value.double()
+        result = centred / (self.var + eps).sqrt()
         kind = value.dtype if value.is_floating_point() else torch.float32
         return result.clamp(-limit, limit).to(kind)
 
-    def _arrays(self) -> tuple[Any, Any, Any]:
-        """Views of the count, the mean and the variance. A module's attributes are slow to find."""
-        buffers: Any = self._buffers
+    def _arrays(self, samples: Tensor) -> tuple[Any, Any, Any] | None:
+        """Views of the count, the mean and the variance, if NumPy can work on these samples."""
+        buffers: Any = self._buffers  # A module's attributes are slow to find.
+        if buffers["count"].ndim or not _readable(samples):
+            return None
         return buffers["count"].numpy(), buffers["mean"].numpy(), buffers["var"].numpy()
 
 
 class MomentSync:
     """Makes one estimate out of several copies of the `RunningMoments` in `modules`.
 
-    The copies must be equal when this is made, and at every `mark`. Each gives its `news`, and
-    then each `adopt`s the news of all, its own included. Given them in the same order, the copies
+    The copies must be equal when this is made, and at every `mark`. Each gives its `increment`, and
+    then each `adopt`s those of all, its own included. Given them in the same order, the copies
     end up equal bit for bit. The statistics change in place, so compiled graphs see it.
 
     >>> copies = [RunningMoments(()), RunningMoments(())]
     >>> syncs = [MomentSync(copy) for copy in copies]
     >>> copies[0].update(torch.zeros(1000)), copies[1].update(torch.full([1000], 2.0))
     (None, None)
-    >>> news = [sync.news() for sync in syncs]
+    >>> increments = [sync.increment() for sync in syncs]
     >>> for sync in syncs:
-    ...     sync.adopt(news)
+    ...     sync.adopt(increments)
     >>> copies[0].count.item(), copies[0].mean.item(), copies[0].var.item()
     (2000.0, 1.0, 1.0)
     """
@@ -119,14 +119,14 @@ class MomentSync:
             n for m in self.moments for n in (m.count.numel(), m.mean.numel(), m.var.numel())
         ]
         self.size = sum(self._sizes)
-        """The length of `news`, which is 0 if there are no statistics."""
+        """The length of an `increment`, which is 0 if there are no statistics."""
         self.mark()
 
     def mark(self) -> None:
         """Take the present statistics as known to all copies. Call it after loading any."""
         self._known = [(m.count.clone(), m.mean.clone(), m.var.clone()) for m in self.moments]
 
-    def news(self) -> Tensor:
+    def increment(self) -> Tensor:
         """What this copy has seen since `mark` or `adopt`: a flat float64 tensor on the CPU.
 
         It holds a count, a mean and a variance for each statistic. They come from undoing the
@@ -145,9 +145,9 @@ class MomentSync:
             parts += [count.flatten(), (old_mean + delta).flatten(), spread.flatten()]
         return torch.cat(parts)
 
-    def add(self, news: Tensor) -> None:
-        """Merge the `news` of one other copy into the present statistics."""
-        parts = news.split(self._sizes) if self.size else ()
+    def add(self, increment: Tensor) -> None:
+        """Merge the `increment` of one other copy into the present statistics."""
+        parts = increment.split(self._sizes) if self.size else ()
         for index, moments in enumerate(self.moments):
             count, mean, var = (p.to(moments.mean.device) for p in parts[3 * index : 3 * index + 3])
             if count.any():
@@ -155,13 +155,13 @@ class MomentSync:
                 moments.merge(count, mean.view_as(moments.mean), var.view_as(moments.var))
                 moments.var.clamp_min_(0)
 
-    def adopt(self, all_news: Iterable[Tensor]) -> None:
-        """Become what was known, plus the `news` of every copy, this one included."""
+    def adopt(self, increments: Iterable[Tensor]) -> None:
+        """Become what was known, plus the `increment` of every copy, this one included."""
         for moments, known in zip(self.moments, self._known, strict=True):
             for own, value in zip((moments.count, moments.mean, moments.var), known, strict=True):
                 own.copy_(value)
-        for news in all_news:
-            self.add(news)
+        for increment in increments:
+            self.add(increment)
         self.mark()
 
 

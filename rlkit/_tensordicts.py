@@ -11,20 +11,20 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, aside, show, to_path
+from rlkit._keys import Key, KeyPath, aside, show, to_path
 
-Leaves = dict[Path, Tensor]
+Leaves = dict[KeyPath, Tensor]
 """The tensors of a TensorDict by their full keys."""
 
-Groups = Mapping[Path, tuple[int, ...]]
+Groups = Mapping[KeyPath, tuple[int, ...]]
 """For nested groups, the batch dimensions that they have beyond those of the root."""
 
-_new_unsafe: Callable[..., TensorDict] = TensorDict._new_unsafe
+_new_unsafe: Callable[..., TensorDict] = TensorDict._new_unsafe  # noqa: SLF001
 
 
 def entries(td: TensorDictBase) -> Mapping[str, Any]:
     """The top-level entries of `td`, for reading only."""
-    return td._tensordict if type(td) is TensorDict else dict(td.items())
+    return td._tensordict if type(td) is TensorDict else dict(td.items())  # noqa: SLF001
 
 
 def unchecked(
@@ -39,7 +39,7 @@ def unchecked(
     return _new_unsafe(content, batch_size, device, names and list(names), False, False, False)
 
 
-def flatten(source: TensorDictBase | Mapping[Any, Any], prefix: Path = ()) -> Leaves:
+def flatten(source: TensorDictBase | Mapping[Any, Any], prefix: KeyPath = ()) -> Leaves:
     """The leaves of a TensorDict, or of a mapping that is nested or has nested keys."""
     leaves: Leaves = {}
     is_td = type(source) is TensorDict or isinstance(source, TensorDictBase)
@@ -53,11 +53,11 @@ def flatten(source: TensorDictBase | Mapping[Any, Any], prefix: Path = ()) -> Le
     return leaves
 
 
-def groups_of(td: TensorDictBase) -> dict[Path, tuple[int, ...]]:
+def groups_of(td: TensorDictBase) -> dict[KeyPath, tuple[int, ...]]:
     """The nested groups of `td` that have more batch dimensions than its root."""
-    groups: dict[Path, tuple[int, ...]] = {}
+    groups: dict[KeyPath, tuple[int, ...]] = {}
     rank = len(td.batch_size)
-    pending: list[tuple[Path, TensorDictBase]] = [((), td)]
+    pending: list[tuple[KeyPath, TensorDictBase]] = [((), td)]
     for prefix, node in pending:
         for name, value in entries(node).items():
             if type(value) is not Tensor and isinstance(value, TensorDictBase):
@@ -68,7 +68,7 @@ def groups_of(td: TensorDictBase) -> dict[Path, tuple[int, ...]]:
 
 
 def build(
-    leaves: Mapping[Path, Tensor],
+    leaves: Mapping[KeyPath, Tensor],
     batch_size: torch.Size,
     groups: Groups,
     device: torch.device | None = None,
@@ -86,24 +86,33 @@ def build(
         node[path[-1]] = value
     if not nested:
         return unchecked(tree, batch_size, device, names)
+    return _nest(tree, (), batch_size, batch_size, groups, device, names)
 
-    def wrap(node: dict[str, Any], path: Path, shape: torch.Size) -> TensorDict:
-        if path in groups:
-            shape = torch.Size((*batch_size, *groups[path]))
-        for name, value in node.items():
-            if type(value) is dict:
-                node[name] = wrap(value, (*path, name), shape)
-        padded = names and [*names, *[None] * (len(shape) - len(names))]
-        return unchecked(node, shape, device, padded)
 
-    return wrap(tree, (), batch_size)
+def _nest(
+    node: dict[str, Any],
+    path: KeyPath,
+    shape: torch.Size,
+    batch_size: torch.Size,
+    groups: Groups,
+    device: torch.device | None,
+    names: Sequence[str | None] | None,
+) -> TensorDict:
+    """The TensorDict of the dicts within `node`. A group has its parent's `shape` or its own."""
+    if path in groups:
+        shape = torch.Size((*batch_size, *groups[path]))
+        names = names and [*names[: len(batch_size)], *[None] * len(groups[path])]
+    for name, value in node.items():
+        if type(value) is dict:
+            node[name] = _nest(value, (*path, name), shape, batch_size, groups, device, names)
+    return unchecked(node, shape, device, names)
 
 
 class Frame(NamedTuple):
     """All that a TensorDict is beside its leaves. It is hashable."""
 
     batch_size: torch.Size
-    groups: tuple[tuple[Path, tuple[int, ...]], ...]
+    groups: tuple[tuple[KeyPath, tuple[int, ...]], ...]
     device: torch.device | None
     names: tuple[str | None, ...] | None
 
@@ -115,19 +124,21 @@ def frame_of(td: TensorDictBase) -> Frame:
     )
 
 
-def rebuild(leaves: Mapping[Path, Tensor], frame: Any) -> TensorDict:
+def rebuild(leaves: Mapping[KeyPath, Tensor], frame: Any) -> TensorDict:
     """The inverse of `flatten` and `frame_of`."""
     return build(leaves, frame.batch_size, dict(frame.groups), frame.device, frame.names)
 
 
 def read(td: TensorDictBase, key: Key) -> Tensor:
     """`td[key]`, with an error that lists the keys that are present."""
-    if type(td) is TensorDict and type(key) is tuple and len(key) == 1 and key[0] in td._tensordict:
-        return td._tensordict[key[0]]
-    if type(key) is tuple and len(key) == 2 and type(td) is TensorDict:
-        inner = td._tensordict.get(key[0])
-        if type(inner) is TensorDict and type(value := inner._tensordict.get(key[1])) is Tensor:
-            return value
+    if type(td) is TensorDict and type(key) is tuple:  # The usual keys, at a tenth of `get`'s cost.
+        content = td._tensordict  # noqa: SLF001
+        if len(key) == 1 and key[0] in content:
+            return content[key[0]]
+        if len(key) == 2 and type(inner := content.get(key[0])) is TensorDict:
+            value = inner._tensordict.get(key[1])  # noqa: SLF001
+            if type(value) is Tensor:
+                return value
     value = td.get(key, None)
     if value is None:
         present, path = list(flatten(td)), to_path(key)
@@ -139,12 +150,12 @@ def read(td: TensorDictBase, key: Key) -> Tensor:
     return value
 
 
-def selected(td: TensorDictBase, paths: Sequence[Path]) -> TensorDict:
+def selected(td: TensorDictBase, paths: Sequence[KeyPath]) -> TensorDict:
     """`td.select(*paths)`, for leaves."""
     return rebuild({path: read(td, path) for path in paths}, frame_of(td))
 
 
-def holds(td: TensorDictBase, path: Path) -> bool:
+def holds(td: TensorDictBase, path: KeyPath) -> bool:
     """Whether `td` has an entry at `path`."""
     node: Any = td
     for name in path:
@@ -153,21 +164,24 @@ def holds(td: TensorDictBase, path: Path) -> bool:
     return True
 
 
-def own_key(td: TensorDictBase, path: Path) -> Path:
+def own_key(td: TensorDictBase, path: KeyPath) -> KeyPath:
     """As `own_path`, for the transitions in `td`."""
     moved = aside(path)
     taken = holds(td, path) and holds(td, ("next", *path))
     return moved if taken or holds(td, moved) else path
 
 
-def write(td: TensorDictBase, path: Path, value: Tensor) -> None:
+def write(td: TensorDictBase, path: KeyPath, value: Tensor) -> None:
     """`td[path] = value`, for a value whose shape and device the caller vouches for."""
-    if type(td) is TensorDict and len(path) == 1 and not td._is_locked:
-        td._tensordict[path[0]] = value
-    elif type(td) is TensorDict and path[1:] and type(td._tensordict.get(path[0])) is TensorDict:
-        write(td._tensordict[path[0]], path[1:], value)
-    else:
-        td.set(path, value)
+    if type(td) is TensorDict:
+        content = td._tensordict  # noqa: SLF001
+        if len(path) == 1 and not td._is_locked:  # noqa: SLF001
+            content[path[0]] = value
+            return
+        if path[1:] and type(content.get(path[0])) is TensorDict:
+            write(content[path[0]], path[1:], value)
+            return
+    td.set(path, value)
 
 
 def align(rows: Tensor, like: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from rlkit.testing import CountingEnv
 
 
 def exchange(syncs):
-    news = [sync.news() for sync in syncs]
+    news = [sync.increment() for sync in syncs]
     for sync in syncs:
         sync.adopt(news)
 
@@ -53,16 +53,16 @@ def test_loaded_statistics_are_not_news_once_marked():
     moments.load_state_dict(fitted.state_dict())
     sync.mark()
     moments.update(torch.tensor([4.0, 6.0]))
-    assert sync.news().tolist() == [2, 5, 1]
+    assert sync.increment().tolist() == [2, 5, 1]
     moments.load_state_dict(RunningMoments(()).state_dict())
     with pytest.raises(RuntimeError, match="mark"):
-        sync.news()
+        sync.increment()
 
 
 def test_without_statistics_there_is_nothing_to_tell():
     sync = MomentSync(nn.Linear(1, 1))
     exchange([sync])
-    assert sync.size == len(sync.news()) == 0
+    assert sync.size == len(sync.increment()) == 0
 
 
 def test_a_compiled_collector_sees_the_merge():
@@ -76,7 +76,7 @@ def test_a_compiled_collector_sees_the_merge():
         policy = lambda td, env=env: td.set("action", env.action_spec.zero())  # noqa: E731
         collector = iter(Collector(env, policy, frames_per_batch=8, compile=compile))
         next(collector)
-        sync.adopt([sync.news(), remote.news()])
+        sync.adopt([sync.increment(), remote.increment()])
         batches.append(next(collector)["next", "observation"])
     assert (batches[0] < -5).all()
     torch.testing.assert_close(*batches)

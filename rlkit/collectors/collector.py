@@ -13,14 +13,13 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from rlkit._numbers import whole
-from rlkit.collectors.loops import StepLoops
-from rlkit.envs import EnvBase
-from rlkit.envs.base import check_is_env
-from rlkit.envs.checks import warn_about_declarations
+from rlkit.collectors.compiled import CompiledRunner, make_runner
+from rlkit.envs.base import EnvBase, check_is_env, stepper_of
 from rlkit.envs.layout import IS_INIT
-from rlkit.envs.runner import Policy, Runner
-from rlkit.envs.state import is_spared
+from rlkit.envs.rollout import Policy, Runner
+from rlkit.envs.simulator import any_true
 from rlkit.envs.transforms.inference import InferencePolicy
+from rlkit.envs.trial import try_load
 from rlkit.graphs import Graph
 from rlkit.graphs.state import State
 
@@ -29,10 +28,11 @@ class Collector:
     """Iterates over batches of `[*envs, time]` transitions. Episodes run on across batches.
 
     The policy is used as it is, so every batch sees its latest weights, and it samples unless an
-    interaction type is set. Without a policy, and for the first `init_random_frames`, actions are
-    random. `total_frames` and `init_random_frames` round up, to whole batches and whole steps.
-    `("collector", "traj_ids")` numbers the episodes. `compile=True` compiles the policy and the
-    transforms, and a tensor-native env with them.
+    interaction type is set. Its dropout and batch norm act in evaluation mode. Without a policy,
+    and for the first `init_random_frames`, actions are random. `total_frames` and
+    `init_random_frames` round up, to whole batches and whole steps. `("collector", "traj_ids")`
+    numbers the episodes. `compile=True` compiles the policy and the transforms, and a tensor-native
+    env with them.
 
     >>> from rlkit.envs import GymEnv
     >>> collector = Collector(GymEnv("CartPole-v1"), frames_per_batch=16, total_frames=32)
@@ -52,13 +52,8 @@ class Collector:
         cudagraph: bool = True,
     ) -> None:
         check_is_env(env)
-        num_envs = env.batch_size.numel()
         frames_per_batch = whole("frames_per_batch", frames_per_batch)
-        if frames_per_batch % num_envs:
-            raise ValueError(
-                f"frames_per_batch must be a multiple of the number of envs, {num_envs}, "
-                f"but got {frames_per_batch}."
-            )
+        _steps_per_batch(frames_per_batch, env)
         if total_frames is not None and total_frames < 0:
             raise ValueError(f"total_frames is {total_frames}. Pass None to collect without end.")
         self.env, self.policy = env, policy
@@ -66,26 +61,17 @@ class Collector:
         self.init_random_frames = init_random_frames
         self.frames = 0
         """How many frames have been collected."""
-        self._runner = runner = Runner(env, policy)
-        self._traj_ids = torch.zeros(env.batch_size, dtype=torch.int64)
+        self._compiling = compile, cudagraph
+        self._runner, self._runner_env = make_runner(env, policy, *self._compiling), env
+        self._starts_at_random = bool(init_random_frames)
+        # Episodes are numbered in NumPy, whose calls cost a fraction of torch's. That counts when
+        # a batch is one step.
+        self._traj_ids = np.zeros(env.batch_size, np.int64)
         self._trajs = 0
-        around = env._around_source()
-        stages: list[tuple[Any, str, list[object]]] = [
-            (runner.act, "the collector's policy", [policy, *around]),
-            (runner.observe, "the collector's transforms", around),
-            (runner.whole_step, "the collector's step", [policy, env]),
-        ]
-        self._graphs = {
-            stage.__name__: Graph(
-                stage, watch=watch, name=name, compile=compile, cudagraph=cudagraph
-            )
-            for stage, name, watch in stages
-            if compile and policy is not None
-        }
-        runner.stages.update(self._graphs)
-        if self._graphs:
-            warn_about_declarations(env)
-            runner.shortcut = StepLoops(runner, self._graphs)
+
+    @property
+    def _graphs(self) -> dict[str, Graph]:
+        return self._runner.graphs if isinstance(self._runner, CompiledRunner) else {}
 
     @property
     def compiled(self) -> bool:
@@ -117,52 +103,77 @@ class Collector:
         return True
 
     def _collect(self) -> TensorDict:
-        if not self.frames:
-            self._check_device()
-        if self.frames and not self._runner.in_control():
-            what = "The env is not where the collector left it"
-            why = "Something else used it, or a step failed"
-            if self.env._lost and not self.env._started():
-                what, why = (
-                    "The saved episodes could not be restored",
-                    f"The cause: {self.env._lost}",
-                )
-            warnings.warn(f"{what}, so new episodes start. {why}.", stacklevel=3)
-        num_envs = self.env.batch_size.numel()
-        steps = self.frames_per_batch // num_envs
-        random_steps = max(0, math.ceil((self.init_random_frames - self.frames) / num_envs))
+        runner, env = self._runner, self.env
+        if self.policy is not runner.policy or env is not self._runner_env:
+            runner = self._follow_assignments()
+        if not runner.in_control():
+            self._before_new_episodes()
+        if self._starts_at_random and isinstance(runner, CompiledRunner):
+            runner.expect_random_steps()  # Also after a load, for which the same code must run.
+        steps = _steps_per_batch(self.frames_per_batch, env)
+        random_frames = max(0, self.init_random_frames - self.frames)
+        random_steps = math.ceil(random_frames / self._traj_ids.size)
         try:
             with (
                 set_interaction_type(interaction_type() or InteractionType.RANDOM),
-                torch.no_grad(),
+                torch.set_grad_enabled(False),
             ):
-                leaves = self._runner.gather(steps, random_steps)
+                leaves = runner.gather(steps, random_steps)
         except RuntimeError:
             self._check_device()
             raise
         self.frames += self.frames_per_batch
         leaves["collector", "traj_ids"] = self._number(leaves[IS_INIT])
-        return self._runner.as_batch(leaves)
+        return runner.as_batch(leaves)
+
+    def _follow_assignments(self) -> Runner:
+        """A runner for another `policy` or `env`. Episodes go on unless the policy had a memory."""
+        old = self._runner
+        if stepper_of(self.env).batch_size != self._traj_ids.shape:
+            raise ValueError(
+                f"The collector had envs of batch size {self._traj_ids.shape}, and was assigned "
+                f"some of {tuple(self.env.batch_size)}. Make a new collector."
+            )
+        self._runner = make_runner(self.env, self.policy, *self._compiling)
+        self._runner_env = self.env
+        if old.in_control() and old.env is self._runner.env and not old.carried:
+            self._runner.take_control()
+        return self._runner
+
+    def _before_new_episodes(self) -> None:
+        self._check_device()
+        if self.frames:
+            what = "The env is not where the collector left it"
+            why = "Something else used it, a step failed, or the policy's memory was replaced"
+            if lost := self._runner.env.status.lost:
+                what, why = "The saved episodes could not be restored", f"The cause: {lost}"
+            warnings.warn(f"{what}, so new episodes start. {why}.", stacklevel=4)
+
+    def _number(self, is_init: Tensor) -> Tensor:
+        """Give each episode the next free id, in the order in which they start."""
+        starts = is_init.numpy(force=True)[..., 0]
+        ids = self._traj_ids[..., None].repeat(starts.shape[-1], -1)
+        if any_true(starts):
+            count = int(np.count_nonzero(starts))
+            np.moveaxis(ids, -1, 0)[np.moveaxis(starts, -1, 0)] = np.arange(count) + self._trajs
+            np.maximum.accumulate(ids, -1, out=ids)
+            self._traj_ids, self._trajs = ids[..., -1].copy(), self._trajs + count
+        numbers = torch.from_numpy(ids)
+        return numbers if is_init.is_cpu else numbers.to(is_init.device)
+
+    def _hides_weights(self) -> bool:
+        """Whether the policy is a plain function that uses weights."""
+        if isinstance(self.policy, nn.Module | None):
+            return False
+        return any(isinstance(tensor, nn.Parameter) for tensor in State([self.policy]).tensors)
 
     def _warn_about_hidden_weights(self, loss: str) -> None:
-        hidden = not isinstance(self.policy, nn.Module | None)
-        if hidden and any(isinstance(t, nn.Parameter) for t in State([self.policy]).tensors):
+        if self._hides_weights():
             warnings.warn(
                 f"The policy is a plain function, so the weights that it uses are not {loss}. "
-                "Make it an nn.Module, such as a TensorDictModule.",
+                "Save them beside it, or make it an nn.Module, such as a TensorDictModule.",
                 stacklevel=3,
             )
-
-    def _number(self, starts: Tensor) -> Tensor:
-        """Give each episode the next free id, in the order in which they start."""
-        # In NumPy, whose calls cost a fraction of torch's. That counts when a batch is one step.
-        begins, running = starts.numpy(force=True)[..., 0], self._traj_ids.numpy(force=True)
-        ids = running[..., None].repeat(begins.shape[-1], -1)
-        if count := np.count_nonzero(begins):
-            np.moveaxis(ids, -1, 0)[np.moveaxis(begins, -1, 0)] = np.arange(count) + self._trajs
-            np.maximum.accumulate(ids, -1, out=ids)
-            self._traj_ids, self._trajs = torch.tensor(ids[..., -1]), self._trajs + int(count)
-        return torch.from_numpy(ids).to(starts.device)
 
     def _check_device(self) -> None:
         weight = (
@@ -178,7 +189,12 @@ class Collector:
         """A frozen copy of the policy and transforms: raw observations in, env actions out."""
         if self.policy is None:
             raise ValueError("This collector has no policy.")
-        self._warn_about_hidden_weights("frozen or saved with it")
+        if self._hides_weights():
+            raise TypeError(
+                "The policy is a plain function, so the weights that it uses cannot be frozen or "
+                "saved with it. Make it an nn.Module, such as a TensorDictModule. To share the "
+                "weights instead, use InferencePolicy(policy, env, frozen=False)."
+            )
         return InferencePolicy(self.policy, self.env)
 
     def state_dict(self) -> dict[str, Any]:
@@ -187,34 +203,46 @@ class Collector:
         return {
             "frames": self.frames,
             "trajs": self._trajs,
-            "traj_ids": self._traj_ids.clone(),
+            "traj_ids": torch.tensor(self._traj_ids),
             "running": self._runner.in_control(),
             "carried": [[list(path), value] for path, value in self._runner.carried.items()],
             "groups": [[list(path), list(shape)] for path, shape in self._runner.groups.items()],
             # What the first, eager step found out. Another would round unlike a compiled one.
-            "known": sorted(map(list, self._runner._known)),
+            "known": sorted(map(list, self._runner.known)),
             "env": self.env.state_dict(),
             "policy": self.policy.state_dict() if isinstance(self.policy, nn.Module) else {},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of `state_dict`. Episodes that the env cannot restore start afresh."""
+    def check_state(self, state: dict[str, Any]) -> None:
+        """Raise if `load_state_dict(state)` would, and change nothing."""
+        self._check_saved_batch(state)
+        if isinstance(self.policy, nn.Module):
+            try_load(self.policy, state["policy"])
+        self.env.check_state(state["env"])
+
+    def _check_saved_batch(self, state: dict[str, Any]) -> None:
+        if "traj_ids" not in state:
+            raise ValueError("The state was not saved by a Collector in a single process.")
         if state["traj_ids"].shape != self.env.batch_size:
             raise ValueError(
                 f"The saved collector had envs of batch size {tuple(state['traj_ids'].shape)}, "
                 f"but this one has {tuple(self.env.batch_size)}."
             )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`. Episodes that the env cannot restore start afresh."""
+        self._check_saved_batch(state)
         if isinstance(self.policy, nn.Module):
             self.policy.load_state_dict(state["policy"])
         self.env.load_state_dict(state["env"])
         self.frames, self._trajs = state["frames"], state["trajs"]
-        self._traj_ids = state["traj_ids"].clone()
+        self._traj_ids = state["traj_ids"].numpy(force=True).copy()
         runner, device = self._runner, self.env.device
         runner.carried = {tuple(p): value.to(device, copy=True) for p, value in state["carried"]}
         runner.groups.update({tuple(path): tuple(shape) for path, shape in state["groups"]})
-        runner._known = set(map(tuple, state.get("known", ()) if runner.stages else ()))
-        if state["running"] and self.env._started() and not is_spared(self):
-            self.env._claim(runner.id)
+        runner.known = set(map(tuple, state.get("known", ()) if self._graphs else ()))
+        if state["running"]:
+            runner.take_control()
 
     def lost_episodes(self) -> list[int] | None:
         """The ids of the episodes that will not go on, or None if they will. `load` asks."""
@@ -230,3 +258,13 @@ class Collector:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _steps_per_batch(frames: int, env: EnvBase) -> int:
+    steps, rest = divmod(frames, env.batch_size.numel())
+    if rest or steps < 1:
+        raise ValueError(
+            f"frames_per_batch must be a multiple of the number of envs, {env.batch_size.numel()}, "
+            f"but got {frames}."
+        )
+    return steps

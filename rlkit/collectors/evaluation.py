@@ -1,25 +1,28 @@
 """Scoring a policy."""
 
+from typing import Literal
+
 import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from rlkit._keys import ASIDE, Path
+from rlkit._keys import ASIDE, KeyPath
 from rlkit._numbers import whole
-from rlkit._workers.serve import seeded
+from rlkit._seeding import seeded
+from rlkit.collectors.compiled import make_runner
 from rlkit.envs import EnvBase, TransformedEnv, VecNorm
 from rlkit.envs.adapters.infos import SUCCESS
-from rlkit.envs.base import check_is_env
+from rlkit.envs.base import check_is_env, stepper_of
 from rlkit.envs.layout import METRICS, is_cost
-from rlkit.envs.runner import Policy, Runner
-from rlkit.envs.state import scoring
+from rlkit.envs.rollout import Policy
+from rlkit.envs.scoring import scoring
 from rlkit.envs.transforms.episode import Cutoff
 from rlkit.envs.transforms.inference import InferencePolicy
 
 _STEPS_AT_ONCE = 25
-_CUT: Path = (ASIDE, "cut")
+_CUT: KeyPath = (ASIDE, "cut")
 
 
 def evaluate(
@@ -32,6 +35,7 @@ def evaluate(
     max_steps: int = 1_000_000,
     cut_at: int | None = None,
     progress: bool = False,
+    compile: bool | Literal["strict"] = False,
 ) -> TensorDict:
     """Run exactly `episodes` episodes, and give the `"return"` and `"length"` of each.
 
@@ -46,6 +50,8 @@ def evaluate(
     Without that, one of over `max_steps` is an error. For each of the env's `info_metrics`,
     `("info", name)` is its mean over the episode and `("info", name + "_last")` its last value,
     or NaN if it never came. The last `is_success` is `"success"`.
+
+    `compile` is as in `Collector`. It pays from about a thousand steps of the batch on.
 
     >>> from rlkit.envs import GymEnv
     >>> evaluate(GymEnv("Pendulum-v1"), episodes=2)["length"].tolist()
@@ -64,11 +70,11 @@ def evaluate(
         env, max_steps = _cutting(env, whole("cut_at", cut_at)), cut_at + _STEPS_AT_ONCE
     num_envs = env.batch_size.numel()
     shares = [len(range(row, episodes, num_envs)) for row in range(num_envs)]
-    chunks: list[dict[Path, Tensor]] = []
+    chunks: list[dict[KeyPath, Tensor]] = []
     finished, age = torch.zeros(2, num_envs, dtype=torch.int64)
     mode = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
     devices = [env.device] if env.device.type == "cuda" else []
-    runner = Runner(env, policy)
+    runner = make_runner(env, policy, compile)
     with (
         scoring(env),
         scoring(policy),
@@ -133,17 +139,23 @@ def evaluate(
 def _cutting(env: EnvBase, steps: int) -> EnvBase:
     """`env` with a time limit. It draws the same episodes and random actions."""
     limited = TransformedEnv(env, Cutoff(steps, out_key=_CUT))
-    limited._action_rng = env._action_rng
+    stepper_of(limited).random = stepper_of(env).random
     return limited
 
 
 def _normalises(module: nn.Module) -> bool:
-    return any(isinstance(part, VecNorm) and part._observations for part in module.modules())
+    """Whether it standardises any observation by running statistics."""
+    return any(
+        isinstance(part, VecNorm)
+        and part.input_specs is not None
+        and any(key in part.input_specs.observation for key in part.in_keys)
+        for part in module.modules()
+    )
 
 
-def _rewards_and_ends(env: EnvBase, data: TensorDict) -> dict[Path, Tensor]:
+def _rewards_and_ends(env: EnvBase, data: TensorDict) -> dict[KeyPath, Tensor]:
     """The rewards of active members, `done` and the metrics, as `[envs, time, ...]` on the CPU."""
-    columns: dict[Path, Tensor] = {("done",): data["next", "done"].squeeze(-1)}
+    columns: dict[KeyPath, Tensor] = {("done",): data["next", "done"].squeeze(-1)}
     for path in env.specs.reward.leaves():
         columns[path] = data["next", *path]
         for group in env.specs.done_groups:

@@ -1,232 +1,263 @@
-"""A compiled collector's steps on a CPU, as loops over arrays.
+"""A compiled runner's steps on a CPU, as loops over arrays.
 
 The steps of a native env are one native call. Around a simulator, one call takes its arrays through
 the transforms and the policy, into the batch and up to the next action.
 """
 
 from abc import ABC, abstractmethod
-from contextlib import ExitStack
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from rlkit._keys import Path
 from rlkit._tensordicts import Leaves
-from rlkit.envs.arrays import ArrayEnv
+from rlkit.envs.arrays import ArrayStepper
 from rlkit.envs.contract import take_action
 from rlkit.envs.layout import DONE, IS_INIT
-from rlkit.envs.runner import OUTCOME, ROOT, SENT, Runner, check_same_keys, follow
+from rlkit.envs.rollout import check_same_keys, next_root
+from rlkit.envs.simulator import any_true
+from rlkit.envs.stepper import Stepper
 from rlkit.graphs import Graph
 from rlkit.graphs.introspection import is_stock
 from rlkit.graphs.loops import Call, Loop, Part, Tapes, every_turn, most_turns, tape
 from rlkit.graphs.program import Program
 
-
-class StepLoops:
-    """A runner's shortcut. It declines until the runner's own steps have compiled the programs."""
-
-    def __init__(self, runner: Runner, graphs: dict[str, Graph]) -> None:
-        self._runner, self._graphs = runner, graphs
-        self._steps: _Steps | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_steps": None}
-
-    def pinned(self, steps: int) -> ExitStack:
-        """Spare the graphs their checks between these steps, where that is safe."""
-        stack = ExitStack()
-        native = self._runner.env._is_native()
-        for graph in self._graphs.values() if steps > 1 else ():
-            if native or _is_steady(graph):
-                stack.enter_context(graph.pinned())
-        return stack
-
-    def take(self, steps: int) -> Leaves | None:
-        """Up to that many steps, as the leaves of a batch."""
-        runner, env = self._runner, self._runner.env
-        root = {path: env._now[path] for path in (*env.specs._observed, IS_INIT)} | runner.carried
-        if not (self._steps and self._steps.is_ready(root)):
-            self._steps = self._make(root)
-            if not (self._steps and self._steps.is_ready(root)):
-                return None
-        return self._steps.take(root, steps)
-
-    def _make(self, root: Leaves) -> "_Steps | None":
-        env, source = self._runner.env, self._runner.env._source()
-        kind: type[_Steps] = _NativeSteps
-        stages = {"whole_step": root}
-        if not env._is_native():
-            if not (isinstance(source, ArrayEnv) and source.device.type == "cpu"):
-                return None
-            kind, stages = _SimulatedSteps, {"act": root}
-            stages |= {} if source is env else {"observe": source._read(source.specs._outcome)}
-        found = {}
-        for name, leaves in stages.items():
-            state, programs = (graph := self._graphs[name])._compiled_for(leaves)
-            if not (fitting := [each for each in programs if each.gather(state, leaves)]):
-                return None
-            found[graph] = fitting[0]
-        turns = most_turns(*found.values())
-        return kind(self._runner, root, found, turns) if turns else None
+SENT, OUTCOME, ROOT = "<sent>", "<outcome>", "<root>"  # Prefixes within a stage's results.
 
 
-def _is_steady(graph: Graph) -> bool:
+def make_loop(env: Stepper, graphs: dict[str, Graph], root: Leaves) -> "StepLoop | None":
+    """A loop over the programs that `graphs` have for this root, if they have any that can loop."""
+    source = env.source
+    kind: type[StepLoop]
+    if env.native:
+        kind, inputs = NativeLoop, {"whole_step": root}
+    elif isinstance(source, ArrayStepper) and source.on_cpu:
+        kind, inputs = SimulatorLoop, {"act": root}
+        inputs |= {} if source is env else {"observe": source.read_outcome()}
+    else:
+        return None
+    found = []
+    for name, leaves in inputs.items():
+        state, programs = graphs[name].programs(leaves)
+        if not (fitting := [each for each in programs if each.gather(state, leaves)]):
+            return None
+        found.append((graphs[name], fitting[0]))
+    turns = most_turns(*(program for _, program in found))
+    return kind(env, root, Loop(turns), *found) if turns else None
+
+
+def is_steady(graph: Graph) -> bool:
     """Whether no Python value that a graph reads can change within a batch.
 
     Simulators and resets run between graphs. Only a user's code could read what they change.
     """
-    roots = (part for part in graph._watch if type(part) is not dict)
+    roots = (part for part in graph.watch if type(part) is not dict)
     return all(isinstance(root, nn.Module) and all(map(is_stock, root.modules())) for root in roots)
 
 
-class _Steps(ABC):
-    """What the two kinds of loop share: the tapes of the root, and the binding of the calls."""
+class Stage:
+    """The program of a graph between tapes, and whether it is known to be the right one still."""
 
-    calls: list[Call]
+    def __init__(self, graph: Graph, call: Call) -> None:
+        self.graph, self.call = graph, call
+        self.state: Any = None
+        self.steady = self.verified = False
+
+    def verify(self) -> bool:
+        """Whether the graph would choose this program. A steady one is asked once a batch."""
+        if not (self.verified and self.steady):
+            state, programs = self.graph.programs(self.call.inputs)
+            self.verified = self.call.program in programs
+            if self.verified:
+                if state is not self.state:
+                    self.state, self.steady = state, is_steady(self.graph)
+                self.call.own(state)
+        return self.verified
+
+    def bind(self) -> bool:
+        """Take the addresses of the tensors, after every stage that is to run has been verified."""
+        return self.call.bind(self.state)
+
+
+class StepLoop(ABC):
+    """Steps that read the root from tapes and write a batch to tapes.
+
+    Attributes:
+        columns: The tape of each leaf of a batch.
+        stages: The first is the one that reads the root.
+        outdated: Whether a stage has had to run another program than its own.
+    """
+
     columns: Tapes
-    """The tape of each leaf of a batch."""
+    stages: list[Stage]
 
-    def __init__(
-        self, runner: Runner, root: Leaves, found: dict[Graph, Program], turns: int
-    ) -> None:
-        self.runner, self.graphs, self.loop = runner, list(found), Loop(turns)
-        self.kinds, self.steady = _kinds(root), [False] * len(found)
-        self.states: list[Any] = [None] * len(found)
-        self.root = {path: tape(value, turns + 1) for path, value in root.items()}
-        self.wire(*found.values())
+    def __init__(self, env: Stepper, root: Leaves, loop: Loop, *_: tuple[Graph, Program]) -> None:
+        self.env, self.turns, self.outdated = env, loop.turns, False
+        self.kinds = _kinds(root)
+        self.root = {path: tape(value, loop.turns + 1) for path, value in root.items()}
+        self.memory = {p: rows for p, rows in self.root.items() if p not in env.flat.root}
         self.time_last: dict[int, Tapes] = {}  # Views of the columns, by their length.
-
-    @abstractmethod
-    def wire(self, *programs: Program) -> None:
-        """Make the `calls` and the `columns`."""
 
     @abstractmethod
     def play(self, steps: int) -> None:
         """Fill that many rows of the columns, and the next of the root."""
 
-    def is_ready(self, root: Leaves) -> bool:
-        return _kinds(root) == self.kinds and self.rebind()
+    def fits(self, root: Leaves) -> bool:
+        """Whether it can start from this root, after other code has run. Ask before each `take`."""
+        self._doubt()
+        first = self.stages[0]
+        return not self.outdated and _kinds(root) == self.kinds and first.verify() and first.bind()
 
-    def rebind(self, after_simulator: bool = False) -> bool:
-        """Whether the programs still hold, after other code has run."""
-        for i, (graph, call) in enumerate(zip(self.graphs, self.calls, strict=True)):
-            if not (after_simulator and self.steady[i]):
-                state, programs = graph._compiled_for(call.inputs)
-                if call.program not in programs:
-                    return False
-                if state is not self.states[i]:
-                    self.states[i], self.steady[i] = state, _is_steady(graph)
-                call.own(state)
-        return all(map(Call.bind, self.calls, self.states))
+    def _doubt(self) -> None:
+        for stage in self.stages:
+            stage.verified = False
 
-    def take(self, root: Leaves, most: int) -> Leaves:
-        """Up to `most` steps from `root` on, as leaves of a batch."""
-        steps, runner = min(most, self.loop.turns), self.runner
-        _write(self.root, 0, root)
+    def take(self, root: Leaves, most: int) -> tuple[Leaves, Leaves]:
+        """Up to `most` steps from `root` on as the leaves of a batch, and the policy's memory."""
+        steps = min(most, self.turns)
+        for path, value in root.items():
+            self.root[path][0] = value.numpy()
         self.play(steps)
-        for graph in self.graphs:
-            graph._calls += steps
-        runner.env._now[IS_INIT] = torch.from_numpy(self.root[IS_INIT][steps].copy())
-        runner.carried = _read({path: self.root[path] for path in runner.carried}, steps)
+        for stage in self.stages:
+            stage.graph.calls += steps
+        self.env.current[IS_INIT] = torch.from_numpy(self.root[IS_INIT][steps].copy())
         if steps not in self.time_last:
-            rank = len(runner.env.batch_size)
+            rank = len(self.env.batch_size)
             self.time_last[steps] = {
-                p: np.moveaxis(t[:steps], 0, rank) for p, t in self.columns.items()
+                path: np.moveaxis(rows[:steps], 0, rank) for path, rows in self.columns.items()
             }
-        return {path: torch.from_numpy(rows.copy()) for path, rows in self.time_last[steps].items()}
+        chunk = {
+            path: torch.from_numpy(rows.copy()) for path, rows in self.time_last[steps].items()
+        }
+        return chunk, _read(self.memory, steps)
 
 
-class _NativeSteps(_Steps):
-    def wire(self, *programs: Program) -> None:
+class NativeLoop(StepLoop):
+    """The steps of a tensor-native env."""
+
+    def __init__(self, env: Stepper, root: Leaves, loop: Loop, step: tuple[Graph, Program]) -> None:
+        super().__init__(env, root, loop)
         following = {(ROOT, *path): rows[1:] for path, rows in self.root.items()}
-        self.calls = [call := Call(self.loop, programs[0], self.root, following)]
-        self.turn = call + self.loop.next_turn
+        call = Call(loop, step[1], self.root, following)
+        self.stages, self.turn = [Stage(step[0], call)], call + loop.next_turn
         self.columns = {p: rows for p, rows in call.outputs.items() if p[0] not in (OUTCOME, ROOT)}
         self.columns |= {("next", *p[1:]): t for p, t in call.outputs.items() if p[0] == OUTCOME}
 
     def play(self, steps: int) -> None:
-        self.calls[0].draw(0, steps)
+        self.stages[0].call.draw(0, steps)
         self.turn.run(0, steps)
 
 
-class _SimulatedSteps(_Steps):
-    def wire(self, *programs: Program) -> None:
-        loop, env = self.loop, self.runner.env
-        self.source: ArrayEnv = cast(ArrayEnv, env._source())
-        self.arrays: Tapes = self.source._simulator.arrays
-        self.calls = [act := Call(loop, programs[0], self.root, {})]
-        row = {path: rows for path, rows in act.outputs.items() if path[0] != SENT}
-        sent = row | {path[1:]: rows for path, rows in act.outputs.items() if path[0] == SENT}
-        for path, spec in self.source.specs._actions.items():
-            take_action(_read(sent, 0), path, spec, env.batch_size)
-        self.actions = {path: sent[path] for path in self.source.specs._actions}
+class SimulatorLoop(StepLoop):
+    """The steps of a simulator, with `act` before each and, under transforms, `observe` after."""
 
-        raw = {
-            path: every_turn(self.arrays[path], loop.turns) for path in self.source.specs._outcome
-        }
+    def __init__(
+        self,
+        env: Stepper,
+        root: Leaves,
+        loop: Loop,
+        act: tuple[Graph, Program],
+        observe: tuple[Graph, Program] | None = None,
+    ) -> None:
+        super().__init__(env, root, loop)
+        source = env.source
+        assert isinstance(source, ArrayStepper)
+        self.source, self.arrays = source, source.simulator.arrays
+        self.act = Stage(act[0], Call(loop, act[1], self.root, {}))
+        outputs = self.act.call.outputs
+        row = {path: rows for path, rows in outputs.items() if path[0] != SENT}
+        sent = row | {path[1:]: rows for path, rows in outputs.items() if path[0] == SENT}
+        for path, spec in source.flat.actions.items():
+            take_action(_read(sent, 0), path, spec, env.batch_size)
+        self.actions = [
+            {path: sent[path][turn, ...] for path in source.flat.actions}
+            for turn in range(loop.turns)
+        ]
+
+        raw = {path: every_turn(self.arrays[path], loop.turns) for path in source.flat.outcome}
+        self.observe = observe and Stage(observe[0], Call(loop, observe[1], raw, {}))
         parts: list[Part]
-        if programs[1:]:
-            self.calls.append(observe := Call(loop, programs[1], raw, {}))
-            self.outcome, parts = observe.outputs, [observe]
+        if self.observe:
+            self.stages = [self.act, self.observe]
+            self.outcome, parts = self.observe.call.outputs, [self.observe.call]
         else:
+            self.stages = [self.act]
             self.outcome = {path: np.array(rows, order="C") for path, rows in raw.items()}
             parts = [loop.copy(self.outcome[path], rows) for path, rows in raw.items()]
         self.columns = row | {("next", *path): rows for path, rows in self.outcome.items()}
         self.carried = {path[1:]: rows for path, rows in row.items() if path[0] == "next"}
         following = self.outcome | self.carried | {IS_INIT: self.outcome[DONE]}
-        copies = [loop.copy(rows[1:], following[path]) for path, rows in self.root.items()]
-        self.observe = sum(parts[1:] + copies, parts[0])
-        self.observe_and_act = (
-            self.observe + loop.stop_if(self.outcome[DONE]) + loop.next_turn + act
+        parts += [loop.copy(rows[1:], following[path]) for path, rows in self.root.items()]
+        self.record = sum(parts[1:], parts[0])
+        self.record_and_act = (
+            self.record + loop.stop_if(self.outcome[DONE]) + loop.next_turn + self.act.call
         )
 
-    def is_ready(self, root: Leaves) -> bool:
-        return self.source._simulator.arrays is self.arrays and super().is_ready(root)
+    def fits(self, root: Leaves) -> bool:
+        return self.source.simulator.arrays is self.arrays and super().fits(root)
 
     def play(self, steps: int) -> None:
-        source, (act, *observing), ready, acted, drawn = self.source, self.calls, True, False, False
+        source, last = self.source, steps - 1
+        steady = all(stage.steady for stage in self.stages)
+        self.act.call.draw(0)
+        self.act.call.run(0)
         for step in range(steps):
-            if not acted:
-                self._act(step, ready, drawn)
-            source._simulate({path: rows[step, ...] for path, rows in self.actions.items()})
-            if not all(self.steady):  # A user's code may ask the env where it is.
-                source._now.update(source._read(source.specs._observed))
-            ready = self.rebind(after_simulator=ready)
-            # A reset comes between the two programs, and its noise between theirs.
-            drawn = ready and step + 1 < steps and 1 not in self.arrays[DONE].tobytes()
-            if ready:
-                for call in observing:
-                    call.draw(step)
-            if drawn:
-                act.draw(step + 1)
-                if acted := self.observe_and_act.run(step):
-                    continue
+            ended = source.simulate(self.actions[step])
+            if step == last or not steady:  # A user's code may ask the env where it is.
+                source.current.update(source.read(source.flat.observed))
+            if step == last:
+                self._record(step)
+            elif not ended and self._all_ready():
+                self._record_and_act(step)
             else:
-                acted = False
-                self.observe.run(step) if ready else self._observe_slowly(step)
-            if not ready or 1 in self.outcome[DONE][step].tobytes():
-                after = follow(
-                    self.runner.env, _read(self.outcome, step), _read(self.carried, step)
-                )
-                _write(self.root, step + 1, after)
-                ready = step + 1 < steps and self.rebind()
-        if all(self.steady):
-            source._now.update(source._read(source.specs._observed))
+                self._record(step)
+                self._act(step + 1)
 
-    def _act(self, step: int, ready: bool, drawn: bool) -> None:
-        act = self.calls[0]
-        if not ready:
-            _write(act.outputs, step, self.graphs[0](_read(self.root, step)))
-            return
-        if not drawn:
-            act.draw(step)
-        act.run(step)
+    def _all_ready(self) -> bool:
+        return all(map(Stage.verify, self.stages)) and all(map(Stage.bind, self.stages))
 
-    def _observe_slowly(self, step: int) -> None:
-        outcome = self.source._read(self.source.specs._outcome)
-        _write(self.outcome, step, self.graphs[1](outcome) if self.graphs[1:] else outcome)
+    def _record_and_act(self, step: int) -> None:
+        """The usual turn, in one native call."""
+        if self.observe:
+            self.observe.call.draw(step)
+        self.act.call.draw(step + 1)
+        if not self.record_and_act.run(step):  # A transform has ended an episode.
+            self._reset(step)
+            self._act(step + 1, drawn=True)
+
+    def _record(self, step: int) -> None:
+        """Write the outcome of the simulator's step and the next root."""
+        observe = self.observe
+        if observe is None or (observe.verify() and observe.bind()):
+            if observe:
+                observe.call.draw(step)
+            self.record.run(step)
+            if any_true(self.outcome[DONE][step]):
+                self._reset(step)
+        else:
+            self._call_graph(observe, self.source.read_outcome(), step)
+            self._reset(step)
+
+    def _act(self, step: int, drawn: bool = False) -> None:
+        if self.act.verify() and self.act.bind():
+            if not drawn:
+                self.act.call.draw(step)
+            self.act.call.run(step)
+        else:
+            self._call_graph(self.act, _read(self.root, step), step)
+
+    def _reset(self, step: int) -> None:
+        """Write the next root in eager code, which resets the envs that have ended."""
+        outcome, carried = _read(self.outcome, step), _read(self.carried, step)
+        _write(self.root, step + 1, next_root(self.env, outcome, carried, native=False))
+        self._doubt()
+
+    def _call_graph(self, stage: Stage, inputs: Leaves, step: int) -> None:
+        """Something that the stage reads has changed, so its graph chooses another program."""
+        _write(stage.call.outputs, step, stage.graph(inputs))
+        self.outdated = True
+        self._doubt()
 
 
 def _kinds(leaves: Leaves) -> list[Any]:
@@ -237,7 +268,7 @@ def _read(tapes: Tapes, row: int) -> Leaves:
     return {path: torch.from_numpy(rows[row, ...].copy()) for path, rows in tapes.items()}
 
 
-def _write(tapes: dict[Path, Any], row: int, leaves: Leaves) -> None:
+def _write(tapes: Tapes, row: int, leaves: Leaves) -> None:
     check_same_keys(tapes, leaves)
     for path, value in leaves.items():
         tapes[path][row] = value.numpy()

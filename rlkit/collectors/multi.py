@@ -24,11 +24,11 @@ from rlkit.collectors.remote_env import RemoteEnv
 from rlkit.collectors.snapshot import Snapshot
 from rlkit.collectors.worker import NEW_STATISTICS, TRAJ_IDS, Order, Settings, Worker
 from rlkit.envs.parallel import gym_registry
-from rlkit.envs.runner import Policy
+from rlkit.envs.rollout import Policy
 from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.serial import Factory, list_factories
-from rlkit.envs.state import is_spared
 from rlkit.envs.transforms.inference import InferencePolicy
+from rlkit.envs.trial import try_load
 
 
 class MultiCollector(Collector):
@@ -208,18 +208,25 @@ class MultiCollector(Collector):
             "policy": self.policy.state_dict() if isinstance(self.policy, nn.Module) else {},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of `state_dict`. Episodes that the envs cannot restore start afresh."""
+    def check_state(self, state: dict[str, Any]) -> None:
+        self._check_workers(state)
+        if isinstance(self.policy, nn.Module):
+            try_load(self.policy, state["policy"])
+        try_load(nn.ModuleList(self._broadcast.moments), state["statistics"])
+
+    def _check_workers(self, state: dict[str, Any]) -> None:
         if (saved := state.get("layout", "a single process")) != self._layout():
             raise ValueError(f"The saved collector had {saved}, but this one has {self._layout()}.")
+        self._queue.drain()
+        self._queue.pool.scatter("check_state", state["workers"])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`. Episodes that the envs cannot restore start afresh."""
+        self._check_workers(state)
         queue, broadcast = self._queue, self._broadcast
-        queue.drain()
-        queue.pool.scatter("check_state", state["workers"])
         if isinstance(self.policy, nn.Module):
             self.policy.load_state_dict(state["policy"])
         nn.ModuleList(broadcast.moments).load_state_dict(state["statistics"])
-        if is_spared(self):
-            return
         with queue.changing():
             queue.clear()
             going = queue.pool.scatter("set_state", state["workers"])

@@ -7,9 +7,13 @@ import torch
 
 from rlkit._moments import MomentSync, RunningMoments
 from rlkit._workers.pickling import dumps
-from rlkit.envs import EnvBase, Transform
+from rlkit.envs.base import EnvBase, attribute_of, stepper_of
+from rlkit.envs.description import AbsentStepper
 from rlkit.envs.layout import EnvSpecs
-from rlkit.envs.serial import Members, check_alike
+from rlkit.envs.serial import call_env, check_alike
+from rlkit.envs.state import move
+from rlkit.envs.stepper import Placed
+from rlkit.envs.transforms import base as transforms
 from rlkit.envs.transforms.inference import check_members
 
 
@@ -23,15 +27,15 @@ class Description(NamedTuple):
     training: bool
     statistics: list[RunningMoments]
     settings: list[str]
-    transforms: list[tuple[Transform, EnvSpecs]]
+    transforms: Placed
     flaw: str | None  # Why the transforms cannot go with an inference policy.
 
 
-def describe(env: EnvBase, members: object = None, whole: bool = True) -> Description:
+def describe(env: EnvBase, *, whole: bool) -> Description:
     """Describe an env, with its transforms only if `whole`."""
-    chain, inside, flaw = env._transforms(), set(env.modules()), None
+    chain, inside, flaw = stepper_of(env).transforms(), set(env.modules()), None
     for transform, _ in chain:
-        if transform._has_statistics and transform.training and transform not in inside:
+        if transforms.is_learning(transform) and transform not in inside:
             raise ValueError(
                 f"The {type(transform).__name__} is inside a batch of envs, where its statistics "
                 "cannot be merged with the other workers'. Put it around the batch instead."
@@ -43,9 +47,12 @@ def describe(env: EnvBase, members: object = None, whole: bool = True) -> Descri
         flaw = str(error)
     except Exception as error:
         flaw = f"The transforms cannot be sent from a worker process: {error}."
-    settings = [type(t).__name__ if t._has_statistics else t._describe() for t, _ in chain]
+    settings = [
+        type(each).__name__ if transforms.has_statistics(each) else transforms.describe(each)
+        for each, _ in chain
+    ]
     basics = (
-        env._source()._display_name(),
+        stepper_of(env).name,
         env.specs,
         tuple(env.batch_size),
         env.backend,
@@ -58,9 +65,9 @@ def describe(env: EnvBase, members: object = None, whole: bool = True) -> Descri
 def call_envs(env: EnvBase, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """A worker's part of `RemoteEnv.call`: from each member of `env`, or from `env` itself."""
     try:
-        each = env._lookup("call")
+        each = attribute_of(env, "call")
     except AttributeError:
-        return Members([lambda: env]).call(name, args, kwargs)
+        return [call_env(env, name, args, kwargs)]
     return each(name, *args, **kwargs)
 
 
@@ -84,50 +91,51 @@ class RemoteEnv(EnvBase):
                     "the first. Give every env the same VecNorm."
                 )
         rows, *rest = first.batch_size or (1,)
-        self._setup(first.specs, torch.Size((rows * joined, *rest)), device)
-        self.backend, self.training = first.backend, first.training
-        self._first, self._call = first, call
+        batch_size = torch.Size((rows * joined, *rest))
+        self._setup(stepper := RemoteStepper(first.name, first.specs, batch_size, device))
+        self.backend, self.training, self._call = first.backend, first.training, call
+        self.mode: bool | None = None
+        """What `train` or `eval` last set. Until then the envs stay as their factory made them."""
+        stepper.placed = first.transforms
         for transform, _ in first.transforms:
             transform.eval()  # These copies see no data. They only pass statistics on.
-        self._mode: bool | None = None  # Until it is set, the envs stay as their factory made them.
-        self._flaw = next(filter(None, (one.flaw for one in described)), None)
+        stepper.flaw = next(filter(None, (one.flaw for one in described)), None)
         if any(other.settings != first.settings for other in described):
-            self._flaw = "The workers have different transforms, so none of them is the policy's."
+            stepper.flaw = "The workers have different transforms, so none of them is the policy's."
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, or read an attribute, once the queued batches are done."""
         return self._call("call", name, args, kwargs)
 
-    @property
-    def mode(self) -> bool | None:
-        """What `train` or `eval` last set. Until then the envs stay as their factory made them."""
-        return self._mode
-
-    def to(self, device: torch.device | str) -> Self:  # type: ignore[override]
-        for transform, _ in self._first.transforms:
-            transform.to(device)._move(torch.device(device))
-        return super().to(device)
-
     def train(self, mode: bool = True) -> Self:
-        self._mode = mode
+        self.mode = mode
         return super().train(mode)
 
-    def _transforms(self) -> list[tuple[Transform, EnvSpecs]]:
-        if self._flaw:
-            raise ValueError(self._flaw)
-        return self._first.transforms
-
-    def _lookup(self, name: str) -> Any:
-        # `InferencePolicy` compares the members' transforms, as the constructor has already.
-        return lambda _: [self._first.settings]
-
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise RuntimeError(
-            "These envs belong to the workers of a MultiCollector. Make another env with its "
-            "factory, or save the collector."
-        )
+        raise RuntimeError(RemoteStepper.why)
 
-    _claim = set_seed = get_extra_state = _refuse
+    _use = set_seed = get_extra_state = _refuse
 
     def extra_repr(self) -> str:
-        return f"{self._first.name}, {super().extra_repr()}"
+        return f"{self._stepper.name}, {super().extra_repr()}"
+
+
+class RemoteStepper(AbsentStepper):
+    """Holds copies of the workers' transforms, unless a `flaw` keeps those from the policy."""
+
+    why = (
+        "These envs belong to the workers of a MultiCollector. Make another env with its factory, "
+        "or save the collector."
+    )
+    placed: Placed
+    flaw: str | None
+
+    def transforms(self) -> Placed:
+        if self.flaw:
+            raise ValueError(self.flaw)
+        return self.placed
+
+    def move(self, device: torch.device) -> None:
+        super().move(device)
+        for transform, _ in self.placed:
+            move(transform.to(device), device)

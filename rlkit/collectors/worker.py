@@ -20,7 +20,6 @@ from rlkit.collectors.remote_env import Description, call_envs, describe
 from rlkit.collectors.replica import Edition, Inherited, Subscriber
 from rlkit.envs.parallel import adopt_gym_registry
 from rlkit.envs.serial import Factory, Members
-from rlkit.envs.state import check_fits
 
 NEW_STATISTICS: KeyPath = ("<news>",)
 """The key, in a part, of what the normalisers have seen in it. Checkpoints hold this spelling."""
@@ -131,7 +130,7 @@ class Worker:
         leaves["collector", "policy_version"] = torch.full_like(ids, order.settings.version)
         if not self.env.batch_size:
             leaves = {path: value.unsqueeze(0) for path, value in leaves.items()}
-        leaves[NEW_STATISTICS] = self.statistics.news()
+        leaves[NEW_STATISTICS] = self.statistics.increment()
         target = self.targets[slot]
         if fits := tensor_layout(leaves) == tensor_layout(target):
             for path, value in leaves.items():
@@ -164,7 +163,7 @@ class Worker:
 
     def check_state(self, state: dict[str, Any]) -> None:
         """Raise if `set_state` would, and change nothing."""
-        check_fits(self.env, state["env"])
+        self.env.check_state(state["env"])
 
     def set_state(self, state: dict[str, Any]) -> bool:
         """The inverse of `get_state`. Returns whether the episodes go on."""

@@ -6,6 +6,7 @@ from rlkit.envs.adapters.costs import VelocityCost
 from rlkit.envs.adapters.envpool import EnvPoolEnv
 from rlkit.envs.adapters.gym import GymEnv
 from rlkit.envs.adapters.pettingzoo import PettingZooEnv
+from rlkit.envs.arrays import SimulatorEnv
 from rlkit.envs.base import EnvBase
 from rlkit.envs.checks import check_env_specs
 from rlkit.envs.description import DescribedEnv
@@ -17,6 +18,7 @@ from rlkit.envs.parallel import ParallelEnv
 from rlkit.envs.predictor import Predictor
 from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.serial import SerialEnv
+from rlkit.envs.simulator import Simulator
 from rlkit.envs.tasks.circle import PointCircleEnv
 from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
 from rlkit.envs.tasks.navigation import NavigationEnv
@@ -71,6 +73,8 @@ __all__ = [
     "RunningMoments",
     "Select",
     "SerialEnv",
+    "Simulator",
+    "SimulatorEnv",
     "StepCounter",
     "ToTensorImage",
     "Transform",

@@ -1,317 +1,246 @@
-"""Envs whose simulator writes into preallocated NumPy arrays.
+"""The env of a `Simulator`, and how it is stepped and checked in NumPy."""
 
-A container binds each member's simulator to a row of its own arrays, so a batch costs no
-TensorDict and no torch call per member, in this process or over shared memory.
-"""
-
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rlkit._keys import Path, show
+from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves
 from rlkit.envs.base import EnvBase
-from rlkit.envs.contract import out_of_range, take_action, unusable
-from rlkit.envs.layout import DONE, IS_INIT, TERMINATED, TRUNCATED, EnvSpecs
-from rlkit.envs.state import is_spared
+from rlkit.envs.contract import (
+    is_checked,
+    out_of_range,
+    take_action,
+    unusable,
+    usable,
+    with_slack,
+)
+from rlkit.envs.flags import ROOT_FLAGS, settle_arrays
+from rlkit.envs.layout import DONE, IS_INIT, TERMINATED, TRUNCATED
+from rlkit.envs.simulator import Container, Mask, Simulator, allocate, any_true, reset_with
+from rlkit.envs.stepper import Placed, Stepper
 from rlkit.specs import Bounded, Categorical, Spec
-from rlkit.specs.spaces import numpy_dtype
-
-if TYPE_CHECKING:
-    from rlkit.envs.transforms.base import Transform
-
-Arrays = dict[Path, NDArray[Any]]
-Mask = NDArray[np.bool_] | None
 
 
-def array_layout(
-    specs: EnvSpecs, batch: tuple[int, ...]
-) -> dict[Path, tuple[tuple[int, ...], Any]]:
-    """The shape and dtype of each array that a simulator reads or writes."""
-    leaves = {**specs._actions, **specs._outcome}
-    if odd := [path for path, spec in leaves.items() if spec.dtype == torch.bfloat16]:
-        raise TypeError(f"NumPy has no bfloat16 for {show(*odd)}. Cast around the batch instead.")
-    return {path: ((*batch, *spec.shape), numpy_dtype(spec.dtype)) for path, spec in leaves.items()}
+class SimulatorEnv(EnvBase):
+    """The env of a `Simulator`, which it keeps as `simulator`. Tensors go to `device`."""
 
+    def __init__(self, simulator: Simulator, device: torch.device | str = "cpu") -> None:
+        if not isinstance(simulator, Simulator):
+            raise TypeError(f"Expected an instance of Simulator, but got {simulator!r}.")
+        self._setup(ArrayStepper(simulator, torch.device(device)))
+        self.simulator, self.time_limit = simulator, simulator.time_limit
 
-class Simulator(ABC):
-    """Reads actions from `arrays` and writes observations, rewards and flags there.
+    def set_seed(self, seed: int) -> None:
+        super().set_seed(seed)
+        self.simulator.seed(int(seed))
 
-    The root's `done` is derived, and need not be written. Masks are `[*batch]`, never all false.
-    """
-
-    name: str
-    specs: EnvSpecs
-    batch_size: tuple[int, ...]
-    arrays: Arrays
-
-    _graph_opaque = True
-
-    def allocate(self) -> Arrays:
-        """New arrays to `bind`."""
-        layout = array_layout(self.specs, self.batch_size)
-        return {path: np.zeros(shape, dtype) for path, (shape, dtype) in layout.items()}
-
-    def bind(self, arrays: Arrays) -> None:
-        """Use these arrays from now on."""
-        self.arrays = arrays
-
-    @abstractmethod
-    def reset(self, mask: Mask) -> None:
-        """Start episodes in the masked rows, and write only those rows.
-
-        Without a mask, everything starts afresh. That is more than a mask that is all true asks
-        for, which may continue a game after a lost life.
-        """
-
-    @abstractmethod
-    def step(self, mask: Mask) -> None:
-        """Step the masked rows, or all. The other rows have ended, and what they get is unused."""
-
-    @abstractmethod
-    def seed(self, seed: int) -> None:
-        """Seed the episodes from the next reset on."""
-
-    @abstractmethod
     def close(self) -> None:
-        """Release whatever is held."""
+        if not self._stepper.status.closed:
+            super().close()
+            self.simulator.close()
 
-    def offer(self, options: Any) -> None:
-        """Have the resets from now on take these options."""
-        if options is not None:
-            raise TypeError(f'{self.name} takes no options at a reset. Use backend="gymnasium".')
+    def train(self, mode: bool = True) -> Self:
+        if isinstance(self.simulator, Container) and not self._stepper.status.closed:
+            self.simulator.train(mode)
+        return super().train(mode)
 
-    def age(self, row: tuple[int, ...]) -> int | None:
-        """The steps of the episode in one row, if they are counted."""
-        return None
-
-    def lookup(self, name: str) -> Any:
-        """An attribute of what is simulated."""
-        raise AttributeError(f"{self.name} has no attribute {name!r}.")
-
-    def train(self, mode: bool) -> None:  # noqa: B027
-        """Pass `train` and `eval` on to transforms inside."""
-
-    def scoring(self, on: bool) -> None:  # noqa: B027
-        """Pass the start and end of `scoring` on to transforms inside."""
-
-    def transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
-        """The transforms inside, as in `EnvBase._transforms`."""
-        return []
-
-    @abstractmethod
-    def get_state(self) -> Any:
-        """What `set_state` needs."""
-
-    @abstractmethod
-    def check_state(self, state: Any) -> None:
-        """Refuse a state that does not fit, and change nothing."""
-
-    @abstractmethod
-    def set_state(self, state: Any) -> str | None:
-        """Restore what can be. If the running episodes are lost, say why.
-
-        The next reset then starts episodes that the saved run has not seen.
-        """
+    def extra_repr(self) -> str:
+        return f"{self.simulator.name}, {super().extra_repr()}"
 
 
-def check_saved_from(state: Any, kind: str, name: str) -> None:
-    """Refuse the state of another simulator. None stands for one that was not saved."""
-    if state is None:
-        return
-    if not isinstance(state, dict) or state.get("kind") != kind:
-        raise ValueError(f"The saved env had another backend, or other nesting, than this {name}.")
-    if state["name"] != name:
-        raise ValueError(f"The saved env is {state['name']}, but this one is {name}.")
+class ArrayStepper(Stepper):
+    """Steps a simulator, and checks its values as they pass."""
 
-
-def refuse_ended(name: str, ended: NDArray[np.bool_]) -> None:
-    """Refuse to step envs that would answer with a reset instead of a transition."""
-    if 1 in ended.tobytes():
-        raise RuntimeError(
-            f"Envs {np.flatnonzero(ended).tolist()} of {name} have ended. Reset them before the "
-            "next step, or use step_and_maybe_reset."
+    def __init__(self, simulator: Simulator, device: torch.device) -> None:
+        super().__init__(simulator.name, simulator.specs, torch.Size(simulator.batch_size), device)
+        self.simulator = simulator
+        simulator.bind(
+            simulator.new_arrays() if isinstance(simulator, Container) else allocate(simulator)
         )
-
-
-class ArrayEnv(EnvBase):
-    """An env around a `Simulator`."""
-
-    def __init__(self, simulator: Simulator, device: torch.device | str) -> None:
-        self._setup(simulator.specs, torch.Size(simulator.batch_size), torch.device(device))
-        self._simulator = simulator
-        simulator.bind(simulator.allocate())
-        checked = {path: self.specs._outcome.get(path) for path in self._sound} | self._accepted
-        self._passes = {
-            path: _range_test(spec)
-            if path in self._accepted or not spec.dtype.is_floating_point
-            else _finite
-            for path, spec in checked.items()
-            if spec is not None
+        actions, outcome = self.flat.actions, self.flat.outcome
+        self.accepts = {path: _range_test(with_slack(spec)) for path, spec in actions.items()}
+        self.passes = {
+            path: _finite if spec.dtype.is_floating_point else _range_test(spec)
+            for path, spec in outcome.items()
+            if is_checked(spec)
         }
-        self._checked = [path for path in self.specs._outcome if path in self._passes]
+        self.values = [path for path in outcome if path not in ROOT_FLAGS]
+        # Most steps end nothing, and those share their flags instead of making three tensors.
+        self.no_end = {path: outcome[path].zero(self.batch_size) for path in ROOT_FLAGS}
+        self.move(device)
 
-    def _restart(self, mask: Tensor | None) -> Leaves:
-        self._simulator.reset(_rows(mask))
-        self._check_arrays(self.specs._observed)
-        observed = self._read(self.specs._observed)
-        if self.specs._choices:
-            self._check_masks(np.False_ if mask is None else ~mask.numpy(force=True))
-        self._now.update(observed)
+    def reset(self, mask: Tensor | None, options: Any = None) -> Leaves:
+        self.restart(None if mask is None else mask.numpy(force=True), options)
+        self.current.update(observed := self.read(self.flat.observed))
         return observed
 
-    def _check_masks(self, excused: Any) -> None:
-        """As `_check_legal_choices`, in NumPy. The members of a group are left to their env."""
-        for path, choices in self.specs._choices.items():
-            if not choices.group:
-                offers = choices.offers_array(self._simulator.arrays[path], self.batch_size)
-                if not (sound := offers | excused).all():
-                    raise choices.error(
-                        self._display_name(), self._whereabouts(~torch.tensor(sound))
-                    )
-
-    def _offer_reset_options(self, options: Any) -> None:
-        self._simulator.offer(options)
-
-    def _episode_step_of(self, row: tuple[int, ...]) -> int | None:
-        return self._simulator.age(row)
-
-    def _advance(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
+    def step(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
         actions = {}
-        for path, spec in self.specs._actions.items():
+        for path, spec in self.flat.actions.items():
             action = take_action(row, path, spec, self.batch_size)
             action = action.float() if action.dtype is torch.bfloat16 else action
             actions[path] = action.numpy(force=True)
-        self._simulate(actions, _rows(mask))
-        outcome = self._read(self.specs._outcome)
-        for path in self.specs._observed:
-            self._now[path] = outcome[path]
+        ended = self.simulate(actions, None if mask is None else mask.numpy(force=True))
+        outcome = self.read(self.values)
+        outcome.update(self.read(ROOT_FLAGS) if ended else self.no_end)
+        for path in self.flat.observed:
+            self.current[path] = outcome[path]
         return outcome
 
-    def _simulate(self, actions: Arrays, mask: Mask = None) -> None:
-        """A step that leaves its checked outcome in the simulator's arrays, and `_now` behind."""
-        arrays, passes = self._simulator.arrays, self._passes
+    def restart(self, mask: Mask, options: Any = None) -> None:
+        """A reset that leaves its checked observations in the arrays, and `current` behind."""
+        reset_with(self.simulator, mask, options)
+        arrays = self.simulator.arrays
+        for group in self.specs.done_groups:
+            arrays[group.path("active")][... if mask is None else mask] = True
+        for path, passes in self.passes.items():
+            if path in self.flat.observed and not passes(arrays[path]):
+                raise self._unusable(path)
+        if self.flat.masks:
+            self._check_masks(np.False_ if mask is None else ~mask)
+
+    def simulate(self, actions: Mapping[KeyPath, NDArray[Any]], mask: Mask = None) -> bool:
+        """A step that does the same with its outcome. Returns whether any episode has ended."""
+        arrays = self.simulator.arrays
         for path, values in actions.items():
-            if not passes[path](values):
-                raise out_of_range(path, self.specs._actions[path], torch.tensor(values))
+            if not self.accepts[path](values):
+                raise out_of_range(path, self.flat.actions[path], torch.tensor(values))
             arrays[path][...] = values
-        self._simulator.step(mask)
-        np.logical_or(arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE])
-        self._check_arrays(self._checked)
-        if self.specs._choices:
-            ended = arrays[DONE][..., 0]
-            self._check_masks(ended if mask is None else ended | ~mask)
+        self.simulator.step(mask)
+        done = np.logical_or(arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE])
+        if self.specs.done_groups:
+            settle_arrays(arrays, self.specs)
+        for path, passes in self.passes.items():
+            if not passes(arrays[path]):
+                raise self._unusable(path)
+        if self.flat.masks:
+            self._check_masks(done[..., 0] if mask is None else done[..., 0] | ~mask)
+        return any_true(done)
 
-    def _check_arrays(self, paths: Iterable[Path]) -> None:
-        arrays, passes = self._simulator.arrays, self._passes
-        for path in paths:
-            if path in passes and not passes[path](arrays[path]):
-                raise self._unusable(path, torch.tensor(arrays[path]))
+    def read(self, paths: Iterable[KeyPath]) -> Leaves:
+        """Copies of some arrays, as tensors."""
+        arrays = self.simulator.arrays
+        leaves = {path: torch.from_numpy(arrays[path].copy()) for path in paths}
+        if self.on_cpu:
+            return leaves
+        return {path: value.to(self.device) for path, value in leaves.items()}
 
-    def _play(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
-        simulator, specs = self._simulator, self.specs
-        if specs._masks or not actions:
+    def read_outcome(self) -> Leaves:
+        """All that the last step has left in the arrays, in the order in which `step` gives it."""
+        return self.read((*self.values, *ROOT_FLAGS))
+
+    def replay(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
+        """Steps that make no tensor and check values once, in half the time of those that do."""
+        simulator, flat = self.simulator, self.flat
+        if flat.masks or self.specs.done_groups or not actions:
             return None
         arrays, steps = simulator.arrays, len(next(iter(actions.values())))
         terminated, truncated, done = arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE]
-        done[...] = self._now[IS_INIT].numpy(force=True)  # The last step's `done` is `is_init`.
-        tapes = {path: value.numpy(force=True) for path, value in actions.items()}
-        inputs = [(arrays[path], tape) for path, tape in tapes.items()]
+        done[...] = self.current[IS_INIT].numpy(force=True)  # The last step's `done` is `is_init`.
+        columns = {path: value.numpy(force=True) for path, value in actions.items()}
+        inputs = [(arrays[path], column) for path, column in columns.items()]
 
-        def record(sources: dict[Path, Path]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+        def record(sources: dict[KeyPath, KeyPath]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
             for key, path in sources.items():
-                tapes[key] = np.empty((steps, *arrays[path].shape), arrays[path].dtype)
-            return [(tapes[key], arrays[path]) for key, path in sources.items()]
+                columns[key] = np.empty((steps, *arrays[path].shape), arrays[path].dtype)
+            return [(columns[key], arrays[path]) for key, path in sources.items()]
 
-        before = record({path: path for path in specs._observed} | {IS_INIT: DONE})
-        after = record({("next", *path): path for path in specs._outcome})
+        before = record({path: path for path in flat.observed} | {IS_INIT: DONE})
+        after = record({("next", *path): path for path in flat.outcome})
         for step in range(steps):
-            for tape, array in before:
-                tape[step] = array
-            for array, tape in inputs:
-                array[...] = tape[step]
+            for column, array in before:
+                column[step] = array
+            for array, column in inputs:
+                array[...] = column[step]
             simulator.step(None)
             np.logical_or(terminated, truncated, done)
-            for tape, array in after:
-                tape[step] = array
-            if 1 in done.tobytes():
+            for column, array in after:
+                column[step] = array
+            if any_true(done):
                 if stop_at_end:
                     steps, done = step + 1, np.zeros_like(done)
                     break
                 simulator.reset(done[..., 0].copy())
         rank = len(self.batch_size)
-        leaves = {p: torch.from_numpy(tape[:steps]).movedim(0, rank) for p, tape in tapes.items()}
-        for path in specs._outcome.keys() & self._sound.keys():
+        leaves = {p: torch.from_numpy(c[:steps]).movedim(0, rank) for p, c in columns.items()}
+        for path, passes in self.passes.items():
             for value in (leaves["next", *path], leaves.get(path)):
-                if value is not None and not self._passes[path](value.numpy()):
-                    spec = specs._outcome[path]  # The simulator has moved on since that step.
-                    raise unusable(self._display_name(), path, spec, value, " in a rollout")
-        self._now.update(self._read(specs._observed))
-        self._now[IS_INIT] = torch.tensor(done, device=self.device)
+                if value is not None and not passes(value.numpy()):
+                    raise unusable(self.name, path, flat.outcome[path], value, " in a rollout")
+        self.current.update(self.read(flat.observed))
+        self.current[IS_INIT] = torch.tensor(done, device=self.device)
         return {path: value.contiguous().to(self.device) for path, value in leaves.items()}
 
-    def _read(self, paths: Iterable[Path]) -> Leaves:
-        arrays = self._simulator.arrays
-        leaves = {path: torch.from_numpy(arrays[path].copy()) for path in paths}
-        if self.device.type != "cpu":
-            return {path: value.to(self.device) for path, value in leaves.items()}
-        return leaves
+    def _unusable(self, path: KeyPath) -> ValueError:
+        spec, value = self.flat.outcome[path], torch.tensor(self.simulator.arrays[path])
+        return unusable(self.name, path, spec, value, self.locate(~usable(spec, value)))
 
-    def _display_name(self) -> str:
-        return self._simulator.name
+    def _check_masks(self, excused: Any) -> None:
+        """Whoever must act next needs a legal choice. `excused` is `[*batch]`."""
+        arrays = self.simulator.arrays
+        for path, choices in self.flat.masks.items():
+            sound = choices.offers_array(arrays[path], self.batch_size)
+            sound = (sound.T | excused.T).T  # Transposed, the batch broadcasts over a group.
+            for group in self.specs.done_groups:
+                if group.key == path[:-1]:
+                    sound = sound | ~arrays[group.path("active")][..., 0]
+            if not sound.all():
+                raise choices.error(self.name, self.locate(~torch.tensor(sound)))
 
-    def _raise_faults(self) -> None:
-        """Arrays are checked as they pass, so nothing is ever noted."""
+    def transforms(self) -> Placed:
+        if self.hides_transforms or not isinstance(self.simulator, Container):
+            return []
+        return self.simulator.transforms()
 
-    def set_seed(self, seed: int) -> None:
-        super().set_seed(seed)
-        self._simulator.seed(int(seed))
+    def members_agree(self) -> bool:
+        if not isinstance(self.simulator, Container):
+            return True
+        first, *others = self.simulator.transform_settings()
+        return all(other == first for other in others)
 
-    def close(self) -> None:
-        if not self._closed:
-            super().close()
-            self._simulator.close()
+    def attribute(self, name: str) -> Any:
+        return self.simulator.attribute(name)
 
-    def train(self, mode: bool = True) -> "ArrayEnv":
-        if not self._closed:
-            self._simulator.train(mode)
-        return super().train(mode)
+    def episode_step(self, row: tuple[int, ...]) -> int | None:
+        return self.simulator.episode_step(row)
 
-    def _scoring(self, on: bool) -> None:
-        if not self._closed:
-            self._simulator.scoring(on)
+    def move(self, device: torch.device) -> None:
+        super().move(device)
+        self.on_cpu = device.type == "cpu"
+        self.no_end = {p: torch.zeros_like(flag, device=device) for p, flag in self.no_end.items()}
 
-    def _lookup(self, name: str) -> Any:
-        return getattr(self, name) if hasattr(self, name) else self._simulator.lookup(name)
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "simulator": saved_state(self.simulator)}
 
-    def _transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
-        return [] if self._hides_transforms else self._simulator.transforms()
+    def check_state(self, state: dict[str, Any]) -> None:
+        super().check_state(state)
+        self.simulator.check_state(state.get("simulator"))
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return {**super().get_extra_state(), "simulator": self._simulator.get_state()}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        super().set_extra_state(state)
-        if is_spared(self):
-            self._simulator.check_state(state["simulator"])
-            return
-        self._lose(self._simulator.set_state(state["simulator"]))
-        for path in self.specs._observed.keys() & self._now.keys():
-            self._simulator.arrays[path][...] = self._now[path].numpy(force=True)
-        if self._now:  # A mask that was not saved is that of the replay.
-            self._now.update(self._read(self.specs._choices.keys() - self._now.keys()))
-
-    def extra_repr(self) -> str:
-        return f"{self._simulator.name}, {super().extra_repr()}"
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.lose_episodes(restore_state(self.simulator, state.get("simulator")))
+        for path in self.flat.observed.keys() & self.current.keys():
+            self.simulator.arrays[path][...] = self.current[path].numpy(force=True)
+        if self.current:  # A mask that was not saved is that of the replay.
+            self.current.update(self.read(self.flat.masks.keys() - self.current.keys()))
 
 
-def _rows(mask: Tensor | None) -> Mask:
-    return None if mask is None else mask.numpy(force=True)
+def saved_state(simulator: Simulator) -> Any:
+    """The state of a simulator, which its later steps cannot change."""
+    state = simulator.state_dict()
+    return state if isinstance(simulator, Container) else copy.deepcopy(state)
+
+
+def restore_state(simulator: Simulator, state: Any) -> str | None:
+    """Load a state that stays as it is, and say why the episodes cannot go on, if so."""
+    state = state if isinstance(simulator, Container) else copy.deepcopy(state)
+    return simulator.load_state_dict(state)
 
 
 def _finite(values: NDArray[Any]) -> bool:

@@ -1,8 +1,7 @@
 """The interface of every env."""
 
-import copy
-from collections.abc import Callable, Iterable, Mapping, Set
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -10,23 +9,22 @@ from torch import Tensor
 
 from rlkit._keys import Key, to_key
 from rlkit._numbers import whole
-from rlkit._plain import is_plain
-from rlkit._tensordicts import Leaves, build, flatten, groups_of
-from rlkit.envs.dynamics import Dynamics
-from rlkit.envs.layout import IS_INIT, DoneGroup, EnvSpecs
-from rlkit.envs.random_actions import allowed, draw_actions
-from rlkit.envs.runner import Policy, Runner, follow
+from rlkit._tensordicts import build, flatten, groups_of
+from rlkit.envs.layout import DONE, IS_INIT, DoneGroup, EnvSpecs
+from rlkit.envs.rollout import Policy, Runner, next_root
 from rlkit.envs.seeds import check_seed, stream_seed
 from rlkit.envs.settings import Settings
-from rlkit.envs.state import Stateful, is_spared, restore_generator, seeded_by_entropy
-from rlkit.specs import Composite, Spec, Unbounded
+from rlkit.envs.state import Stateful, check_saved_shapes, move
+from rlkit.envs.stepper import Stepper
+from rlkit.envs.tensors import TensorStepper
+from rlkit.envs.trial import extra_state_key, try_load
+from rlkit.specs import Composite, Spec
 from rlkit.specs.base import Shape, to_size
 
-if TYPE_CHECKING:
-    from rlkit.envs.transforms.base import Transform
+Outputs = TensorDictBase | Mapping[Any, Any]
 
 
-class EnvBase(Dynamics):
+class EnvBase(Stateful):
     """An env, or a batch of envs. Subclasses give their specs and write `_reset` and `_step`.
 
     A spec that is not a `Composite` gets the usual key: `"observation"`, `"action"` or
@@ -53,9 +51,6 @@ class EnvBase(Dynamics):
     time_limit: int | None = None
     """The steps after which its episodes are known to end."""
 
-    _tracked_settings: Settings  # Only an env that calls this constructor has them.
-    _hides_transforms = False  # If so they are part of the task, and do not go with a policy.
-
     def __init__(
         self,
         observation_spec: Spec | Composite,
@@ -65,26 +60,37 @@ class EnvBase(Dynamics):
         batch_size: Shape = (),
         device: torch.device | str = "cpu",
     ) -> None:
-        groups = [done_groups] if isinstance(done_groups, str) else done_groups
-        specs = EnvSpecs(
-            _keyed("observation", observation_spec),
-            _keyed("action", action_spec),
-            _keyed("reward", Unbounded(1) if reward_spec is None else reward_spec),
-            tuple(g if isinstance(g, DoneGroup) else DoneGroup(g) for g in groups),
-        )
-        early = dict(vars(self))
-        self._setup(specs, to_size(batch_size), torch.device(device))
-        managed = vars(self).keys() - early.keys() | {"backend", "_hides_transforms"}
-        vars(self)["_tracked_settings"] = settings = Settings(managed)
+        early, settings = dict(vars(self)), Settings()
+        super().__init__(to_size(batch_size), torch.device(device))
+        self.specs = EnvSpecs.of(observation_spec, action_spec, reward_spec, done_groups)
+        saves_itself = type(self).get_extra_state is not EnvBase.get_extra_state
+        self._stepper: Stepper = TensorStepper(self, self.specs, settings, saves_itself)
+        settings.managed = vars(self).keys() - early.keys() | {"backend"}
         for name, value in early.items():
             settings.note(self, name, value)
 
-    def _setup(self, specs: EnvSpecs, batch_size: torch.Size, device: torch.device) -> None:
-        """The constructor of envs that wrap something whose `EnvSpecs` are at hand."""
-        Dynamics.__init__(self, specs, batch_size, device)
-        self._action_rng = seeded_by_entropy(torch.device("cpu"))
-        self._closed = False
-        self._owner: int | None = None  # The id of the runner that last stepped this env.
+    def _setup(self, stepper: Stepper) -> None:
+        """The constructor of envs that are not written as `_reset` and `_step`."""
+        super().__init__(stepper.batch_size, stepper.device)
+        self.specs, self._stepper = stepper.specs, stepper
+
+    def _set_attribute(self, name: str, value: Any) -> None:
+        if isinstance(stepper := vars(self).get("_stepper"), TensorStepper):
+            stepper.settings.note(self, name, value)
+        super()._set_attribute(name, value)
+
+    def _reset(self, mask: Tensor | None) -> Outputs:
+        """Start episodes and return the observations of the whole batch.
+
+        `mask` is `[*batch]`, true for the rows to reset, or None for all. Only those rows of the
+        result and of registered state are kept, so an env with no other state can ignore it.
+        To receive those of `reset(options=...)`, take a keyword `options=None`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define _reset(self, mask).")
+
+    def _step(self, td: TensorDictBase) -> Outputs:
+        """Apply the actions in `td`, and return observations, rewards and any of the flags."""
+        raise NotImplementedError(f"{type(self).__name__} must define _step(self, td).")
 
     @property
     def observation_spec(self) -> Composite:
@@ -109,7 +115,7 @@ class EnvBase(Dynamics):
     @property
     def action_keys(self) -> list[Key]:
         """The keys that a policy must write."""
-        return [to_key(path) for path in self.specs._actions]
+        return [to_key(path) for path in self.specs.flat.actions]
 
     @property
     def reward_keys(self) -> list[Key]:
@@ -123,61 +129,50 @@ class EnvBase(Dynamics):
 
         `options` reach the `reset` of each of those envs, on this reset only.
         """
-        if options is not None:
-            self._offer_reset_options(options)
-            try:
-                return self.reset(mask, seed)
-            finally:
-                self._offer_reset_options(None)
-        self._claim(started=False)
+        stepper = self._use(started=False)
         if mask is not None:
             mask = self._as_mask(mask)
-            if mask.all() and (seed is not None or not self._started()):
+            if mask.all() and (seed is not None or not stepper.started):
                 mask = None
             elif seed is not None:
                 raise ValueError("A seed applies to every env, so it cannot go with a mask.")
             else:
-                self._claim()
+                self._use()
         if seed is not None:
             self.set_seed(seed)
         if mask is None:
-            self._restart(None)
-            self._now[IS_INIT] = self._all_rows().unsqueeze(-1)
-        elif mask.any():
-            self._restart(mask)
-            self._now[IS_INIT] = self._now[IS_INIT] | mask.unsqueeze(-1)
-        self._raise_faults()
-        return self._build(self._observe())
-
-    def _restart(self, mask: Tensor | None) -> Leaves:
-        if mask is None and "_tracked_settings" in vars(self):
-            self._tracked_settings.running = True
-        return super()._restart(mask)
+            stepper.reset(None, options)
+            stepper.current[IS_INIT], stepper.status.lost = stepper.all_rows().unsqueeze(-1), None
+        else:
+            if mask.any():
+                stepper.reset(mask, options)
+            # An env that only its wrapper has driven has no `is_init` yet.
+            stepper.current[IS_INIT] = mask.unsqueeze(-1) | stepper.current.get(IS_INIT, False)
+        stepper.raise_faults()
+        return stepper.build({path: value.clone() for path, value in stepper.root().items()})
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
         """Take the actions in `td` and add the outcome to it as `"next"`. It never resets."""
-        self._claim()
+        stepper = self._use()
         row = {path: value for path, value in flatten(td).items() if isinstance(value, Tensor)}
-        outcome = self._advance(row)
-        self._now[IS_INIT] = ~self._all_rows().unsqueeze(-1)
-        self._raise_faults()
+        outcome = stepper.step(row)
+        stepper.current[IS_INIT] = torch.zeros_like(outcome[DONE])
+        stepper.raise_faults()
         # Flags that `step_mdp` carried over would make this transition unlike an episode's first.
-        for path in self.specs._flags.keys() & row.keys():
+        for path in stepper.flat.flags.keys() & row.keys():
             del td[path]
-        result = self._build({path: value.clone() for path, value in outcome.items()})
+        result = stepper.build({path: value.clone() for path, value in outcome.items()})
         written = td.get("next", None)
         return td.set("next", result if written is None else written.copy().update(result))
 
     def step_and_maybe_reset(self, td: TensorDictBase) -> tuple[TensorDictBase, TensorDict]:
         """Step, then reset the envs that ended. Returns the transition and the next root."""
-        td = self.step(td)
+        td, stepper = self.step(td), self._stepper
         outcome = flatten(td["next"])
-        carried = {
-            path: value for path, value in outcome.items() if path not in self.specs._outcome
-        }
-        root = follow(self, outcome, carried)
-        self._now[IS_INIT] = root[IS_INIT].clone()
-        self._raise_faults()
+        carried = {p: value for p, value in outcome.items() if p not in stepper.flat.outcome}
+        root = next_root(stepper, outcome, carried, stepper.native)
+        stepper.current[IS_INIT] = root[IS_INIT].clone()
+        stepper.raise_faults()
         root = {path: value.clone() for path, value in root.items()}
         return td, build(root, self.batch_size, groups_of(td["next"]), self.device)
 
@@ -186,33 +181,35 @@ class EnvBase(Dynamics):
     ) -> TensorDict:
         """Reset, then gather `[*batch, time]` transitions, with random actions if no policy."""
         steps = whole("max_steps", max_steps)
-        return Runner(self, policy).run(steps, break_when_any_done=break_when_any_done)
+        return Runner(self._stepper, self.reset, policy).run(steps, break_when_any_done)
 
     def rand_action(self, td: TensorDictBase | None = None) -> TensorDictBase:
         """Write random actions into `td`, or into a new TensorDict. They honour action masks."""
-        root = {**self._now, **({} if td is None else flatten(td))}
-        drawn = {path: values[0] for path, values in draw_actions(self, 1).items()}
-        actions = self._build(allowed(self, drawn, root))
+        stepper = self._stepper
+        root = {**stepper.current, **({} if td is None else flatten(td))}
+        drawn = {path: values[0] for path, values in stepper.random.draw(1, self.device).items()}
+        actions = stepper.build(stepper.random.legal(drawn, root))
         return actions if td is None else td.update(actions)
 
     def fake_tensordict(self) -> TensorDict:
         """A transition of zeros, with the keys, shapes and dtypes of a real one."""
-        specs = self.specs
-        outcome = {("next", *path): spec for path, spec in specs._outcome.items()}
-        leaves = {**specs._observed, IS_INIT: specs._flags["done",], **specs._actions, **outcome}
-        return self._build(
-            {p: s.zero(self.batch_size, device=self.device) for p, s in leaves.items()}
+        flat = self.specs.flat
+        outcome = {("next", *path): spec for path, spec in flat.outcome.items()}
+        specs = {**flat.root, **flat.actions, **outcome}
+        return self._stepper.build(
+            {path: spec.zero(self.batch_size, device=self.device) for path, spec in specs.items()}
         )
 
     def set_seed(self, seed: int) -> None:
         """Seed the episodes from the next reset on, and the random actions."""
         seed = check_seed(seed)
         self.rng.manual_seed(stream_seed(seed, 0))
-        self._action_rng.manual_seed(stream_seed(seed, 1))
+        self._stepper.random.rng.manual_seed(stream_seed(seed, 1))
 
     def close(self) -> None:
         """Release simulators and workers. Calling it again does nothing."""
-        self._closed = True
+        status = self._stepper.status
+        status.closed, status.driver = True, None
 
     def __enter__(self) -> Self:
         return self
@@ -223,73 +220,58 @@ class EnvBase(Dynamics):
     def to(self, device: torch.device | str) -> Self:  # type: ignore[override]
         """Move the env's state and outputs to `device`. Simulators stay where they are."""
         device = torch.empty(0, device=device).device
-        for module in self.modules():
-            if isinstance(module, Stateful):
-                module._move(device)
+        for part in self.modules():
+            if isinstance(part, Stateful):
+                move(part, device)
+            if isinstance(part, EnvBase):
+                stepper_of(part).move(device)
         return super().to(device)
 
     def get_extra_state(self) -> dict[str, Any]:
-        state = {**super().get_extra_state(), "action_rng": self._action_rng.get_state()}
-        if "_tracked_settings" in vars(self):
-            changed = self._tracked_settings.changed(self)
-            state["settings"] = {n: copy.deepcopy(v) for n, v in changed.items() if is_plain(v)}
-            if unsaved := self._unsaved_attributes(changed.keys(), state["settings"].keys()):
-                state["unsaved"] = unsaved
-        return state
-
-    def _unsaved_attributes(self, changed: Set[str], saved: Set[str]) -> list[str]:
-        """The attributes on whose account the running episodes cannot be trusted to go on."""
-        if type(self).get_extra_state is not EnvBase.get_extra_state:  # It saves them itself.
-            return []
-        return sorted(
-            changed - saved if self.native else {*changed, *self._tracked_settings.opaque(self)}
-        )
+        return {**super().get_extra_state(), **self._stepper.state_dict()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        restore_generator(self._action_rng, state["action_rng"])
-        if is_spared(self):
-            return
-        self._owner = None
-        if "settings" in state:
-            self._tracked_settings.restore(self, state["settings"])
-            self._tracked_settings.running |= self._started()
-        if "unsaved" in state:
-            names = ", ".join(state["unsaved"])
-            self._lose(f"{type(self).__name__} keeps {names} outside register_state")
-            # It may have a generator of its own, which would repeat the first episodes.
-            self.set_seed(int(torch.randint(2**31, (), generator=self._action_rng)))
+        self._stepper.load_state_dict(state)
+
+    def check_state(self, state: Mapping[str, Any]) -> None:
+        """Raise if `load_state_dict(state)` would, and change nothing.
+
+        Simulators only look at their part, since what is done to them cannot be undone. Weights,
+        transforms and a `set_extra_state` of your own are loaded on trial, and put back.
+        """
+        looked_at, statuses = set(), []
+        for name, part in self.named_modules(remove_duplicate=False):
+            if isinstance(part, EnvBase):
+                stepper, extra = stepper_of(part), state.get(extra_state_key(name))
+                statuses.append((stepper.status, stepper.status.driver, stepper.status.lost))
+                if not stepper.saves_itself and isinstance(extra, dict) and "now" in extra:
+                    check_saved_shapes(part, extra["state"])
+                    stepper.check_state(extra)
+                    looked_at.add(extra_state_key(name))
+        try:
+            try_load(self, state, looked_at)
+        finally:
+            for status, driver, lost in statuses:
+                status.driver, status.lost = driver, lost
 
     def lost_episodes(self) -> list[int] | None:
         """As `Collector.lost_episodes`. An env does not know the ids."""
-        return [] if self._lost and not self._started() else None
+        return [] if self._stepper.status.lost else None
 
     def extra_repr(self) -> str:
         return f"batch_size={tuple(self.batch_size)}"
 
-    def _transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
-        """Each transform between the simulator and the policy, with the specs that it receives."""
-        return []
-
-    def _transform_settings(self) -> list[str]:
-        """A description of each transform, by which the members of a batch can be compared."""
-        return [transform._describe() for transform, _ in self._transforms()]
-
-    def _lookup(self, name: str) -> Callable[..., Any] | Any:
-        """The attribute `name` of this env, or of whatever it wraps."""
-        return getattr(self, name)
-
-    def _claim(self, owner: int | None = None, *, started: bool = True) -> None:
-        """Check that the env can be used, and note who uses it."""
-        if self._closed:
+    def _use(self, *, started: bool = True) -> Stepper:
+        """The stepper, if the env can be used. A runner can then no longer go on with it."""
+        stepper, status = self._stepper, self._stepper.status
+        if status.closed:
             raise RuntimeError(f"This {type(self).__name__} is closed.")
-        if started and not self._started():
-            why = f" Its episodes were not restored: {self._lost}." if self._lost else ""
+        if started and not stepper.started:
+            why = f" Its episodes were not restored: {status.lost}." if status.lost else ""
             raise RuntimeError(f"Reset all of this {type(self).__name__} before you step it.{why}")
-        vars(self)["_owner"] = owner  # A module's own assignment costs as much as a small step.
-
-    def _owned_by(self, owner: int) -> bool:
-        return self._owner == owner
+        status.driver = None
+        return stepper
 
     def _as_mask(self, mask: Any) -> Tensor:
         if isinstance(mask, TensorDictBase | Mapping):
@@ -307,14 +289,22 @@ def check_is_env(env: object) -> None:
     """Refuse anything but an rlkit env."""
     if not isinstance(env, EnvBase):
         raise TypeError(
-            f"Expected an rlkit env, not a {type(env).__name__}. Wrap a Gymnasium env in GymEnv."
+            f"Expected an rlkit env, not a {type(env).__name__}. Wrap a Gymnasium env in GymEnv, "
+            "and a Simulator in SimulatorEnv."
         )
 
 
-def _keyed(name: str, spec: Spec | Composite) -> Composite:
-    if isinstance(spec, Composite):
-        return spec
-    return Composite(spec if isinstance(spec, Mapping) else {name: spec})
+def stepper_of(env: EnvBase) -> Stepper:
+    """The machinery of an env. It is no public attribute, since those are its author's to name."""
+    check_is_env(env)
+    return vars(env)["_stepper"]
+
+
+def attribute_of(env: EnvBase, name: str) -> Any:
+    """The attribute `name` of an env, or of whatever it wraps."""
+    while not hasattr(env, name) and isinstance(getattr(env, "base_env", None), EnvBase):
+        env = env.get_submodule("base_env")  # type: ignore[assignment]
+    return getattr(env, name) if hasattr(env, name) else stepper_of(env).attribute(name)
 
 
 def _unkeyed(name: str, spec: Composite) -> Spec | Composite:

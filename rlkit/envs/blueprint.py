@@ -14,8 +14,11 @@ from rlkit.envs.adapters.gym import GymEnv
 from rlkit.envs.adapters.gym_ids import make_registered, registered_id
 from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.adapters.pettingzoo import PettingZooEnv
-from rlkit.envs.base import EnvBase
+from rlkit.envs.arrays import SimulatorEnv
+from rlkit.envs.base import EnvBase, stepper_of
 from rlkit.envs.names import find, import_module
+from rlkit.envs.simulator import Simulator
+from rlkit.envs.transforms.base import is_learning
 from rlkit.envs.transforms.env import TransformedEnv
 from rlkit.envs.transforms.episode import StepCounter
 
@@ -56,7 +59,7 @@ def _env_classes() -> tuple[type, ...]:
     import gymnasium
 
     zoo = sys.modules.get("pettingzoo")  # A subclass of its classes would have imported it.
-    return EnvBase, gymnasium.Env, *([zoo.ParallelEnv] if zoo else [])
+    return EnvBase, Simulator, gymnasium.Env, *([zoo.ParallelEnv] if zoo else [])
 
 
 @dataclass(frozen=True)
@@ -75,15 +78,16 @@ class Blueprint:
         """The keywords for a constructor that takes the time limit too."""
         return self.kwargs | ({} if self.limit is None else {"max_episode_steps": self.limit})
 
-    def _is_rlkits(self) -> bool:
-        return isinstance(self.source, type) and issubclass(self.source, EnvBase)
+    def is_rlkits(self) -> bool:
+        """Whether the source is a class that is written for rlkit."""
+        return isinstance(self.source, type) and issubclass(self.source, EnvBase | Simulator)
 
     def _takes(self, keyword: str) -> bool:
         return keyword in inspect.signature(self.source).parameters
 
     def takes_batch(self) -> bool:
         """Whether one object can be the whole batch."""
-        return self._is_rlkits() and self._takes("batch_size")
+        return self.is_rlkits() and self._takes("batch_size")
 
     def make(self, **more: Any) -> EnvBase:
         """A new env. `more` goes to the constructor."""
@@ -92,6 +96,7 @@ class Blueprint:
         from rlkit.envs.adapters.gym_cost import pass_cost_on
 
         env, limit = self._construct(more)
+        env = SimulatorEnv(env) if isinstance(env, Simulator) else env
         if isinstance(env, EnvBase):
             return self._limited(self._own(env, batched=bool(more)), limit)
         if isinstance(env, gymnasium.Env):
@@ -102,13 +107,13 @@ class Blueprint:
             return self._limited(PettingZooEnv(self._wrapped(env), **self.reading), limit)
         raise TypeError(
             f"{self.name} must make one env: a gymnasium.Env, a PettingZoo ParallelEnv or an rlkit "
-            f"EnvBase. It made a {type(env).__name__}."
+            f"EnvBase or Simulator. It made a {type(env).__name__}."
         )
 
     def _construct(self, more: dict[str, Any]) -> tuple[Any, int | None]:
         """The env, and the time limit if it is still to be applied."""
         limited = isinstance(self.source, str) or (
-            self._is_rlkits() and self._takes("max_episode_steps")
+            self.is_rlkits() and self._takes("max_episode_steps")
         )
         kwargs = self.with_limit() if limited else self.kwargs
         # An env may change a list that it is given, which the next one must not see.
@@ -116,11 +121,11 @@ class Blueprint:
         rendering = {"render_mode": self.render_mode} if self.render_mode else {}
         if isinstance(self.source, str):
             return make_registered(self.source, **rendering | kwargs), None
-        if self._is_rlkits() and "float_dtype" in self.reading:
+        if self.is_rlkits() and "float_dtype" in self.reading:
             kwargs["float_dtype"] = self.reading["float_dtype"]
         signature = inspect.signature(self.source)
         open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        told = self._takes("render_mode") or (open_ended and not self._is_rlkits())
+        told = self._takes("render_mode") or (open_ended and not self.is_rlkits())
         kwargs = (rendering if told else {}) | kwargs | more
         try:
             signature.bind(**kwargs)
@@ -168,7 +173,7 @@ class Blueprint:
                 f"{self.name} makes a batch of {tuple(env.batch_size)} envs. Make one, or name a "
                 "class that takes batch_size."
             )
-        if any(t._has_statistics and t.training for t, _ in env._transforms()):
+        if any(is_learning(transform) for transform, _ in stepper_of(env).transforms()):
             raise ValueError(
                 f"{self.name} keeps running statistics, which the envs of an evaluation would "
                 "lack. Take its VecNorm out: recipes normalise by themselves."
@@ -179,5 +184,5 @@ class Blueprint:
         if limit:
             env = TransformedEnv(env, StepCounter(limit, out_key=(ASIDE, "step_count")))
             env.time_limit = limit
-        env._hides_transforms = True
+        stepper_of(env).hides_transforms = True
         return env

@@ -6,8 +6,9 @@ import torch
 
 from rlkit._keys import show
 from rlkit._tensordicts import flatten
-from rlkit.envs.base import EnvBase, check_is_env
-from rlkit.envs.state import scoring
+from rlkit.envs.base import EnvBase, stepper_of
+from rlkit.envs.scoring import scoring
+from rlkit.envs.tensors import TensorStepper
 
 
 def check_env_specs(env: EnvBase, *, steps: int = 50, seed: int = 0) -> None:
@@ -19,39 +20,40 @@ def check_env_specs(env: EnvBase, *, steps: int = 50, seed: int = 0) -> None:
     >>> from rlkit.envs import GymEnv
     >>> check_env_specs(GymEnv("CartPole-v1"))
     """
-    check_is_env(env)
+    stepper = stepper_of(env)
     env.set_seed(seed)
-    settings, source = vars(env._source()).get("_tracked_settings"), env._source()
-    before = set(settings.changed(source)) if settings else set()
+    base = stepper.base if isinstance(stepper.base, TensorStepper) else None
+    before = set(base.settings.changed(base.env)) if base else set()
     data = flatten(env.rollout(steps, break_when_any_done=False))
-    specs = {**env.specs._observed, **{("next", *p): s for p, s in env.specs._outcome.items()}}
+    flat = env.specs.flat
+    specs = {**flat.observed, **{("next", *path): spec for path, spec in flat.outcome.items()}}
     for path, spec in specs.items():
         outside = ~spec.in_range(data[path])
         if outside.any():
             value = data[path][outside.expand_as(data[path])][0].item()
             raise ValueError(f"{show(path)} holds {value:g}, which is outside its spec, {spec}.")
-    if settings and source.native and (names := settings.changed(source).keys() - before):
+    if base and base.native and (names := base.settings.changed(base.env).keys() - before):
         raise ValueError(
-            f"{type(source).__name__} is declared native, but its steps or resets change "
+            f"{base.name} is declared native, but its steps or resets change "
             f"{', '.join(sorted(names))}. Use register_state for that, or declare native = False."
         )
     warn_about_declarations(env)
-    if not env._is_native() and (settings or env._transforms()) and env.batch_size.numel() > 1:
-        _check_partial_reset(env, seed)
+    if not stepper.native and (base or stepper.transforms()) and env.batch_size.numel() > 1:
+        check_partial_reset(env, seed)
 
 
-def warn_about_declarations(env: EnvBase) -> None:
+def warn_about_declarations(env: EnvBase, stacklevel: int = 3) -> None:
     """Name the declaration whose lack keeps an env with registered state out of a graph."""
-    if names := env._undeclared():
+    if names := stepper_of(env).undeclared():
         warnings.warn(
             f"The env steps outside the compiled graph, as `native = True` is missing from "
             f"{' and '.join(names)}. Add it to the class if all its state is registered and a "
             "reset has no other effect. Otherwise add `native = False`.",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 
-def _check_partial_reset(env: EnvBase, seed: int) -> None:
+def check_partial_reset(env: EnvBase, seed: int) -> None:
     """The first row is reset. The last must then step as it does when there is no reset."""
     mask = torch.zeros(env.batch_size.numel(), dtype=torch.bool)
     mask[0] = True

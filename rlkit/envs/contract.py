@@ -1,18 +1,19 @@
 """Checks that actions and env outputs fit their specs, and the errors when they do not."""
 
-from collections.abc import Collection, Mapping
+import inspect
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit._keys import Path, show
+from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves
 from rlkit.specs import Bounded, Categorical, MultiCategorical, Spec
 
 
-def wrong_shape(who: str, path: Path, got: tuple[int, ...], want: tuple[int, ...]) -> ValueError:
+def wrong_shape(who: str, path: KeyPath, got: tuple[int, ...], want: tuple[int, ...]) -> ValueError:
     """The error for a tensor of the wrong shape."""
     message = f"{show(path)} from {who} has shape {tuple(got)} but its spec asks for {tuple(want)}."
     if (*got, 1) == tuple(want):
@@ -22,9 +23,9 @@ def wrong_shape(who: str, path: Path, got: tuple[int, ...], want: tuple[int, ...
 
 def conform(
     who: str,
-    given: Mapping[Path, Any],
-    specs: Mapping[Path, Spec],
-    optional: Collection[Path],
+    given: Mapping[KeyPath, Any],
+    specs: Mapping[KeyPath, Spec],
+    optional: Collection[KeyPath],
     batch: torch.Size,
     device: torch.device,
 ) -> Leaves:
@@ -64,7 +65,7 @@ def conform(
     return leaves
 
 
-def take_action(row: Leaves, path: Path, spec: Spec, batch: torch.Size) -> Tensor:
+def take_action(row: Leaves, path: KeyPath, spec: Spec, batch: torch.Size) -> Tensor:
     """The action at `path`, if it has the right shape and a dtype that converts without loss."""
     action = row.get(path)
     if action is None:
@@ -84,6 +85,15 @@ def take_action(row: Leaves, path: Path, spec: Spec, batch: torch.Size) -> Tenso
     return action
 
 
+def check_takes_options(who: str, reset: Callable[..., Any]) -> None:
+    """Refuse options for a reset that has no place for them."""
+    if "options" not in inspect.signature(reset).parameters:
+        raise TypeError(
+            f"{who} takes no options at a reset. For that, it must define "
+            f"{reset.__name__}(self, mask, options=None)."
+        )
+
+
 def with_slack(spec: Spec) -> Spec:
     """`spec`, widened by what rounding may add to an action that was scaled to its bounds."""
     if not (isinstance(spec, Bounded) and spec.dtype.is_floating_point):
@@ -93,7 +103,7 @@ def with_slack(spec: Spec) -> Spec:
     return Bounded(low - slack, high + slack, dtype=spec.dtype)
 
 
-def out_of_range(path: Path, spec: Spec, action: Tensor | None = None) -> ValueError:
+def out_of_range(path: KeyPath, spec: Spec, action: Tensor | None = None) -> ValueError:
     """The error for an action outside its spec."""
     message = f"The action {show(path)} is outside {spec}"
     if action is not None:
@@ -123,7 +133,7 @@ def at_step(age: int | None) -> str:
     return "" if age is None else f" at step {age} of an episode" if age else " at a reset"
 
 
-def unusable(who: str, path: Path, spec: Spec, value: Tensor | None, where: str) -> ValueError:
+def unusable(who: str, path: KeyPath, spec: Spec, value: Tensor | None, where: str) -> ValueError:
     """The error for an observation or reward that fails it."""
     floating = spec.dtype.is_floating_point
     message = f"{show(path)} from {who} is {'not finite' if floating else f'outside {spec}'}"

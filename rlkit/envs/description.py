@@ -1,7 +1,7 @@
 """An env's specs as JSON, and an env that is nothing but its specs."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from rlkit import specs
 from rlkit.envs.base import EnvBase
 from rlkit.envs.layout import DoneGroup, EnvSpecs, Foreign
+from rlkit.envs.stepper import Stepper
 from rlkit.specs import Composite
 
 _LEAVES = {
@@ -30,7 +31,20 @@ class DescribedEnv(EnvBase):
     def __init__(
         self, specs: EnvSpecs, num_envs: int = 1, device: torch.device | str = "cpu"
     ) -> None:
-        self._setup(specs, torch.Size([num_envs]), torch.device(device))
+        self._setup(
+            AbsentStepper("DescribedEnv", specs, torch.Size([num_envs]), torch.device(device))
+        )
+
+
+class AbsentStepper(Stepper):
+    """Stands in for envs that cannot be stepped here."""
+
+    why = "A DescribedEnv has only specs. Make the real env to run a policy in it."
+
+    def reset(self, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError(self.why)
+
+    step = reset
 
 
 def describe(env: EnvSpecs) -> dict[str, Any]:

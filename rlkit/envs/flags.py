@@ -1,9 +1,12 @@
 """How the flags of the root and of groups follow from those that an env reports."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves, align
 from rlkit.envs.layout import DONE, TERMINATED, TRUNCATED, EnvSpecs
 
@@ -14,20 +17,15 @@ def settle_flags(
     outcome: Leaves, before: Leaves, specs: EnvSpecs, batch: torch.Size, device: torch.device
 ) -> None:
     """Complete the flags of a step in place. `before` holds the members' flags until now."""
-
-    if (
-        not specs.done_groups
-        and DONE not in outcome
-        and TERMINATED in outcome
-        and TRUNCATED in outcome
-    ):
+    both = TERMINATED in outcome and TRUNCATED in outcome
+    if both and DONE not in outcome and not specs.done_groups:
         outcome[DONE] = outcome[TERMINATED] | outcome[TRUNCATED]
         return
 
-    def reported(keys: tuple[Path, Path, Path]) -> tuple[Tensor, Tensor]:
+    def reported(keys: tuple[KeyPath, KeyPath, KeyPath]) -> tuple[Tensor, Tensor]:
         done, terminated, truncated = map(outcome.get, keys)
         if truncated is None:
-            truncated = specs._flags[keys[0]].zero(batch, device=device)
+            truncated = specs.flat.flags[keys[0]].zero(batch, device=device)
         if done is not None:  # An end that is not a truncation is a termination.
             ended = done & ~truncated
             terminated = ended if terminated is None else terminated | ended
@@ -63,10 +61,40 @@ def settle_flags(
         outcome[group.path("active")] = ~done
 
 
+def settle_arrays(arrays: Mapping[KeyPath, Any], specs: EnvSpecs) -> None:
+    """Complete the groups' flags of a simulator, in place. Members end when the root does."""
+    for group in specs.done_groups:
+        # Transposed, the flags of the root broadcast over a group.
+        done, terminated, truncated = (arrays[path].T for path in group.flags)
+        running = ~(terminated | truncated)
+        terminated |= running & arrays[TERMINATED].T
+        truncated |= running & arrays[TRUNCATED].T
+        done[...] = terminated | truncated
+        arrays[group.path("active")][...] = ~done.T
+
+
+def end_with_members(outcome: Leaves, specs: EnvSpecs, before: Leaves, inside: EnvSpecs) -> None:
+    """End the episodes in which it was a transform that left no member running.
+
+    `before` is the step as it was `inside` the transforms.
+    """
+    rank = outcome[DONE].ndim - 1
+
+    def everyone(leaves: Leaves, of: EnvSpecs, flag: str) -> Tensor:
+        flags = [leaves[group.path(flag)].flatten(rank) for group in of.done_groups]
+        return torch.cat(flags or [leaves[flag,]], -1).all(-1, keepdim=True)
+
+    ended = everyone(outcome, specs, "done") & ~everyone(before, inside, "done") & ~outcome[DONE]
+    terminated = everyone(outcome, specs, "terminated")
+    outcome[TERMINATED] = outcome[TERMINATED] | (ended & terminated)
+    outcome[TRUNCATED] = outcome[TRUNCATED] | (ended & ~terminated)
+    outcome[DONE] = outcome[DONE] | ended
+
+
 def starting_flags(specs: EnvSpecs, batch: torch.Size, device: torch.device) -> Leaves:
     """The members' flags at the start of an episode."""
     flags: Leaves = {}
     for group in specs.done_groups:
-        flags.update({key: specs._flags[key].zero(batch, device=device) for key in group.flags})
+        flags.update({key: specs.flat.flags[key].zero(batch, device=device) for key in group.flags})
         flags[group.path("active")] = ~flags[group.flags[0]]
     return flags

@@ -1,25 +1,29 @@
 """Which keys an env's transitions hold, and what each of them is."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-from rlkit._keys import ASIDE, Key, Path, show, to_path
+from rlkit._keys import ASIDE, Key, KeyPath, show, to_path
 from rlkit.envs.masks import Choices
-from rlkit.specs import Binary, Bounded, Composite, Spec
+from rlkit.specs import Binary, Bounded, Composite, Spec, Unbounded
 from rlkit.specs.choices import choice_counts, usual_mask_key
 
-DONE: Path = ("done",)
-TERMINATED: Path = ("terminated",)
-TRUNCATED: Path = ("truncated",)
-IS_INIT: Path = ("is_init",)
-COST: Path = ("cost",)
-METRICS: Path = (ASIDE, "info")
+DONE: KeyPath = ("done",)
+TERMINATED: KeyPath = ("terminated",)
+TRUNCATED: KeyPath = ("truncated",)
+IS_INIT: KeyPath = ("is_init",)
+COST: KeyPath = ("cost",)
+METRICS: KeyPath = (ASIDE, "info")
 """The group of the entries of `info` that are logged. Each is its value, then whether it came."""
 
 
-def is_cost(path: Path) -> bool:
-    """Whether an entry of a reward spec is a cost, which is no part of the return."""
+def is_cost(path: KeyPath) -> bool:
+    """Whether an entry of a reward spec is a cost, which is no part of the return.
+
+    >>> is_cost(("agents", "cost")), is_cost(("reward",))
+    (True, False)
+    """
     return path[-1:] == COST
 
 
@@ -39,12 +43,12 @@ class DoneGroup:
     truncated: str = "truncated"
     active: str = "active"
 
-    def path(self, name: str) -> Path:
+    def path(self, name: str) -> KeyPath:
         """The full key of `"done"`, `"terminated"`, `"truncated"` or `"active"`."""
         return (*to_path(self.key), getattr(self, name))
 
     @property
-    def flags(self) -> tuple[Path, Path, Path]:
+    def flags(self) -> tuple[KeyPath, KeyPath, KeyPath]:
         """The full keys of done, terminated and truncated."""
         return self.path("done"), self.path("terminated"), self.path("truncated")
 
@@ -62,6 +66,39 @@ class Foreign:
 
 
 @dataclass(frozen=True)
+class FlatSpecs:
+    """The specs of an env's tensors by their full keys, as tuples."""
+
+    actions: dict[KeyPath, Spec]
+    observed: dict[KeyPath, Spec]
+    """What a reset gives: the observations, and each done group's `active`."""
+    root: dict[KeyPath, Spec]
+    """Those and `is_init`."""
+    outcome: dict[KeyPath, Spec]
+    """All that a step puts under `"next"`."""
+    flags: dict[KeyPath, Spec]
+    derived: set[KeyPath]
+    """The flags and each `active`, which an env need not report."""
+    masks: dict[KeyPath, Choices]
+    """What each action mask covers."""
+    groups: dict[KeyPath, tuple[int, ...]]
+    """The shape of each group, at the root and under `"next"`."""
+
+    _graph_opaque = True
+
+    def nest(self, leaves: Mapping[KeyPath, Spec]) -> Composite:
+        """A composite of these leaves, in which groups have the shapes that they have here."""
+        nested = Composite()
+        for path, spec in leaves.items():
+            for depth in range(1, len(path)):
+                if path[:depth] not in nested:
+                    shape = self.groups.get(path[:depth], nested[path[: depth - 1]].shape)
+                    nested = nested.set(path[:depth], Composite(shape=shape))
+            nested = nested.set(path, spec)
+        return nested
+
+
+@dataclass(frozen=True)
 class EnvSpecs:
     """All the specs of one env. A transform receives these and returns a `replace`d copy.
 
@@ -75,18 +112,11 @@ class EnvSpecs:
     action: Composite
     reward: Composite
     done_groups: tuple[DoneGroup, ...] = ()
-    action_masks: Mapping[Path, Path] = field(default_factory=dict)
-    reported: frozenset[Path] = frozenset()
+    action_masks: Mapping[KeyPath, KeyPath] = field(default_factory=dict)
+    reported: frozenset[KeyPath] = frozenset()
     foreign: Foreign | None = field(default=None, repr=False, compare=False)
-
-    # Flat views for the stepping code, derived once.
-    _groups: dict[Path, tuple[int, ...]] = field(init=False, repr=False, compare=False)
-    _actions: dict[Path, Spec] = field(init=False, repr=False, compare=False)
-    _masks: dict[Path, Path] = field(init=False, repr=False, compare=False)
-    _choices: dict[Path, Choices] = field(init=False, repr=False, compare=False)
-    _flags: dict[Path, Spec] = field(init=False, repr=False, compare=False)
-    _observed: dict[Path, Spec] = field(init=False, repr=False, compare=False)
-    _outcome: dict[Path, Spec] = field(init=False, repr=False, compare=False)
+    flat: FlatSpecs = field(init=False, repr=False, compare=False)
+    """The same by full keys, in dicts such as `actions`, `observed` and `outcome`."""
 
     _graph_opaque = True
 
@@ -96,8 +126,8 @@ class EnvSpecs:
             replace(group, key=to_path(group.key), shape=groups[to_path(group.key)])
             for group in self.done_groups
         )
-        flags: dict[Path, Spec] = dict.fromkeys((DONE, TERMINATED, TRUNCATED), Binary(1))
-        active: dict[Path, Spec] = {}
+        flags: dict[KeyPath, Spec] = dict.fromkeys((DONE, TERMINATED, TRUNCATED), Binary(1))
+        active: dict[KeyPath, Spec] = {}
         for group in done_groups:
             active[group.path("active")] = flag = Binary((*groups[to_path(group.key)], 1))
             flags.update(dict.fromkeys(group.flags, flag))
@@ -107,20 +137,37 @@ class EnvSpecs:
         for action, mask in self.action_masks.items():
             if action not in actions or mask not in observations:
                 raise KeyError(f"{show(mask)} masks {show(action)}, so the specs must keep both.")
-        choices = _masks(actions, observations, groups, self.action_masks)
-        vars(self).update(
-            done_groups=done_groups,
-            reported=frozenset(p for p in observations if p in self.reported or ASIDE in p),
-            _groups={**groups, **{("next", *path): shape for path, shape in groups.items()}},
-            _actions=actions,
-            _choices=choices,
-            _masks={action: mask for mask, each in choices.items() for action in each.actions},
-            _flags=flags,
-            _observed={**observations, **active},
-            _outcome={**observations, **active, **rewards, **flags},
+        flat = FlatSpecs(
+            actions=actions,
+            observed={**observations, **active},
+            root={**observations, **active, IS_INIT: flags[DONE]},
+            outcome={**observations, **active, **rewards, **flags},
+            flags=flags,
+            derived={*flags, *active},
+            masks=_masks(actions, observations, groups, self.action_masks),
+            groups={**groups, **{("next", *path): shape for path, shape in groups.items()}},
+        )
+        reported = frozenset(p for p in observations if p in self.reported or ASIDE in p)
+        vars(self).update(done_groups=done_groups, reported=reported, flat=flat)
+
+    @classmethod
+    def of(
+        cls,
+        observation: Spec | Composite,
+        action: Spec | Composite,
+        reward: Spec | Composite | None = None,
+        done_groups: Iterable[Key | DoneGroup] = (),
+    ) -> "EnvSpecs":
+        """The specs from the arguments that `EnvBase` takes. A lone spec gets the usual key."""
+        groups = [done_groups] if isinstance(done_groups, str) else done_groups
+        return cls(
+            _keyed("observation", observation),
+            _keyed("action", action),
+            _keyed("reward", Unbounded(1) if reward is None else reward),
+            tuple(group if isinstance(group, DoneGroup) else DoneGroup(group) for group in groups),
         )
 
-    def _merge_groups(self) -> dict[Path, tuple[int, ...]]:
+    def _merge_groups(self) -> dict[KeyPath, tuple[int, ...]]:
         found = []
         for kind in ("observation", "action", "reward"):
             spec = getattr(self, kind)
@@ -134,7 +181,7 @@ class EnvSpecs:
             if not to_path(group.key):
                 raise ValueError("The root always has flags: done_groups lists nested groups.")
             found.append((to_path(group.key), tuple(group.shape or ())))
-        groups: dict[Path, tuple[int, ...]] = {}
+        groups: dict[KeyPath, tuple[int, ...]] = {}
         for path, shape in sorted(found, key=lambda item: len(item[0])):
             groups[path] = max(groups.get(path, ()), groups.get(path[:-1], ()), shape, key=len)
         return groups
@@ -142,32 +189,27 @@ class EnvSpecs:
     @property
     def done(self) -> Composite:
         """The flags of the root and of every done group."""
-        return self._nest(self._flags)
-
-    def _nest(self, leaves: Mapping[Path, Spec]) -> Composite:
-        """A composite of these leaves, in which groups have the shapes that they have here."""
-        nested = Composite()
-        for path, spec in leaves.items():
-            for depth in range(1, len(path)):
-                if path[:depth] not in nested:
-                    shape = self._groups.get(path[:depth], nested[path[: depth - 1]].shape)
-                    nested = nested.set(path[:depth], Composite(shape=shape))
-            nested = nested.set(path, spec)
-        return nested
+        return self.flat.nest(self.flat.flags)
 
     def replace(self, **changes: Any) -> "EnvSpecs":
         """A copy with some fields changed, as in `specs.replace(observation=...)`."""
         return replace(self, **changes)
 
 
+def _keyed(name: str, spec: Spec | Composite) -> Composite:
+    if isinstance(spec, Composite):
+        return spec
+    return Composite(spec if isinstance(spec, Mapping) else {name: spec})
+
+
 def _masks(
-    actions: Mapping[Path, Spec],
-    observations: Mapping[Path, Spec],
-    groups: Mapping[Path, tuple[int, ...]],
-    declared: Mapping[Path, Path],
-) -> dict[Path, Choices]:
+    actions: Mapping[KeyPath, Spec],
+    observations: Mapping[KeyPath, Spec],
+    groups: Mapping[KeyPath, tuple[int, ...]],
+    declared: Mapping[KeyPath, KeyPath],
+) -> dict[KeyPath, Choices]:
     """The declared masks, and those that actors honour unasked, so that random actions do too."""
-    covered: dict[Path, dict[Path, Spec]] = {}
+    covered: dict[KeyPath, dict[KeyPath, Spec]] = {}
     for path, action in actions.items():
         key = declared.get(path, usual_mask_key(path))
         if key in observations and choice_counts(action):
@@ -185,11 +227,11 @@ def _masks(
 
 
 def _check_keys(
-    groups: Mapping[Path, tuple[int, ...]],
-    observations: Mapping[Path, Spec],
-    actions: Mapping[Path, Spec],
-    rewards: Mapping[Path, Spec],
-    flags: Mapping[Path, Spec],
+    groups: Mapping[KeyPath, tuple[int, ...]],
+    observations: Mapping[KeyPath, Spec],
+    actions: Mapping[KeyPath, Spec],
+    rewards: Mapping[KeyPath, Spec],
+    flags: Mapping[KeyPath, Spec],
 ) -> None:
     roles = dict.fromkeys(groups, "a group") | dict.fromkeys([IS_INIT, ("next",)], "reserved")
     kinds = {

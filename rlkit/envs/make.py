@@ -40,8 +40,8 @@ def make_env(
 
     Args:
         env_id: An id, `"module:Id-v0"` if importing that module registers it, or a class or a
-            function that makes a Gymnasium, PettingZoo or rlkit env, also as `"module:Name"`.
-            Modules are found in the working folder too.
+            function that makes a Gymnasium, PettingZoo or rlkit env or a `Simulator`, also as
+            `"module:Name"`. Modules are found in the working folder too.
         backend: `"auto"` takes EnvPool where that is the same task, and names its choice on
             standard error and in `env.backend`.
         env_kwargs: Go to the env's constructor.
@@ -98,7 +98,7 @@ def _choose(plan: Blueprint, num_workers: int | None) -> Backend:
 
     name = plan.source
     if not isinstance(name, str):
-        return "native" if isinstance(name, type) and issubclass(name, EnvBase) else "gymnasium"
+        return "native" if plan.is_rlkits() else "gymnasium"
     registered = registered_id(name)
     # Gymnasium keeps the ids of its retired MuJoCo tasks only to raise an error.
     entry_point = gymnasium.registry[registered].entry_point if registered else None

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit._keys import Path, show
+from rlkit._keys import KeyPath, show
 from rlkit.specs import OneHot, Spec
 from rlkit.specs.choices import choice_counts
 
@@ -17,7 +17,7 @@ class Choices:
 
     _graph_opaque = True
 
-    def __init__(self, key: Path, actions: dict[Path, Spec], group: tuple[int, ...]) -> None:
+    def __init__(self, key: KeyPath, actions: dict[KeyPath, Spec], group: tuple[int, ...]) -> None:
         self.key, self.group, self.actions = key, group, actions
         self.counts = {path: choice_counts(spec, len(group)) for path, spec in actions.items()}
         self.sizes = [n for counts in self.counts.values() for n in counts]
@@ -33,14 +33,14 @@ class Choices:
         """For each element of the actions, its `[*batch, *group, choices]` entries."""
         return list(mask.reshape(*batch, *self.group, self.width).split(self.sizes, -1))
 
-    def best(self, scores: Tensor, batch: torch.Size) -> dict[Path, Tensor]:
+    def best(self, scores: Tensor, batch: torch.Size) -> dict[KeyPath, Tensor]:
         """The actions whose choices score highest."""
         indices = iter(part.argmax(-1) for part in self.split(scores, batch))
         actions = {}
         for path, spec in self.actions.items():
             chosen = torch.stack([next(indices) for _ in self.counts[path]], -1)
             if isinstance(spec, OneHot):
-                actions[path] = spec._encode(chosen.reshape(*batch, *spec.shape[:-1], 1))
+                actions[path] = spec.encode(chosen.reshape(*batch, *spec.shape[:-1], 1))
             else:
                 actions[path] = chosen.reshape(batch + spec.shape).to(spec.dtype)
         return actions

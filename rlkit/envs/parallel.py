@@ -8,16 +8,17 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import chain, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from rlkit._numbers import whole
+from rlkit._seeding import get_globals, seed_globals, seed_simulators, set_globals
 from rlkit._workers.pickling import dumps, importable
 from rlkit._workers.pool import Pool
-from rlkit._workers.serve import Note, get_globals, seed_globals, seed_simulators, set_globals
-from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, array_layout
+from rlkit._workers.serve import Note
+from rlkit.envs.arrays import SimulatorEnv
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.serial import (
     Factory,
@@ -28,15 +29,13 @@ from rlkit.envs.serial import (
     longest_limit,
     warn_about_statistics,
 )
-from rlkit.envs.state import is_spared
-
-if TYPE_CHECKING:
-    from rlkit.envs.transforms.base import Transform
+from rlkit.envs.simulator import Arrays, Container, Mask, allocate, any_true, array_shapes
+from rlkit.envs.stepper import Placed
 
 _MASK = ()  # The key of the mask among the shared arrays. No leaf has an empty path.
 
 
-class ParallelEnv(ArrayEnv):
+class ParallelEnv(SimulatorEnv):
     """`n` envs in `num_workers` processes, which give the same data as a `SerialEnv` of them.
 
     `factory` makes one env, or is a list of `n` such functions. `num_workers` defaults to the
@@ -49,8 +48,6 @@ class ParallelEnv(ArrayEnv):
     ...     env.rollout(5).batch_size, env.call("gravity")
     (torch.Size([4, 5]), [9.8, 9.8, 9.8, 9.8])
     """
-
-    _simulator: "Workers"
 
     def __init__(
         self,
@@ -66,7 +63,7 @@ class ParallelEnv(ArrayEnv):
         workers = Workers(factories, split(len(factories), num_workers), timeout, start_method)
         try:
             super().__init__(workers, device)
-            self.time_limit = longest_limit(self.call("time_limit"))
+            self._workers = workers
             with suppress(TypeError):  # A transform that cannot be pickled still works there.
                 warn_about_statistics(self)
         except BaseException:
@@ -76,22 +73,22 @@ class ParallelEnv(ArrayEnv):
     @property
     def num_workers(self) -> int:
         """The number of worker processes."""
-        return len(self._simulator.rows)
+        return len(self._workers.rows)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, or read an attribute, and return copies of the results."""
-        return self._simulator.lookup(name)(*args, **kwargs)
+        return self._workers.attribute(name)(*args, **kwargs)
 
     def get_extra_state(self) -> dict[str, Any]:
-        generators = self._simulator.pool.call("get_globals")
+        generators = self._workers.pool.call("get_globals")
         return {**super().get_extra_state(), "worker_generators": generators}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
         # A state from a `SerialEnv`, or from another number of workers, has none that fit.
         generators = state.get("worker_generators", ())
-        if len(generators) == self.num_workers and not is_spared(self):
-            self._simulator.pool.scatter("set_globals", generators)
+        if len(generators) == self.num_workers:
+            self._workers.pool.scatter("set_globals", generators)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, num_workers={self.num_workers}"
@@ -107,7 +104,7 @@ def split(n: int, num_workers: int | None) -> list[slice]:
     return [slice(*ends) for ends in pairwise(n * i // count for i in range(count + 1))]
 
 
-class Workers(Simulator):
+class Workers(Container):
     """Envs in a pool of processes, each of which holds the `Members` for some `rows`."""
 
     def __init__(
@@ -118,7 +115,7 @@ class Workers(Simulator):
         start_method: str | None,
     ) -> None:
         self.rows = rows
-        self.astray = False  # Whether a command stopped halfway, with only some envs moved on.
+        self.interrupted = False  # Whether a command stopped halfway, with only some envs moved on.
         self.bare = False  # Whether the envs are known to have no transforms, which outlasts them.
         registry = {} if start_method == "fork" else gym_registry()
         # So that a program's seed also fixes what constructors draw from NumPy and `random`.
@@ -133,66 +130,65 @@ class Workers(Simulator):
         )
         try:
             described = list(chain(*self.pool.call("describe")))
-            _, self.name, self.specs, batch = described[0]
-            for index, _, specs, other in described[1:]:
-                check_alike((self.specs, batch), (specs, other), index)
-            self.batch_size = (len(factories), *batch)
-            layout = array_layout(self.specs, self.batch_size)
-            self.shared = self.pool.share("attach", {**layout, _MASK: (self.batch_size, bool)})
+            _, name, specs, batch = described[0]
+            for index, _, *other in described[1:]:
+                check_alike((specs, batch), (other[0], other[1]), index)
+            super().__init__(specs, (len(factories), *batch), name)
+            self.time_limit = longest_limit(self.attribute("time_limit")())
+            shapes = {**array_shapes(specs, self.batch_size), _MASK: (self.batch_size, bool)}
+            self.shared = Arrays(self.pool.share("attach", shapes))
             self.mask = self.shared.pop(_MASK)
         except BaseException:
             self.pool.close()
             raise
 
-    def allocate(self) -> Arrays:
+    def new_arrays(self) -> Arrays:
         return self.shared
 
-    def reset(self, mask: Mask) -> None:
+    def reset(self, mask: Mask, options: Any = None) -> None:
         if mask is not None:
-            self._refuse_astray()
-        self._drive("restart", mask, self.specs._observed)
+            self._refuse_interrupted()
+        self._drive(
+            "restart", mask, self.specs.flat.observed, *([] if options is None else [options])
+        )
 
     def step(self, mask: Mask) -> None:
-        self._refuse_astray()
+        self._refuse_interrupted()
         if self.arrays is not self.shared:
-            for path in self.specs._actions:
+            for path in self.specs.flat.actions:
                 self.shared[path][...] = self.arrays[path]
-        self._drive("advance", mask, self.specs._outcome)
+        self._drive("advance", mask, self.specs.flat.outcome)
 
-    def _refuse_astray(self) -> None:
-        if self.astray and not self.pool.closed:
+    def _refuse_interrupted(self) -> None:
+        if self.interrupted and not self.pool.closed:
             raise RuntimeError(
                 "The last step or reset of this ParallelEnv was interrupted or failed, so only "
                 "some of its envs may have made it. Reset all of them first."
             )
 
-    def _drive(self, method: str, mask: Mask, written: Iterable[Any]) -> None:
-        self.astray = True
+    def _drive(self, method: str, mask: Mask, written: Iterable[Any], *options: Any) -> None:
+        self.interrupted = True
         if mask is None:
-            self.pool.call(method)
+            self.pool.call(method, *options)
         else:
             self.mask[...] = mask
-            needed = [index for index, own in enumerate(self.rows) if 1 in mask[own].tobytes()]
-            self.pool.call(f"{method}_masked", workers=needed)
+            needed = [index for index, own in enumerate(self.rows) if any_true(mask[own])]
+            self.pool.call(f"{method}_masked", *options, workers=needed)
         if self.arrays is not self.shared:  # A container around this one has arrays of its own.
             rows = ... if mask is None else mask
             for path in written:
                 self.arrays[path][rows] = self.shared[path][rows]
-        self.astray = False
+        self.interrupted = False
 
     def seed(self, seed: int) -> None:
         self.pool.call("seed", seed)
 
-    def offer(self, options: Any) -> None:
-        if not self.pool.closed:
-            self.pool.call("offer", options)
-
-    def age(self, row: tuple[int, ...]) -> int | None:
+    def episode_step(self, row: tuple[int, ...]) -> int | None:
         worker = next(index for index, own in enumerate(self.rows) if row[0] < own.stop)
         within = (row[0] - self.rows[worker].start, *row[1:])
-        return self.pool.call("age", within, workers=[worker])[0]
+        return self.pool.call("episode_step", within, workers=[worker])[0]
 
-    def lookup(self, name: str) -> Any:
+    def attribute(self, name: str) -> Any:
         return lambda *args, **kwargs: list(chain(*self.pool.call("call", name, args, kwargs)))
 
     def train(self, mode: bool) -> None:
@@ -203,29 +199,32 @@ class Workers(Simulator):
         if not self.pool.closed:
             self.pool.call("scoring", on)
 
-    def transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
+    def transforms(self) -> Placed:
         found = [] if self.bare else self.pool.call("transforms", workers=[0])[0]
         self.bare = not found
         return found
 
-    def get_state(self) -> list[Any]:
-        self._refuse_astray()
-        return list(chain(*self.pool.call("get_state")))
+    def transform_settings(self) -> list[list[str]]:
+        return list(chain(*self.pool.call("transform_settings")))
+
+    def state_dict(self) -> list[Any]:
+        self._refuse_interrupted()
+        return list(chain(*self.pool.call("state_dict")))
 
     def check_state(self, state: list[Any]) -> None:
         check_count(state, self.batch_size[0])
         self.pool.scatter("check_state", [state[own] for own in self.rows])
 
-    def set_state(self, state: list[Any]) -> str | None:
+    def load_state_dict(self, state: list[Any]) -> str | None:
         check_count(state, self.batch_size[0])
-        self.astray = True
-        lost = self.pool.scatter("set_state", [state[own] for own in self.rows])
-        self.astray = False
+        self.interrupted = True
+        lost = self.pool.scatter("load_state_dict", [state[own] for own in self.rows])
+        self.interrupted = False
         return next(filter(None, lost), None)
 
     def close(self) -> None:
         # The memory goes with the last array that views it.
-        self.arrays = self.shared = super().allocate()
+        self.arrays = self.shared = allocate(self)
         self.mask = self.mask.copy()
         self.pool.close()
 
@@ -268,23 +267,23 @@ class WorkerMembers(Members):
 
     def attach(self, arrays: Arrays) -> None:
         """Bind to this worker's rows of the whole batch's arrays."""
-        own = {path: array[self.rows] for path, array in arrays.items()}
+        own = Arrays({path: array[self.rows] for path, array in arrays.items()})
         self.mask = own.pop(_MASK)
         self.bind(own)
 
-    def restart(self, mask: Mask = None) -> None:
+    def restart(self, options: Any = None, mask: Mask = None) -> None:
         """Reset, without gradients as in a rollout."""
         with torch.no_grad():
-            self.reset(mask)
+            self.reset(mask, options)
 
     def advance(self, mask: Mask = None) -> None:
         """Step, without gradients as in a rollout."""
         with torch.no_grad():
             self.step(mask)
 
-    def restart_masked(self) -> None:
+    def restart_masked(self, options: Any = None) -> None:
         """Reset the rows in the shared mask."""
-        self.restart(self.mask.copy())
+        self.restart(options, self.mask.copy())
 
     def advance_masked(self) -> None:
         """Step the rows in the shared mask."""

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
-from rlkit._keys import Path, show
+from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves, build, flatten, groups_of
 from rlkit.envs.adapters.codec import OBSERVED, Codec, put
 from rlkit.envs.adapters.masks import MaskReader, shows_mask
 from rlkit.envs.contract import is_checked, unusable, usable
 from rlkit.envs.layout import IS_INIT, EnvSpecs
-from rlkit.envs.runner import Policy
-from rlkit.envs.state import scoring
+from rlkit.envs.rollout import Policy
+from rlkit.envs.scoring import scoring
 from rlkit.specs import Spec
 from rlkit.specs.choices import MASK
 from rlkit.specs.spaces import numpy_dtype
@@ -31,7 +31,7 @@ class Predictor:
     def __init__(self, policy: Policy, specs: EnvSpecs) -> None:
         self.policy, self.specs = policy, specs
         self.agents = specs.foreign.agents if specs.foreign else None
-        self.groups = dict(specs._groups)
+        self.groups = dict(specs.flat.groups)
         self.carried: Leaves | None = None
 
     def reset(self) -> None:
@@ -43,7 +43,7 @@ class Predictor:
         specs = self.specs
         arrays = {
             path: np.zeros(spec.shape, numpy_dtype(spec.dtype))
-            for path, spec in specs._observed.items()
+            for path, spec in specs.flat.observed.items()
             if path not in specs.reported
         }
         if self.agents is None:
@@ -63,15 +63,17 @@ class Predictor:
         written = flatten(result)
         self.groups |= {p[1:]: shape for p, shape in groups_of(result).items() if p[0] == "next"}
         self.carried = {path[1:]: value for path, value in written.items() if path[0] == "next"}
-        actions = {path: written[path][0].numpy(force=True) for path in specs._actions}
+        actions = {path: written[path][0].numpy(force=True) for path in specs.flat.actions}
         return self._action(actions, observation)
 
-    def _read(self, arrays: dict[Path, Any], group: Path, observation: Any, info: Any) -> None:
+    def _read(
+        self, arrays: dict[KeyPath, Any], group: KeyPath, observation: Any, info: Any
+    ) -> None:
         """Fill one agent's `arrays`, whose keys are those within `group`."""
         for path, array in arrays.items():
             spec, choices = (
-                self.specs._observed[*group, *path],
-                self.specs._choices.get((*group, *path)),
+                self.specs.flat.observed[*group, *path],
+                self.specs.flat.masks.get((*group, *path)),
             )
             if choices is not None and path == (MASK,):
                 if not shows_mask(observation, info):
@@ -86,7 +88,7 @@ class Predictor:
             else:
                 _write(array, _entry(observation, info, path), spec, path, len(group))
 
-    def _read_agents(self, arrays: dict[Path, Any], observations: Any, infos: Any) -> None:
+    def _read_agents(self, arrays: dict[KeyPath, Any], observations: Any, infos: Any) -> None:
         for group, names in (self.agents or {}).items():
             own = {path[1:]: array for path, array in arrays.items() if path[0] == group}
             active = own.pop(("active",))
@@ -98,11 +100,11 @@ class Predictor:
                 elif (MASK,) in rows:
                     rows[MASK,][...] = True
 
-    def _space(self, group: Path) -> Any:
+    def _space(self, group: KeyPath) -> Any:
         space: Any = self.specs.foreign and self.specs.foreign.action_space
         return space[group[0]] if group else space
 
-    def _action(self, actions: dict[Path, Any], observation: Any) -> Any:
+    def _action(self, actions: dict[KeyPath, Any], observation: Any) -> Any:
         if self.specs.foreign is None:  # An rlkit env takes arrays by key.
             if list(actions) == [("action",)]:
                 return actions["action",][()]
@@ -121,7 +123,7 @@ class Predictor:
         return chosen
 
 
-def _entry(observation: Any, info: Any, path: Path) -> Any:
+def _entry(observation: Any, info: Any, path: KeyPath) -> Any:
     """The part of an observation, or else of `info`, that has the key `path` in a transition."""
     bare = path[0] == "observation" and not isinstance(observation, Mapping)
     for value in ({"observation": observation} if bare else observation, info):
@@ -137,7 +139,7 @@ def _entry(observation: Any, info: Any, path: Path) -> Any:
     )
 
 
-def _write(array: Any, value: Any, spec: Spec, path: Path, group_dims: int) -> None:
+def _write(array: Any, value: Any, spec: Spec, path: KeyPath, group_dims: int) -> None:
     start = np.asarray(getattr(spec, "start", 0))
     start = start[(0,) * group_dims] if start.ndim else start
     put(array, np.asarray(value) - start if start.any() else value, _WHO, path)

@@ -4,26 +4,26 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from rlkit._keys import show
 from rlkit._numbers import whole
 from rlkit._tensordicts import Leaves
-from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator
-from rlkit.envs.base import EnvBase, check_is_env
+from rlkit.envs.arrays import SimulatorEnv, restore_state, saved_state
+from rlkit.envs.base import EnvBase, attribute_of, check_is_env, stepper_of
 from rlkit.envs.layout import EnvSpecs
+from rlkit.envs.scoring import scoring
 from rlkit.envs.seeds import spawn_seeds
-from rlkit.envs.state import check_fits, scoring
-
-if TYPE_CHECKING:
-    from rlkit.envs.transforms.base import Transform
+from rlkit.envs.simulator import Arrays, Container, Mask, Simulator, any_true, reset_with
+from rlkit.envs.stepper import Placed
+from rlkit.envs.transforms.base import describe, is_learning
 
 Factory = Callable[[], EnvBase]
 
 
-class SerialEnv(ArrayEnv):
+class SerialEnv(SimulatorEnv):
     """`n` envs in this process, with batch size `[n, *member.batch_size]`.
 
     `factory` makes one env, or is a list of `n` such functions. The envs must have equal specs.
@@ -34,18 +34,15 @@ class SerialEnv(ArrayEnv):
     (torch.Size([4, 5]), [9.8, 9.8, 9.8, 9.8])
     """
 
-    _simulator: "Members"
-
     def __init__(
         self, n: int, factory: Factory | Sequence[Factory], *, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__(Members(list_factories(n, factory)), device)
-        self.time_limit = longest_limit(env.time_limit for env in self._simulator.envs)
         warn_about_statistics(self)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, or read an attribute, under transforms and wrappers too."""
-        return self._simulator.lookup(name)(*args, **kwargs)
+        return self.simulator.attribute(name)(*args, **kwargs)
 
 
 def list_factories(n: int, factory: Factory | Sequence[Factory]) -> list[Factory]:
@@ -69,10 +66,10 @@ def longest_limit(limits: Iterable[int | None]) -> int | None:
     return None if math.inf in known else int(max(known))
 
 
-def warn_about_statistics(env: ArrayEnv) -> None:
+def warn_about_statistics(env: EnvBase) -> None:
     """Warn if the members of a container each keep running statistics."""
-    for transform, _ in env._transforms():
-        if transform._has_statistics and transform.training and env.batch_size[0] > 1:
+    for transform, _ in stepper_of(env).transforms():
+        if is_learning(transform) and env.batch_size[0] > 1:
             warnings.warn(
                 f"Each env in this {type(env).__name__} has its own {type(transform).__name__}, so "
                 "no single normaliser can go with the policy. Put it around the batch instead.",
@@ -85,17 +82,17 @@ def check_alike(
 ) -> None:
     """Refuse env `index` unless its specs and batch size equal those of the first."""
 
-    def describe(specs: EnvSpecs, batch: tuple[int, ...]) -> dict[str, object]:
-        leaves = {**specs._actions, **specs._outcome}
+    def facts(specs: EnvSpecs, batch: tuple[int, ...]) -> dict[str, object]:
+        leaves = {**specs.flat.actions, **specs.flat.outcome}
         return {
             "the batch size": tuple(batch),
             **{show(path): spec for path, spec in leaves.items()},
-            **{f"the shape of {show(path)}": shape for path, shape in specs._groups.items()},
+            **{f"the shape of {show(path)}": shape for path, shape in specs.flat.groups.items()},
             "the list of rewards": set(specs.reward.leaves()),
             "the action masks": dict(specs.action_masks),
         }
 
-    ours, theirs = describe(*first), describe(*other)
+    ours, theirs = facts(*first), facts(*other)
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):
             raise ValueError(
@@ -113,7 +110,19 @@ def check_count(state: Any, n: int) -> None:
         raise ValueError(f"The state is of {len(state)} envs, not of {n}.")
 
 
-class Members(Simulator):
+def call_env(env: EnvBase, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a method of one env, or read an attribute."""
+    found = attribute_of(env, name)
+    is_method = callable(found) and not isinstance(found, torch.nn.Module)
+    if not is_method and (args or kwargs):
+        raise TypeError(
+            f"{name!r} is not a method, so it takes no arguments. To set an attribute of "
+            f'a Gymnasium env, use call("set_wrapper_attr", {name!r}, value).'
+        )
+    return found(*args, **kwargs) if is_method else found
+
+
+class Members(Container):
     """Several envs, each bound to one row of the arrays. `first` is the index of the first."""
 
     def __init__(self, factories: Sequence[Factory], first: int = 0) -> None:
@@ -125,11 +134,12 @@ class Members(Simulator):
             self.close()
             raise
         self.members = [
-            env._simulator if isinstance(env, ArrayEnv) else TensorSimulator(env)
+            env.simulator if isinstance(env, SimulatorEnv) else TensorSimulator(env)
             for env in self.envs
         ]
-        self.name, self.specs = self.members[0].name, self.envs[0].specs
-        self.batch_size = (len(self.envs), *self.envs[0].batch_size)
+        like = self.members[0]
+        super().__init__(like.specs, (len(self.envs), *like.batch_size), like.name)
+        self.time_limit = longest_limit(env.time_limit for env in self.envs)
 
     def _add(self, factory: Factory) -> None:
         env = factory()
@@ -150,59 +160,49 @@ class Members(Simulator):
             raise
         return results
 
+    def _blame(self, error: Exception, row: int) -> None:
+        if self.first or len(self.envs) > 1 or row:  # Otherwise there is no other env yet.
+            error.add_note(f"It was raised by env {self.first + row} of the batch.")
+
     def bind(self, arrays: Arrays) -> None:
         super().bind(arrays)
         for row, member in enumerate(self.members):
-            member.bind({path: array[row, ...] for path, array in arrays.items()})
+            member.bind(Arrays({path: array[row, ...] for path, array in arrays.items()}))
 
-    def reset(self, mask: Mask) -> None:
-        self._drive("reset", mask)
+    # These two spell the loop of `_each` out, since they run on every step.
 
-    def step(self, mask: Mask) -> None:
-        self._drive("step", mask)
-
-    def _drive(self, method: str, mask: Mask) -> None:
+    def reset(self, mask: Mask, options: Any = None) -> None:
         row = 0
         try:
             for row, member in enumerate(self.members):
-                if mask is None:
-                    getattr(member, method)(None)
-                elif 1 in (rows := mask[row, ...]).tobytes():
-                    getattr(member, method)(rows)
+                if mask is None or any_true(mask[row, ...]):
+                    reset_with(member, None if mask is None else mask[row, ...], options)
         except Exception as error:
             self._blame(error, row)
             raise
 
-    def _blame(self, error: Exception, row: int) -> None:
-        if self.first or len(self.envs) > 1 or row:  # Otherwise there is no other env yet.
-            error.add_note(f"It was raised by env {self.first + row} of the batch.")
+    def step(self, mask: Mask) -> None:
+        row = 0
+        try:
+            for row, member in enumerate(self.members):
+                if mask is None or any_true(mask[row, ...]):
+                    member.step(None if mask is None else mask[row, ...])
+        except Exception as error:
+            self._blame(error, row)
+            raise
 
     def seed(self, seed: int) -> None:
         seeds = spawn_seeds(seed, self.first + len(self.envs))[self.first :]
         self._each(lambda env, own: env.set_seed(own), self.envs, seeds)
 
-    def offer(self, options: Any) -> None:
-        self._each(lambda member: member.offer(options), self.members)
-
-    def age(self, row: tuple[int, ...]) -> int | None:
-        return self.members[row[0]].age(row[1:])
+    def episode_step(self, row: tuple[int, ...]) -> int | None:
+        return self.members[row[0]].episode_step(row[1:])
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """As `SerialEnv.call`."""
+        return self._each(lambda env: call_env(env, name, args, kwargs), self.envs)
 
-        def reach(env: EnvBase) -> Any:
-            found = env._lookup(name)
-            is_method = callable(found) and not isinstance(found, torch.nn.Module)
-            if not is_method and (args or kwargs):
-                raise TypeError(
-                    f"{name!r} is not a method, so it takes no arguments. To set an attribute of "
-                    f'a Gymnasium env, use call("set_wrapper_attr", {name!r}, value).'
-                )
-            return found(*args, **kwargs) if is_method else found
-
-        return self._each(reach, self.envs)
-
-    def lookup(self, name: str) -> Any:
+    def attribute(self, name: str) -> Any:
         return lambda *args, **kwargs: self.call(name, args, kwargs)
 
     def train(self, mode: bool) -> None:
@@ -213,20 +213,22 @@ class Members(Simulator):
         for env in self.envs if on else ():
             self.scored.enter_context(scoring(env))
 
-    def transforms(self) -> "list[tuple[Transform, EnvSpecs]]":
-        return self.envs[0]._transforms()
+    def transforms(self) -> Placed:
+        return stepper_of(self.envs[0]).transforms()
 
-    def get_state(self) -> list[Any]:
-        return self._each(lambda member: member.get_state(), self.members)
+    def transform_settings(self) -> list[list[str]]:
+        return [[describe(each) for each, _ in stepper_of(env).transforms()] for env in self.envs]
 
-    def check_state(self, state: list[Any]) -> None:
+    def state_dict(self) -> list[Any]:
+        return self._each(saved_state, self.members)
+
+    def check_state(self, state: Any) -> None:
         check_count(state, len(self.envs))
         self._each(lambda member, own: member.check_state(own), self.members, state)
 
-    def set_state(self, state: list[Any]) -> str | None:
+    def load_state_dict(self, state: Any) -> str | None:
         check_count(state, len(self.envs))
-        lost = self._each(lambda member, own: member.set_state(own), self.members, state)
-        return next(filter(None, lost), None)
+        return next(filter(None, self._each(restore_state, self.members, state)), None)
 
     def close(self) -> None:
         with ExitStack() as stack:  # One that fails must not keep the others open.
@@ -238,26 +240,24 @@ class TensorSimulator(Simulator):
     """Any env, behind the array protocol."""
 
     def __init__(self, env: EnvBase) -> None:
-        self.env = env
-        self.just_reset = False
-        self.name, self.specs = type(env._source()).__name__, env.specs
-        self.batch_size = tuple(env.batch_size)
+        self.env, self.stepper, self.just_reset = env, stepper_of(env), False
+        super().__init__(env.specs, env.batch_size, self.stepper.name)
 
     def bind(self, arrays: Arrays) -> None:
         super().bind(arrays)
-        self.actions = {path: torch.from_numpy(arrays[path]) for path in self.specs._actions}
+        self.actions = {path: torch.from_numpy(arrays[path]) for path in self.specs.flat.actions}
 
-    def reset(self, mask: Mask) -> None:
-        self._write(self.env._restart(self._mask(mask)))
-        self.just_reset = True
+    def reset(self, mask: Mask, options: Any = None) -> None:
+        self._write(self.stepper.reset(self._mask(mask), options))
+        self.just_reset, self.stepper.status.lost = True, None
 
     def step(self, mask: Mask) -> None:
-        env = self.env
+        stepper = self.stepper
         # Alone, a native env draws reset noise between any two steps, so it must here as well.
         # A step with a mask repeats the one before, with no reset in between.
-        if mask is None and env._is_native() and not self.just_reset:
-            env._restart(~env._all_rows())
-        self._write(env._advance({**env._now, **self.actions}, self._mask(mask)))
+        if mask is None and stepper.native and not self.just_reset:
+            stepper.reset(~stepper.all_rows())
+        self._write(stepper.step(dict(self.actions), self._mask(mask)))
         self.just_reset = False
 
     def _mask(self, mask: Mask) -> torch.Tensor | None:
@@ -267,24 +267,21 @@ class TensorSimulator(Simulator):
         for path, value in leaves.items():
             self.arrays[path][...] = value.numpy(force=True)
 
-    def offer(self, options: Any) -> None:
-        self.env._offer_reset_options(options)
-
     def seed(self, seed: int) -> None:
         self.env.set_seed(seed)
 
-    def get_state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"env": dict(self.env.state_dict()), "just_reset": self.just_reset}
 
-    def check_state(self, state: dict[str, Any]) -> None:
+    def check_state(self, state: Any) -> None:
         if not isinstance(state, dict) or "just_reset" not in state:
             raise ValueError(f"The saved env had other members than this batch of {self.name}.")
-        check_fits(self.env, state["env"])
+        self.env.check_state(state["env"])
 
-    def set_state(self, state: dict[str, Any]) -> str | None:
+    def load_state_dict(self, state: Any) -> str | None:
         self.env.load_state_dict(state["env"])
         self.just_reset = state["just_reset"]
-        return self.env._lost
+        return self.stepper.status.lost
 
     def close(self) -> None:
         self.env.close()

@@ -1,7 +1,6 @@
 """The plain attributes of an env that a user wrote, such as a gravity that a curriculum changes."""
 
 import copy
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,8 +24,8 @@ class Settings:
 
     _graph_opaque = True
 
-    def __init__(self, managed: Iterable[str]) -> None:
-        self.managed = set(managed)
+    def __init__(self) -> None:
+        self.managed: set[str] = set()
         self.first: dict[str, Any] = {}
         self.running = False  # From the first reset on, a new attribute is a change too.
 

@@ -1,10 +1,7 @@
 """Registered state: per-env tensors that are saved, moved, traced and merged on reset."""
 
-import copy
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,70 +14,6 @@ from rlkit.specs import Spec
 T = TypeVar("T")
 
 
-def merge(mask: Tensor, new: Leaves, old: Leaves) -> Leaves:
-    """The rows of `new` where `mask[*batch]` is set, and those of `old` elsewhere."""
-    return {path: value.where(align(mask, value), old[path]) for path, value in new.items()}
-
-
-def seeded_by_entropy(device: torch.device) -> torch.Generator:
-    """A new generator whose stream no other shares."""
-    generator = torch.Generator("cpu" if device.type == "meta" else device)
-    generator.seed()
-    return generator
-
-
-@contextmanager
-def scoring(root: object) -> Iterator[None]:
-    """Put an env or a policy in evaluation mode, and afterwards each part back as it was."""
-    modes = [(p, p.training) for p in root.modules()] if isinstance(root, nn.Module) else []
-
-    def switch(on: bool) -> None:
-        for part, mode in modes:
-            part.training = mode and not on
-            if isinstance(part, Stateful):
-                part._scoring(on)
-
-    try:
-        switch(True)
-        yield
-    finally:
-        switch(False)
-
-
-_SPARED: ContextVar[list[object] | None] = ContextVar("spared", default=None)
-
-
-@contextmanager
-def rehearsal() -> Iterator[list[object]]:
-    """Within it a load only checks the state of simulators, whose change could not be undone.
-
-    It gives a list that grows by each object that must be loaded again afterwards.
-    """
-    spared: list[object] = []
-    token = _SPARED.set(spared)
-    try:
-        yield spared
-    finally:
-        _SPARED.reset(token)
-
-
-def check_fits(env: nn.Module, state: dict[str, Any]) -> None:
-    """Raise if `env.load_state_dict(state)` would, and change nothing."""
-    before = copy.deepcopy(env.state_dict())
-    with rehearsal():
-        try:
-            env.load_state_dict(state)
-        finally:
-            env.load_state_dict(before)
-
-
-def is_spared(part: object) -> bool:
-    """Whether this is a `rehearsal`, which is then told of `part`."""
-    if (spared := _SPARED.get()) is not None:
-        spared.append(part)
-    return spared is not None
-
-
 class Stateful(nn.Module):
     """What envs and transforms have in common: a batch, a device, a generator and state."""
 
@@ -89,17 +22,15 @@ class Stateful(nn.Module):
     one can follow every step, by mask, inside a graph. False declares the opposite. A subclass
     that overrides a step or a reset must declare it anew."""
 
-    _graph_ignore: tuple[str, ...] = ("_hooks_checked",)
-
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "native" not in vars(cls) and vars(cls).keys() & {"_reset", "_step", "on_reset"}:
+        hooks = {"_reset", "_step", "on_reset"}
+        if cls.native is not declared(map(vars, cls.__mro__), "native", hooks):
             cls.native = None
 
     def __init__(self, batch_size: torch.Size, device: torch.device) -> None:
         super().__init__()
-        self._state_specs: dict[str, Spec] = {}
-        self._hooks_checked: set[str] = set()  # The hooks that have left the state in shape.
+        self.registered_state: dict[str, Spec] = {}
         self.batch_size = batch_size
         self.device = device
         self.rng = seeded_by_entropy(device)
@@ -111,71 +42,105 @@ class Stateful(nn.Module):
         """
         if not isinstance(spec, Spec):
             raise TypeError(f"The state {name!r} needs the spec of one tensor, but got {spec!r}.")
-        if name not in self._state_specs and hasattr(self, name):
+        if name not in self.registered_state and hasattr(self, name):
             raise ValueError(f"{type(self).__name__} already has an attribute named {name!r}.")
-        self._state_specs[name] = spec
+        self.registered_state[name] = spec
         setattr(self, name, spec.zero(self.batch_size, device=self.device))
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = vars(self)
-        if name in fields.get("_state_specs", ()):
-            fields[name] = value
-            return
-        if "_tracked_settings" in fields:
-            fields["_tracked_settings"].note(self, name, value)
+        if name in fields.get("registered_state", ()):
+            fields[name] = value  # A module's own assignment costs as much as a small step.
+        else:
+            self._set_attribute(name, value)
+
+    def _set_attribute(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-
-    def _masked(self, mask: Tensor | None, function: Callable[..., T], *args: Any) -> T:
-        """Call `function`, then undo what it did to the state of the rows outside `mask`."""
-        if mask is None:
-            return function(*args)
-        fields = vars(self)
-        before = {name: fields[name].clone() for name in self._state_specs}
-        result = function(*args)
-        for name, old in before.items():
-            fields[name] = fields[name].where(align(mask, old), old)
-        return result
-
-    def _run_hook(self, name: str, method: Callable[..., T], *args: Any) -> T:
-        """Call a user's method. The first time, check what it has made of the state."""
-        result = method(*args)
-        if name not in self._hooks_checked and not is_tracing():
-            for field, spec in self._state_specs.items():
-                value, shape = getattr(self, field), self.batch_size + spec.shape
-                if getattr(value, "shape", None) != shape:
-                    raise ValueError(
-                        f"The state {field!r} of {type(self).__name__} must stay a tensor of shape "
-                        f"{tuple(shape)}, but became {value!r}."
-                    )
-            self._hooks_checked.add(name)
-        return result
-
-    def _scoring(self, on: bool) -> None:
-        """Told when `scoring` starts and ends."""
-
-    def _move(self, device: torch.device) -> None:
-        if device.type != self.rng.device.type and device.type != "meta":
-            self.rng = torch.Generator(device).manual_seed(self.rng.initial_seed())
-        self.device = device
-        for name in self._state_specs:
-            setattr(self, name, getattr(self, name).to(device))
 
     def get_extra_state(self) -> dict[str, Any]:
         """What `state_dict` holds beside parameters and buffers."""
         return {
-            "state": {name: getattr(self, name).clone() for name in self._state_specs},
+            "state": {name: getattr(self, name).clone() for name in self.registered_state},
             "rng": self.rng.get_state(),
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         """The inverse of `get_extra_state`."""
-        saved = {name: tuple(value.shape) for name, value in state["state"].items()}
-        own = {name: (*self.batch_size, *spec.shape) for name, spec in self._state_specs.items()}
-        if saved != own:
-            raise ValueError(f"{type(self).__name__} has the state {own}, but {saved} was saved.")
+        check_saved_shapes(self, state["state"])
         for name, value in state["state"].items():
             setattr(self, name, value.to(self.device, copy=True))
         restore_generator(self.rng, state["rng"])
+
+
+def declared(namespaces: Iterable[Mapping[str, Any]], name: str, hooks: set[str]) -> Any:
+    """The first value of `name`, or None if one of `hooks` was overridden since it was declared."""
+    for namespace in namespaces:
+        if name in namespace:
+            return namespace[name]
+        if not hooks.isdisjoint(namespace):
+            break
+    return None
+
+
+def merge(mask: Tensor, new: Leaves, old: Leaves) -> Leaves:
+    """The rows of `new` where `mask[*batch]` is set, and those of `old` elsewhere."""
+    return {path: value.where(align(mask, value), old[path]) for path, value in new.items()}
+
+
+def only_rows(part: Stateful, mask: Tensor | None, function: Callable[..., T], *args: Any) -> T:
+    """Call `function`, then undo what it did to the state of the rows outside `mask`."""
+    if mask is None:
+        return function(*args)
+    fields = vars(part)
+    before = {name: fields[name].clone() for name in part.registered_state}
+    result = function(*args)
+    for name, old in before.items():
+        fields[name] = fields[name].where(align(mask, old), old)
+    return result
+
+
+def check_shapes(part: Stateful) -> None:
+    """Refuse state that a hook has left in another shape."""
+    for name, spec in () if is_tracing() else part.registered_state.items():
+        value, shape = getattr(part, name), part.batch_size + spec.shape
+        if getattr(value, "shape", None) != shape:
+            raise ValueError(
+                f"The state {name!r} of {type(part).__name__} must stay a tensor of shape "
+                f"{tuple(shape)}, but became {value!r}."
+            )
+
+
+def check_saved_shapes(part: Stateful, saved: Mapping[str, Tensor]) -> None:
+    """Refuse saved state of other names or shapes."""
+    found = {name: tuple(value.shape) for name, value in saved.items()}
+    own = {name: (*part.batch_size, *spec.shape) for name, spec in part.registered_state.items()}
+    if found != own:
+        raise ValueError(f"{type(part).__name__} has the state {own}, but {found} was saved.")
+
+
+def move(part: Stateful, device: torch.device) -> None:
+    """Move the registered state and the generator, which `nn.Module.to` knows nothing of."""
+    if device.type != part.rng.device.type and device.type != "meta":
+        part.rng = torch.Generator(device).manual_seed(part.rng.initial_seed())
+    part.device = device
+    for name in part.registered_state:
+        setattr(part, name, getattr(part, name).to(device))
+
+
+def resize(part: Stateful, batch_size: torch.Size, device: torch.device) -> None:
+    """Give every row of a new batch the state of the first row."""
+    for name, spec in part.registered_state.items():
+        first = getattr(part, name).reshape(-1, *spec.shape)[0]
+        setattr(part, name, first.expand(batch_size + spec.shape).clone())
+    part.batch_size = batch_size
+    move(part, device)
+
+
+def seeded_by_entropy(device: torch.device) -> torch.Generator:
+    """A new generator whose stream no other shares."""
+    generator = torch.Generator("cpu" if device.type == "meta" else device)
+    generator.seed()
+    return generator
 
 
 def restore_generator(generator: torch.Generator, state: Tensor) -> None:

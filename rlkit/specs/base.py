@@ -55,12 +55,12 @@ class Spec(Immutable, ABC):
 
     def is_in(self, value: Tensor) -> bool:
         """Whether `value` has this dtype, ends in this shape and is in range. NaN never is."""
-        fits = isinstance(value, Tensor) and value.dtype == self.dtype and self._ends(value)
+        fits = isinstance(value, Tensor) and value.dtype == self.dtype and self.fits_shape(value)
         return fits and bool(self.in_range(value).all())
 
     def project(self, value: Tensor) -> Tensor:
         """The nearest value in range, as a new tensor of this dtype."""
-        if not self._ends(value):
+        if not self.fits_shape(value):
             raise ValueError(f"Shape {tuple(value.shape)} does not end in the shape of {self}.")
         value = self._project(value)
         if value.is_floating_point() and not self.dtype.is_floating_point:
@@ -75,13 +75,14 @@ class Spec(Immutable, ABC):
     def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor: ...
 
     @abstractmethod
-    def _rand_log_prob(self, value: Tensor) -> Tensor:
+    def rand_log_prob(self, value: Tensor) -> Tensor:
         """The log-density of `value` under `rand`, as terms that are still to be summed."""
 
     @abstractmethod
     def _project(self, value: Tensor) -> Tensor: ...
 
-    def _ends(self, value: Tensor) -> bool:
+    def fits_shape(self, value: Tensor) -> bool:
+        """Whether the shape of `value` ends in this shape."""
         extra = value.ndim - len(self.shape)
         return extra >= 0 and value.shape[extra:] == self.shape
 

@@ -1,6 +1,6 @@
 """What an action mask stands for: an entry for each choice of each discrete action, in turn."""
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
 from rlkit.specs.base import Spec
 from rlkit.specs.leaves import Binary, Categorical, MultiCategorical, OneHot
 
@@ -23,7 +23,7 @@ def choice_counts(spec: Spec, group_dims: int = 0) -> list[int]:
     return []
 
 
-def usual_mask_key(action: Path) -> Path:
+def usual_mask_key(action: KeyPath) -> KeyPath:
     """Where the mask of an action is: beside it, or beside the `"action"` that it is part of."""
     group = action[: action.index("action")] if "action" in action else action[:-1]
     return (*group, MASK)

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Generator, Tensor
 
-from rlkit._keys import Key, Path, show, to_path
+from rlkit._keys import Key, KeyPath, show, to_path
 from rlkit._tensordicts import build, flatten, read
 from rlkit.specs.base import Device, Immutable, Shape, Spec, to_size
 
@@ -60,9 +60,9 @@ class Composite(Immutable):
     def __getitem__(self, key: Key) -> Any:
         node: Any = self
         for name in to_path(key):
-            if not isinstance(node, Composite) or name not in node._entries:
+            node = dict(node.items()).get(name) if isinstance(node, Composite) else None
+            if node is None:
                 raise KeyError(f"{show(key)} is not in the spec. It holds {show(*self.leaves())}.")
-            node = node._entries[name]
         return node
 
     def __contains__(self, key: Key) -> bool:
@@ -86,19 +86,13 @@ class Composite(Immutable):
         """The names and specs at the top level."""
         return self._entries.items()
 
-    def leaves(self) -> dict[Path, Spec]:
+    def leaves(self) -> dict[KeyPath, Spec]:
         """The spec of every tensor, by its full key as a tuple."""
-        return {path: spec for path, spec in self._walk() if isinstance(spec, Spec)}
+        return {path: spec for path, spec in _walk(self) if isinstance(spec, Spec)}
 
-    def groups(self) -> dict[Path, tuple[int, ...]]:
+    def groups(self) -> dict[KeyPath, tuple[int, ...]]:
         """The shape of every nested composite, by its full key as a tuple."""
-        return {p: tuple(spec.shape) for p, spec in self._walk() if isinstance(spec, Composite)}
-
-    def _walk(self) -> Iterator[tuple[Path, "Spec | Composite"]]:
-        for name, spec in self.items():
-            yield (name,), spec
-            if isinstance(spec, Composite):
-                yield from (((name, *path), inner) for path, inner in spec._walk())
+        return {p: tuple(spec.shape) for p, spec in _walk(self) if isinstance(spec, Composite)}
 
     def set(self, key: Key, spec: "Spec | Composite") -> "Composite":
         """A copy with `key` added or replaced."""
@@ -125,7 +119,7 @@ class Composite(Immutable):
         """A TensorDict of zeros with batch size `[*batch, *shape]`."""
         return self._fill(batch, lambda _, spec: spec.zero(batch, device=device))
 
-    def _fill(self, batch: Shape, make: Callable[[Path, Spec], Tensor]) -> TensorDict:
+    def _fill(self, batch: Shape, make: Callable[[KeyPath, Spec], Tensor]) -> TensorDict:
         leaves = {path: make(path, spec) for path, spec in self.leaves().items()}
         groups = {path: shape[len(self.shape) :] for path, shape in self.groups().items()}
         return build(leaves, torch.Size(to_size(batch) + self.shape), groups)
@@ -153,3 +147,10 @@ class Composite(Immutable):
         if self.shape:
             fields.append(f"shape={tuple(self.shape)}")
         return f"Composite({', '.join(fields)})"
+
+
+def _walk(composite: Composite) -> Iterator[tuple[KeyPath, Spec | Composite]]:
+    for name, spec in composite.items():
+        yield (name,), spec
+        if isinstance(spec, Composite):
+            yield from (((name, *path), inner) for path, inner in _walk(spec))

@@ -42,7 +42,7 @@ class Unbounded(Spec):
             return torch.randn(shape, dtype=self.dtype, **where)
         return torch.randint(2 if self.dtype == torch.bool else 128, shape, **where).to(self.dtype)
 
-    def _rand_log_prob(self, value: Tensor) -> Tensor:
+    def rand_log_prob(self, value: Tensor) -> Tensor:
         if self.dtype.is_floating_point:
             return -0.5 * (value.square() + math.log(2 * math.pi))
         return _uniform(2 if self.dtype == torch.bool else 128, value)
@@ -92,7 +92,7 @@ class Bounded(Spec):
         if not self.dtype.is_floating_point:
             return (low + unit * (high - low + 1)).floor().minimum(high).to(self.dtype)
         value = low * (1 - unit) + high * unit
-        if not (self._low.isfinite() & self._high.isfinite()).all():
+        if not math.isfinite((high - low).sum()):
             # Along an infinite side, an exponential or logistic tail stands in for the uniform.
             tail = -(-unit).log1p()
             value = torch.where(
@@ -102,7 +102,7 @@ class Bounded(Spec):
             )
         return value.clamp(low, high).to(self.dtype)
 
-    def _rand_log_prob(self, value: Tensor) -> Tensor:
+    def rand_log_prob(self, value: Tensor) -> Tensor:
         low, high = self._low.to(value.device).double(), self._high.to(value.device).double()
         flat = -(high - low + (not self.dtype.is_floating_point)).log()
         logistic = -2 * (2 * (value / 2).cosh()).log()
@@ -140,7 +140,7 @@ class Categorical(Spec):
     def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor:
         return torch.randint(self.n, shape, **where).to(self.dtype)
 
-    def _rand_log_prob(self, value: Tensor) -> Tensor:
+    def rand_log_prob(self, value: Tensor) -> Tensor:
         return _uniform(self.n, value)
 
     def _project(self, value: Tensor) -> Tensor:
@@ -192,7 +192,7 @@ class MultiCategorical(Spec):
         unit = torch.rand(shape, dtype=torch.float64, **where)
         return (unit * self._nvec.to(unit.device)).to(self.dtype)
 
-    def _rand_log_prob(self, value: Tensor) -> Tensor:
+    def rand_log_prob(self, value: Tensor) -> Tensor:
         return -self._nvec.to(value.device).log().expand_as(value)
 
     def _project(self, value: Tensor) -> Tensor:
@@ -217,15 +217,16 @@ class OneHot(Spec):
         return ((value == 0) | (value == 1)) & (value.sum(-1, keepdim=True) == 1)
 
     def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor:
-        return self._encode(torch.randint(self.n, (*shape[:-1], 1), **where))
+        return self.encode(torch.randint(self.n, (*shape[:-1], 1), **where))
 
-    def _rand_log_prob(self, value: Tensor) -> Tensor:
+    def rand_log_prob(self, value: Tensor) -> Tensor:
         return _uniform(self.n, value[..., 0])
 
     def _project(self, value: Tensor) -> Tensor:
-        return self._encode(value.double().argmax(-1, keepdim=True))
+        return self.encode(value.double().argmax(-1, keepdim=True))
 
-    def _encode(self, index: Tensor) -> Tensor:
+    def encode(self, index: Tensor) -> Tensor:
+        """The vectors of `[..., 1]` indices."""
         return (index == torch.arange(self.n, device=index.device)).to(self.dtype)
 
 
@@ -245,7 +246,7 @@ class Binary(Spec):
     def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor:
         return torch.randint(2, shape, **where).to(self.dtype)
 
-    def _rand_log_prob(self, value: Tensor) -> Tensor:
+    def rand_log_prob(self, value: Tensor) -> Tensor:
         return _uniform(2, value)
 
     def _project(self, value: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from rlkit._keys import show
 from rlkit._tensordicts import align, flatten, groups_of
-from rlkit.collectors import Collector
+from rlkit.collectors import Collector, InferencePolicy
 from rlkit.envs import (
+    Compose,
     EnvBase,
     ParallelEnv,
     SerialEnv,
@@ -20,6 +21,7 @@ from rlkit.envs import (
     check_env_specs,
     spawn_seeds,
 )
+from rlkit.envs.base import stepper_of
 from rlkit.envs.layout import DONE, IS_INIT, TERMINATED, TRUNCATED
 from rlkit.testing.counting import CountingEnv
 
@@ -69,7 +71,7 @@ def check_rollout(env: EnvBase, data: TensorDictBase) -> None:
     done = leaves["next", *DONE]
     going = ~earlier(done).squeeze(-1)
     _require(later(leaves[IS_INIT]).equal(earlier(done)), '"is_init" does not follow "done".')
-    for path in env.specs._observed:
+    for path in env.specs.flat.observed:
         same = later(leaves[path])[going].equal(earlier(leaves["next", *path])[going])
         _require(same, f'{show(path)} is not what the step before left under "next".')
     for keys in ((DONE, TERMINATED, TRUNCATED), *(g.flags for g in env.specs.done_groups)):
@@ -148,7 +150,7 @@ def check_transform(
 
     `factory` makes the env, by default one whose episodes end at different times. `compile` also
     compares a compiled collector with an eager one. It suits transforms that treat each env on its
-    own and draw no noise.
+    own and draw no noise. One that is declared `trusted` must act as it does when it is not.
 
     >>> from rlkit.envs import RewardSum
     >>> check_transform(RewardSum)
@@ -166,10 +168,71 @@ def check_transform(
     expected = check_containers(inside, steps=steps, seed=seed, parallel=parallel)
     actual = _rollout(around(), steps, seed, expected)
     assert_same(actual, expected, tolerance=1e-6, what="The transform around and inside a batch")
+    if any(member.trusted for member in Compose(make_transform())):
+        _check_trust(make_transform, make, min(steps, 8), seed)
     if compile:
         for build in (inside, around):
             compiled, eager = (_collect(build(), steps, seed, mode) for mode in ("strict", False))
             assert_same(compiled, eager, tolerance=1e-4, what="Compiled and eager")
+
+
+def _check_trust(
+    make_transform: Callable[[], Transform], make: Factory, steps: int, seed: int
+) -> None:
+    """Compare the transform with one whose hooks get copies and are checked."""
+    results = []
+    for is_declared in (True, False):
+        transform = Compose(make_transform())
+        for member in () if is_declared else transform:
+            member.trusted = False
+        inner, probe = make(), _Probe()
+        stepper_of(inner).hides_transforms = True  # Its own are part of the raw env here.
+        env = TransformedEnv(inner, probe, transform)
+        data = _rollout(env, steps, seed)
+        _require(probe.is_intact(), "The transform is trusted, but changes a tensor in place.")
+        results.append((data, _seen_at_inference(env, make(), steps, seed)))
+    for actual, expected, where in zip(*results, ("In an env", "At inference"), strict=True):
+        assert_same(actual, expected, what=f"{where}, trusted and not")
+
+
+class _Probe(Transform):
+    """Keeps each tensor that passes it, as a transform with a memory may, beside a copy."""
+
+    native = trusted = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.passed: list[tuple[Tensor, Tensor]] = []
+
+    def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
+        self.passed += [(value, value.clone()) for value in flatten(next_td).values()]
+        return next_td
+
+    def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        return self.on_step(td)
+
+    def for_inference(self) -> None:
+        return None
+
+    def is_intact(self) -> bool:
+        return all(value.equal(copied) for value, copied in self.passed)
+
+
+def _seen_at_inference(env: EnvBase, raw: EnvBase, steps: int, seed: int) -> TensorDictBase:
+    """What a policy behind the transforms of `env` is given when it runs in `raw`."""
+    seen: list[Any] = []
+    generator = torch.Generator().manual_seed(seed)
+    actions = env.specs.action.rand(env.batch_size, generator=generator)
+
+    def policy(td: TensorDictBase) -> TensorDictBase:
+        seen.append(td.select(*env.specs.observation.leaves(), strict=False).clone())
+        return td.update(actions)
+
+    with raw:
+        root, behind = raw.reset(seed=seed), InferencePolicy(policy, env)
+        for _ in range(min(steps, 4)):  # The raw env takes its own actions, which are legal.
+            root = raw.step_and_maybe_reset(raw.rand_action(behind(root)))[1]
+    return torch.stack(seen)  # type: ignore[return-value]
 
 
 def _collect(env: EnvBase, steps: int, seed: int, compile: Any) -> TensorDictBase:

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path
+from rlkit._keys import Key, KeyPath
 from rlkit._tensordicts import Leaves, align
 from rlkit.envs import DoneGroup, EnvBase
 from rlkit.specs import Categorical, Composite, Spec, Unbounded
@@ -94,7 +94,7 @@ class CountingEnv(EnvBase):
             outcome[group.path("terminated")] = ends == align(self.count, ends)
         return outcome
 
-    def _fill(self, specs: dict[Path, Spec], value: Tensor) -> Leaves:
+    def _fill(self, specs: dict[KeyPath, Spec], value: Tensor) -> Leaves:
         def spread(spec: Spec) -> Tensor:
             rows = value.view(self.batch_size + (1,) * len(spec.shape))
             return spec.project(rows.expand(self.batch_size + spec.shape))

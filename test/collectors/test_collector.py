@@ -5,7 +5,12 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import InteractionType, TensorDictModule, set_interaction_type
+from tensordict.nn import (
+    InteractionType,
+    TensorDictModule,
+    TensorDictSequential,
+    set_interaction_type,
+)
 from torch import nn
 
 from rlkit.collectors import Collector
@@ -20,7 +25,7 @@ from rlkit.envs import (
     VecNorm,
     make_env,
 )
-from rlkit.modules import MLP, StochasticActor
+from rlkit.modules import MLP, GRUModule, StochasticActor
 from rlkit.objectives import GAE
 from rlkit.specs import Bounded
 from rlkit.testing import CountingEnv, CountingGymEnv, assert_same
@@ -278,12 +283,13 @@ def test_an_envs_plain_state_does_not_stop_the_policy_from_compiling():
     assert sum(graph.compilations for graph in collector._graphs.values()) == 2
 
 
-def test_weights_that_a_plain_function_hides_are_warned_about():
+def test_weights_that_a_plain_function_hides_are_neither_frozen_nor_saved():
     net = nn.Linear(1, 1)
     collector = Collector(CountingEnv(), lambda td: net(td), frames_per_batch=1)
-    for use in (collector.inference_policy, collector.state_dict):
-        with pytest.warns(UserWarning, match="plain function"):
-            use()
+    with pytest.raises(TypeError, match="plain function"):
+        collector.inference_policy()
+    with pytest.warns(UserWarning, match="plain function"):
+        collector.state_dict()
 
 
 def test_advantages_of_a_flattened_batch_stay_within_each_env():
@@ -296,3 +302,69 @@ def test_advantages_of_a_flattened_batch_stay_within_each_env():
 def test_counts_may_be_numpy_integers_or_round_floats():
     env = make_env("CartPole-v1", np.int64(2), "gymnasium")
     assert take(Collector(env, frames_per_batch=1e1, total_frames=2e1), 9).shape == (2, 10)
+
+
+def always(action):
+    return lambda td: td.set("action", torch.full((2,), action))
+
+
+@pytest.mark.parametrize("compile", MODES)
+@pytest.mark.filterwarnings("error")
+def test_an_assigned_policy_acts_from_the_next_batch_on_in_the_same_episodes(compile):
+    collector = Collector(counting(False, 99), always(0), frames_per_batch=6, compile=compile)
+    take(collector, 1)
+    collector.policy = always(1)
+    batch = take(collector, 1)
+    assert batch["action"].all()
+    assert batch["observation"][0].flatten().tolist() == [10, 11, 12]
+
+
+def test_an_assigned_env_or_batch_size_takes_effect_or_is_refused():
+    collector = Collector(counting(True, 99), frames_per_batch=4)
+    take(collector, 1)
+    collector.env, collector.frames_per_batch = CountingEnv(99, start=50, batch_size=(2,)), 2
+    with pytest.warns(UserWarning, match="new episodes start"):
+        batch = take(collector, 1)
+    assert batch["observation"].flatten().tolist() == [50, 50]
+    assert batch["collector", "traj_ids"].flatten().tolist() == [2, 3]
+    collector.frames_per_batch = 3
+    with pytest.raises(ValueError, match="multiple of the number of envs"):
+        take(collector, 1)
+    collector.env = CountingEnv(batch_size=(3,))
+    with pytest.raises(ValueError, match="Make a new collector"):
+        take(collector, 1)
+
+
+def test_a_policy_has_no_say_in_is_init():
+    def meddling(td):
+        return always(0)(td).set("is_init", ~td["is_init"])
+
+    batch = take(Collector(counting(True), meddling, frames_per_batch=8), 1)
+    assert batch["is_init"][0].flatten().tolist() == [True, False, False, True]
+
+
+@pytest.mark.parametrize("compile", MODES)
+@pytest.mark.parametrize("backend", ["gymnasium", "native"])
+def test_within_an_episode_each_root_is_bit_for_bit_the_last_next(backend, compile):
+    data = take(pendulum(backend, compile=compile, init_random_frames=9), 6)
+    starts, ids = data["is_init"][:, 1:, 0], data["collector", "traj_ids"]
+    assert starts.equal(data["next", "done"][:, :-1, 0])
+    assert starts.equal(ids.diff() != 0)
+    assert data["observation"][:, 1:][~starts].equal(data["next", "observation"][:, :-1][~starts])
+
+
+@pytest.mark.parametrize("backend", ["gymnasium", "native"])
+def test_a_random_start_runs_in_the_policys_graphs_and_equals_eager(backend, native_turns):
+    eager = take(pendulum(backend, init_random_frames=36), 4)
+    collector = pendulum(backend, init_random_frames=36, compile="strict")
+    batches = [take(collector, 2)]
+    assert sum(native_turns) >= 8
+    assert_same(torch.cat([*batches, take(collector, 2)], -1), eager, tolerance=2e-4)
+    assert eager["action_log_prob"][:, :12].unique().tolist() == pytest.approx([-math.log(4)])
+    assert max(graph.compilations for graph in collector._graphs.values()) == 1
+
+
+def test_two_memories_under_one_key_are_refused():
+    twice = TensorDictSequential(GRUModule(1, 1), GRUModule(1, 1))
+    with pytest.raises(ValueError, match="Give each its own state_key"):
+        Collector(counting(True), twice, frames_per_batch=2)

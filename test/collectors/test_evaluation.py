@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from rlkit.collectors import Collector, evaluate
-from rlkit.envs import GymEnv, SerialEnv, TransformedEnv, VecNorm
+from rlkit.envs import CatFrames, GymEnv, SerialEnv, TransformedEnv, VecNorm
 from rlkit.modules import StochasticActor
 from rlkit.specs import Composite, Unbounded
-from rlkit.testing import CountingEnv
+from rlkit.testing import CountingEnv, assert_same
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,19 @@ def test_a_seed_repeats_the_episodes():
     first, again, other = (evaluate(GymEnv("CartPole-v1"), seed=s)["return"] for s in (1, 1, 2))
     assert first.equal(again)
     assert not first.equal(other)
+
+
+def test_compiled_it_gives_the_same_scores(native_turns):
+    env = TransformedEnv(GymEnv("Pendulum-v1"), VecNorm(), CatFrames(2))
+    actor = StochasticActor(nn.Linear(6, 2), env.action_spec)
+    env.rollout(20)
+    policy = Collector(env, actor, frames_per_batch=1).inference_policy()
+    eager, compiled = (
+        evaluate(GymEnv("Pendulum-v1"), policy, 2, seed=0, cut_at=30, compile=mode)
+        for mode in (False, "strict")
+    )
+    assert_same(compiled, eager, tolerance=1e-3)
+    assert sum(native_turns) >= 50
 
 
 def test_endless_episodes_and_no_episodes_are_refused():

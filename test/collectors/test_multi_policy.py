@@ -1,5 +1,6 @@
 """A MultiCollector's workers act with the policy as it is now, or it is refused."""
 
+import copy
 import dataclasses
 import importlib
 import sys
@@ -443,3 +444,23 @@ def test_a_policy_on_a_gpu_acts_on_the_cpu_and_gets_its_batches_there(start_meth
     assert policy.weight.is_cuda
     assert batch["action"].is_cuda
     assert (batch["action"] == 2).all()
+
+
+def test_batch_norm_acts_in_evaluation_mode():
+    layer = nn.BatchNorm1d(1)
+    layer.running_mean.fill_(3)
+    net = nn.Sequential(nn.Unflatten(0, (1, 1)), layer, nn.Flatten(0))
+    expected = copy.deepcopy(net).eval()
+
+    class Policy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = net
+
+        def forward(self, td):
+            return act(td, self.net(td["observation"])[0])
+
+    with multi(1, dial, Policy(), frames_per_batch=3) as collector:
+        batch = take(collector)
+    actions = torch.cat([expected(each) for each in batch["observation"][0]])
+    torch.testing.assert_close(batch["action"][0], actions.detach())

@@ -70,12 +70,11 @@ def test_random_frames_are_uniform_over_the_legal_actions():
     assert 70 < (chosen == 1).sum() < 130
 
 
-@pytest.mark.filterwarnings("error:The env masks")
-def test_a_policy_that_overlooks_a_mask_under_another_key_is_warned():
+def test_a_policy_that_overlooks_a_mask_under_another_key_is_refused():
     env = TransformedEnv(GymEnv(Strict(key="legal")), ActionMask(mask_key="legal"))
     told = StochasticActor(MLP(2, 5), env.action_spec, action_mask_key="legal")
     assert next(iter(Collector(env, told, frames_per_batch=40))).shape == (40,)
-    with pytest.warns(UserWarning, match="action_mask_key=.legal."):
+    with pytest.raises(ValueError, match=r"action_mask_key=.legal."):
         Collector(env, StochasticActor(MLP(2, 5), env.action_spec), frames_per_batch=4)
 
 

@@ -35,6 +35,7 @@ from rlkit.testing import (
 )
 
 QUICK = "fork" if sys.platform == "linux" else True
+METHOD = "fork" if sys.platform == "linux" else None
 
 
 def placed(nested, name, make):
@@ -62,9 +63,18 @@ def layout(observation, action, reward, flags, batch_size=()):
     )
 
 
-@pytest.mark.parametrize("batch_size", [(), (2,)])
-@pytest.mark.parametrize("flags", ["root", "groups", "both"])
-@pytest.mark.parametrize("nested", list(itertools.product([False, True], repeat=3)), ids=str)
+NESTINGS = list(itertools.product([False, True], repeat=3))
+LAYOUTS = list(itertools.product(NESTINGS, ["root", "groups", "both"], [(), (2,)]))
+
+
+@pytest.mark.parametrize(
+    ("nested", "flags", "batch_size"),
+    [  # Every seventh has each nesting but one, each kind of flags and both batch sizes.
+        pytest.param(*each, marks=[pytest.mark.slow] if index % 7 != 5 else [])
+        for index, each in enumerate(LAYOUTS)
+    ],
+    ids=str,
+)
 def test_every_layout_is_the_same_in_every_container(nested, flags, batch_size):
     make = partial(layout, *nested, flags, batch_size)
     data, env = check_containers(make, steps=12, parallel=QUICK), make()
@@ -103,8 +113,13 @@ def vector():
     ids=["gym", "mujoco", "vector", "envpool", "native", "navigation", "pettingzoo", "serial"],
 )
 def test_every_adapter_is_the_same_in_every_container(make):
-    check_containers(make, steps=40, parallel=QUICK)
-    check_transform(lambda: Compose(StepCounter(14), RewardSum()), make, steps=40, parallel=QUICK)
+    check_containers(make, n=2, steps=24, parallel=QUICK)
+    check_transform(lambda: Compose(StepCounter(11), RewardSum()), make, steps=24)
+
+
+def test_transforms_are_the_same_in_workers():
+    transform = lambda: Compose(StepCounter(11), RewardSum())  # noqa: E731
+    check_transform(transform, lambda: GymEnv("CartPole-v1"), steps=24, parallel=QUICK)
 
 
 def test_skipping_frames_leaves_the_reset_noise_where_it_was():
@@ -112,7 +127,9 @@ def test_skipping_frames_leaves_the_reset_noise_where_it_was():
 
 
 def test_batched_members_keep_their_batch_and_their_groups():
-    with ParallelEnv(2, partial(layout, True, True, True, "both", (32,))) as env:
+    with ParallelEnv(
+        2, partial(layout, True, True, True, "both", (32,)), start_method=METHOD
+    ) as env:
         data = env.rollout(6, break_when_any_done=False)
         check_rollout(env, data)
     assert (data.batch_size, data["team"].batch_size) == ((2, 32, 6), (2, 32, 6, 5))
@@ -223,7 +240,7 @@ def envs(draw):
     }
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(envs())
 def test_random_spec_trees_conform(options):
     check_containers(

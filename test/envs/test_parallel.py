@@ -25,7 +25,8 @@ from rlkit.envs import (
     VecNorm,
     check_env_specs,
 )
-from rlkit.envs.state import scoring
+from rlkit.envs.base import stepper_of
+from rlkit.envs.scoring import scoring
 from rlkit.modules import MLP, StochasticActor
 from rlkit.specs import Bounded, Composite, Unbounded
 from rlkit.training import load, save
@@ -190,8 +191,8 @@ def test_modes_and_transforms_reach_across_the_workers():
         serial = SerialEnv(2, factory)
     with env:
         assert_equal(rollout(env, steps=5), rollout(serial, steps=5))
-        (noise, specs), (norm, _) = env._transforms()
-        (own_noise, own_specs), (own_norm, _) = serial._transforms()
+        (noise, specs), (norm, _) = stepper_of(env).transforms()
+        (own_noise, own_specs), (own_norm, _) = stepper_of(serial).transforms()
         assert (type(noise), specs) == (Noise, own_specs)
         assert torch.equal(noise.rng.get_state(), own_noise.rng.get_state())
         td = cartpole().rollout(3)
@@ -241,7 +242,7 @@ def test_a_state_goes_between_serial_and_parallel_envs_in_mid_episode():
         assert_equal(carry_on(env, td.clone()), expected)
         assert_equal(carry_on(other, td.clone()), expected)
         with pytest.raises(ValueError, match="state is of 2 envs, not of 3"):
-            env._simulator.set_state([None, None])
+            env.simulator.load_state_dict([None, None])
 
 
 def test_global_generators_differ_between_workers_and_repeat_from_a_seed_or_a_state():
@@ -305,7 +306,7 @@ def test_new_processes_get_code_that_they_cannot_import_and_registered_ids(
     method = Noise.on_step
     with ParallelEnv(2, factories, 2, start_method=start_method) as env:
         assert_equal(rollout(env), rollout(SerialEnv(2, factories)))
-        assert type(env._transforms()[0][0]) is Noise
+        assert type(stepper_of(env).transforms()[0][0]) is Noise
     assert Noise.on_step is method
 
 

@@ -300,7 +300,7 @@ class Dice(CountingGymEnv):
         return observation + random.random(), self.bias + np.random.random(), *rest
 
 
-@pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.parametrize("workers", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_seed_fixes_an_env_that_draws_from_the_global_generators(workers, train):
     def outcome(seed):
         np.random.seed(), random.seed()

@@ -128,7 +128,9 @@ BOXES = {
 
 
 @pytest.mark.parametrize("name", BOXES)
-@pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3", "iql"])
+@pytest.mark.parametrize(
+    "algorithm", ["ppo", "sac", pytest.param("td3", marks=pytest.mark.slow), "iql"]
+)
 def test_any_box_gets_actions_of_its_own(algorithm, name, train):
     make, more = partial(Probe, VECTOR, BOXES[name]), {}
     if algorithm == "iql":

@@ -75,7 +75,7 @@ def test_discrete_samples_are_uniform(spec, values):
     found, counts = spec.rand(9000).unique(return_counts=True)
     assert found.tolist() == values
     assert counts.tolist() == pytest.approx([3000] * 3, rel=0.06)
-    assert spec._rand_log_prob(found).exp().tolist() == pytest.approx([1 / 3] * 3)
+    assert spec.rand_log_prob(found).exp().tolist() == pytest.approx([1 / 3] * 3)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_the_density_of_random_values_matches_their_frequency(spec):
     sample = spec.rand(100_000)
     middle = sample.median()
     frequency = ((sample - middle).abs() < 0.1).float().mean() / 0.2
-    assert spec._rand_log_prob(middle).exp().item() == pytest.approx(frequency.item(), rel=0.06)
+    assert spec.rand_log_prob(middle).exp().item() == pytest.approx(frequency.item(), rel=0.06)
 
 
 @pytest.mark.parametrize(

@@ -53,3 +53,25 @@ def test_a_transform_that_ignores_partial_resets_is_caught():
 
     with pytest.raises(AssertionError, match="differs"):
         check_transform(Clock)
+
+
+class Doubles(Transform):
+    trusted = True
+
+    def on_step(self, td):
+        td["reward"].mul_(2)
+        return td
+
+
+class OnlySteps(Transform):
+    trusted = True
+
+    def on_step(self, td):
+        return td.set("observation", td["observation"] + 1)
+
+
+@pytest.mark.parametrize(("kind", "message"), [(Doubles, "in place"), (OnlySteps, "At inference")])
+def test_a_transform_that_does_not_deserve_its_trust_is_caught(kind, message):
+    with pytest.raises(AssertionError, match=message):
+        check_transform(kind)
+    check_transform(type("Modest", (kind,), {"trusted": False, "on_step": kind.on_step}))

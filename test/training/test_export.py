@@ -30,7 +30,7 @@ from rlkit.envs import (
     TransformedEnv,
     VecNorm,
 )
-from rlkit.envs.state import scoring
+from rlkit.envs.scoring import scoring
 from rlkit.modules import (
     MLP,
     Actor,
@@ -246,7 +246,7 @@ def test_a_process_without_rlkit_takes_the_same_actions(cases, ending, tmp_path)
         assert inputs in (None, [port["name"] for port in description["inputs"]])
         data = play(raw(), collector.inference_policy())
         assert data["is_init"][:, 1:].any()
-        if inputs and ("reward",) in env.specs._outcome:  # As in the env that it was trained in.
+        if inputs and "reward" in env.specs.reward:  # As in the env that it was trained in.
             torch.testing.assert_close(data["next", "reward"], play(env, policy)["next", "reward"])
         if raw is sensors:  # Its actions start at -2.
             data["action"] -= 2

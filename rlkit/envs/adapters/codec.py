@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rlkit._keys import ASIDE, Path, show
+from rlkit._keys import ASIDE, KeyPath, show
 from rlkit.envs.contract import wrong_shape
 from rlkit.specs import Composite, from_gymnasium
 
 if TYPE_CHECKING:
     from gymnasium import Space
 
-Arrays = Mapping[Path, NDArray[Any]]
+Arrays = Mapping[KeyPath, NDArray[Any]]
 
 TAKEN = ("action", "reward", "done", "terminated", "truncated", "is_init", "next", "collector")
 """The keys that every transition needs for itself."""
@@ -24,7 +24,7 @@ OBSERVED = "observed_"
 """Goes before the name of an observation that has one of those keys."""
 
 
-def put(array: NDArray[Any], value: Any, who: str, path: Path, rows: Any = None) -> None:
+def put(array: NDArray[Any], value: Any, who: str, path: KeyPath, rows: Any = None) -> None:
     """Write `value` into `array`, or into some of its rows, without broadcasting or loss."""
     if type(value) is not np.ndarray:
         value = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
@@ -60,7 +60,7 @@ class Codec:
     def __init__(
         self,
         space: "Space[Any]",
-        root: Path,
+        root: KeyPath,
         float_dtype: torch.dtype,
         who: str,
         names: Mapping[str, str] | None = None,
@@ -68,7 +68,7 @@ class Codec:
     ) -> None:
         self.space, self.root, self.who = space, root, who
         # For each array: its key, the indices that lead to its value, and the offset.
-        self.routes: list[tuple[Path, tuple[Any, ...], Any]] = []
+        self.routes: list[tuple[KeyPath, tuple[Any, ...], Any]] = []
         leaves = {}
         for indices, leaf in leaf_spaces(space).items():
             if not any(indices[: len(each)] == each for each in skip):
@@ -110,7 +110,7 @@ def leaf_spaces(space: Any) -> dict[tuple[Any, ...], Any]:
     return {(i, *rest): leaf for i, part in parts for rest, leaf in leaf_spaces(part).items()}
 
 
-def _reader(space: Any, path: Path, arrays: Arrays) -> Callable[[], Any]:
+def _reader(space: Any, path: KeyPath, arrays: Arrays) -> Callable[[], Any]:
     parts = getattr(space, "spaces", None)
     if isinstance(parts, Mapping):
         named = {key: _reader(part, (*path, str(key)), arrays) for key, part in parts.items()}

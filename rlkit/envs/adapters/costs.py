@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from rlkit._keys import suggest
-from rlkit.envs.adapters.codec import put
-from rlkit.envs.arrays import Arrays
+from rlkit.envs.adapters.codec import Arrays, put
 from rlkit.envs.layout import COST
 from rlkit.specs import Composite, Unbounded
 

@@ -17,10 +17,11 @@ from rlkit.envs.adapters.costs import Cost, Costs
 from rlkit.envs.adapters.gym_ids import unknown_id
 from rlkit.envs.adapters.gym_simulator import REWARD
 from rlkit.envs.adapters.infos import InfoKeys, Infos, Metrics
-from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, check_saved_from, refuse_ended
+from rlkit.envs.arrays import SimulatorEnv
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs, Foreign
 from rlkit.envs.seeds import later_seed, spawn_seeds
 from rlkit.envs.serial import check_count
+from rlkit.envs.simulator import Arrays, Mask, Simulator, check_saved_from, refuse_ended
 
 # Tasks whose steps take less time than waking a second thread does.
 _CHEAP = ("envpool.classic_control", "envpool.toy_text")
@@ -43,7 +44,7 @@ _OWN_END = ("envpool.gfootball", "envpool.highway", "envpool.jumanji")
 _NEVER = 2**31 - 1  # EnvPool's spelling of "no limit".
 
 
-class EnvPoolEnv(ArrayEnv):
+class EnvPoolEnv(SimulatorEnv):
     """A batch of `num_envs` EnvPool envs. Further keywords go to `envpool.make_gymnasium`.
 
     Keys, `info_keys`, `info_metrics` and `cost` are as in `GymEnv`. With `episodic_life=True`, a
@@ -54,8 +55,6 @@ class EnvPoolEnv(ArrayEnv):
     It counts the steps of a whole game, not of a life. `time_limit` is the number of steps after
     which an episode is sure to have ended, or None if none is known.
     """
-
-    time_limit: int | None
 
     def __init__(
         self,
@@ -74,7 +73,6 @@ class EnvPoolEnv(ArrayEnv):
             env_id, num_envs, info_keys, info_metrics, cost, float_dtype, options
         )
         super().__init__(simulator, device)
-        self.time_limit = simulator.time_limit
         if seed is not None:
             self.set_seed(seed)
 
@@ -109,7 +107,7 @@ class PoolSimulator(Simulator):
             raise ValueError("EnvPoolEnv steps all its envs together, so it takes no batch_size.")
         if options.get("num_threads", 0) < 0:
             raise ValueError(f"num_threads cannot be negative, but got {options['num_threads']}.")
-        self.name, self.batch_size, self.options = env_id, (num_envs,), options
+        self.name, self.options = env_id, options
         self.pool: Any = None
         self.seeds: list[int] | None = spawn_seeds(secrets.randbits(63), num_envs)
         self.used_seeds, self.calls = self.seeds, 0
@@ -144,12 +142,13 @@ class PoolSimulator(Simulator):
         if self.infos.paths:
             observed = self.infos.extend(observed, self._make(1, [0]).reset()[1], 1, float_dtype)
         self.costs = Costs(cost, env_id)
-        self.specs = EnvSpecs(
+        specs = EnvSpecs(
             self.metrics.extend(observed),
             self.action.spec,
             self.costs.rewards(float_dtype),
             foreign=Foreign(self.action.space),
         )
+        super().__init__(specs, num_envs, env_id)
 
     def _make(self, num_envs: int, seeds: list[int]) -> Any:
         envpool = require("envpool", "EnvPoolEnv", "envpool")
@@ -164,7 +163,9 @@ class PoolSimulator(Simulator):
         self.read_action = self.action.reader(arrays)
         self.results = [arrays[path][:, 0] for path in (REWARD, TERMINATED, TRUNCATED)]
 
-    def reset(self, mask: Mask) -> None:
+    def reset(self, mask: Mask, options: Any = None) -> None:
+        if options is not None:
+            raise TypeError(f'{self.name} takes no options at a reset. Use backend="gymnasium".')
         if mask is None:
             if self.seeds is not None:
                 self.pool, self.pid = self._make(len(self.seeds), self.seeds), os.getpid()
@@ -216,7 +217,7 @@ class PoolSimulator(Simulator):
     def seed(self, seed: int) -> None:
         self.seeds = spawn_seeds(seed, self.batch_size[0])
 
-    def get_state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         seeds = self.seeds or later_seed(self.used_seeds, self.calls)
         return {"kind": "envpool", "name": self.name, "seeds": list(seeds)}
 
@@ -225,13 +226,16 @@ class PoolSimulator(Simulator):
         if state is not None:
             check_count(state["seeds"], self.batch_size[0])
 
-    def set_state(self, state: Any) -> str:
+    def load_state_dict(self, state: Any) -> str:
         self.check_state(state)
         if state is None:
             self.seed(secrets.randbits(63))
         else:
             self.seeds = list(state["seeds"])
         return 'EnvPool cannot save its simulators, which backend="gymnasium" can'
+
+    def attribute(self, name: str) -> Any:
+        raise AttributeError(f"EnvPool's {self.name} has no attribute {name!r}.")
 
     def close(self) -> None:
         self.pool = None

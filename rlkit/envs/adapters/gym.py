@@ -1,7 +1,7 @@
 """Gymnasium envs."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -10,13 +10,13 @@ from rlkit.envs.adapters.costs import Cost
 from rlkit.envs.adapters.gym_ids import make_registered
 from rlkit.envs.adapters.gym_simulator import GymSimulator, Reading
 from rlkit.envs.adapters.infos import InfoKeys
-from rlkit.envs.arrays import ArrayEnv
+from rlkit.envs.arrays import SimulatorEnv
 
 if TYPE_CHECKING:
     import gymnasium
 
 
-class GymEnv(ArrayEnv):
+class GymEnv(SimulatorEnv):
     """A Gymnasium env, given by its id or as an instance. A vector env becomes a batch.
 
     Observations that are a `Dict` keep their keys, and others go under `"observation"`.
@@ -35,8 +35,6 @@ class GymEnv(ArrayEnv):
     >>> env.rollout(3)["next", "observation"].shape
     torch.Size([3, 3])
     """
-
-    _simulator: Any
 
     def __init__(
         self,
@@ -68,15 +66,12 @@ class GymEnv(ArrayEnv):
         if any(kind.__module__.startswith("envpool") for kind in type(env).__mro__):
             raise TypeError("This is an EnvPool pool: use EnvPoolEnv(id, num_envs), not GymEnv.")
         reading = Reading(info_keys, info_metrics, from_pixels, cost, masks, float_dtype)
-        if isinstance(env, gymnasium.vector.VectorEnv):
-            super().__init__(vector_simulator(env, reading), device)
-        else:
-            super().__init__(GymSimulator(env, reading), device)
-            self.time_limit = self._simulator.time_limit()
+        make = vector_simulator if isinstance(env, gymnasium.vector.VectorEnv) else GymSimulator
+        super().__init__(make(env, reading), device)
 
     @property
     def gym_env(self) -> Any:
         """The Gymnasium env inside."""
         if is_tracing():  # A graph would keep whatever it read there.
             raise RuntimeError("the simulator is read through gym_env")
-        return self._simulator.env
+        return cast(GymSimulator, self.simulator).env

@@ -21,10 +21,10 @@ from rlkit.envs.adapters.masks import (
     shows_mask,
 )
 from rlkit.envs.adapters.tape import Tape
-from rlkit.envs.arrays import Arrays, Mask, Simulator
 from rlkit.envs.contract import at_step
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs, Foreign
 from rlkit.envs.masks import Choices
+from rlkit.envs.simulator import Arrays, Mask, Simulator
 from rlkit.specs import Binary, Bounded, Composite
 from rlkit.specs.choices import MASK, choice_counts
 
@@ -51,7 +51,6 @@ class GymSimulator(Simulator):
         self.env, self.from_pixels, dtype = env, reading.from_pixels, reading.float_dtype
         self.name = getattr(env.spec, "id", None) or type(env.unwrapped).__name__
         self.pending_seed: Any = None
-        self.options: Any = None
         self.tape = Tape(self.name, self._layers(), self._find, int(np.prod(self.batch_size)))
         observation_space, action_space = map(self._space, ("observation_space", "action_space"))
         self.action = Codec(action_space, ("action",), dtype, self.name)
@@ -67,20 +66,23 @@ class GymSimulator(Simulator):
             observation_space,
             dtype,
             self.name,
-            ["cost"] * bool(self.costs),
-            [(MASK,)] * bool(self.mask),
+            ["cost"] if self.costs else [],
+            [(MASK,)] if self.mask else [],
         )
         is_one_array = ("observation",) in [r[0] for r in self.observation.routes if not r[1]]
         self.unwraps = bool(self.mask) and is_one_array
         observed = self._observed(dtype)
         if width and MASK in observed:
             check_mask_size(observed[MASK].shape.numel(), width, action_space, self.name)
-        self.specs = EnvSpecs(
+        specs = EnvSpecs(
             observed,
             self.action.spec,
             self.costs.rewards(dtype),
             foreign=Foreign(action_space, found_mask=bool(self.mask)),
         )
+        super().__init__(specs, self.batch_size, self.name)
+        stock = (x.part for x in self.tape.layers if x.name == "TimeLimit" and x.fields)
+        self.time_limit = min((each._max_episode_steps for each in stock), default=None)  # noqa: SLF001
 
     def _layers(self) -> list[Layer]:
         return layers_of(self.env)
@@ -150,16 +152,11 @@ class GymSimulator(Simulator):
     def _read_mask(self, reader: MaskReader, observation: Any, info: Any, ended: Any) -> Any:
         return reader.read(observation, info, ended=ended)
 
-    def time_limit(self) -> int | None:
-        """The steps after which a `TimeLimit` wrapper ends each episode."""
-        stock = (x.part for x in self.tape.layers if x.name == "TimeLimit" and x.fields)
-        return min((wrapper._max_episode_steps for wrapper in stock), default=None)
-
     def bind(self, arrays: Arrays) -> None:
         super().bind(arrays)
         self.read_action = self.action.reader(arrays)
         self.tape.bind(
-            [arrays[path] for path in self.specs._actions],
+            [arrays[path] for path in self.specs.flat.actions],
             [arrays[path] for path in self.observation.spec.leaves()],
         )
         self.reward, self.terminated, self.truncated = (
@@ -175,10 +172,10 @@ class GymSimulator(Simulator):
             )
         return result
 
-    def reset(self, mask: Mask) -> None:
-        self.tape.reset(self.pending_seed, self.options)
+    def reset(self, mask: Mask, options: Any = None) -> None:
+        self.tape.reset(self.pending_seed, options)
         try:
-            observation, info = self._reset_env(self.pending_seed, copy.copy(self.options))
+            observation, info = self._reset_env(self.pending_seed, copy.copy(options))
             self.pending_seed = None
             self.observe(observation, info, False)
         except Exception as error:
@@ -244,35 +241,32 @@ class GymSimulator(Simulator):
     def seed(self, seed: int) -> None:
         self.pending_seed = seed
 
-    def offer(self, options: Any) -> None:
-        self.options = options
-
-    def age(self, row: tuple[int, ...]) -> int | None:
+    def episode_step(self, row: tuple[int, ...]) -> int | None:
         return self.tape.steps
 
-    def lookup(self, name: str) -> Any:
+    def attribute(self, name: str) -> Any:
         found = self._find(name)
         return self.tape.setter(name) if name.startswith("set") and callable(found) else found
 
     def _find(self, name: str) -> Any:
         return self.env.get_wrapper_attr(name)
 
-    def get_state(self) -> dict[str, Any]:
-        return self.tape.get_state(self.pending_seed)
+    def state_dict(self) -> dict[str, Any]:
+        return self.tape.state_dict(self.pending_seed)
 
     def check_state(self, state: Any) -> None:
         self.tape.check_state(state)
 
-    def set_state(self, state: Any) -> str | None:
+    def load_state_dict(self, state: Any) -> str | None:
         def reset(seed: Any, options: Any, mask: Mask) -> None:
-            self.pending_seed, self.options = seed, options
-            self.reset(mask)
+            self.pending_seed = seed
+            self.reset(mask, options)
 
         from_pixels, self.from_pixels = self.from_pixels, False  # The last frame was saved.
         try:
-            lost, self.pending_seed = self.tape.set_state(state, reset, self.step)
+            lost, self.pending_seed = self.tape.load_state_dict(state, reset, self.step)
         finally:
-            self.from_pixels, self.options = from_pixels, None
+            self.from_pixels = from_pixels
         return lost
 
     def close(self) -> None:

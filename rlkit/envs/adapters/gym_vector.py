@@ -13,10 +13,11 @@ from rlkit.envs.adapters.codec import leaf_spaces, put
 from rlkit.envs.adapters.gym_simulator import REWARD, GymSimulator, Reading
 from rlkit.envs.adapters.layers import Layer, RemoteLayer
 from rlkit.envs.adapters.masks import MaskReader
-from rlkit.envs.arrays import ArrayEnv, Arrays, Mask, Simulator, refuse_ended
+from rlkit.envs.arrays import SimulatorEnv
 from rlkit.envs.layout import TERMINATED, TRUNCATED
 from rlkit.envs.seeds import later_seed, spawn_seeds
 from rlkit.envs.serial import Members
+from rlkit.envs.simulator import Mask, Simulator, allocate, refuse_ended
 from rlkit.specs.choices import MASK
 
 _ADVICE = "Use SerialEnv, or a SyncVectorEnv, with the wrappers on the members."
@@ -42,11 +43,11 @@ class SyncMembers(Members):
     def __init__(self, env: Any, reading: Reading) -> None:
         self.env, self.ended = env, np.zeros(env.num_envs, bool)
         super().__init__(
-            [partial(ArrayEnv, GymSimulator(member, reading), "cpu") for member in env.envs]
+            [partial(SimulatorEnv, GymSimulator(member, reading), "cpu") for member in env.envs]
         )
 
-    def reset(self, mask: Mask) -> None:
-        super().reset(mask)
+    def reset(self, mask: Mask, options: Any = None) -> None:
+        super().reset(mask, options)
         self.ended &= False if mask is None else ~mask
 
     def step(self, mask: Mask) -> None:
@@ -54,17 +55,17 @@ class SyncMembers(Members):
         super().step(mask)
         self.ended = (self.arrays[TERMINATED] | self.arrays[TRUNCATED])[:, 0]
 
-    def lookup(self, name: str) -> Any:
+    def attribute(self, name: str) -> Any:
         return getattr(self.env, name)
 
     def check_state(self, state: Any) -> None:
         if not first_release.wrote(state):
             super().check_state(state)
 
-    def set_state(self, state: Any) -> str | None:
+    def load_state_dict(self, state: Any) -> str | None:
         self.ended[:] = False
         if not first_release.wrote(state):
-            return super().set_state(state)
+            return super().load_state_dict(state)
         if state["seed"] is not None:
             self.seed(later_seed(state["seed"][0], state["earlier"] + state["steps"]))
         return "release 0.1 saved a vector env as a whole"
@@ -103,8 +104,8 @@ class VectorSimulator(GymSimulator):
                 f"The wrappers of {self.name} do not fit: {error} {_ADVICE}"
             ) from error
         self.ended = np.zeros(env.num_envs, bool)
-        self.waiting = self.allocate()
-        self.observed = list(self.specs._observed)
+        self.waiting = allocate(self)
+        self.observed = list(self.specs.flat.observed)
 
     def _layers(self) -> list[Layer]:
         return [RemoteLayer(self.env)]
@@ -128,24 +129,24 @@ class VectorSimulator(GymSimulator):
     def _write_metrics(self, info: Any) -> None:
         self.metrics.write_batch(self.arrays, info)
 
-    def reset(self, mask: Mask) -> None:
-        self.tape.reset(self.pending_seed if mask is None else None, self.options, mask)
+    def reset(self, mask: Mask, options: Any = None) -> None:
+        self.tape.reset(self.pending_seed if mask is None else None, options, mask)
         if mask is None:
-            options = None if self.options is None else dict(self.options)
+            options = None if options is None else dict(options)
             observation, info = self._reset_env(self.pending_seed, options)
             self.pending_seed = None
             self.observe(observation, info, False)
             self.ended[:] = False
             return
-        ready = mask & self.ended & (self.same_step and self.options is None)
+        ready = mask & self.ended & (self.same_step and options is None)
         self._copy(self.waiting, self.arrays, ready)
         if (mask & ~ready).any():
-            self._reset_rows(mask & ~ready)
+            self._reset_rows(mask & ~ready, options)
         self.ended &= ~mask
 
-    def _reset_rows(self, mask: Any) -> None:
+    def _reset_rows(self, mask: Any, options: Any = None) -> None:
         kept = [(owner, name, getattr(owner, name).copy()) for owner, name in _per_member(self.env)]
-        options = {**(self.options or {}), "reset_mask": mask.copy()}
+        options = {**(options or {}), "reset_mask": mask.copy()}
         observation, info = self._reset_env(None, options)
         for owner, name, before in kept:
             getattr(owner, name)[~mask] = before[~mask]
@@ -202,7 +203,7 @@ class VectorSimulator(GymSimulator):
         self.same_step = final is not None
         return final
 
-    def _copy(self, source: Arrays, target: Arrays, rows: Any) -> None:
+    def _copy(self, source: Mapping[Any, Any], target: Mapping[Any, Any], rows: Any) -> None:
         for path in self.observed:
             target[path][rows] = source[path][rows]
 
@@ -210,7 +211,7 @@ class VectorSimulator(GymSimulator):
         takes_list = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         self.pending_seed = spawn_seeds(seed, self.env.num_envs) if takes_list else seed
 
-    def age(self, row: tuple[int, ...]) -> None:
+    def episode_step(self, row: tuple[int, ...]) -> None:
         return None
 
     def _find(self, name: str) -> Any:
@@ -263,7 +264,7 @@ def _with_final(info: Any, ended: Any) -> Any:
 
 def _keep_fractions(env: Any) -> None:
     """Gymnasium gives an entry of `info` the type that the first member's has, such as an int 0."""
-    gather = env._add_info
+    gather = env._add_info  # noqa: SLF001
 
     def add_info(batch: Any, own: Any, row: int) -> Any:
         for name, value in own.items():
@@ -271,7 +272,7 @@ def _keep_fractions(env: Any) -> None:
                 batch[name] = batch[name].astype(np.result_type(batch[name], np.float64))
         return gather(batch, own, row)
 
-    env._add_info = add_info
+    env._add_info = add_info  # noqa: SLF001
 
 
 def _refuse_reused_arrays(make: Any) -> None:

@@ -10,10 +10,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from tensordict import TensorDictBase
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves, flatten
 from rlkit.envs.adapters.codec import Codec
-from rlkit.envs.base import EnvBase
+from rlkit.envs.base import EnvBase, attribute_of, stepper_of
 from rlkit.envs.layout import COST, DONE, TERMINATED, TRUNCATED
 from rlkit.specs import Composite, OneHot, to_gymnasium
 from rlkit.specs.spaces import numpy_dtype
@@ -27,7 +27,7 @@ class _Translator:
         self.observation = _codec("observation", env.specs.observation)
         self.action = _codec("action", env.specs.action)
 
-    def observe(self, leaves: Mapping[Path, torch.Tensor]) -> Any:
+    def observe(self, leaves: Mapping[KeyPath, torch.Tensor]) -> Any:
         """The observation among `leaves`, which may be of a batch."""
         arrays = {
             path: leaves[path].byte().argmax(-1) if isinstance(spec, OneHot) else leaves[path]
@@ -44,10 +44,10 @@ class _Translator:
         }
         self.action.write(arrays, action)
         leaves = {path: torch.from_numpy(array).to(env.device) for path, array in arrays.items()}
-        for path, spec in env.specs._actions.items():
+        for path, spec in env.specs.flat.actions.items():
             if isinstance(spec, OneHot):
-                leaves[path] = spec._encode(leaves[path].unsqueeze(-1))
-        return env._build(leaves)
+                leaves[path] = spec.encode(leaves[path].unsqueeze(-1))
+        return stepper_of(env).build(leaves)
 
     def results(self, outcome: Leaves) -> list[Any]:
         """The reward, terminated and truncated, each of shape `[*batch]`."""
@@ -68,7 +68,7 @@ class _Translator:
 
     def _setting(self, name: str) -> Any:
         try:
-            found = self.env._lookup(name)
+            found = attribute_of(self.env, name)
             return found()[0] if callable(found) else found  # A container asks its members.
         except AttributeError:
             return None
@@ -80,7 +80,7 @@ class _Translator:
                 'The env has no render_mode. Make it as in GymEnv(id, render_mode="rgb_array"), or '
                 "give your own env that attribute and a method render()."
             )
-        return self.env._lookup("render")()
+        return attribute_of(self.env, "render")()
 
 
 def _codec(name: str, specs: Composite) -> Codec:
@@ -122,8 +122,8 @@ class GymView(gymnasium.Env[Any, Any]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`. It raises if the episode cannot go on."""
         self.rlkit_env.load_state_dict(state)
-        if self.rlkit_env._lost:
-            raise RuntimeError(self.rlkit_env._lost)
+        if lost := stepper_of(self.rlkit_env).status.lost:
+            raise RuntimeError(lost)
 
     def close(self) -> None:
         self.rlkit_env.close()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit._keys import Key, Path, show, suggest, to_path
+from rlkit._keys import Key, KeyPath, show, suggest, to_path
 from rlkit.envs.adapters.codec import TAKEN, Arrays, put
 from rlkit.envs.layout import METRICS
 from rlkit.specs import Composite, Spec, Unbounded
@@ -90,7 +90,7 @@ class Metrics:
 
     def __init__(self, names: Iterable[str], who: str) -> None:
         names = [names] if isinstance(names, str) else names
-        self.paths: dict[str, Path] = {name: (*METRICS, name) for name in names}
+        self.paths: dict[str, KeyPath] = {name: (*METRICS, name) for name in names}
         self.who = who
         self.unseen = self.paths.keys() - {SUCCESS}
 

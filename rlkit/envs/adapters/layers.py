@@ -66,7 +66,7 @@ class Layer:
         """Before a reset, make the next episode independent of the earlier ones."""
         if type(self.part).__module__ == "gymnasium.envs.box2d.bipedal_walker":
             # Box2D orders contacts by the world's past. LunarLander makes a new one by itself.
-            self.part._destroy()
+            self.part._destroy()  # noqa: SLF001
             self.part.world = type(self.part.world)()
 
     def state(self) -> dict[str, Any]:

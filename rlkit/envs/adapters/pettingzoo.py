@@ -6,12 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
-from torch import Tensor
 
 from rlkit._extras import require
-from rlkit._keys import Path
-from rlkit._tensordicts import flatten
+from rlkit._tracing import is_tracing
 from rlkit.envs.adapters.codec import Codec, observation_codec, put
 from rlkit.envs.adapters.infos import Metrics
 from rlkit.envs.adapters.layers import layers_of
@@ -23,18 +20,17 @@ from rlkit.envs.adapters.masks import (
     shows_mask,
 )
 from rlkit.envs.adapters.tape import Tape
-from rlkit.envs.base import EnvBase
+from rlkit.envs.arrays import SimulatorEnv
 from rlkit.envs.contract import at_step
 from rlkit.envs.layout import TERMINATED, TRUNCATED, DoneGroup, EnvSpecs, Foreign
-from rlkit.envs.state import is_spared
-from rlkit.specs import Binary, Bounded, Categorical, Composite, MultiCategorical, Spec, Unbounded
+from rlkit.envs.simulator import Arrays, Mask, Simulator
+from rlkit.specs import Binary, Bounded, Categorical, Composite, MultiCategorical, Unbounded
 from rlkit.specs.choices import choice_counts
-from rlkit.specs.spaces import numpy_dtype
 
 ACTION, MASK, REWARD, STATE = ("action",), ("action_mask",), ("reward",), ("state",)
 
 
-class PettingZooEnv(EnvBase):
+class PettingZooEnv(SimulatorEnv):
     """A PettingZoo parallel env, with its agents stacked in groups.
 
     A group holds `"observation"` (or the entries of a `Dict`), `"action"`, `"reward"`, its own
@@ -47,16 +43,6 @@ class PettingZooEnv(EnvBase):
     the state costs one reset.
     """
 
-    _graph_ignore: Any = (
-        *EnvBase._graph_ignore,
-        "pettingzoo_env",
-        "_playing",
-        "_state_arrays",
-        "_pending_seed",
-        "_tape",
-        "_metrics",
-    )
-
     def __init__(
         self,
         env: Any,
@@ -68,79 +54,103 @@ class PettingZooEnv(EnvBase):
         float_dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
     ) -> None:
-        from gymnasium import spaces
-
         if not isinstance(env, require("pettingzoo", "PettingZooEnv", "marl").ParallelEnv):
             raise TypeError(
                 f"PettingZooEnv takes a parallel env, not a {type(env).__name__}. Make it with "
                 "the task's parallel_env(), or convert it with pettingzoo.utils.aec_to_parallel."
             )
+        simulator = ZooSimulator(env, group_map, return_state, info_metrics, masks, float_dtype)
+        super().__init__(simulator, device)
+        self._zoo, self.group_map = simulator, simulator.group_map
+
+    @property
+    def pettingzoo_env(self) -> Any:
+        """The PettingZoo env inside."""
+        if is_tracing():  # A graph would keep whatever it read there.
+            raise RuntimeError("the simulator is read through pettingzoo_env")
+        return self._zoo.env
+
+    def extra_repr(self) -> str:
+        return f"{self.simulator.name}, group_map={self.group_map}"
+
+
+class ZooSimulator(Simulator):
+    """One parallel env. The rows of an agent that has left keep its observation and its flags."""
+
+    def __init__(
+        self,
+        env: Any,
+        group_map: Mapping[str, Iterable[Hashable]] | None,
+        return_state: bool,
+        info_metrics: Iterable[str],
+        masks: bool,
+        float_dtype: torch.dtype,
+    ) -> None:
+        from gymnasium import spaces
+
         name = getattr(env, "metadata", {}).get("name", type(env.unwrapped).__name__)
-        self.pettingzoo_env = env
-        tape = Tape(name, layers_of(env), self._find)
+        self.env, self.tape = env, Tape(name, layers_of(env), self._find)
         first = env.reset()
-        grouped = _group_agents(getattr(env, "possible_agents", env.agents), group_map)
-        groups = [_Group(env, *each, first, masks, float_dtype) for each in grouped.items()]
-        metrics = Metrics(info_metrics, name)
-        observed = Composite({group.key: group.observed for group in groups})
-        state = _state_codec(env, float_dtype, name) if return_state else None
-        shared = metrics.extend(Composite() if state is None else state.spec)
+        self.group_map = _group_agents(getattr(env, "possible_agents", env.agents), group_map)
+        groups = [_Group(env, *each, first, masks, float_dtype) for each in self.group_map.items()]
+        self.groups, self.metrics = groups, Metrics(info_metrics, name)
+        self.state = _state_codec(env, float_dtype, name) if return_state else None
+        shared = self.metrics.extend(Composite() if self.state is None else self.state.spec)
+        action_space = spaces.Dict([(group.key, group.action.space) for group in groups])
         specs = EnvSpecs(
-            Composite(dict([*observed.items(), *shared.items()])),
+            Composite({group.key: group.observed for group in groups} | dict(shared.items())),
             Composite({group.key: group.actions for group in groups}),
             Composite({group.key: group.rewards for group in groups}),
             tuple(DoneGroup(group.key) for group in groups),
             {(g.key, *path): (g.key, *MASK) for g in groups for path in g.masked},
-            foreign=Foreign(spaces.Dict([(g.key, g.action.space) for g in groups]), grouped),
+            foreign=Foreign(action_space, self.group_map),
         )
-        self._setup(specs, torch.Size(), torch.device(device))
-        self.group_map = grouped
-        self._name, self._teams, self._state = name, groups, state
-        self._metrics, self._state_arrays = metrics, _allocate(shared.leaves())
-        self._playing: set[Any] = set()
-        self._pending_seed: int | None = None
-        self._tape = tape
-        tape.bind(
-            [group.arrays[path] for group in groups for path in group.actions.leaves()],
-            [group.arrays[path] for group in groups for path in group.observed.leaves()],
+        super().__init__(specs, (), name)
+        self.playing: set[Any] = set()
+        self.pending_seed: int | None = None
+
+    def bind(self, arrays: Arrays) -> None:
+        super().bind(arrays)
+        for group in self.groups:
+            group.bind(arrays)
+        self.flags = [group.arrays[key] for group in self.groups for key in (TERMINATED, TRUNCATED)]
+        self.tape.bind(
+            [group.arrays[path] for group in self.groups for path in group.actions.leaves()],
+            [group.arrays[path] for group in self.groups for path in group.observed.leaves()],
         )
 
-    def _reset(self, mask: Tensor | None, options: Any = None) -> dict[Path, Any]:
-        self._tape.reset(self._pending_seed, options)
+    def reset(self, mask: Mask, options: Any = None) -> None:
+        self.tape.reset(self.pending_seed, options)
         given = {} if options is None else {"options": options}
-        observations, infos = self.pettingzoo_env.reset(seed=self._pending_seed, **given)
-        self._pending_seed = None
-        self._playing = {agent for agents in self.group_map.values() for agent in agents}
-        self._refuse_latecomers(self._playing.symmetric_difference(self.pettingzoo_env.agents))
-        for group in self._teams:
+        observations, infos = self.env.reset(seed=self.pending_seed, **given)
+        self.pending_seed = None
+        self.playing = {agent for agents in self.group_map.values() for agent in agents}
+        self._refuse_latecomers(self.playing.symmetric_difference(self.env.agents))
+        for flags in self.flags:
+            flags[...] = False
+        for group in self.groups:
             for agent in group.agents:
                 group.observe(agent, observations, infos)
-        return self._gather(self.specs.observation.leaves(), infos)
+        self._observe_root(infos)
 
-    def _step(self, td: TensorDictBase) -> dict[Path, Any]:
-        given = flatten(td)
-        for group in self._teams:
-            for path, *_ in group.action.routes:
-                group.arrays[path][...] = given[group.key, *path].numpy(force=True)
+    def step(self, mask: Mask) -> None:
+        self.tape.step()
         try:
-            return self._act()
+            self._step()
         except Exception as error:
-            error.add_note(f"It happened in {self._name}{at_step(self._tape.steps)}.")
+            error.add_note(f"It happened in {self.name}{at_step(self.tape.steps)}.")
             raise
 
-    def _act(self) -> dict[Path, Any]:
-        """Step with the actions in the groups' arrays."""
-        self._tape.step()
-        env, actions = self.pettingzoo_env, {}
-        for group in self._teams:
-            actions.update(group.read_actions())
-        results = env.step({agent: actions[agent] for agent in env.agents})
+    def _step(self) -> None:
+        env = self.env
+        readers = {agent: read for group in self.groups for agent, read in group.readers.items()}
+        results = env.step({agent: readers[agent]() for agent in env.agents})
         observations, rewards, terminations, truncations, infos = results
-        self._refuse_latecomers(set(env.agents) - self._playing)
-        for group in self._teams:
+        self._refuse_latecomers(set(env.agents) - self.playing)
+        for group in self.groups:
             group.arrays[REWARD][...] = 0
-            for agent in self._playing.intersection(group.agents):
-                row = group.row(agent)
+            for agent in self.playing.intersection(group.agents):
+                row = group.rows[agent]
                 put(row[REWARD], rewards.get(agent, 0.0), repr(agent), REWARD)
                 row[TRUNCATED][...] = truncated = bool(truncations.get(agent))
                 vanished = not truncated and agent not in env.agents
@@ -149,77 +159,74 @@ class PettingZooEnv(EnvBase):
                     group.observe(agent, observations, infos, ended=terminated or truncated)
                 if (terminated or truncated) and group.masked:
                     row[MASK][...] = True  # The policy still acts for it, so it needs a choice.
-        self._playing = set(env.agents)
-        return self._gather(self.specs._outcome, infos)
+        self._end_with_agents()
+        self._observe_root(infos)
 
-    def _gather(self, paths: Iterable[Path], infos: Any) -> dict[Path, Any]:
-        self._metrics.write(self._state_arrays, *infos.values())
-        if self._state is not None:
-            self._state.write(self._state_arrays, self.pettingzoo_env.state())
-        arrays = {(g.key, *path): array for g in self._teams for path, array in g.arrays.items()}
-        arrays.update(self._state_arrays)
-        return {path: arrays[path] for path in paths if path in arrays}
+    def _end_with_agents(self) -> None:
+        """The episode ends with the last agent, and is terminated if all of them were."""
+        terminated, truncated = (np.concatenate(self.flags[side::2]) for side in (0, 1))
+        ended = (terminated | truncated)[:, 0]
+        agents = (agent for group in self.groups for agent in group.agents)
+        self.playing = {agent for agent, over in zip(agents, ended, strict=True) if not over}
+        self.arrays[TERMINATED] = everyone = terminated.all()
+        self.arrays[TRUNCATED] = not (self.playing or everyone)
+
+    def _observe_root(self, infos: Any) -> None:
+        self.metrics.write(self.arrays, *infos.values())
+        if self.state is not None:
+            self.state.write(self.arrays, self.env.state())
 
     def _refuse_latecomers(self, agents: set[Any]) -> None:
         if agents:
             raise ValueError(
-                f"In {self._name}, {sorted(map(str, agents))} did not start with the episode. "
+                f"In {self.name}, {sorted(map(str, agents))} did not start with the episode. "
                 "Agents may leave early, but all of possible_agents must be there at each reset."
             )
 
-    def set_seed(self, seed: int) -> None:
-        super().set_seed(seed)
-        self._pending_seed = int(seed)
+    def seed(self, seed: int) -> None:
+        self.pending_seed = seed
 
     def close(self) -> None:
-        if not self._closed:
-            super().close()
-            self.pettingzoo_env.close()
+        self.env.close()
 
-    def _lookup(self, name: str) -> Any:
-        found = getattr(self, name) if hasattr(self, name) else self._find(name)
-        is_setter = name.startswith("set") and callable(found) and not hasattr(self, name)
-        return self._tape.setter(name) if is_setter else found
+    def attribute(self, name: str) -> Any:
+        found = self._find(name)
+        return self.tape.setter(name) if name.startswith("set") and callable(found) else found
 
     def _find(self, name: str) -> Any:
-        env = self.pettingzoo_env
-        return getattr(env if hasattr(env, name) else env.unwrapped, name)
+        return getattr(self.env if hasattr(self.env, name) else self.env.unwrapped, name)
 
-    def _display_name(self) -> str:
-        return self._name
+    def episode_step(self, row: tuple[int, ...]) -> int | None:
+        return self.tape.steps
 
-    def _episode_step_of(self, row: tuple[int, ...]) -> int | None:
-        return self._tape.steps
+    def state_dict(self) -> dict[str, Any]:
+        return self.tape.state_dict(self.pending_seed) | {"flags": self.flags}
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return {**super().get_extra_state(), "simulator": self._tape.get_state(self._pending_seed)}
+    def check_state(self, state: Any) -> None:
+        self.tape.check_state(_unwrapped(state))
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        def reset(seed: int | None, options: Any, mask: object) -> None:
-            self._pending_seed = seed
-            self._reset(None, options)
+    def load_state_dict(self, state: Any) -> str | None:
+        def reset(seed: int | None, options: Any, mask: Mask) -> None:
+            self.pending_seed = seed
+            self.reset(mask, options)
 
-        super().set_extra_state(state)
-        saved = state.get("simulator")
-        if is_spared(self):
-            self._tape.check_state(saved)
-            return
-        lost, self._pending_seed = self._tape.set_state(saved, reset, lambda mask: self._act())
-        self._lose(lost)
-        for group in self._teams if self._now else ():  # Those that have left keep their rows.
-            for path in group.arrays:
-                if (value := self._now.get((group.key, *path))) is not None:
-                    group.arrays[path][...] = value.numpy(force=True)
-        self._playing = set(getattr(self.pettingzoo_env, "agents", ()))
+        state = _unwrapped(state)
+        lost, self.pending_seed = self.tape.load_state_dict(state, reset, self.step)
+        # Release 0.1 saved no flags, but its episodes go on only by a replay, which sets them.
+        for flags, saved in zip(self.flags, () if lost else state.get("flags", ()), strict=False):
+            flags[...] = saved
+        self.playing = set(getattr(self.env, "agents", ()))
+        return lost
 
-    def extra_repr(self) -> str:
-        return f"{self._name}, group_map={self.group_map}"
+
+def _unwrapped(state: Any) -> Any:
+    """In a batch, release 0.1 saved the whole env around the simulator's state."""
+    wrapped = isinstance(state, dict) and "_extra_state" in state.get("env", ())
+    return state["env"]["_extra_state"].get("simulator") if wrapped else state
 
 
 class _Group:
     """Agents with equal spaces. Each has a row in the group's arrays."""
-
-    _graph_opaque = True
 
     def __init__(
         self,
@@ -260,25 +267,21 @@ class _Group:
         self.observed = _stack(observed, len(agents))
         self.actions = _stack(self.action.spec, len(agents))
         self.rewards = _stack(Composite(reward=Unbounded(1, float_dtype)), len(agents))
-        leaves: dict[Path, Spec] = dict.fromkeys((TERMINATED, TRUNCATED), Binary((len(agents), 1)))
-        for spec in (self.observed, self.actions, self.rewards):
-            leaves.update(spec.leaves())
-        self.arrays = _allocate(leaves)
 
-    def row(self, agent: Any) -> dict[Path, Any]:
-        """An agent's views of the arrays."""
-        index = self.agents.index(agent)
-        return {path: array[index, ...] for path, array in self.arrays.items()}
-
-    def read_actions(self) -> dict[Any, Any]:
-        """Each agent's action, as a value of its space."""
-        return {agent: self.action.reader(self.row(agent))() for agent in self.agents}
+    def bind(self, arrays: Arrays) -> None:
+        """Take the group's arrays, each agent's `rows` of them and the `readers` of its action."""
+        self.arrays = {path[1:]: array for path, array in arrays.items() if path[0] == self.key}
+        self.rows = {
+            agent: {path: array[index, ...] for path, array in self.arrays.items()}
+            for index, agent in enumerate(self.agents)
+        }
+        self.readers = {agent: self.action.reader(row) for agent, row in self.rows.items()}
 
     def observe(self, agent: Any, observations: Any, infos: Any, ended: bool = False) -> None:
         """Write what an agent sees."""
         if agent not in observations:
             raise KeyError(f"The env gave no observation for {agent!r}, which is still playing.")
-        row, observation, info = self.row(agent), observations[agent], infos.get(agent)
+        row, observation, info = self.rows[agent], observations[agent], infos.get(agent)
         if self.masked:
             row[MASK][...] = self.mask.read(observation, info, ended=ended)
         elif self.expects_no_mask and shows_mask(observation, info):
@@ -318,10 +321,6 @@ def _state_codec(env: Any, float_dtype: torch.dtype, who: str) -> Codec | None:
     space = getattr(env, "state_space", None)
     space = Box(-np.inf, np.inf, np.shape(state)) if space is None else space
     return Codec(space, STATE, float_dtype, who)
-
-
-def _allocate(specs: Mapping[Path, Spec]) -> dict[Path, Any]:
-    return {path: np.zeros(spec.shape, numpy_dtype(spec.dtype)) for path, spec in specs.items()}
 
 
 def _stack(spec: Any, n: int) -> Any:

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from rlkit._plain import is_plain
 from rlkit.envs.adapters import first_release
 from rlkit.envs.adapters.layers import Layer
-from rlkit.envs.arrays import Mask, check_saved_from
 from rlkit.envs.seeds import later_seed
+from rlkit.envs.simulator import Mask, check_saved_from
 
 LONGEST, LARGEST = 1 << 21, 64 << 20
 """The steps, and the bytes of actions, beyond which an episode is too long to replay."""
 
-ASTRAY = "arrived at another observation"
+DIVERGED = "arrived at another observation"
 
 Reset = Callable[[Any, Any, Mask], object]
 Step = Callable[[Mask], object]
@@ -111,7 +111,7 @@ class Tape:
     def _checksum(self) -> int:
         return zlib.crc32(b"".join(array.tobytes() for array in self.outputs))
 
-    def get_state(self, pending_seed: Any) -> dict[str, Any]:
+    def state_dict(self, pending_seed: Any) -> dict[str, Any]:
         """All that can be saved, with a checksum of the observation as it is now."""
         state: dict[str, Any] = {
             "now": self._declared(),
@@ -140,7 +140,7 @@ class Tape:
                 f"{self.width}. Give it the same action space, float_dtype and number of envs."
             )
 
-    def set_state(self, state: Any, reset: Reset, step: Step) -> tuple[str | None, Any]:
+    def load_state_dict(self, state: Any, reset: Reset, step: Step) -> tuple[str | None, Any]:
         """Restore. Returns why the episode cannot go on, if so, and the seed of the next reset."""
         self.check_state(state)
         if state is None:
@@ -228,5 +228,5 @@ class Tape:
                 step(mask)
         self.settings = state.get("now", {}).get("settings", {})
         if self._checksum() != state["checksum"]:
-            return f"a replay of {self.name} {ASTRAY}"
+            return f"a replay of {self.name} {DIVERGED}"
         return None

@@ -7,18 +7,20 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, show, to_path, to_paths
+from rlkit._keys import Key, KeyPath, show, to_path, to_paths
 from rlkit._numbers import whole
-from rlkit._tensordicts import read
+from rlkit._tensordicts import read, write
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.masks import Choices
-from rlkit.envs.transforms.base import Transform
+from rlkit.envs.transforms.base import Transform, needs_env
 from rlkit.envs.transforms.maps import MapTransform, require_keys
 from rlkit.specs import Binary, Bounded, Composite, Spec
 from rlkit.specs.choices import choice_counts
 
 
-def _choose(in_keys: list[Path] | None, fit: Mapping[Path, Any], kind: str) -> dict[Path, Any]:
+def _choose(
+    in_keys: list[KeyPath] | None, fit: Mapping[KeyPath, Any], kind: str
+) -> dict[KeyPath, Any]:
     if unfit := [path for path in in_keys or () if path not in fit]:
         raise ValueError(f"{show(*unfit)} is not among the {kind} actions: {show(*fit)}.")
     return {path: fit[path] for path in in_keys or fit}
@@ -30,19 +32,21 @@ class ClipAction(Transform):
     The transition keeps the unclipped action, which is the one that its log-probability is for.
     """
 
+    trusted = True
+
     def __init__(self, in_keys: Iterable[Key] | None = None) -> None:
         super().__init__()
         self.in_keys = None if in_keys is None else to_paths(in_keys)
-        self._specs: dict[Path, Bounded] = {}
+        self._specs: dict[KeyPath, Bounded] = {}
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        bounded = {p: spec for p, spec in specs._actions.items() if isinstance(spec, Bounded)}
+        bounded = {p: spec for p, spec in specs.flat.actions.items() if isinstance(spec, Bounded)}
         self._specs = _choose(self.in_keys, bounded, "bounded")
         return specs
 
     def on_action(self, td: TensorDictBase) -> TensorDictBase:
         for path, spec in self._specs.items():
-            td.set(path, spec.project(td.get(path)))
+            write(td, path, spec.project(read(td, path)))
         return td
 
 
@@ -57,6 +61,8 @@ class RescaleAction(Transform):
     Bounded(low=-1.0, high=1.0, shape=(1,), dtype=torch.float32)
     """
 
+    trusted = True
+
     def __init__(
         self,
         low: float = -1.0,
@@ -70,13 +76,13 @@ class RescaleAction(Transform):
         if not 0 < self.high - self.low < torch.inf:
             raise ValueError(f"low must be below high, both finite, but got {low} and {high}.")
         self.in_keys = None if in_keys is None else to_paths(in_keys)
-        self._specs: dict[Path, Bounded] = {}
+        self._specs: dict[KeyPath, Bounded] = {}
         if isinstance(action_spec, Composite):
             self._adopt(action_spec.leaves())
         elif action_spec is not None:
             self._adopt(dict.fromkeys(self.in_keys or [("action",)], action_spec))
 
-    def _adopt(self, actions: Mapping[Path, Spec]) -> None:
+    def _adopt(self, actions: Mapping[KeyPath, Spec]) -> None:
         finite = {
             path: spec
             for path, spec in actions.items()
@@ -87,14 +93,14 @@ class RescaleAction(Transform):
         self._specs = _choose(self.in_keys or (None if finite else [*actions]), finite, "finite")
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        self._adopt(specs._actions)
+        self._adopt(specs.flat.actions)
         scaled = {p: Bounded(self.low, self.high, s.shape, s.dtype) for p, s in self._specs.items()}
-        return specs.replace(action=specs._nest({**specs._actions, **scaled}))
+        return specs.replace(action=specs.flat.nest({**specs.flat.actions, **scaled}))
 
     def on_action(self, td: TensorDictBase) -> TensorDictBase:
         for path, spec in self._specs.items():
-            share = (td.get(path).to(spec.dtype) - self.low) / (self.high - self.low)
-            td.set(path, torch.lerp(spec._low.to(share), spec._high.to(share), share))
+            share = (read(td, path).to(spec.dtype) - self.low) / (self.high - self.low)
+            write(td, path, torch.lerp(spec.low.to(share), spec.high.to(share), share))
         return td
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
@@ -116,6 +122,8 @@ class ActionMask(MapTransform):
     The mask becomes boolean, and random actions honour it. A policy must read it itself.
     """
 
+    trusted = True
+
     def __init__(self, action_key: Key = "action", mask_key: Key = "action_mask") -> None:
         super().__init__([mask_key])
         self.action_key, self.mask_key = to_path(action_key), to_path(mask_key)
@@ -128,13 +136,15 @@ class ActionMask(MapTransform):
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         key = self.action_key
-        actions = {path: spec for path, spec in specs._actions.items() if path[: len(key)] == key}
-        require_keys(self, actions or [key], specs._actions)
+        actions = {
+            path: spec for path, spec in specs.flat.actions.items() if path[: len(key)] == key
+        }
+        require_keys(self, actions or [key], specs.flat.actions)
         require_keys(self, [self.mask_key], specs.observation.leaves())
         discrete = {path: spec for path, spec in actions.items() if choice_counts(spec)}
         if not discrete:
             raise ValueError(f"Only a discrete action can be masked, not {specs.action[key]}.")
-        group, shape = specs._groups.get(key[:-1], ()), specs.observation[self.mask_key].shape
+        group, shape = specs.flat.groups.get(key[:-1], ()), specs.observation[self.mask_key].shape
         if not (choices := Choices(self.mask_key, discrete, group)).fits(shape):
             raise ValueError(
                 f"{show(self.mask_key)} has shape {tuple(shape)}, but a mask of {show(key)} has an "
@@ -157,12 +167,22 @@ class FrameSkip(Transform):
 
     def __init__(self, frame_skip: int) -> None:
         super().__init__()
-        self._repeats = whole("frame_skip", frame_skip)
+        self._frame_skip = whole("frame_skip", frame_skip)
 
     @property
     def frame_skip(self) -> int:
         """How many steps each action lasts."""
-        return self._repeats
+        return self._frame_skip
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        if self.frame_skip > 1:
+            raise needs_env(self)
+        return super().forward(data)
 
     def extra_repr(self) -> str:
-        return str(self._repeats)
+        return str(self.frame_skip)
+
+
+def repeats_of(transform: Transform) -> int:
+    """How many steps of the env inside a transform make one step outside it."""
+    return transform.frame_skip if isinstance(transform, FrameSkip) else 1

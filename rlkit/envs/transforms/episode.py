@@ -6,26 +6,28 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, aside, show, to_path, to_paths
+from rlkit._keys import Key, KeyPath, aside, show, to_path, to_paths
 from rlkit._tensordicts import align, read, write
 from rlkit.envs.layout import DONE, TRUNCATED, EnvSpecs
 from rlkit.envs.transforms.base import Transform
 from rlkit.specs import Binary, Spec, Unbounded
 
 
-def add_observation(specs: EnvSpecs, path: Path, spec: Spec, transform: Transform) -> EnvSpecs:
+def add_observation(specs: EnvSpecs, path: KeyPath, spec: Spec, transform: Transform) -> EnvSpecs:
     """`specs` with a new observation, whose key must be free."""
-    if path in specs._outcome:
+    if path in specs.flat.outcome:
         raise ValueError(
             f"{type(transform).__name__} adds {show(path)}, which the env already has. "
             "Give it another key."
         )
-    return specs.replace(observation=specs._nest({**specs.observation.leaves(), path: spec}))
+    return specs.replace(observation=specs.flat.nest({**specs.observation.leaves(), path: spec}))
 
 
 class StepCounter(Transform):
     """Counts an episode's steps in `out_key`, `[*batch, 1]`, and truncates at `max_steps`."""
 
+    native = True
+    trusted = True
     count: Tensor
 
     def __init__(self, max_steps: int | None = None, *, out_key: Key = "step_count") -> None:
@@ -55,6 +57,9 @@ class StepCounter(Transform):
 class Cutoff(StepCounter):
     """Truncates at `max_steps`. `out_key` tells whether that ended an episode that would go on."""
 
+    native = True
+    trusted = True
+
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         return add_observation(specs, self.out_key, Binary(1), self)
 
@@ -73,6 +78,9 @@ class RewardSum(Transform):
     By default it sums every reward. Put it before any transform that scales them.
     """
 
+    native = True
+    trusted = True
+
     def __init__(
         self, in_keys: Iterable[Key] | None = None, out_keys: Iterable[Key] | None = None
     ) -> None:
@@ -83,11 +91,11 @@ class RewardSum(Transform):
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         self.in_keys = self.in_keys or list(specs.reward.leaves())
         usual = [(*path[:-1], f"episode_{path[-1]}") for path in self.in_keys]
-        observed = specs._outcome.keys() - specs.reported
+        observed = specs.flat.outcome.keys() - specs.reported
         self.out_keys = self.out_keys or [aside(p) if p in observed else p for p in usual]
         if len(self.in_keys) != len(self.out_keys):
             raise ValueError(f"RewardSum needs one out key for each of {show(*self.in_keys)}.")
-        self._active: dict[str, Path] = {}  # A member earns nothing once it has ended.
+        self._active: dict[str, KeyPath] = {}  # A member earns nothing once it has ended.
         self._sums = [f"sum_{index}" for index in range(len(self.in_keys))]
         for name, in_key, out_key in zip(self._sums, self.in_keys, self.out_keys, strict=True):
             spec = Unbounded(

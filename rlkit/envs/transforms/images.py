@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
 from rlkit.envs.transforms.maps import Keys, MonotonicMap, as_float
 from rlkit.specs import Spec, bounds
 from rlkit.specs.ranges import between
 
 
 class _ImageMap(MonotonicMap):
-    def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
+    def _default_keys(
+        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
+    ) -> list[KeyPath]:
         return [("pixels",)]
 
 
@@ -30,6 +32,8 @@ class ToTensorImage(_ImageMap):
     >>> image.shape, image.max()
     (torch.Size([3, 4, 6]), tensor(1.))
     """
+
+    trusted = True
 
     def __init__(
         self,
@@ -52,6 +56,8 @@ class ToTensorImage(_ImageMap):
 class GrayScale(_ImageMap):
     """Turns RGB `[..., 3, height, width]` into its luma, `[..., 1, height, width]`."""
 
+    trusted = True
+
     def map(self, value: Tensor) -> Tensor:
         if value.shape[-3:-2] != (3,):
             raise ValueError(
@@ -65,6 +71,8 @@ class GrayScale(_ImageMap):
 
 class Resize(_ImageMap):
     """Resizes the last two dimensions to `[h, w]`, or to a square. It keeps the dtype."""
+
+    trusted = True
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, show, to_path
+from rlkit._keys import Key, KeyPath, show, to_path
 from rlkit._tensordicts import Groups, Leaves, build, flatten, groups_of
 from rlkit.envs.layout import IS_INIT, EnvSpecs
 from rlkit.envs.transforms.base import Transform
@@ -21,31 +21,34 @@ def rebuild(like: TensorDictBase, leaves: Leaves, groups: Groups) -> TensorDictB
     return build(leaves, like.batch_size, groups, like.device, names if any(names) else None)
 
 
-def _under(path: Path, keys: Iterable[Path]) -> bool:
+def _under(path: KeyPath, keys: Iterable[KeyPath]) -> bool:
     return any(path[: len(key)] == key for key in keys)
 
 
-def with_groups(paths: Iterable[Path]) -> list[Path]:
+def with_groups(paths: Iterable[KeyPath]) -> list[KeyPath]:
     """The paths, each after the groups that hold it."""
     return list({path[:depth]: 0 for path in paths for depth in range(1, len(path) + 1)})
 
 
-def in_next(keys: Mapping[Path, Any]) -> dict[Path, Any]:
+def in_next(keys: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
     """The entries, both at the root and under `"next"`."""
     return {**keys, **{("next", *path): value for path, value in keys.items()}}
 
 
 class _Drop(Transform):
+    native = True
+    trusted = True
+
     def __init__(self, *keys: Key) -> None:
         super().__init__()
         self.keys = [to_path(key) for key in keys]
-        self._dropped: list[Path] = []
+        self._dropped: list[KeyPath] = []
 
-    def _drop(self, td: TensorDictBase, dropped: Collection[Path]) -> TensorDictBase:
+    def _drop(self, td: TensorDictBase, dropped: Collection[KeyPath]) -> TensorDictBase:
         kept = {path: value for path, value in flatten(td).items() if path not in dropped}
         return rebuild(td, kept, groups_of(td))
 
-    def _without(self, specs: EnvSpecs, dropped: list[Path]) -> EnvSpecs:
+    def _without(self, specs: EnvSpecs, dropped: list[KeyPath]) -> EnvSpecs:
         outside = specs.replace(
             observation=specs.observation.exclude(*dropped), reward=specs.reward.exclude(*dropped)
         )
@@ -60,12 +63,12 @@ class _Drop(Transform):
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         dropped = self._dropped
-        if self._inside is None:
+        if self.input_specs is None:
             require_keys(self, self.keys, with_groups(sample_entries(data)))
             dropped = self._in_sample(data)
         return self._drop(data, in_next(dict.fromkeys(dropped)))
 
-    def _in_sample(self, data: TensorDictBase) -> list[Path]:
+    def _in_sample(self, data: TensorDictBase) -> list[KeyPath]:
         """What to drop if there is no env to say what each entry is."""
         raise NotImplementedError
 
@@ -73,7 +76,7 @@ class _Drop(Transform):
         return show(*self.keys)
 
 
-def _observed(data: TensorDictBase) -> list[Path]:
+def _observed(data: TensorDictBase) -> list[KeyPath]:
     """The observations of a sample: what both its root and its `"next"` hold, except flags."""
     root, after = flatten(data), flatten(data.get("next", data))
     return [p for p in after if p in root and p[-1] not in (*FLAG_NAMES, "action", *IS_INIT)]
@@ -83,11 +86,11 @@ class Select(_Drop):
     """Keeps only these observations, or groups of them. Rewards, flags and action masks stay."""
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        require_keys(self, self.keys, with_groups([*specs._outcome, *specs._actions]))
-        kept = [*self.keys, *specs._masks.values()]
+        require_keys(self, self.keys, with_groups([*specs.flat.outcome, *specs.flat.actions]))
+        kept = [*self.keys, *specs.flat.masks]
         return self._without(specs, [p for p in specs.observation.leaves() if not _under(p, kept)])
 
-    def _in_sample(self, data: TensorDictBase) -> list[Path]:
+    def _in_sample(self, data: TensorDictBase) -> list[KeyPath]:
         return [p for p in _observed(data) if not _under(p, self.keys) and p[-1] != "action_mask"]
 
 
@@ -100,5 +103,5 @@ class Exclude(_Drop):
         dropped = [path for path in observations if _under(path, self.keys)]
         return self._without(specs, dropped + [path for path in rewards if path in self.keys])
 
-    def _in_sample(self, data: TensorDictBase) -> list[Path]:
+    def _in_sample(self, data: TensorDictBase) -> list[KeyPath]:
         return self.keys + [path for path in _observed(data) if _under(path, self.keys)]

@@ -6,10 +6,10 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, show, to_paths
+from rlkit._keys import Key, KeyPath, show, to_paths
 from rlkit._tensordicts import flatten, own_key
 from rlkit.envs.layout import EnvSpecs, is_cost
-from rlkit.envs.transforms.base import Transform, is_builtin
+from rlkit.envs.transforms.base import Transform, is_trusted
 from rlkit.specs import Spec, Unbounded, bounds
 from rlkit.specs.ranges import between
 
@@ -23,14 +23,19 @@ class KeyedTransform(Transform):
         super().__init__()
         self.in_keys = None if in_keys is None else to_paths(in_keys)
         self.out_keys = None if out_keys is None else to_paths(out_keys)
-        self._fits_any_env = bool(self.in_keys)
         self._pairs = self._pair(self.in_keys) if self.in_keys else []
 
-    def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
+    @property
+    def shareable(self) -> bool:
+        return bool(self.in_keys)
+
+    def _default_keys(
+        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
+    ) -> list[KeyPath]:
         """The keys to use if none were given. `entries` are specs, or a sample's tensors."""
         return [("observation",)]
 
-    def _pair(self, in_keys: list[Path]) -> list[tuple[Path, Path]]:
+    def _pair(self, in_keys: list[KeyPath]) -> list[tuple[KeyPath, KeyPath]]:
         out_keys = self.out_keys or in_keys
         if not in_keys:
             raise KeyError(f"{type(self).__name__} finds nothing to work on. Give it in_keys.")
@@ -51,7 +56,7 @@ class KeyedTransform(Transform):
         pairs = self._pair(self.in_keys or self._default_keys(entries, gains))
         for index, (source, target) in enumerate(pairs):
             require_keys(self, [source], entries)
-            if target != source and target in specs._outcome:
+            if target != source and target in specs.flat.outcome:
                 raise ValueError(f"{name} would overwrite {show(target)}. Give it another out key.")
             try:
                 spec = self._new_spec(index, entries[source])
@@ -63,10 +68,12 @@ class KeyedTransform(Transform):
                 ) from error
             (rewards if source in rewards else observations)[target] = spec
         self._pairs = pairs
-        return specs.replace(observation=specs._nest(observations), reward=specs._nest(rewards))
+        return specs.replace(
+            observation=specs.flat.nest(observations), reward=specs.flat.nest(rewards)
+        )
 
     @property
-    def key_pairs(self) -> list[tuple[Path, Path]]:
+    def key_pairs(self) -> list[tuple[KeyPath, KeyPath]]:
         """Each key that it reads, with the key that it writes. Defaults are known in an env."""
         return list(self._pairs)
 
@@ -87,6 +94,9 @@ class MapTransform(KeyedTransform):
     >>> TransformedEnv(GymEnv("CartPole-v1"), Positions()).observation_spec["observation"]
     Unbounded(shape=(2,), dtype=torch.float32)
     """
+
+    native = True
+    trusted = True
 
     def map(self, value: Tensor) -> Tensor:
         """The new value. It must take any leading batch dimensions."""
@@ -109,15 +119,15 @@ class MapTransform(KeyedTransform):
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
         return self._map_keys(td, self._pairs)
 
-    def _map_keys(self, td: TensorDictBase, pairs: list[tuple[Path, Path]]) -> TensorDictBase:
+    def _map_keys(self, td: TensorDictBase, pairs: list[tuple[KeyPath, KeyPath]]) -> TensorDictBase:
         for source, target in pairs:
             value = td.get(source, None)
             if value is not None:  # A reset has no rewards.
-                td.set(target, self.map(value if is_builtin(self.map) else value.clone()))
+                td.set(target, self.map(value if is_trusted(self, "map") else value.clone()))
         return td
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        if self._state_specs:
+        if self.registered_state:
             return super().forward(data)
         entries = sample_entries(data)
         rewards = [path for path in entries if path[-1] == "reward"]
@@ -134,7 +144,9 @@ class MapTransform(KeyedTransform):
     def _is_linear(self) -> bool:
         return False
 
-    def _map_sample(self, data: TensorDictBase, pairs: list[tuple[Path, Path]]) -> TensorDictBase:
+    def _map_sample(
+        self, data: TensorDictBase, pairs: list[tuple[KeyPath, KeyPath]]
+    ) -> TensorDictBase:
         return self._map_keys(data.copy(), pairs + [(("next", *a), ("next", *b)) for a, b in pairs])
 
 
@@ -147,13 +159,13 @@ class MonotonicMap(MapTransform):
         return between(low.minimum(high), low.maximum(high), dtype)
 
 
-def sample_entries(data: TensorDictBase) -> dict[Path, Tensor]:
+def sample_entries(data: TensorDictBase) -> dict[KeyPath, Tensor]:
     """The tensors of a sample's root and `"next"` together, by their keys in a step."""
     leaves = flatten(data).items()
     return {p[1:] if p[0] == "next" else p: v for p, v in leaves if isinstance(v, Tensor)}
 
 
-def require_keys(transform: Transform, keys: Iterable[Path], known: Collection[Path]) -> None:
+def require_keys(transform: Transform, keys: Iterable[KeyPath], known: Collection[KeyPath]) -> None:
     """Refuse keys that are not among the known ones."""
     if missing := [path for path in keys if path not in known]:
         raise KeyError(

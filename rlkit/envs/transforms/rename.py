@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, show, to_paths
+from rlkit._keys import Key, KeyPath, show, to_paths
 from rlkit._tensordicts import Groups, Leaves, align, flatten, groups_of
 from rlkit.envs.flags import ROOT_FLAGS
 from rlkit.envs.layout import DONE, DoneGroup, EnvSpecs
@@ -30,6 +30,9 @@ class Rename(Transform):
     ['push', 'view']
     """
 
+    native = True
+    trusted = True
+
     def __init__(self, in_keys: Iterable[Key], out_keys: Iterable[Key]) -> None:
         super().__init__()
         self.in_keys, self.out_keys = to_paths(in_keys), to_paths(out_keys)
@@ -39,10 +42,12 @@ class Rename(Transform):
                 f"but got {show(*self.out_keys)}."
             )
         self._plan: _Plan | None = None
-        self._back: dict[Path, Path] = {}
+        self._back: dict[KeyPath, KeyPath] = {}
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        plan = _Plan(self, [*specs._outcome, *specs._actions], specs._groups, specs.done_groups)
+        plan = _Plan(
+            self, [*specs.flat.outcome, *specs.flat.actions], specs.flat.groups, specs.done_groups
+        )
         move = plan.target
         outside = EnvSpecs(
             plan.nest(specs.observation.leaves()),
@@ -53,7 +58,7 @@ class Rename(Transform):
             reported=frozenset(map(move, specs.reported)),
         )
         self._plan = plan
-        self._back = {move(path): path for path in (*specs._observed, *specs._actions)}
+        self._back = {move(path): path for path in (*specs.flat.observed, *specs.flat.actions)}
         return outside
 
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
@@ -65,19 +70,19 @@ class Rename(Transform):
         return self.on_step(td)
 
     def on_action(self, td: TensorDictBase) -> TensorDictBase:
-        assert self._inside is not None
+        assert self.input_specs is not None
         leaves = {self._back[p]: value for p, value in flatten(td).items() if p in self._back}
-        return rebuild(td, leaves, self._inside._groups)
+        return rebuild(td, leaves, self.input_specs.flat.groups)
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        entries, known = sample_entries(data), self._inside
+        entries, known = sample_entries(data), self.input_specs
         groups = {p[1:] if p[0] == "next" else p: shape for p, shape in groups_of(data).items()}
         if known is None:
             teams = [p[:-1] for p in entries if p[1:] and p[-1] == "done"]
             plan = _Plan(self, entries, groups, [DoneGroup(key) for key in teams])
         else:
-            paths = {*entries, *known._outcome, *known._actions}
-            plan = _Plan(self, paths, groups | known._groups, known.done_groups)
+            paths = {*entries, *known.flat.outcome, *known.flat.actions}
+            plan = _Plan(self, paths, groups | known.flat.groups, known.done_groups)
         leaves = flatten(data)
         moved = plan.move({p: v for p, v in leaves.items() if p[0] != "next"}, data)
         if after := {p[1:]: v for p, v in leaves.items() if p[0] == "next"}:
@@ -102,14 +107,14 @@ class _Plan:
     _graph_opaque = True
 
     def __init__(
-        self, rename: Rename, paths: Collection[Path], groups: Groups, teams: Iterable[DoneGroup]
+        self, rename: Rename, paths: Collection[KeyPath], groups: Groups, teams: Iterable[DoneGroup]
     ) -> None:
         require_keys(rename, rename.in_keys, with_groups(paths))
         self.moves = dict(zip(rename.in_keys, rename.out_keys, strict=True))
         copied = {flag: self.moves.pop(flag) for flag in ROOT_FLAGS if flag in self.moves}
         flags = [self._move_flags({n: team.path(n) for n in FLAG_NAMES}) for team in teams]
 
-        sources: dict[Path, Path] = {}
+        sources: dict[KeyPath, KeyPath] = {}
         for path in paths:
             target = self.target(path)
             if sources.setdefault(target, path) != path:
@@ -125,14 +130,14 @@ class _Plan:
                 raise ValueError(f"Rename would copy the root's flags over {show(*taken)}.")
         self.done_groups = (*map(self._team, flags), *([self.copy] if self.copy else []))
 
-    def _move_flags(self, flags: dict[str, Path]) -> dict[str, Path]:
+    def _move_flags(self, flags: dict[str, KeyPath]) -> dict[str, KeyPath]:
         """The new keys of a group's flags. Those that were not named follow the others."""
         named = [self.moves[path] for path in flags.values() if path in self.moves]
         for path in flags.values() if named else ():
             self.moves.setdefault(path, (*named[0][:-1], path[-1]))
         return {name: self.target(path) for name, path in flags.items()}
 
-    def _team(self, flags: dict[str, Path]) -> DoneGroup:
+    def _team(self, flags: dict[str, KeyPath]) -> DoneGroup:
         key, *others = {path[:-1] for path in flags.values()}
         if others or not key:
             raise ValueError(
@@ -142,14 +147,14 @@ class _Plan:
         names = {name: path[-1] for name, path in flags.items()}
         return DoneGroup(key, shape=self.groups.get(key, self.groups.get(key[:-1], ())), **names)
 
-    def target(self, path: Path) -> Path:
+    def target(self, path: KeyPath) -> KeyPath:
         """The new key of `path`. A move of the entry itself wins over one of its group."""
         for depth in range(len(path), 0, -1):
             if path[:depth] in self.moves:
                 return self.moves[path[:depth]] + path[depth:]
         return path
 
-    def nest(self, leaves: Mapping[Path, Spec]) -> Composite:
+    def nest(self, leaves: Mapping[KeyPath, Spec]) -> Composite:
         """The composite of these specs, at their new keys."""
         moved = {self.target(path): spec for path, spec in leaves.items()}
         nested = Composite()
@@ -174,15 +179,17 @@ class _Plan:
         return moved
 
 
-def _group_shapes(sources: Mapping[Path, Path], before: Groups) -> dict[Path, tuple[int, ...]]:
+def _group_shapes(
+    sources: Mapping[KeyPath, KeyPath], before: Groups
+) -> dict[KeyPath, tuple[int, ...]]:
     """The shape of each group, given where every entry came from."""
-    origins: dict[Path, set[Path]] = {}
+    origins: dict[KeyPath, set[KeyPath]] = {}
     for target, source in sources.items():
         for depth in range(1, len(target)):
             stays = source[:depth] == target[:depth] and depth < len(source)
             origin = source[:depth] if stays else source[: depth - len(target)]
             origins.setdefault(target[:depth], set()).add(origin)
-    groups: dict[Path, tuple[int, ...]] = {}
+    groups: dict[KeyPath, tuple[int, ...]] = {}
     for key, found in origins.items():
         shapes = [before.get(origin, ()) for origin in ([key] if key in found else found)]
         shared = takewhile(lambda sizes: len(set(sizes)) == 1, zip(*shapes, strict=False))

@@ -8,11 +8,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, Path, show, to_path, to_paths
+from rlkit._keys import Key, KeyPath, show, to_path, to_paths
 from rlkit._numbers import whole
-from rlkit._tensordicts import Groups, Leaves, flatten, groups_of
+from rlkit._tensordicts import Groups, Leaves, flatten, groups_of, read, write
 from rlkit.envs.layout import EnvSpecs
-from rlkit.envs.transforms.base import Transform
+from rlkit.envs.transforms.base import Transform, needs_env
 from rlkit.envs.transforms.keys import rebuild
 from rlkit.envs.transforms.maps import (
     KeyedTransform,
@@ -30,7 +30,7 @@ def _from_the_end(name: str, dim: int) -> int:
     return dim
 
 
-def _pixels_or_observation(entries: Collection[Path]) -> list[Path]:
+def _pixels_or_observation(entries: Collection[KeyPath]) -> list[KeyPath]:
     return [("pixels",) if ("pixels",) in entries else ("observation",)]
 
 
@@ -39,6 +39,8 @@ class FlattenObservation(MonotonicMap):
 
     `in_keys` defaults to `"pixels"` if there are any, and otherwise to `"observation"`.
     """
+
+    trusted = True
 
     def __init__(
         self, first_dim: int, last_dim: int = -1, in_keys: Keys = None, out_keys: Keys = None
@@ -50,7 +52,9 @@ class FlattenObservation(MonotonicMap):
     def map(self, value: Tensor) -> Tensor:
         return value.flatten(self.first_dim, self.last_dim)
 
-    def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
+    def _default_keys(
+        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
+    ) -> list[KeyPath]:
         return _pixels_or_observation(entries)
 
 
@@ -67,6 +71,9 @@ class CatFrames(KeyedTransform):
     >>> env.rollout(3)["next", "step_count"].tolist()
     [[0, 0, 1], [0, 1, 2], [1, 2, 3]]
     """
+
+    native = True
+    trusted = True
 
     def __init__(
         self,
@@ -86,7 +93,9 @@ class CatFrames(KeyedTransform):
         self.padding, self.padding_value = padding, padding_value
         self.keep_categories = keep_categories
 
-    def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
+    def _default_keys(
+        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
+    ) -> list[KeyPath]:
         return _pixels_or_observation(entries)
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
@@ -122,16 +131,16 @@ class CatFrames(KeyedTransform):
 
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
         for index, (source, target) in enumerate(self._pairs):
-            newest = next_td.get(source)
+            newest = read(next_td, source)
             size = newest.shape[self.dim]
             older = getattr(self, f"frames_{index}").narrow(self.dim, size, size * (self.N - 1))
             frames = torch.cat([older, newest], self.dim)
             setattr(self, f"frames_{index}", frames)
-            next_td.set(target, frames)
+            write(next_td, target, frames)
         return next_td
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        raise ValueError("CatFrames depends on earlier steps, so it only works in an env.")
+        raise needs_env(self)
 
 
 class CatTensors(Transform):
@@ -144,6 +153,9 @@ class CatTensors(Transform):
     >>> CatTensors(["speed", "place"])(TensorDict(place=[1.0, 2.0], speed=3.0)).to_dict()
     {'observation_vector': tensor([3., 1., 2.])}
     """
+
+    native = True
+    trusted = True
 
     def __init__(
         self,
@@ -165,24 +177,26 @@ class CatTensors(Transform):
             path
             for path in observations
             if path[: len(group)] == group
-            and specs._groups.get(path[:-1], ()) == specs._groups.get(group, ())
-            and path not in specs._masks.values()
+            and specs.flat.groups.get(path[:-1], ()) == specs.flat.groups.get(group, ())
+            and path not in specs.flat.masks
         )
         require_keys(self, keys or [(*group, "observation")], observations)
-        if self.out_key in specs._outcome and self.out_key not in keys:
+        if self.out_key in specs.flat.outcome and self.out_key not in keys:
             raise ValueError(f"CatTensors would overwrite {show(self.out_key)}. Give another key.")
         parts = {path: bounds(observations[path]) for path in keys}
         low, high = (
-            self._cat(keys, {path: pair[side] for path, pair in parts.items()}, 0, specs._groups)
+            self._cat(
+                keys, {path: pair[side] for path, pair in parts.items()}, 0, specs.flat.groups
+            )
             for side in (0, 1)
         )
         dtype = reduce(torch.promote_types, (observations[path].dtype for path in keys))
         kept = {p: spec for p, spec in observations.items() if not (self.del_keys and p in keys)}
         self._keys = keys
         joined = between(low, high, dtype)
-        return specs.replace(observation=specs._nest({**kept, self.out_key: joined}))
+        return specs.replace(observation=specs.flat.nest({**kept, self.out_key: joined}))
 
-    def _cat(self, keys: list[Path], leaves: Leaves, rank: int, groups: Groups) -> Tensor:
+    def _cat(self, keys: list[KeyPath], leaves: Leaves, rank: int, groups: Groups) -> Tensor:
         parts = [
             leaves[path].unsqueeze(-1)
             if leaves[path].ndim == rank + len(groups.get(path[:-1], ()))
@@ -201,7 +215,7 @@ class CatTensors(Transform):
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
         leaves = flatten(next_td)
         require_keys(self, self._keys, leaves)
-        groups = groups_of(next_td) if self._inside is None else self._inside._groups
+        groups = groups_of(next_td) if self.input_specs is None else self.input_specs.flat.groups
         joined = self._cat(self._keys, leaves, next_td.ndim, groups)
         kept = {p: value for p, value in leaves.items() if not (self.del_keys and p in self._keys)}
         return rebuild(next_td, {**kept, self.out_key: joined}, groups)

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlkit._keys import Key, Path, show, to_path
+from rlkit._keys import Key, KeyPath, show, to_path
 from rlkit._tensordicts import read, write
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.base import Transform
@@ -27,10 +27,12 @@ class NormalizeAction(Transform):
     Bounded(low=-1.0, high=1.0, shape=(1,), dtype=torch.float32)
     """
 
+    trusted = True
+
     def __init__(self, *, from_data: bool = False) -> None:
         super().__init__()
         self.from_data, self.scales = from_data, nn.ModuleList()
-        self._scales: dict[Path, ActionScale] = {}
+        self._scales: dict[KeyPath, ActionScale] = {}
 
     @staticmethod
     def normalized_spec(spec: Spec) -> Spec:
@@ -50,11 +52,11 @@ class NormalizeAction(Transform):
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         if not self._scales:
             self._scales = {
-                path: self._scale(spec) for path, spec in numeric(specs._actions).items()
+                path: self._scale(spec) for path, spec in numeric(specs.flat.actions).items()
             }
             self.scales.extend(self._scales.values())
         outside = {path: scale.spec for path, scale in self._scales.items()}
-        return specs.replace(action=specs._nest({**specs._actions, **outside}))
+        return specs.replace(action=specs.flat.nest({**specs.flat.actions, **outside}))
 
     def _scale(self, spec: Spec) -> "ActionScale":
         scale = ActionScale(spec)
@@ -68,7 +70,7 @@ class NormalizeAction(Transform):
         return td
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        if self._inside is None:
+        if self.input_specs is None:
             raise ValueError("NormalizeAction needs the specs of an env. Put it into one first.")
         data = data.copy()
         for path, scale in self._scales.items():
@@ -76,7 +78,7 @@ class NormalizeAction(Transform):
         return data
 
 
-def numeric(actions: Mapping[Path, Spec]) -> dict[Path, Spec]:
+def numeric(actions: Mapping[KeyPath, Spec]) -> dict[KeyPath, Spec]:
     """The actions that are numbers, as opposed to choices."""
     return {path: spec for path, spec in actions.items() if is_numeric(spec)}
 

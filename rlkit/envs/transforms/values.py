@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.keys import FLAG_NAMES
 from rlkit.envs.transforms.maps import (
@@ -23,6 +23,7 @@ from rlkit.specs.ranges import between
 
 
 class _Affine(MonotonicMap):
+    trusted = True
     loc: Tensor
     scale: Tensor
 
@@ -93,12 +94,16 @@ class RewardScaling(_Affine):
     ) -> None:
         super().__init__(loc, scale, in_keys, out_keys, standard_normal)
 
-    def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
+    def _default_keys(
+        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
+    ) -> list[KeyPath]:
         return list(rewards)
 
 
 class RewardClipping(MonotonicMap):
     """Clips rewards to `[clamp_min, clamp_max]`, by default every one. Either may be None."""
+
+    trusted = True
 
     def __init__(
         self,
@@ -119,7 +124,9 @@ class RewardClipping(MonotonicMap):
     def map(self, value: Tensor) -> Tensor:
         return value.clamp(self.clamp_min, self.clamp_max)
 
-    def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
+    def _default_keys(
+        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
+    ) -> list[KeyPath]:
         return list(rewards)
 
 
@@ -129,6 +136,8 @@ class DTypeCast(MapTransform):
     Without `in_keys`, and from one float dtype to another, the policy's actions are of
     `dtype_out` too.
     """
+
+    trusted = True
 
     def __init__(
         self,
@@ -143,7 +152,7 @@ class DTypeCast(MapTransform):
         self.dtype_in, self.dtype_out = dtype_in, dtype_out
         floats = dtype_in.is_floating_point and dtype_out.is_floating_point
         self._casts_actions = floats and in_keys is None and out_keys is None
-        self._actions: list[Path] = []
+        self._actions: list[KeyPath] = []
 
     def map(self, value: Tensor) -> Tensor:
         if value.dtype != self.dtype_in:
@@ -158,10 +167,12 @@ class DTypeCast(MapTransform):
                 return Unbounded(spec.shape, dtype)
         return between(low.to(dtype), high.to(dtype), dtype)
 
-    def _default_keys(self, entries: Mapping[Path, Any], rewards: Collection[Path]) -> list[Path]:
+    def _default_keys(
+        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
+    ) -> list[KeyPath]:
         return [path for path, entry in entries.items() if entry.dtype == self.dtype_in]
 
-    def _pair(self, in_keys: list[Path]) -> list[tuple[Path, Path]]:
+    def _pair(self, in_keys: list[KeyPath]) -> list[tuple[KeyPath, KeyPath]]:
         return super()._pair(in_keys) if in_keys else []  # There may be nothing left to convert.
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
@@ -175,7 +186,7 @@ class DTypeCast(MapTransform):
                 high = high.where(high <= inner_high, high.nextafter(low))
                 cast = Bounded(low, high, dtype=cast.dtype)
             actions[path] = cast
-        return specs.replace(action=specs._nest(actions))
+        return specs.replace(action=specs.flat.nest(actions))
 
     def on_action(self, td: TensorDictBase) -> TensorDictBase:
         for path in self._actions:

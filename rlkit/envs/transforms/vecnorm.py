@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key, Path, show, to_path, to_paths
+from rlkit._keys import Key, KeyPath, show, to_path, to_paths
 from rlkit._moments import RunningMoments
 from rlkit._tensordicts import align, read, write
 from rlkit.envs.layout import EnvSpecs
@@ -32,7 +32,8 @@ class VecNorm(Transform):
     10.0
     """
 
-    _has_statistics = True
+    native = True
+    trusted = True
 
     def __init__(
         self,
@@ -46,11 +47,17 @@ class VecNorm(Transform):
         self.in_keys = list(dict.fromkeys(to_paths(in_keys)))
         self.gamma, self.clip, self.eps = gamma, clip, eps
         self.moments = nn.ModuleDict()  # By position in `in_keys`, once the shapes are known.
-        self._observations: dict[Path, RunningMoments] = {}
-        self._rewards: dict[Path, tuple[str, RunningMoments]] = {}
-        self._teams: dict[Path, tuple[str, Path]] = {}  # The state of who has left, and "active".
-        self._scale_rewards = True
+        self._observations: dict[KeyPath, RunningMoments] = {}
+        self._rewards: dict[KeyPath, tuple[str, RunningMoments]] = {}
+        self._teams: dict[
+            KeyPath, tuple[str, KeyPath]
+        ] = {}  # The state of who has left, and "active".
+        self.scales_rewards = True  # `evaluate` turns it off.
         self.register_load_state_dict_pre_hook(_adopt_shapes)
+
+    @property
+    def shareable(self) -> bool:
+        return True
 
     def statistics(self, key: Key = "observation") -> RunningMoments:
         """The `count`, `mean` and `var` of an observation, or of a reward's discounted return."""
@@ -109,7 +116,7 @@ class VecNorm(Transform):
             setattr(self, name, torch.add(reward, getattr(self, name), alpha=self.gamma))
             if self.training:
                 moments.update(getattr(self, name), self._counted(path, None, reward))
-            if self._scale_rewards:
+            if self.scales_rewards:
                 write(
                     next_td, path, moments.standardise(reward, self.eps, self._limit, centre=False)
                 )
@@ -118,7 +125,7 @@ class VecNorm(Transform):
             setattr(self, name, ~read(next_td, active).squeeze(-1))
         return next_td
 
-    def _counted(self, path: Path, mask: Tensor | None, like: Tensor | None = None) -> Any:
+    def _counted(self, path: KeyPath, mask: Tensor | None, like: Tensor | None = None) -> Any:
         """Which samples count: the rows in `mask`, and in a group those who had not left."""
         if path not in self._teams:
             return mask
@@ -127,7 +134,7 @@ class VecNorm(Transform):
         return present if like is None else align(present, like).expand_as(like)
 
     def _standardise(self, td: TensorDictBase, mask: Tensor | None) -> TensorDictBase:
-        if self.in_keys and self._inside is None:
+        if self.in_keys and self.input_specs is None:
             raise RuntimeError("VecNorm has no statistics yet: put it in a TransformedEnv.")
         for path, moments in self._observations.items():
             value = read(td, path)
@@ -141,14 +148,11 @@ class VecNorm(Transform):
     def _limit(self) -> float:
         return math.inf if self.clip is None else self.clip
 
-    def _scoring(self, on: bool) -> None:
-        self._scale_rewards = not on  # A scale that drifts would make scores incomparable.
-
     def for_inference(self) -> Transform:
         frozen: Any = super().for_inference()
-        for name in frozen._state_specs:
+        for name in frozen.registered_state:
             delattr(frozen, name)
-        frozen._state_specs, frozen._rewards, frozen._teams = {}, {}, {}
+        vars(frozen).update(registered_state={}, _rewards={}, _teams={})
         return frozen
 
     def get_extra_state(self) -> dict[str, Any]:

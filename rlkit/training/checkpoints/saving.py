@@ -4,8 +4,8 @@ Beside `state_dict` and `load_state_dict`, an object may have these hooks:
 
 - `held_state()` is a context in which its state is a view that stays unchanged, so that a large
   object is saved without a copy.
-- `check_state(state)` raises if `load_state_dict` would, so that the object is loaded last and
-  needs no copy to roll back to.
+- `check_state(state)` raises if `load_state_dict` would, and changes nothing. Such an object is
+  verified first and loaded last, so it needs no copy to roll back to.
 - `lost_episodes()` gives the ids of the episodes that a load could not continue, or None. They go
   to `truncate_episodes(ids)` of every object that has that.
 """
@@ -25,9 +25,9 @@ from torch import Tensor, nn
 
 from rlkit._keys import suggest
 from rlkit._seeding import get_globals, set_globals
+from rlkit.collectors import Collector
 from rlkit.data import ReplayBuffer
 from rlkit.envs import EnvBase
-from rlkit.envs.state import rehearsal
 from rlkit.training.checkpoints import folder as folders
 from rlkit.training.checkpoints.format import decode, encode, read_tensors, write_tensors
 from rlkit.training.checkpoints.wrappers import match_wrappers
@@ -234,38 +234,47 @@ def load(path: str | os.PathLike[str], **objects: Any) -> None:
     objects = _stateful(objects, "load")
     saved, states, random = _read(folder, objects)
 
-    large = [name for name, value in objects.items() if hasattr(value, "check_state")]
-    for name, value in objects.items():
-        with _blaming(name, folder):
-            if name in large:
-                value.check_state(states[name])
-            found, wanted = _parameter_shapes(value), saved[name]["parameters"]
-            if found and wanted and found != wanted:
-                raise ValueError(f"Its parameters have shapes {found}, the saved ones {wanted}.")
-    # Objects may share parts, so every snapshot is taken before anything is loaded.
-    before = {n: _snapshot(value.state_dict()) for n, value in objects.items() if n not in large}
-    states |= {name: match_wrappers(states[name], before[name]) for name in before}
     generators = _GlobalGenerators()
-    drawn, simulated = generators.state_dict(), []
-    # What is done to a simulator cannot be undone, so simulators wait until all else has fitted.
-    with rehearsal() as spared, ExitStack() as undo:
+    drawn = generators.state_dict()
+    verified = [name for name, value in objects.items() if hasattr(value, "check_state")]
+    # Objects may share parts, so every snapshot is taken before anything is loaded.
+    before = {n: _snapshot(value.state_dict()) for n, value in objects.items() if n not in verified}
+    with ExitStack() as undo:
         undo.callback(generators.load_state_dict, drawn)
-        for name in (*before, *large):
+        for name, value in objects.items():
+            with _blaming(name, folder):
+                if name in before:
+                    states[name] = match_wrappers(states[name], before[name])
+                elif isinstance(value, nn.Module | Collector):
+                    states[name] = match_wrappers(states[name], value.state_dict())
+                _verify(value, states[name], saved[name]["parameters"])
+        for name in (*before, *sorted(verified, key=lambda name: _turn(objects[name]))):
             if name in before:
                 undo.callback(objects[name].load_state_dict, before[name])
-            count = len(spared)
             with _blaming(name, folder):
                 objects[name].load_state_dict(states[name])
-            if len(spared) > count:
-                simulated.append(name)
         undo.pop_all()
-    # A collector takes up its episodes only if nothing loads its env afterwards.
-    for name in sorted(simulated, key=lambda name: not isinstance(objects[name], EnvBase)):
-        objects[name].load_state_dict(states[name])
     _truncate_lost_episodes(list(objects.values()))
     generators.load_state_dict(random if resumes and random is not None else drawn)
     for name in named_global:
         objects[name].load_state_dict(states[name])
+
+
+def _verify(value: Any, state: Any, parameters: list[list[int]] | None) -> None:
+    """Raise for all that can be known not to fit without loading it."""
+    if hasattr(value, "check_state"):
+        value.check_state(state)
+    found = _parameter_shapes(value)
+    if found and parameters and found != parameters:
+        raise ValueError(f"Its parameters have shapes {found}, the saved ones {parameters}.")
+
+
+def _turn(value: Any) -> int:
+    """When a verified object is loaded. What is done to a simulator cannot be undone, so envs wait.
+
+    A collector comes last: it takes up its episodes only if nothing loads its env afterwards.
+    """
+    return 2 if isinstance(value, Collector) else int(isinstance(value, EnvBase))
 
 
 def _truncate_lost_episodes(objects: list[Any]) -> None:

@@ -1,11 +1,9 @@
 """A policy in one file that runs without rlkit."""
 
-import copy
 import io
 import json
 import logging
 import os
-import secrets
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -18,12 +16,14 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
+from rlkit._disk import atomic_write
 from rlkit._extras import require
+from rlkit._modes import copy_of
 from rlkit.envs import EnvBase
 from rlkit.envs.base import check_is_env
 from rlkit.envs.description import DescribedEnv
 from rlkit.envs.predictor import Predictor
-from rlkit.envs.runner import Policy, check_is_policy
+from rlkit.envs.rollout import Policy, check_is_policy
 from rlkit.envs.transforms.inference import InferencePolicy
 from rlkit.training.export.module import FlatPolicy, Named, Port
 
@@ -63,10 +63,10 @@ def export_policy(
     for module in ("onnx", "onnxscript", "onnxruntime") if file.suffix == ".onnx" else ():
         require(module, "Exporting to ONNX", "onnx")
     frozen = _frozen(policy, env)
-    draft = file.with_name(f".{file.stem}-{secrets.token_hex(4)}{file.suffix}")
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
+        torch.compiler.set_stance("force_eager"),  # A network may be under `torch.compile`.
         set_interaction_type(InteractionType.DETERMINISTIC),
     ):
         whole, flat = FlatPolicy(frozen), FlatPolicy(frozen)
@@ -74,13 +74,10 @@ def export_policy(
         description = _describe(flat)
         program = _trace(flat)
         file.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with atomic_write(file, suffix=file.suffix) as draft:
             run = _WRITERS[file.suffix](program, flat, draft, json.dumps(description))
             _verify(run, flat, whole, same_noise=file.suffix == ".pt2")
             _refuse_existing(file, overwrite)
-            os.replace(draft, file)
-        finally:
-            draft.unlink(missing_ok=True)
     return description
 
 
@@ -94,7 +91,7 @@ def _refuse_existing(file: Path, overwrite: bool) -> None:
 def _frozen(policy: Policy, env: EnvBase | None) -> InferencePolicy:
     check_is_policy(policy)
     if isinstance(policy, InferencePolicy):
-        return copy.deepcopy(policy).cpu()
+        return copy_of(policy).cpu()
     if env is None and isinstance(
         predictor := getattr(getattr(policy, "predict", None), "__self__", None), Predictor
     ):

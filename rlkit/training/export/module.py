@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rlkit._keys import Path, show
+from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves, align, build, flatten, groups_of
 from rlkit._tracing import tracing
 from rlkit.envs.layout import IS_INIT
-from rlkit.envs.transforms.inference import InferencePolicy
+from rlkit.envs.transforms.inference import InferencePolicy, Segment
 
 Named = dict[str, Tensor]
 _ESCAPES = ("numpy", "item", "tolist", "__array__", "__bool__", "__int__", "__float__", "__index__")
@@ -22,7 +22,7 @@ _ESCAPES = ("numpy", "item", "tolist", "__array__", "__bool__", "__int__", "__fl
 class Port(NamedTuple):
     """An input or an output. `shape` leaves out the batch."""
 
-    key: Path
+    key: KeyPath
     role: Literal["observation", "is_init", "state", "action"]
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -47,33 +47,33 @@ class FlatPolicy(nn.Module):
 
     def __init__(self, policy: InferencePolicy) -> None:
         super().__init__()
-        self.policy, self.specs = policy, policy._raw
+        self.policy, self.specs = policy, policy.specs
         self.generator = torch.Generator().manual_seed(0)
-        self.groups = dict(self.specs._groups)
+        self.groups = dict(self.specs.flat.groups)
         self.inputs = [
             *(
                 Port(k, "observation", (*s.shape,), s.dtype)
-                for k, s in self.specs._observed.items()
+                for k, s in self.specs.flat.observed.items()
                 if k not in self.specs.reported
             ),
             Port(IS_INIT, "is_init", (1,), torch.bool),
         ]
         self.starts: Leaves = {}  # The numbers by which the env knows index 0.
-        for key, spec in {**self.specs._observed, **self.specs._actions}.items():
+        for key, spec in {**self.specs.flat.observed, **self.specs.flat.actions}.items():
             if (start := torch.as_tensor(getattr(spec, "start", 0))).any():
                 self.starts[key] = start
         first = policy(build(self._indexed(self.example(2)), _size(2), self.groups))
         self.groups |= {k[1:] if k[0] == "next" else k: v for k, v in groups_of(first).items()}
         written = flatten(first)
 
-        def port(key: Path, role: Any) -> Port:
+        def port(key: KeyPath, role: Any) -> Port:
             return Port(key, role, (*written[key].shape[1:],), written[key].dtype)
 
         states = [port(key, "state") for key in written if key[0] == "next"]
-        self.outputs = [*(port(key, "action") for key in self.specs._actions), *states]
+        self.outputs = [*(port(key, "action") for key in self.specs.flat.actions), *states]
         self.inputs += [state._replace(key=state.key[1:]) for state in states]
         self.unread: list[Port] = []
-        names: dict[str, Path] = {}
+        names: dict[str, KeyPath] = {}
         for each in (*self.inputs, *self.outputs):
             if names.setdefault(each.name, each.key) != each.key:
                 raise ValueError(
@@ -86,12 +86,12 @@ class FlatPolicy(nn.Module):
         given = {port.name: port.zeros(batch) for port in self.inputs}
         for port in self.inputs:
             if port.role == "observation":
-                spec = self.specs._observed[port.key]
+                spec = self.specs.flat.observed[port.key]
                 value = spec.rand((batch,), generator=self.generator)
                 if port.dtype.is_floating_point:  # Bounds may be as wide as the dtype.
                     value = spec.project(torch.randn(value.shape, generator=self.generator))
-                if port.key in self.specs._choices:
-                    choices, size = self.specs._choices[port.key], _size(batch)
+                if port.key in self.specs.flat.masks:
+                    choices, size = self.specs.flat.masks[port.key], _size(batch)
                     value = (value > 0).contiguous()
                     for part in choices.split(value, size):
                         part[..., 0] |= ~part.any(-1)
@@ -113,7 +113,7 @@ class FlatPolicy(nn.Module):
                 leaves[key] = _unless(starts, leaves[key])
         written = flatten(self.policy(build(leaves, _size(batch), self.groups)))
         written |= {
-            k: written[k] + self.starts[k] for k in self.starts.keys() & self.specs._actions
+            k: written[k] + self.starts[k] for k in self.starts.keys() & self.specs.flat.actions
         }
         return {port.name: written[port.key].clone() for port in self.outputs}
 
@@ -141,7 +141,7 @@ class FlatPolicy(nn.Module):
 
     def _steps_differ(self) -> bool:
         parts = self.policy.modules()
-        return any(part._steps_differ for part in parts if isinstance(part, InferencePolicy))
+        return any(part.steps_differ for part in parts if isinstance(part, Segment))
 
 
 def _size(batch: int) -> torch.Size:

@@ -11,14 +11,14 @@ from tensordict import TensorDict
 
 from rlkit._keys import show
 from rlkit._numbers import whole
+from rlkit._seeding import seeded
 from rlkit._tensordicts import Leaves, flatten
-from rlkit._workers.serve import seeded
 from rlkit.envs import EnvBase, EnvSpecs
 from rlkit.envs.adapters.infos import SUCCESS
-from rlkit.envs.adapters.tape import ASTRAY
+from rlkit.envs.adapters.tape import DIVERGED
+from rlkit.envs.base import attribute_of, stepper_of
 from rlkit.envs.layout import METRICS, is_cost
-from rlkit.envs.transforms.unit_actions import limits, numeric
-from rlkit.specs import Bounded, Categorical
+from rlkit.specs import Bounded, Categorical, action_bounds, is_numeric
 from rlkit.training.runs.config import RunConfig
 
 Line = tuple[str, str]
@@ -40,7 +40,7 @@ def report(config: RunConfig, steps: int) -> Iterator[Line]:
         yield from _episodes(data, env.time_limit)
         yield from _values(data, env.specs)
         yield from _wrappers(env)
-        if names := env._undeclared():
+        if names := stepper_of(env).undeclared():
             yield "note", f"{names[0]} could be compiled with the policy: declare native = True."
     yield from _trials(config, min(_TRIAL_STEPS, max(2, played // 10)))
 
@@ -56,19 +56,19 @@ def _play(env: EnvBase, steps: int, deadline: float) -> Leaves:
 
 def _spaces(specs: EnvSpecs) -> Iterator[Line]:
     for path, spec in specs.observation.exclude(*specs.reported).leaves().items():
-        yield "mask" if path in specs._choices else "observation", f"{show(path)}: {spec}"
+        yield "mask" if path in specs.flat.masks else "observation", f"{show(path)}: {spec}"
     actions = specs.action.leaves()
     for path, spec in actions.items():
         yield "action", f"{show(path)}: {spec}"
-    for path, spec in numeric(actions).items():
-        if not torch.stack(limits(spec)).isfinite().all():
+    for path, spec in actions.items():
+        if is_numeric(spec) and not torch.stack(action_bounds(spec)).isfinite().all():
             yield "note", f"{show(path)} lacks a bound, so exploration has no scale. Give it both."
     lone = actions.get(("action",))
     if ("reward",) not in specs.reward.leaves():
         yield "recipes", "mappo"
     elif isinstance(lone, Categorical) and not lone.shape:
         yield "recipes", "ppo, dqn, sac, a2c, impala or reinforce"
-    elif lone is not None and numeric(actions):
+    elif lone is not None and is_numeric(lone):
         yield "recipes", "ppo, sac, td3, ddpg, redq, a2c, impala or reinforce"
     else:
         yield "recipes", "ppo, a2c, impala or reinforce"
@@ -128,13 +128,13 @@ def _values(data: Leaves, specs: EnvSpecs) -> Iterator[Line]:
 
 def _wrappers(env: EnvBase) -> Iterator[Line]:
     with suppress(AttributeError):  # Only Gymnasium's normalisers have these.
-        env._lookup("obs_rms")()
+        attribute_of(env, "obs_rms")()
         yield "PROBLEM", (
             "NormalizeObservation's statistics are not saved with the policy, and an evaluation "
             "starts with others. Take it out: recipes normalise by themselves."
         )  # fmt: skip
     with suppress(AttributeError):
-        env._lookup("return_rms")()
+        attribute_of(env, "return_rms")()
         yield "PROBLEM", (
             "Under NormalizeReward, reported returns drift with its statistics. Take it out: "
             "recipes scale rewards by themselves."
@@ -148,7 +148,7 @@ def _trials(config: RunConfig, steps: int) -> Iterator[Line]:
         with seeded(globals_seed), config.make_env(1) as env, config.make_env(1) as second:
             td, beside = env.reset(seed=0), second.reset(seed=1) if twin else None
             if other_actions:
-                env._action_rng.manual_seed(1)
+                stepper_of(env).random.rng.manual_seed(1)
             outcomes = []
             for _ in range(steps):
                 transition, td = env.step_and_maybe_reset(env.rand_action(td))
@@ -182,15 +182,16 @@ def _resume(config: RunConfig, steps: int, replayable: bool) -> Iterator[Line]:
         for _ in range(steps + 1):
             td = first.step_and_maybe_reset(first.rand_action(td))[1]
         second.load_state_dict(first.state_dict())
-        if second._lost and ASTRAY in second._lost:
+        lost = stepper_of(second).status.lost
+        if lost and DIVERGED in lost:
             yield "PROBLEM", (
-                f"It is declared replay_safe, but {second._lost}. Give it state_dict() and "
+                f"It is declared replay_safe, but {lost}. Give it state_dict() and "
                 "load_state_dict(state) instead."
             )  # fmt: skip
             return
-        if second._lost:
+        if lost:
             caveat = "" if replayable else " Take the methods: a replay needs self.np_random."
-            yield "resuming", f"Starts new episodes: {second._lost}.{caveat}"
+            yield "resuming", f"Starts new episodes: {lost}.{caveat}"
             return
         outcomes: list[list[Any]] = [[], []]
         for env, rows in zip((first, second), outcomes, strict=True):

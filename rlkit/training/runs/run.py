@@ -329,7 +329,9 @@ class Run:
 
 def _meet_ranks(signal: int, save_is_due: bool, statistics: MomentSync) -> tuple[int, bool]:
     """In one message, merge the ranks' statistics and learn whether any rank must stop or save."""
-    own = torch.cat([torch.tensor([signal, save_is_due], dtype=torch.float64), statistics.news()])
+    own = torch.cat(
+        [torch.tensor([signal, save_is_due], dtype=torch.float64), statistics.increment()]
+    )
     everyone = torch.stack(ranks.all_gather(own))
     statistics.adopt(everyone[:, 2:])
     signal, due = everyone[:, :2].amax(0).int().tolist()

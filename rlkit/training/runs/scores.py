@@ -6,11 +6,11 @@ import warnings
 import torch
 from tensordict import TensorDict
 
+from rlkit._seeding import seeded
 from rlkit._tensordicts import flatten
-from rlkit._workers.serve import seeded
 from rlkit.collectors import evaluate
 from rlkit.envs.adapters.infos import SUCCESS
-from rlkit.envs.runner import Policy
+from rlkit.envs.rollout import Policy
 from rlkit.training.runs.config import RunConfig
 
 _EVALUATION_ENVS = 20

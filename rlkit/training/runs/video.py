@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
+from rlkit._disk import unused_path
 from rlkit._extras import missing, require
-from rlkit._workers.serve import seeded
+from rlkit._seeding import seeded
 from rlkit.envs import EnvBase
 from rlkit.envs.adapters.gym_ids import registered_id
-from rlkit.envs.runner import Policy
+from rlkit.envs.base import attribute_of
+from rlkit.envs.rollout import Policy
+from rlkit.envs.scoring import scoring
 from rlkit.training.runs.config import RunConfig
-from rlkit.training.files import unused
 
 _LONGEST = 1000  # Frames. A GIF is built in memory.
 
@@ -30,6 +32,7 @@ def record(config: RunConfig, policy: Policy, seed: int, folder: Path) -> Path:
         seeded(seed),
         config.make_env(1, **options) as env,
         torch.no_grad(),
+        scoring(policy),
         set_interaction_type(InteractionType.DETERMINISTIC),
     ):
         td = env.reset(seed=seed)
@@ -39,7 +42,7 @@ def record(config: RunConfig, policy: Policy, seed: int, folder: Path) -> Path:
             transition, td = env.step_and_maybe_reset(policy(td))
             if transition["next", "done"].any():
                 break
-    path = unused(folder / "video.gif")
+    path = unused_path(folder / "video.gif")
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=30, loop=0)
     return path
 
@@ -49,7 +52,7 @@ def _rendered(env: EnvBase, config: RunConfig) -> Any:
     from gymnasium.error import DependencyNotInstalled
 
     try:
-        frame = env._lookup("render")()
+        frame = attribute_of(env, "render")()
     except DependencyNotInstalled as error:
         raise missing(f"Rendering {config.env}", "gymnasium[classic-control]", "video") from error
     except (AttributeError, NotImplementedError):

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
         ("CartPole-v1", {}),
         ("Pendulum-v1", {"max_episode_steps": 30}),
         ("Hopper-v5", {}),
-        ("Breakout-v5", {"episodic_life": True}),
+        pytest.param("Breakout-v5", {"episodic_life": True}, marks=pytest.mark.slow),
         ("Breakout-v5", {"episodic_life": True, "max_episode_steps": 45}),
     ],
 )
@@ -45,8 +45,15 @@ def test_transitions_are_the_raw_pools_without_its_filler_steps(env_id, options)
                 observation = raw.step(action)[0]
 
 
-@pytest.mark.parametrize("wrap", [lambda make: make(), lambda make: SerialEnv(1, make)])
-@pytest.mark.parametrize("transforms", [[], [StepCounter]])
+@pytest.mark.parametrize(
+    ("wrap", "transforms"),
+    [
+        (lambda make: SerialEnv(1, make), [StepCounter]),
+        pytest.param(lambda make: SerialEnv(1, make), [], marks=pytest.mark.slow),
+        pytest.param(lambda make: make(), [StepCounter], marks=pytest.mark.slow),
+        pytest.param(lambda make: make(), [], marks=pytest.mark.slow),
+    ],
+)
 def test_a_lost_life_continues_the_game_even_when_all_envs_lose_one(wrap, transforms):
     env = wrap(lambda: EnvPoolEnv("Breakout-v5", episodic_life=True, info_keys=["lives"]))
     env = TransformedEnv(env, *(make() for make in transforms)) if transforms else env
@@ -144,7 +151,8 @@ def test_a_tasks_own_truncation_stays_one(env_id, options, time_limit, end):
 
 
 @pytest.mark.parametrize(
-    ("env_id", "action"), [("CartPole-v1", 0), ("Hopper-v5", 1), ("Breakout-v5", 1)]
+    ("env_id", "action"),
+    [("CartPole-v1", 0), ("Hopper-v5", 1), pytest.param("Breakout-v5", 1, marks=pytest.mark.slow)],
 )
 def test_a_termination_on_the_last_step_is_terminated_and_truncated(env_id, action):
     end = steps_with(constant(EnvPoolEnv(env_id, seed=0), action, 150)["terminated"])[0]

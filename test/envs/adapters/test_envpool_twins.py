@@ -149,7 +149,10 @@ def all_options(env_id):
     return {"info_keys": infos, "cost": cost, "float_dtype": torch.float32}
 
 
-@pytest.mark.parametrize("env_id", TWINS)
+@pytest.mark.parametrize(
+    "env_id",
+    [pytest.param(name, marks=[pytest.mark.slow] if "-v4" in name else []) for name in TWINS],
+)
 def test_a_listed_task_is_gymnasiums(env_id):
     options = {**all_options(env_id), "max_episode_steps": 40}
     assert pool_stands_in(env_id, options)

@@ -207,7 +207,13 @@ def check_resume(make, folder, seed=0):
         assert_same(take(first, 2), expected[..., 20:])
 
 
-@pytest.mark.parametrize("name", ENVS)
+COSTLY = ("Ant", "PointMaze", "Blackjack", "Taxi")  # Others of their families are quick.
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] if name in COSTLY else []) for name in ENVS],
+)
 def test_a_simulator_goes_on_bit_for_bit(name, tmp_path):
     check_resume(ENVS[name], tmp_path)
 

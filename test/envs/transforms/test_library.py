@@ -93,6 +93,7 @@ STATEFUL = {
     "two skips": Compose(CatFrames(2), FrameSkip(2), CatFrames(2, -2), FrameSkip(2)),
 }
 ALL = STATELESS | STATEFUL
+ON_THE_HOST = ("ObservationNorm", "RescaleAction", "Rename")  # They hold or make tensors.
 
 
 @pytest.fixture(params=ALL)
@@ -148,6 +149,11 @@ def test_captured_on_a_gpu_equals_eager_on_the_cpu(wrap, World, reacting, run, a
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [pytest.param(name, marks=[] if name in ON_THE_HOST else [pytest.mark.slow]) for name in ALL],
+    indirect=True,
+)
 def test_a_capture_needs_nothing_from_the_host(wrap, World, reacting, captured_devices):
     env = wrap(World(device="meta"))
     collector = Collector(env, reacting(env), frames_per_batch=9, compile="strict")

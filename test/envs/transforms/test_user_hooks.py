@@ -11,6 +11,7 @@ from rlkit.envs import (
     GymEnv,
     ObservationNorm,
     SerialEnv,
+    StepCounter,
     Transform,
     TransformedEnv,
     check_env_specs,
@@ -97,16 +98,72 @@ def test_hooks_that_cannot_redo_a_sample_refuse_it(kind, message):
         kind()(raw().rollout(3))
 
 
-def test_observations_made_from_rewards_are_warned_about_at_inference():
+def test_observations_made_from_rewards_are_withheld_at_inference():
     class Leak(Transform):
         def on_step(self, td):
             return td.set("observation", td["reward"])
 
-    with pytest.warns(UserWarning, match='makes "observation" from rewards'):
-        inference(TransformedEnv(raw(), Leak()))
+    env = TransformedEnv(raw(), Leak())
+    with pytest.raises(KeyError, match='makes "observation" from rewards'):
+        raw().rollout(2, inference(env))
+    blind = Collector(env, lambda td: td.set("action", torch.ones(1)), frames_per_batch=2)
+    assert raw().rollout(2, blind.inference_policy())["action"].tolist() == [[1], [1]]
 
 
 def test_members_with_unlike_transforms_give_no_inference_policy():
     members = [lambda s=s: TransformedEnv(raw(), ObservationNorm(0, s)) for s in (1, 10)]
     with pytest.raises(ValueError, match="different transforms"):
         inference(SerialEnv(2, members))
+
+
+class Peek(Transform):
+    """Notes the reward tensors that it is given."""
+
+    trusted = True
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def on_step(self, td):
+        self.seen.append(td["reward"])
+        return td
+
+
+class Heir(Peek):
+    def on_step(self, td):
+        return super().on_step(td)
+
+
+@pytest.mark.parametrize(("kind", "copied"), [(Peek, False), (Heir, True)])
+def test_only_a_hook_that_is_declared_trusted_is_spared_the_copy(kind, copied):
+    first, second = Peek(), kind()
+    TransformedEnv(raw(), first, second).rollout(1)
+    assert (first.seen[0] is not second.seen[0]) == copied
+    assert first.seen[0].equal(second.seen[0])
+
+
+def test_a_trusted_hook_is_held_to_its_specs_on_the_first_step():
+    class Careless(Transform):
+        trusted = True
+
+        def on_step(self, td):
+            return td.set("reward", td["reward"].double())
+
+    with pytest.raises(ValueError, match=r'"reward" from the transforms.* has dtype'):
+        TransformedEnv(raw(), Careless()).rollout(1)
+
+
+def test_a_hook_from_a_mixin_inherits_no_declaration():
+    class InPlace:
+        def on_reset(self, td, mask):
+            td["observation"].mul_(0)
+            return super().on_reset(td, mask)
+
+    class Mixed(InPlace, StepCounter):
+        pass
+
+    assert (StepCounter.native, Mixed.native) == (True, None)
+    env = TransformedEnv(inner := TransformedEnv(raw()), Mixed())
+    assert env.reset()["observation"] == 0
+    assert inner.reset(torch.tensor(False))["observation"] == 1

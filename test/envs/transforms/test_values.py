@@ -227,7 +227,7 @@ def test_everything_moves_under_a_team():
 def test_groups_keep_their_shapes_when_they_move(World):
     def groups(*keys):
         env = TransformedEnv(World(), Rename(*keys))
-        return {p: shape for p, shape in env.specs._groups.items() if shape and p[0] != "next"}
+        return {p: shape for p, shape in env.specs.flat.groups.items() if shape and p[0] != "next"}
 
     assert groups(["agents"], [("a", "b")]) == {("a", "b"): (2,)}
     assert groups([VIEW], [("eyes", "view")]) == {("agents",): (2,), ("eyes",): (2,)}

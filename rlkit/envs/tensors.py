@@ -1,0 +1,166 @@
+"""Stepping an env that is written in tensors, as `_reset` and `_step`."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlkit._keys import KeyPath
+from rlkit._plain import is_plain
+from rlkit._tensordicts import Leaves, align, flatten
+from rlkit._tracing import is_tracing
+from rlkit.envs.contract import (
+    check_takes_options,
+    conform,
+    is_checked,
+    out_of_range,
+    take_action,
+    unusable,
+    usable,
+    with_slack,
+)
+from rlkit.envs.flags import settle_flags, starting_flags
+from rlkit.envs.layout import DONE, EnvSpecs
+from rlkit.envs.settings import Settings
+from rlkit.envs.state import Stateful, check_shapes, merge, only_rows
+from rlkit.envs.stepper import Stepper
+from rlkit.specs import Spec
+
+_LEGAL = "<legal>"  # Before the key of a mask, it stands for whether that allows any action.
+
+
+class TensorStepper(Stepper):
+    """Turns what the hooks of `env` return into whole, checked steps."""
+
+    def __init__(
+        self, env: Stateful, specs: EnvSpecs, settings: Settings, saves_itself: bool
+    ) -> None:
+        super().__init__(type(env).__name__, specs, env.batch_size, env.device)
+        self.env: Any = env
+        self.settings, self.saves_itself = settings, saves_itself
+        self.accepted = {path: with_slack(spec) for path, spec in self.flat.actions.items()}
+        checked = [path for path, spec in self.flat.outcome.items() if is_checked(spec)]
+        # Code that is traced or on a GPU cannot raise on a value, so it notes faults here.
+        self.sound: Leaves = {
+            path: torch.ones((), dtype=torch.bool, device=self.device)
+            for path in (*self.accepted, *checked, *((_LEGAL, *key) for key in self.flat.masks))
+        }
+
+    @property
+    def native(self) -> bool:
+        return bool(self.env.native)
+
+    def undeclared(self) -> list[str]:
+        return [self.name] if self.env.native is None and self.env.registered_state else []
+
+    def reset(self, mask: Tensor | None, options: Any = None) -> Leaves:
+        if mask is None:
+            self.settings.running, before = True, {}
+        else:  # The hook may change a tensor in place that is also a current observation.
+            before = {path: value.clone() for path, value in self.current.items()}
+        # Only an env that is traced needs a mask for a single row.
+        rows = mask if self.batch_size or self.native else None
+        fresh = only_rows(self.env, mask, self._call, "_reset", rows, self.flat.observed, options)
+        fresh.update(starting_flags(self.specs, self.batch_size, self.device))
+        self.current.update(fresh if mask is None else merge(mask, fresh, before))
+        observed = {path: self.current[path].clone() for path in self.flat.observed}
+        self._check_values(observed)
+        if self.flat.masks:
+            self._check_masks(observed, ~(self.all_rows() if mask is None else mask))
+        return observed
+
+    def step(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
+        inputs = {path: self.current[path] for path in self.flat.observed}
+        for path, spec in self.flat.actions.items():
+            action = take_action(row, path, spec, self.batch_size)
+            if not self._note(path, self.accepted[path].in_range(action)):
+                raise out_of_range(path, spec, action)
+            inputs[path] = spec.project(action.to(self.device))
+        outcome = self._call("_step", self.build(inputs), self.flat.outcome)
+        settle_flags(outcome, self.current, self.specs, self.batch_size, self.device)
+        self.remember(outcome)
+        self._check_values(outcome)
+        if self.flat.masks:
+            ended = outcome[DONE].squeeze(-1)
+            self._check_masks(outcome, ended if mask is None else ended | ~mask)
+        return {path: outcome[path].clone() for path in self.flat.outcome}
+
+    def _call(
+        self, name: str, argument: Any, specs: Mapping[KeyPath, Spec], options: Any = None
+    ) -> Leaves:
+        """What a hook returns, held to `specs`."""
+        hook, who = getattr(self.env, name), f"{self.name}.{name}"
+        if options is not None:
+            check_takes_options(self.name, hook)
+            hook = partial(hook, options=options)
+        outputs = hook(argument)
+        check_shapes(self.env)
+        if not isinstance(outputs, Mapping | TensorDictBase):
+            raise TypeError(f"{who} must return a mapping or a TensorDict, not {type(outputs)}.")
+        optional = self.flat.derived
+        return conform(who, flatten(outputs), specs, optional, self.batch_size, self.device)
+
+    def _check_values(self, leaves: Leaves) -> None:
+        for path, value in leaves.items():
+            spec = self.flat.outcome[path]
+            if path in self.sound and not self._note(path, passes := usable(spec, value)):
+                raise unusable(self.name, path, spec, value, self.locate(~passes))
+
+    def _check_masks(self, leaves: Leaves, excused: Tensor) -> None:
+        """Whoever must act next needs a legal choice. `excused` is `[*batch]`."""
+        for path, choices in self.flat.masks.items():
+            sound = choices.offers(leaves[path], self.batch_size)
+            sound = sound | align(excused, sound)
+            for group in self.specs.done_groups:
+                if group.key == path[:-1]:
+                    sound = sound | ~leaves[group.path("active")].squeeze(-1)
+            if not self._note((_LEGAL, *path), sound):
+                raise choices.error(self.name, self.locate(~sound))
+
+    def _note(self, path: KeyPath, sound: Tensor) -> bool:
+        """Whether all of `sound` is true, if that can be known now. If not, it is noted."""
+        if sound.is_cpu and not is_tracing():
+            return bool(sound.all())
+        self.sound[path].logical_and_(sound.all())
+        return True
+
+    def raise_faults(self) -> None:
+        for path, sound in self.sound.items():
+            if not sound.is_meta and not sound:
+                for flag in self.sound.values():
+                    flag.fill_(True)
+                if path[0] == _LEGAL:
+                    raise self.flat.masks[path[1:]].error(self.name)
+                if path in self.flat.actions:
+                    raise out_of_range(path, self.flat.actions[path])
+                raise unusable(self.name, path, self.flat.outcome[path], None, "")
+
+    def move(self, device: torch.device) -> None:
+        super().move(device)
+        self.sound.update({path: value.to(device) for path, value in self.sound.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        changed = self.settings.changed(self.env)
+        saved = {name: copy.deepcopy(value) for name, value in changed.items() if is_plain(value)}
+        state = {**super().state_dict(), "settings": saved}
+        # On account of these attributes, the running episodes cannot be trusted to go on.
+        opaque = self.settings.opaque(self.env)
+        unsaved = changed.keys() - saved.keys() if self.native else {*changed, *opaque}
+        if unsaved and not self.saves_itself:
+            state["unsaved"] = sorted(unsaved)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if "settings" in state:
+            self.settings.restore(self.env, state["settings"])
+            self.settings.running |= self.started
+        if "unsaved" in state:
+            names = ", ".join(state["unsaved"])
+            self.lose_episodes(f"{self.name} keeps {names} outside register_state")
+            # It may have a generator of its own, which would repeat the first episodes.
+            self.env.set_seed(int(torch.randint(2**31, (), generator=self.random.rng)))
