@@ -14,7 +14,7 @@ from tensordict import TensorDict
 import rlkit.data
 from benchmarks.harness.conditions import sized
 from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, minibatches
-from rlkit.training.checkpoints.saving import save
+from rlkit.training import save
 
 BATCH = 256
 TRANSITIONS, IMAGES = sized((1_000_000, 10_000), (1000, 300))
@@ -25,9 +25,10 @@ SAMPLERS = ["random", "epochs", "prioritized", "slices"]
 def transitions(rows):
     """17 + 6 floats a step, in episodes of 1,000."""
     done = (torch.arange(rows) % 1000 == 999)[:, None]
-    after = {"observation": torch.randn(rows, 17), "reward": torch.randn(rows, 1), "done": done}
+    seen = torch.randn(rows, 17)
+    after = {"observation": seen.roll(-1, 0), "reward": torch.randn(rows, 1), "done": done}
     after |= {"terminated": torch.zeros_like(done), "truncated": done.clone()}
-    now = {"observation": torch.randn(rows, 17), "action": torch.randn(rows, 6)}
+    now = {"observation": seen, "action": torch.randn(rows, 6)}
     return TensorDict({**now, "next": after}, [rows])
 
 
@@ -170,8 +171,7 @@ def test_prioritized_sample_and_update(benchmark, library):
 @pytest.mark.parametrize("option", ["plain", "n_step", "store_once"])
 def test_options(benchmark, option):
     options = {"n_step": {"n_step": 3, "gamma": 0.99}, "store_once": {"store_once": "observation"}}
-    data = dataset("transitions").copy()
-    data["next", "observation"] = data["observation"].roll(-1, 0)
+    data = dataset("transitions")
     buffer = filled("rlkit", "tensor", "random", data, **options.get(option, {}))
     assert len(benchmark(buffer.sample)) == BATCH
 

@@ -6,10 +6,10 @@ from typing import Any
 import tyro
 
 from rlkit.data import audit
-from rlkit.data.datasets.streams import is_buffer_state
+from rlkit.data.buffers.state import is_buffer_state
 from rlkit.envs import make_env
-from rlkit.training import load
-from rlkit.training.checkpoints import folder as checkpoint_folder
+from rlkit.training import read_checkpoint
+from rlkit.training.checkpoints.folder import MANIFEST
 
 
 def run(arguments: list[str]) -> None:
@@ -48,29 +48,16 @@ def _audit(
         raise SystemExit(1)
 
 
-class _AnyState:
-    """Takes the state of whatever was saved."""
-
-    state: Any = None
-
-    def state_dict(self) -> Any:
-        return self.state
-
-    def load_state_dict(self, state: Any) -> None:
-        self.state = state
-
-
 def _saved_buffers(path: Path) -> dict[str, Any]:
     """The states of the buffers in a run folder or a checkpoint, and nothing for other paths."""
-    folders = [f for f in (path, path / "checkpoint") if (f / checkpoint_folder.MANIFEST).is_file()]
+    folders = [f for f in (path, path / "checkpoint") if (f / MANIFEST).is_file()]
     if not folders:
         return {}
-    saved = {name: _AnyState() for name in checkpoint_folder.read_manifest(folders[0])["objects"]}
-    load(folders[0], **saved)
+    saved = read_checkpoint(folders[0])
     buffers = {
-        f"{name!r} of {folders[0]}": each.state
-        for name, each in saved.items()
-        if is_buffer_state(each.state)
+        f"{name!r} of {folders[0]}": state
+        for name, state in saved.items()
+        if is_buffer_state(state)
     }
     if not buffers:
         raise ValueError(

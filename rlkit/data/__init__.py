@@ -1,14 +1,17 @@
 """Store transitions, in buffers and datasets, and draw batches from them."""
 
-from rlkit.data.batching import minibatches
+from rlkit.data.batching import Stack, minibatches
 from rlkit.data.buffers.buffer import ReplayBuffer
+from rlkit.data.buffers.list_storage import ListStorage
+from rlkit.data.buffers.ring import Ring
+from rlkit.data.buffers.sampler import Draw, Sampler
 from rlkit.data.buffers.samplers import (
     PrioritizedSampler,
     RandomSampler,
     SamplerWithoutReplacement,
     SliceSampler,
 )
-from rlkit.data.buffers.storages import LazyMemmapStorage, LazyTensorStorage, ListStorage
+from rlkit.data.buffers.storages import LazyMemmapStorage, LazyTensorStorage, Storage
 from rlkit.data.datasets.audit.auditing import audit
 from rlkit.data.datasets.audit.findings import Finding
 from rlkit.data.datasets.drawing import random_batches
@@ -16,6 +19,7 @@ from rlkit.data.datasets.files import from_episodes, load_dataset, save_dataset
 from rlkit.data.datasets.windows import Windows, label_episodes
 
 __all__ = [
+    "Draw",
     "Finding",
     "LazyMemmapStorage",
     "LazyTensorStorage",
@@ -23,8 +27,12 @@ __all__ = [
     "PrioritizedSampler",
     "RandomSampler",
     "ReplayBuffer",
+    "Ring",
+    "Sampler",
     "SamplerWithoutReplacement",
     "SliceSampler",
+    "Stack",
+    "Storage",
     "Windows",
     "audit",
     "from_episodes",

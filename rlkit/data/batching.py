@@ -7,10 +7,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import show
 from rlkit._numbers import whole
 from rlkit._tensordicts import Frame, Leaves, frame_of, rebuild
-from rlkit.data.columns import all_leaves, time_last
+from rlkit.data.columns import tensors, time_last
 
 
 def minibatches(
@@ -41,19 +40,29 @@ def minibatches(
 
 
 class Stack(NamedTuple):
-    """Batches of one shape, whose leaves lie one after another along a first dimension."""
+    """Batches of one shape, whose tensors lie one after another along a first dimension.
+
+    It is what a learner's native loop runs over, and costs less to make than a TensorDict.
+
+    Attributes:
+        leaves: The tensors by their keys, which are tuples.
+        frame: The batch size, groups, device and dimension names of each batch.
+    """
 
     leaves: Leaves
     frame: Frame
 
     @property
     def length(self) -> int:
+        """The number of batches."""
         return next(iter(self.leaves.values())).shape[0]
 
     def at(self, place: int) -> TensorDict:
+        """One batch, as a view."""
         return rebuild({path: leaf[place] for path, leaf in self.leaves.items()}, self.frame)
 
     def unstacked(self) -> Iterator[TensorDict]:
+        """All the batches, as views."""
         # One split for each leaf costs less than indexing it for each batch.
         for parts in zip(*(leaf.unbind() for leaf in self.leaves.values()), strict=True):
             yield rebuild(dict(zip(self.leaves, parts, strict=True)), self.frame)
@@ -94,12 +103,7 @@ def minibatch_stacks(
     count, per_minibatch = frames // steps, size // steps
     tail, names = ((), None) if seq_len is None else ((steps,), (None, "time"))
     leaves = {}
-    for path, leaf in all_leaves(batch).items():
-        if not isinstance(leaf, Tensor):
-            raise TypeError(
-                f"{show(path)} is a {type(leaf).__name__}, but minibatches holds tensors only. "
-                "Leave it out with batch.exclude(...)."
-            )
+    for path, leaf in tensors(batch, "minibatches").items():
         leaves[path] = leaf.reshape(count, *tail, *leaf.shape[batch.ndim :])
     frame = frame_of(batch)._replace(names=names)
     full = count // per_minibatch * per_minibatch

@@ -36,6 +36,13 @@ def sampler(request):
     return SAMPLERS[request.param]
 
 
+@pytest.fixture(params=zip([*STORAGES] * 2, SAMPLERS, strict=True), ids="-".join)
+def parts(request):
+    """A storage and a sampler. Each sampler comes once, since they do not know of each other."""
+    storage, sampler = request.param
+    return STORAGES[storage], SAMPLERS[sampler]
+
+
 @pytest.fixture
 def steps():
     """Makes transitions whose `id`, observation and reward are the given numbers."""

@@ -1,6 +1,10 @@
 """The replay buffer: a storage and a sampler behind one lock."""
 
+import copy
+import functools
+import math
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
@@ -10,22 +14,34 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit._keys import Key, Keyed, own_path, show, to_paths
+from rlkit._keys import Key, Keyed, KeyPath, own_path, show, to_paths
 from rlkit._numbers import whole
-from rlkit._tensordicts import Frame
-from rlkit.data import columns as _columns
+from rlkit._tensordicts import Frame, build
 from rlkit.data.batching import Stack
-from rlkit.data.buffers.checks import as_array, check_priorities, check_slots
-from rlkit.data.buffers.contents import Contents
-from rlkit.data.buffers.cuts import truncate
+from rlkit.data.buffers import cuts
+from rlkit.data.buffers.batches import ITEM, Batch, of_data, of_item
+from rlkit.data.buffers.checks import check_priorities, check_slots, fixed, to_torch_device
+from rlkit.data.buffers.episodes import EpisodeIndex
+from rlkit.data.buffers.frames import FrameStorage, without_frames
+from rlkit.data.buffers.keys import DEFAULT_KEYS, RowKeys
+from rlkit.data.buffers.late_priorities import AwaitedPriorities
+from rlkit.data.buffers.layout import Layout
+from rlkit.data.buffers.list_storage import ListStorage, RaggedLayout
 from rlkit.data.buffers.n_step import NStep
 from rlkit.data.buffers.prefetch import Prefetcher, Sample
+from rlkit.data.buffers.repeated_write import RepeatedWrite
 from rlkit.data.buffers.ring import Ring
-from rlkit.data.buffers.samplers import Draw, RandomSampler, Sampler, SliceSampler
-from rlkit.data.buffers.step_keys import DEFAULT_KEYS, StepKeys
-from rlkit.data.buffers.storages import ListStorage, Storage
+from rlkit.data.buffers.sampler import Draw, Sampler, checked_draw, stacked
+from rlkit.data.buffers.samplers import BUILT_IN, RandomSampler
+from rlkit.data.buffers.state import SavedContents, check_settings, copy_state, view_contents
+from rlkit.data.buffers.storages import Storage
+from rlkit.data.columns import Columns, move, to_device
 
 _CPU = torch.device("cpu")
+_ADJUSTABLE = ("batch_size", "transform", "n_step", "gamma", "device")
+_NAMES = {2: (None, "time")}  # Of a sample's batch dimensions, by their number.
+_STACK_BYTES = 1 << 22  # Samples are read together up to this size, which stays in the caches.
+_in_use: weakref.WeakValueDictionary[int, Storage | Sampler] = weakref.WeakValueDictionary()
 
 
 class ReplayBuffer(Keyed):
@@ -33,7 +49,8 @@ class ReplayBuffer(Keyed):
 
     A sample carries `index`, the slots of its rows. If an observation has that key, or another
     that the buffer adds, the buffer's entry is in the group `"rlkit"`. All methods may be called
-    from any thread, and one that refuses its input leaves the buffer as it was.
+    from any thread, and one that refuses its input leaves the buffer as it was. `batch_size`,
+    `transform`, `n_step`, `gamma` and `device` may be assigned later, and the others may not.
 
     Args:
         storage: Where the rows live.
@@ -47,7 +64,10 @@ class ReplayBuffer(Keyed):
         store_once: Keys whose values, successors under `"next"` and stacked frames are kept once.
         device: Where samples are delivered; by default they stay on the storage's device.
         prefetch: Samples to read and transform ahead on a thread.
+        continuity_keys: Slices and n-step targets stop where one of these keys is not what the
+            step before had under `"next"`. By default they are all the observations.
 
+    >>> from tensordict import TensorDict
     >>> from rlkit.data import LazyTensorStorage
     >>> buffer = ReplayBuffer(LazyTensorStorage(4), batch_size=8)
     >>> buffer.extend(TensorDict(step=torch.arange(6), batch_size=[6])).tolist()
@@ -57,6 +77,17 @@ class ReplayBuffer(Keyed):
     """
 
     default_keys: ClassVar[Mapping[str, Key]] = DEFAULT_KEYS
+    storage: Storage = fixed()
+    sampler: Sampler = fixed()
+    seed: int | None = fixed()
+    store_once: list[KeyPath] = fixed()
+    prefetch: int = fixed()
+    continuity_keys: list[KeyPath] | None = fixed()
+    batch_size: int | None
+    transform: Callable[[Any], Any] | None
+    n_step: int
+    gamma: float | None
+    device: torch.device | None
 
     def __init__(
         self,
@@ -71,153 +102,304 @@ class ReplayBuffer(Keyed):
         store_once: Key | Iterable[Key] = (),
         device: torch.device | str | None = None,
         prefetch: int = 0,
+        continuity_keys: Key | Iterable[Key] | None = None,
     ) -> None:
         sampler = RandomSampler() if sampler is None else sampler
         _check_parts(storage, sampler)
-        if whole("n_step", n_step) > 1 and gamma is None:
-            raise ValueError(f"n_step={n_step} needs gamma: pass the discount that the loss uses.")
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be callable, but got {type(transform).__name__}.")
-        if prefetch and batch_size is None:
-            raise ValueError("prefetch needs to know what to read ahead: give batch_size too.")
         if seed is not None and not isinstance(seed, int | np.integer):
             raise TypeError(f"seed must be an int, but got {type(seed).__name__}.")
-        once = sorted({path for path in to_paths(store_once) if path})
-        if any(path[0] == "next" for path in once):
-            raise ValueError(f'store_once takes keys without "next", but got {show(*once)}.')
-        self.storage, self.sampler, self.transform = storage, sampler, transform
-        self.batch_size = None if batch_size is None else sampler._check_batch_size(batch_size)
-        self.device = storage.device if device is None else torch.empty(0, device=device).device
-        self._n_step = None if gamma is None else NStep(n_step, gamma)
-        self._prefetcher = Prefetcher(whole("prefetch", prefetch)) if prefetch else None
+        self.storage, self.sampler, self.seed = storage, sampler, seed
+        self.store_once = _root_paths("store_once", store_once)
+        self.prefetch = whole("prefetch", prefetch or 0, 0)
+        compared = continuity_keys
+        self.continuity_keys = (
+            None if compared is None else _root_paths("continuity_keys", compared)
+        )
+        self._lock, self._closed = threading.RLock(), False
+        # Checking a draw takes a twentieth of a sample's time, which the built-in ones are spared.
+        built_in = type(sampler) in BUILT_IN
+        self._draw = sampler.draw if built_in else functools.partial(checked_draw, sampler)
+        self._ring = Ring(storage.max_size)
+        self._layout = RaggedLayout() if isinstance(storage, ListStorage) else Layout()
+        once = self.store_once
+        self._rows = FrameStorage(storage, once, self._ring) if once else storage
+        self._episodes: EpisodeIndex | None = None
+        self._repeat: RepeatedWrite | None = None
+        self._last_shape: tuple[int, ...] | None = None
+        self._awaited = AwaitedPriorities(self._ring) if sampler.uses_priorities else None
+        self._prefetcher = Prefetcher(self.prefetch) if self.prefetch else None
+        self.set_keys(**({"traj_ids": sampler.traj_key} if sampler.traj_key else {}))
+        self._configure(batch_size, transform, n_step, gamma, device)
         self._rng = np.random.default_rng(
             int(torch.randint(2**62, ())) if seed is None else int(seed) % 2**64
         )
-        linked = gamma is not None or isinstance(sampler, SliceSampler)
-        self._ring = Ring(storage.max_size, linked=linked)
-        self._contents = Contents(storage, self._ring, once)
-        self._lock, self._closed, self._sample_bytes = threading.RLock(), False, 0
-        traj_key = sampler._traj_key if isinstance(sampler, SliceSampler) else None
-        self.set_keys(**({"traj_ids": traj_key} if traj_key else {}))
-        sampler._attach(self._ring)
-        storage._in_use = True
+        sampler.ring = self._ring
+        sampler.setup()
+        _in_use.update({id(storage): storage, id(sampler): sampler})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _ADJUSTABLE:
+            with self._lock:
+                self._configure(
+                    **{each: getattr(self, each) for each in _ADJUSTABLE} | {name: value}
+                )
+        else:
+            super().__setattr__(name, value)
+
+    def _configure(
+        self, batch_size: Any, transform: Any, n_step: Any, gamma: Any, device: Any
+    ) -> None:
+        """Check the adjustable settings, and make them count from the next sample on."""
+        if (n_step := whole("n_step", n_step)) > 1 and gamma is None:
+            raise ValueError(f"n_step={n_step} needs gamma: pass the discount that the loss uses.")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be callable, but got {type(transform).__name__}.")
+        if batch_size is not None:
+            self.sampler.check_batch_size(batch_size := whole("batch_size", batch_size))
+        elif self.prefetch:
+            raise ValueError("prefetch needs to know what to read ahead: give batch_size too.")
+        device = self.storage.device if device is None else to_torch_device(device)
+        targets = None if gamma is None else NStep(n_step, gamma)
+        if targets and len(self):
+            if not self._episodes:
+                raise ValueError(
+                    "The buffer has not kept track of episodes, so it cannot give n-step targets "
+                    "for the rows that it holds. Give it gamma before the first write."
+                )
+            targets.check(of_data(self[:1]), self._keys)
+        if (targets or self.sampler.needs_episodes) and not self._episodes:
+            self._episodes = EpisodeIndex(self._ring, self.continuity_keys)
+        if self._prefetcher:
+            self._prefetcher.discard(self.sampler)
+        self._targets = targets
+        on_cpu = device == self.storage.device == _CPU
+        self._moves_to = None if on_cpu else device
+        self._stackable = on_cpu and not (transform or self._prefetcher or self._awaited)
+        values = batch_size, transform, n_step, gamma, device
+        vars(self).update(zip(_ADJUSTABLE, values, strict=True))
 
     def set_keys(self, **keys: Key) -> Self:
         """Use other keys. Those of the reward, the flags and the discount lie under `"next"`."""
         if len(self):
             raise ValueError("The buffer has indexed its rows. Call set_keys before writing.")
         super().set_keys(**keys)
-        self._keys = StepKeys(self.key, self.sampler, self._n_step)
+        self._keys = RowKeys(self.key, self.sampler.traj_key)
         return self
 
     def __len__(self) -> int:
         return self._ring.size
 
-    def _stack(self, most: int, most_bytes: int) -> Stack | None:
-        """The next samples, up to `most` of them, if they can be read in one go."""
-        plain = type(self.sampler) is RandomSampler and not (self.transform or self._prefetcher)
-        size, on_cpu = self.batch_size, self.device == self.storage.device == _CPU
-        with self._lock:
-            if not (plain and on_cpu and size and len(self) and self.storage._holds_steps()):
-                return None
-            count = max(1, min(most, most_bytes // (self._sample_bytes or most_bytes)))
-            draw = self.sampler._draw(count * size, self._rng)
-            if self._n_step:
-                columns, groups = self._gather(draw)
-                columns = {path: rows.unflatten(0, (count, size)) for path, rows in columns.items()}
-            else:
-                columns, groups = self._gather(draw._replace(slots=draw.slots.reshape(count, size)))
-        slots = torch.from_numpy(draw.slots.reshape(count, size))
-        columns[own_path(columns, self._keys("index"))] = slots
-        self._sample_bytes = self._sample_bytes or sum(rows.nbytes for rows in columns.values())
-        return Stack(columns, Frame(torch.Size([size]), tuple(groups.items()), _CPU, None))
+    # Writing
 
     def add(self, item: Any) -> int:
         """Write one step, or one item of a `ListStorage`, and return its slot."""
-        slot = self._write_step(item) if type(item) is TensorDict and not item.ndim else None
-        return int(self._write(_columns.one(item)) if slot is None else slot)
+        slots = (
+            self._write_again(item, None) if type(item) is TensorDict and not item.ndim else None
+        )
+        return (self._write(item, of_item(item), None) if slots is None else slots).item()
 
-    def extend(self, data: Any) -> Tensor:
+    def extend(self, data: Any, keys: Key | Iterable[Key] | None = None) -> Tensor:
         """Write a batch and return the slots of its rows, in the batch's shape.
 
         A flat batch or a list is one env's steps in order, and `[*envs, time]` those of several.
-        Each env continues its episode of the last call, unless the number of envs has changed.
+        With `keys`, only those are stored. The batch's flags and ids still tell episodes apart.
         """
-        slots = self._write_step(data) if type(data) is TensorDict and data.batch_size else None
-        return torch.from_numpy(self._write(_columns.many(data)) if slots is None else slots)
+        again = type(data) is TensorDict and data.batch_size
+        slots = self._write_again(data, keys) if again else None
+        return torch.from_numpy(self._write(data, of_data(data), keys) if slots is None else slots)
 
-    def _write_step(self, data: TensorDict) -> np.ndarray | None:
-        with self._lock:
-            self._settle()
-            if (slots := self._contents.write_step(data)) is not None:
-                self.sampler._written(slots.size)
-        return slots
-
-    def _write(self, batch: _columns.Batch) -> np.ndarray:
-        if 0 in batch.shape:
-            return np.moveaxis(np.zeros(batch.shape, np.int64), -1, batch.time)
-        if not batch.columns:
+    def _write(self, data: Any, batch: Batch, keys: Any) -> np.ndarray:
+        """Store `data`, which `batch` holds. All that can be refused comes before any change."""
+        ring, count = self._ring, math.prod(batch.shape)
+        stored = batch if keys is None else batch.select(keys)
+        if not count:
+            return batch.as_given(np.zeros(batch.shape, np.int64))
+        if not stored.columns:
             raise ValueError("The data holds no tensor, so there is nothing to store.")
-        if self._ring.linked:
-            self._keys.check(batch)
         with self._lock:
             self._settle()
-            slots = self._ring.slots_for(batch.shape)
-            self.sampler._written(self._contents.write(batch, slots, self._keys))
-        return slots if batch.time == -1 else np.moveaxis(slots, -1, batch.time)
+            if new_keys := not ring.size or type(self._layout) is RaggedLayout:
+                self._keys.check_free(stored, self.sampler.reserved_keys)
+                if self._targets:
+                    self._targets.check(stored, self._keys)
+            if episodes := self._episodes:
+                self._keys.check_steps(batch)
+                links = episodes.find(batch, stored, self._keys)
+            newest = ring.slots(ring.written, count)
+            slots = where = batch.in_shape(newest)
+            if count > ring.capacity:
+                stored, newest = stored.newest(ring.capacity), newest[-ring.capacity :]
+                where = newest
+            try:
+                self._rows.write(where, self._layout.check(stored))
+            except BaseException:
+                if not ring.size:  # A first write that fails must fix no keys.
+                    self._rows.clear()
+                raise
+            if new_keys:
+                self._layout.adopt(stored)
+            if episodes:
+                episodes.record(links)
+            elif type(data) is TensorDict and not new_keys and stored.shape == data.batch_size:
+                self._prepare_repeats(stored, keys)
+            self._advance(count, math.prod(batch.shape[:-1]), newest)
+            if self._awaited:
+                self._awaited.wrote(batch.as_given(slots), batch)
+        return batch.as_given(slots)
+
+    def _prepare_repeats(self, stored: Batch, keys: Any) -> None:
+        """Set the shortcut up, once two writes in a row have had one shape."""
+        repeat, repeated, self._last_shape = self._repeat, self._last_shape, stored.shape
+        known = repeat and (repeat.shape, repeat.keys) == (stored.shape, keys)
+        if repeated == stored.shape and not known and RepeatedWrite.suits(stored, keys, self._rows):
+            self._repeat = RepeatedWrite(stored, keys, self._rows)
+
+    def _write_again(self, data: TensorDict, keys: Any) -> np.ndarray | None:
+        with self._lock:
+            repeat, ring = self._repeat, self._ring
+            if not repeat or repeat.shape != data.batch_size or repeat.keys != keys:
+                return None
+            if self._prefetcher:
+                self._prefetcher.wait()
+            first = ring.written % ring.capacity
+            if first + repeat.count > ring.capacity or not repeat.put(data, first):
+                return None
+            newest = np.arange(first, first + repeat.count)
+            slots = newest if len(repeat.shape) == 1 else repeat.arrange(newest)
+            self._advance(repeat.count, repeat.num_envs, newest)
+            if self._awaited:
+                self._awaited.wrote(slots)
+            return slots
+
+    def _advance(self, count: int, num_envs: int, newest: np.ndarray) -> None:
+        ring = self._ring
+        ring.written += count
+        ring.size, ring.num_envs = min(ring.written, ring.capacity), num_envs
+        self.sampler.on_write(newest)
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set raw priorities, such as absolute TD errors. Of duplicates the largest counts.
+
+        `priority` has the shape of `index`, or is one number. The priority of a sampled row that
+        has since been overwritten is dropped. Samplers without priorities ignore the call, so one
+        loop serves them all.
+        """
+        with self._lock:
+            self._check_open()
+            slots = check_slots(index, self._ring.size, from_end=False)
+            slots, priorities = slots.ravel(), check_priorities(priority, slots).ravel()
+            if self._awaited and slots.size:
+                if (replaced := self._awaited.replaced(slots)) is not None:
+                    slots, priorities = slots[~replaced], priorities[~replaced]
+                if slots.size:
+                    self.sampler.update_priority(slots, priorities)
+
+    def truncate_episodes(self, traj_ids: Any = None) -> None:
+        """Mark the newest step of each running episode as truncated, since none will follow.
+
+        Episodes are those with these ids, if the rows have ids, or else the latest of each env.
+        `rlkit.training.load` calls it when the episodes of an env could not be restored.
+        """
+        with self._lock:
+            self._settle()
+            storage, paths = without_frames(self._rows, self._layout.paths)
+            slots = cuts.last_steps(storage, paths, self._ring, self._keys, traj_ids)
+            for slot in slots:
+                cuts.truncate(storage, paths, self._keys, slot)
+            if self._episodes:
+                self._episodes.end(slots)
+
+    # Reading
 
     def sample(self, batch_size: int | None = None, *, return_info: bool = False) -> Any:
         """Draw a batch. With `return_info`, also a dict of `index` and what the sampler adds."""
-        sample, _ = self._next(batch_size)
+        sample, _ = self._next_sample(batch_size)
         return sample if return_info else sample[0]
 
     def __iter__(self) -> Iterator[Any]:
         """Yield samples to the end of the epoch, or for ever if the sampler has no epochs."""
-        last = False
-        while not last:
-            (data, _), last = self._next(None)
+        ends_epoch = False
+        while not ends_epoch:
+            (data, _), ends_epoch = self._next_sample(None)
             yield data
 
-    def _next(self, batch_size: int | None) -> tuple[Sample, bool]:
-        size = self.batch_size if batch_size is None else batch_size
-        if size is None:
-            raise ValueError("Give batch_size to ReplayBuffer(...) or to sample().")
-        if self._prefetcher and size != self.batch_size:
+    def sample_stacks(self, most: int) -> list[Stack]:
+        """The next samples, from one up to `most`, read together for a learner's native loop.
+
+        They are those that `sample` would give in turn. The list is empty if samples must come
+        one at a time: with priorities, a transform, prefetching, a `ListStorage` or a GPU.
+        """
+        most = most if type(most) is int and most > 0 else whole("most", most)
+        with self._lock:
+            size, layout = self.batch_size, self._layout
+            if not (self._stackable and size and self._ring.size) or ITEM in layout.paths:
+                return []
+            count = max(1, min(most, _STACK_BYTES // (size * layout.row_bytes or 1)))
+            if type(self.sampler) is RandomSampler:  # The same rows, in one call.
+                draws = [Draw(self._draw(count * size, self._rng).slots.reshape(count, size))]
+            else:
+                draws = stacked([self._draw(size, self._rng) for _ in range(count)])
+            stacks = []
+            for draw in draws:
+                columns, shape = self._read(draw.slots), torch.Size(draw.slots.shape[1:])
+                frame = Frame(shape, tuple(layout.groups.items()), _CPU, _NAMES.get(len(shape)))
+                stacks.append(Stack(columns | self._extras(draw, columns)[1], frame))
+            return stacks
+
+    def _stack(self, most: int, most_bytes: int) -> Stack | None:
+        stacks = self.sample_stacks(most) if type(self.sampler) is RandomSampler else []
+        return stacks[0] if stacks else None
+
+    def _next_sample(self, batch_size: int | None) -> tuple[Sample, bool]:
+        if batch_size is None:
+            if (batch_size := self.batch_size) is None:
+                raise ValueError("Give batch_size to ReplayBuffer(...) or to sample().")
+        elif self._prefetcher and batch_size != self.batch_size:
             raise ValueError(
                 f"A prefetching buffer draws only the batch_size that it was built with, which "
-                f"is {self.batch_size}, but got {size}."
+                f"is {self.batch_size}, but got {batch_size}."
             )
-        size = self.sampler._check_batch_size(size)
+        else:
+            self.sampler.check_batch_size(batch_size := whole("batch_size", batch_size))
         with self._lock:
             if not self._ring.size:
-                self._settle()
+                self._check_open()
                 raise ValueError("The buffer is empty. Call extend() before sampling.")
+            future, written = None, self._ring.written
             if self._prefetcher:
-                future, last = self._prefetcher.next(
-                    lambda: self.sampler._draw(size, self._rng),
-                    lambda drawn: self._deliver(drawn, *self._gather(drawn)),
+                future, draw, written = self._prefetcher.next(
+                    functools.partial(self._draw, batch_size, self._rng),
+                    lambda drawn: self._deliver(drawn, self._read(drawn.slots)),
+                    written,
                 )
-                return future.result(), last
-            draw = self.sampler._draw(size, self._rng)
-            rows = self._gather(draw)
-        return self._deliver(draw, *rows), draw.last
+            else:
+                draw = self._draw(batch_size, self._rng)
+                columns = self._read(draw.slots)
+            if self._awaited:
+                self._awaited.sampled(draw.slots, written)
+        # The move and the transform run outside the lock, so that they hold up no writer.
+        return future.result() if future else self._deliver(draw, columns), draw.ends_epoch
 
-    def _gather(self, draw: Draw) -> tuple[_columns.Columns, Any]:
-        if self._n_step:
-            columns = self._n_step.take(self._contents, draw.slots, self._keys)
-        else:
-            columns = self._contents.take(draw.slots)
-        return columns, self.storage._groups_at(draw.slots, columns)
+    def _read(self, slots: np.ndarray) -> Columns:
+        if self._targets:
+            return self._targets.read(self._rows, self._layout.paths, self._ring, slots, self._keys)
+        return self._rows.read(slots, self._layout.paths)
 
-    def _deliver(self, draw: Draw, columns: _columns.Columns, groups: Any) -> Sample:
-        extras = {"index": torch.from_numpy(draw.slots)}
-        for name, extra in draw.extras.items():
-            extras[name] = torch.from_numpy(extra)
-        if self.device is not None and not (self.device == self.storage.device == _CPU):
-            columns, extras = (_columns.moved(each, self.device) for each in (columns, extras))
-        named = {own_path(columns, self._keys(name)): extra for name, extra in extras.items()}
-        names = (None, "time") if draw.slots.ndim == 2 else None
-        data = _columns.assemble(columns, named, draw.slots.shape, groups, self.device, names)
+    def _extras(self, draw: Draw, columns: Columns) -> tuple[dict[str, Tensor], Columns]:
+        """What the buffer adds to a sample: by name, and by its key there."""
+        by_name, by_key = {}, {}
+        for name, array in (("index", draw.slots), *draw.extras.items()):
+            extra, key = torch.from_numpy(array), self._keys[name]
+            if self._moves_to:
+                extra = move(extra, self._moves_to)
+            by_name[name] = by_key[own_path(columns, key)] = extra
+        return by_name, by_key
+
+    def _deliver(self, draw: Draw, columns: Columns) -> Sample:
+        (extras, named), shape = self._extras(draw, columns), draw.slots.shape
+        if self._moves_to:
+            columns = to_device(columns, self._moves_to)
+        data = self._layout.assemble(columns, named, shape, self.device, _NAMES.get(len(shape)))
         if self.transform is not None and (data := self.transform(data)) is None:
             raise TypeError("The buffer's transform returned None. It must return the sample.")
         return data, extras
@@ -234,53 +416,47 @@ class ReplayBuffer(Keyed):
             if isinstance(index, slice):
                 index = np.arange(*index.indices(len(self)))
             slots = check_slots(index, len(self), from_end=True)
+            if not len(self):
+                return build({}, torch.Size(slots.shape), {}, self.storage.device)
             # Reading no rows still gives their keys, which one row supplies.
-            each = np.atleast_1d(slots) if slots.size or not len(self) else np.zeros(1, np.int64)
-            columns = self._contents.take(each)
-            groups = self.storage._groups_at(each, columns)
-        rows = _columns.assemble(columns, {}, each.shape, groups, self.storage.device)
-        if each.size > slots.size:
+            each = np.atleast_1d(slots) if slots.size else np.zeros(1, np.int64)
+            columns = self._rows.read(each, self._layout.paths)
+        rows = self._layout.assemble(columns, {}, each.shape, self.storage.device)
+        if not slots.size:
             return [] if isinstance(rows, list) else rows[torch.tensor(slots)]
         return rows if slots.ndim else rows[0]
 
-    def update_priority(self, index: Any, priority: Any) -> None:
-        """Set raw priorities, such as absolute TD errors. Of duplicates the largest counts.
+    def newest(self, count: int) -> Any:
+        """Copies of the newest `count` rows, or of all if there are fewer, in the order written.
 
-        `priority` has the shape of `index`, or is one number. Samplers without priorities
-        ignore the call, so one loop serves them all.
+        That order is step by step and, within a step, env by env.
         """
         with self._lock:
-            if self._closed:
-                self._settle()
-            slots = check_slots(index, len(self), from_end=False)
-            priorities = check_priorities(priority, slots)
-            if slots.size:
-                self.sampler._reprioritize(slots.ravel(), priorities.ravel())
+            count = min(whole("count", count, 0), len(self))
+            return self[self._ring.slots(self._ring.written - count, count)]
 
-    def truncate_episodes(self, traj_ids: Any = None) -> None:
-        """Mark the newest step of each running episode as truncated, since none will follow.
+    # Closing and saving
 
-        Episodes are those with these ids, if the rows have ids, or else the latest of each env.
-        `rlkit.training.load` calls it when the episodes of an env could not be restored.
-        """
-        with self._lock:
-            self._settle()
-            truncate(self._contents, traj_ids, self._keys)
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("The buffer is closed, and its rows are gone.")
 
     def _settle(self) -> None:
         """Make sure, under the lock, that rows may be changed."""
-        if self._closed:
-            raise ValueError("The buffer is closed, and its rows are gone.")
+        self._check_open()
         if self._prefetcher:
-            self._prefetcher.settle()
+            self._prefetcher.wait()
 
     def close(self) -> None:
-        """Free the rows and any scratch files, and end the prefetching thread."""
+        """Free the rows and any scratch files, and end the prefetching thread.
+
+        That also happens when a buffer is garbage-collected.
+        """
         with self._lock:
             if self._prefetcher:
                 self._prefetcher.close()
-            self._contents.clear()
-            self._closed = True
+            self._rows.clear()
+            self._ring.size, self._repeat, self._closed = 0, None, True
 
     def __enter__(self) -> Self:
         return self
@@ -294,9 +470,10 @@ class ReplayBuffer(Keyed):
             "version": 1,
             "max_size": self.storage.max_size,
             "storage": "list" if isinstance(self.storage, ListStorage) else "tensors",
-            **self.sampler._settings(),
-            "episodes indexed for slices or n_step": self._ring.linked,
-            "store_once": show(*self._contents.once),
+            "sampler": type(self.sampler).__name__,
+            **self.sampler.settings(),
+            "episodes indexed for slices or n_step": self._episodes is not None,
+            "store_once": show(*self.store_once),
         }
 
     @contextmanager
@@ -306,8 +483,8 @@ class ReplayBuffer(Keyed):
             self._settle()
             yield {
                 "settings": self._settings(),
-                "contents": self._contents.state(),
-                "sampler": self.sampler._state(),
+                "contents": view_contents(self._ring, self._episodes, self._rows, self._layout),
+                "sampler": self.sampler.state_dict(),
                 "generator": self._rng.bit_generator.state,
                 "prefetched": self._prefetcher.state() if self._prefetcher else [],
                 "batch_size": self.batch_size,
@@ -315,46 +492,38 @@ class ReplayBuffer(Keyed):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the rows, the cursor, the sampler's state and the generator."""
-
-        def copy(value: Any) -> Any:
-            if isinstance(value, np.ndarray | Tensor):
-                return self.storage._copy(torch.as_tensor(value))
-            if isinstance(value, dict):
-                return {key: copy(item) for key, item in value.items()}
-            return [copy(item) for item in value] if isinstance(value, list) else value
-
         with self.held_state() as state:
-            return copy(state)
+            sampler = copy.deepcopy(state.pop("sampler"))
+            return copy_state(state, self.storage) | {"sampler": sampler}
 
     def check_state(self, state: dict[str, Any]) -> None:
+        """Raise if `load_state_dict` would refuse `state`."""
         with self._lock:
             self._settle()
-            parts = {"settings", "contents", "sampler", "generator", "prefetched", "batch_size"}
-            if not isinstance(state, Mapping) or state.keys() != parts:
-                raise ValueError("This is not the state of a ReplayBuffer.")
-            for name, value in self._settings().items():
-                if (saved := state["settings"].get(name)) != value:
-                    raise ValueError(
-                        f"The buffer has {name}: {value}, but the saved one had {saved}. Build "
-                        "it with the same storage size, sampler and options."
-                    )
-            self._contents.check(state["contents"])
+            check_settings(state, self._settings())
+            SavedContents(state).check(self.storage, self._layout)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a state of a buffer that was built the same way."""
         with self._lock:
             self.check_state(state)
-            self._contents.load(state["contents"])
-            self.sampler._load(state["sampler"])
+            self._repeat = None
+            SavedContents(state).restore(self._ring, self._episodes, self._rows, self._layout)
+            if self._awaited:
+                self._awaited = AwaitedPriorities(self._ring)
+            self.sampler.load_state_dict(copy.deepcopy(state["sampler"]))
             self._rng.bit_generator.state = state["generator"]
-            queued = state["prefetched"]
-            if queued and not (self._prefetcher and self.batch_size == state["batch_size"]):
-                # This buffer cannot deliver them, so their rows are still due in the epoch.
-                _, extras, _ = queued[0]
-                self.sampler._rewind(as_array(extras["index"]))
-                queued = []
-            if self._prefetcher:
-                self._prefetcher.load(queued, self.device)
+            queue = self._prefetcher or Prefetcher(0)
+            queue.load(state["prefetched"], self.device, self._ring.written)
+            if not (self._prefetcher and self.batch_size == state["batch_size"]):
+                queue.discard(self.sampler)
+
+
+def _root_paths(name: str, keys: Key | Iterable[Key]) -> list[KeyPath]:
+    paths = sorted({path for path in to_paths(keys) if path})
+    if any(path[0] == "next" for path in paths):
+        raise ValueError(f'{name} takes keys without "next", but got {show(*paths)}.')
+    return paths
 
 
 def _check_parts(storage: Storage, sampler: Sampler) -> None:
@@ -363,6 +532,10 @@ def _check_parts(storage: Storage, sampler: Sampler) -> None:
             "A ReplayBuffer takes a storage and a sampler, as in ReplayBuffer(LazyTensorStorage("
             f"100_000), RandomSampler()), but got {storage!r} and {sampler!r}."
         )
-    if storage._in_use or hasattr(sampler, "_ring"):
-        part = storage if storage._in_use else sampler
-        raise ValueError(f"This {type(part).__name__} belongs to another buffer. Make a new one.")
+    if "max_size" not in vars(storage):
+        raise TypeError(f"{type(storage).__name__} must call super().__init__(max_size).")
+    for part in (storage, sampler):
+        if id(part) in _in_use:
+            raise ValueError(
+                f"This {type(part).__name__} belongs to another buffer. Make a new one."
+            )

@@ -1,10 +1,32 @@
-"""Checks of arguments that several parts of the package take."""
+"""Checks of the arguments and settings of buffers, samplers and storages."""
 
 import math
 from typing import Any
 
 import numpy as np
 import torch
+
+from rlkit.data.columns import as_array
+
+
+class _Fixed:
+    """Without a `__get__`, Python reads the instance's own entry at the speed of any attribute."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        if self._name in vars(instance):
+            kind = type(instance).__name__
+            raise AttributeError(
+                f"The {self._name} of a {kind} cannot change once it is built. Make a new {kind}."
+            )
+        vars(instance)[self._name] = value
+
+
+def fixed() -> Any:
+    """Declare an attribute that is assigned once, and refuses a second value."""
+    return _Fixed()
 
 
 def within(name: str, value: float, low: float, high: float = math.inf) -> float:
@@ -14,31 +36,36 @@ def within(name: str, value: float, low: float, high: float = math.inf) -> float
     return float(value)
 
 
-def as_array(values: Any) -> np.ndarray:
-    """A tensor on any device, an array, a list or a number, as an array."""
-    if not isinstance(values, torch.Tensor):
-        return np.asarray(values)
-    return (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
+def to_torch_device(device: torch.device | str) -> torch.device:
+    """The device as tensors report it, so that "cuda" equals "cuda:0"."""
+    return torch.empty(0, device=device).device
+
+
+def all_filled(slots: np.ndarray, size: int) -> bool:
+    """Whether int64 slots, of which there are some, lie in `0 .. size - 1`."""
+    # Unsigned, a negative slot is huge. And argmax is several times faster than max.
+    unsigned = slots.view(np.uint64)
+    return unsigned.item(unsigned.argmax()) < size
 
 
 def check_slots(index: Any, size: int, *, from_end: bool) -> np.ndarray:
     """`index` as int64 slots of a buffer of `size` rows. With `from_end`, -1 is the last."""
     slots = as_array(index)
-    if slots.size:
-        if slots.dtype.kind not in "iu":
-            raise TypeError(
-                f"An index into a buffer is an integer, but got dtype {slots.dtype}. For a mask, "
-                "pass mask.nonzero()[:, 0]."
-            )
-        low, high = int(slots.min()), int(slots.max())
-        if high >= size or low < -size * from_end:
-            raise IndexError(
-                f"Index {high if high >= size else low} is out of range: the buffer holds {size} "
-                'rows. Use the "index" of a sample, or what extend() returned.'
-            )
-        if low < 0:
-            return np.where(slots < 0, slots.astype(np.int64) + size, slots)
-    return slots.astype(np.int64, copy=False)
+    if slots.size and slots.dtype.kind not in "iu":
+        raise TypeError(
+            f"An index into a buffer is an integer, but got dtype {slots.dtype}. For a mask, "
+            "pass mask.nonzero()[:, 0]."
+        )
+    slots = slots.astype(np.int64, copy=False)
+    if not slots.size or all_filled(slots, size):
+        return slots
+    low, high = int(slots.min()), int(slots.max())
+    if high >= size or low < (-size if from_end else 0):
+        raise IndexError(
+            f"Index {high if high >= size else low} is out of range: the buffer holds {size} "
+            'rows. Use the "index" of a sample, or what extend() returned.'
+        )
+    return np.where(slots < 0, slots + size, slots)
 
 
 def check_priorities(priority: Any, slots: np.ndarray) -> np.ndarray:
@@ -51,7 +78,11 @@ def check_priorities(priority: Any, slots: np.ndarray) -> np.ndarray:
             f"The priorities have shape {values.shape} but the index has {slots.shape}. Give one "
             "priority for each index: reduce or squeeze any further dimension."
         )
-    if values.size and not (values.min() >= 0 and values.max() < math.inf):
+    # Both argmin and argmax stop at a NaN, which fails either comparison.
+    if (
+        values.size
+        and not 0 <= values.item(values.argmin()) <= values.item(values.argmax()) < np.inf
+    ):
         bad = ~(np.isfinite(values) & (values >= 0))
         raise ValueError(
             f"The priority of index {slots[bad][0]} is {values[bad][0]}, but priorities must be "

@@ -6,19 +6,20 @@ that repeats nothing merely takes more room.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit._keys import Path, show
-from rlkit.data.buffers.checks import as_array
-from rlkit.data.buffers.memory import Block
+from rlkit._keys import KeyPath, show
+from rlkit.data.buffers.batches import Batch
+from rlkit.data.buffers.layout import check_types
+from rlkit.data.buffers.memory import Block, raw
 from rlkit.data.buffers.ring import Ring, kernels
-from rlkit.data.buffers.storages import Storage, check_layout, layout_of
-from rlkit.data.columns import Batch
+from rlkit.data.buffers.storages import Storage, column_bytes
+from rlkit.data.columns import as_array, types_of
 
 _MOST_FRAMES = 32
 _SMALLEST_FRAME = 16  # Bytes. The ids of smaller frames would outweigh the saving.
@@ -40,22 +41,23 @@ def _find_stack(now: Tensor, after: Tensor) -> tuple[int, int]:
     return 0, shape[0] if planes else 1
 
 
-class Frames:
-    """The columns `path` and `("next", *path)` of a buffer.
+class FramePool:
+    """The columns `path` and `("next", *path)` of a buffer, as `count` frames along `dim`.
 
     The pool has a frame for each slot, which is what a running episode needs. Frames beyond that,
-    such as the extra observation of each episode, go aside into a second block that grows.
+    such as the extra observation of each episode, go into a second block that grows.
     """
 
-    def __init__(self, path: Path, storage: Storage, like: Tensor, dim: int, count: int) -> None:
-        self.path, self.storage, self.dim, self.count = path, storage, dim, count
+    def __init__(self, path: KeyPath, capacity: int, like: Tensor, dim: int, count: int) -> None:
+        self.path, self.capacity, self.dim, self.count = path, capacity, dim, count
         self.shape, self.dtype = like.shape[1:], like.dtype
-        self.capacity = storage.max_size
+        self.form = self.shape, self.dtype, dim, count
+        self.like = torch.empty((0, *self.shape), dtype=self.dtype)
         self.frame_bytes = math.prod(self.shape) * like.itemsize // count
 
     @classmethod
-    def fitting(cls, path: Path, storage: Storage, batch: Batch) -> "Frames":
-        """An unallocated store whose frames suit this batch."""
+    def fitting(cls, path: KeyPath, capacity: int, batch: Batch) -> "FramePool":
+        """An unallocated pool whose frames suit this batch."""
         now, after = (batch.tensor(key, "store_once") for key in (path, ("next", *path)))
         if (now.shape, now.dtype) != (after.shape, after.dtype) or not now.numel():
             raise ValueError(
@@ -64,12 +66,22 @@ class Frames:
                 f"{tuple(after.shape)}."
             )
         now, after = (batch.in_order(column)[-64:] for column in (now, after))
-        return cls(path, storage, now, *_find_stack(now, after))
+        return cls(path, capacity, now, *_find_stack(now, after))
 
-    def allocate(self) -> None:
+    @classmethod
+    def viewing(cls, path: KeyPath, capacity: int, state: dict[str, Any]) -> "FramePool":
+        """A pool for reading only, over what `state` gave."""
+        ids = as_array(state["ids"])
+        pool = cls(path, capacity, state["like"], state["dim"], ids.shape[-1])
+        pool.main, pool.overflow, pool.ids = Block(state["main"]), Block(state["aside"]), ids
+        pool.used = len(state["main"]) + len(state["aside"])
+        return pool
+
+    def allocate(self, storage: Storage) -> None:
         """Take the memory for an empty pool."""
-        self.main = self.storage._block((self.capacity, self.frame_bytes), torch.uint8)
-        self.aside = self.storage._block((0, self.frame_bytes), torch.uint8)
+        self._storage = storage
+        self.main = Block(storage.allocate((self.capacity, self.frame_bytes), torch.uint8))
+        self.overflow = Block(storage.allocate((0, self.frame_bytes), torch.uint8))
         wide = 2 * self.count * (self.capacity + 1) >= 2**30
         self.ids = np.empty((self.capacity, 2, self.count), np.int64 if wide else np.int32)
         self.users = np.zeros(self.capacity, self.ids.dtype)
@@ -79,23 +91,23 @@ class Frames:
     def reserve(self, total: int) -> None:
         """Make room for `total` frames."""
         if total > len(self.users):
-            old, rows = self.aside.tensor, (total - self.capacity) * 5 // 4 + 8
-            self.storage._check_room({f"more frames of {show(self.path)}": rows * self.frame_bytes})
-            aside = self.storage._block((rows, self.frame_bytes), torch.uint8)
-            aside.tensor[: len(old)] = old
-            self.aside, self.users = aside, np.pad(self.users, (0, rows - len(old)))
+            old, rows = self.overflow.tensor, (total - self.capacity) * 5 // 4 + 8
+            self._storage.check_room({f"more frames of {show(self.path)}": rows * self.frame_bytes})
+            overflow = Block(self._storage.allocate((rows, self.frame_bytes), torch.uint8))
+            overflow.tensor[: len(old)] = old
+            self.overflow, self.users = overflow, np.pad(self.users, (0, rows - len(old)))
 
     def _fetch(self, ids: np.ndarray) -> Tensor:
         flat = ids.ravel()
         frames = self.main.take(np.minimum(flat, self.capacity - 1))
         if len(where := np.flatnonzero(flat >= self.capacity)):
             block = Block(frames)
-            block.put(where, block.stage(self.aside.take(flat[where] - self.capacity)))
+            block.put(where, block.stage(self.overflow.take(flat[where] - self.capacity)))
         return frames
 
-    def take(self, slots: np.ndarray, half: int) -> Tensor:
-        """Rebuild the observations (half 0) or next observations (half 1) of these rows."""
-        frames = self._fetch(self.ids[slots, half]).view(self.dtype)
+    def read(self, slots: np.ndarray, key: KeyPath) -> Tensor:
+        """Rebuild the observations of these rows, or the next ones if `key` says so."""
+        frames = self._fetch(self.ids[slots, int(key != self.path)]).view(self.dtype)
         if self.dim:
             frames = frames.view(slots.size, self.count, math.prod(self.shape[: self.dim]), -1)
             frames = frames.transpose(1, 2)
@@ -103,25 +115,21 @@ class Frames:
 
     def _cut(self, rows: Tensor) -> np.ndarray:
         rows = rows.detach().reshape(len(rows), math.prod(self.shape[: self.dim]), self.count, -1)
-        flat = rows.transpose(1, 2).resolve_conj().contiguous().view(-1)
-        flat = flat.as_strided(flat.shape, (1,))  # A lone element may have any stride.
-        return flat.view(torch.uint8).view(len(rows), self.count, -1).numpy(force=True)
+        return np.asarray(raw(rows.transpose(1, 2))).reshape(len(rows), self.count, -1)
 
-    def stage(self, batch: Batch, ring: Ring, start: int, lanes: int) -> Callable[[], None]:
-        """Do all of a write that can fail, and return the rest of it."""
+    def stage(self, batch: Batch, ring: Ring, slots: np.ndarray) -> Callable[[], None]:
+        """Do all that can fail of a write to `slots`, and return the rest of it."""
         pair = {key: batch.tensor(key, "store_once") for key in (self.path, ("next", *self.path))}
-        check_layout(
-            layout_of(pair, len(batch.shape)), dict.fromkeys(pair, (self.shape, self.dtype))
-        )
+        check_types(types_of(pair, len(batch.shape)), dict.fromkeys(pair, (self.shape, self.dtype)))
         now, after = (self._cut(batch.in_order(column)) for column in pair.values())
-        known = np.full((lanes, self.count), -1, np.int64)
-        if start == ring.written and lanes <= ring.size:
-            known[:] = self.ids[ring.slots(start - lanes, lanes), 1]
-        before = self._fetch(known.clip(0)).view(lanes, self.count, -1).numpy(force=True)
+        envs, slots = math.prod(batch.shape[:-1]), batch.in_order(slots)
+        known = np.full((envs, self.count), -1, np.int64)
+        if envs <= ring.size:
+            known[:] = self.ids[ring.slots(ring.written - envs, envs), 1]
+        before = self._fetch(known.clip(0)).view(envs, self.count, -1).numpy(force=True)
         ids = kernels().match_frames(before, known, now, after).ravel()
         first = np.flatnonzero(ids == ~np.arange(len(ids)))
 
-        slots = ring.slots(start, len(now))
         dropped, uses = np.unique(self.ids[slots[slots < ring.size]], return_counts=True)
         freed = np.setdiff1d(dropped[self.users[dropped] == uses], known, assume_unique=True)
         self.reserve(self.used + len(first) - len(self.free) - len(freed))
@@ -139,9 +147,9 @@ class Frames:
             places = np.array([*self.free[len(self.free) - recycled :], *fresh], np.int64)
             del self.free[len(self.free) - recycled :]
             self.used = fresh.stop
-            aside = places >= self.capacity
-            self.main.put(places[~aside], staged[~aside] if aside.any() else staged)
-            self.aside.put(places[aside] - self.capacity, staged[aside])
+            beyond = places >= self.capacity
+            self.main.put(places[~beyond], staged[~beyond] if beyond.any() else staged)
+            self.overflow.put(places[beyond] - self.capacity, staged[beyond])
             new = ids < 0
             ids[new] = places[np.searchsorted(first, ~ids[new])]
             np.add.at(self.users, ids[new], self.users.dtype.type(1))
@@ -152,18 +160,85 @@ class Frames:
     def state(self, size: int) -> dict[str, Any]:
         """The pool and the ids of the first `size` rows, as views."""
         return {
-            "like": torch.empty((0, *self.shape), dtype=self.dtype),
+            "like": self.like,
             "dim": self.dim,
             "ids": self.ids[:size],
             "main": self.main.tensor[: self.used],
-            "aside": self.aside.tensor[: max(0, self.used - self.capacity)],
+            "aside": self.overflow.tensor[: max(0, self.used - self.capacity)],
         }
 
-    def load(self, state: dict[str, Any]) -> None:
-        """The inverse of `state`, once the room is reserved."""
-        main, aside, ids = state["main"], state["aside"], as_array(state["ids"])
-        self.main.tensor[: len(main)], self.aside.tensor[: len(aside)] = main, aside
+    def load(self, saved: "FramePool") -> None:
+        """Copy a pool that views a state, once the room is reserved."""
+        main, overflow, ids = saved.main.tensor, saved.overflow.tensor, saved.ids
+        self.main.tensor[: len(main)], self.overflow.tensor[: len(overflow)] = main, overflow
         self.ids[: len(ids)] = ids
-        self.used = len(main) + len(aside)
+        self.used = saved.used
         self.users[:] = np.bincount(ids.ravel(), minlength=len(self.users))
         self.free = np.flatnonzero(self.users[: self.used] == 0).tolist()
+
+
+class FrameStorage(Storage):
+    """Keeps the keys of `store_once` in pools, and hands all others on to the user's storage."""
+
+    def __init__(self, storage: Storage, paths: list[KeyPath], ring: Ring) -> None:
+        super().__init__(storage.max_size, device=storage.device)
+        self.inner, self._ring, self._paths = storage, ring, paths
+        self.keys = {key: path for path in paths for key in (path, ("next", *path))}
+        self._pools: dict[KeyPath, FramePool] = {}
+
+    def write(self, slots: np.ndarray, rows: Mapping[KeyPath, Tensor]) -> None:
+        batch = Batch(dict(rows), slots.shape, {})
+        others = {key: column for key, column in rows.items() if key not in self.keys}
+        if not self._pools:
+            pools = [FramePool.fitting(path, self.max_size, batch) for path in self._paths]
+            sizes = column_bytes(others, slots.ndim, self.max_size)
+            self.inner.check_room(sizes | pool_bytes(pools))
+            self._pools = {pool.path: pool for pool in pools}
+            for pool in pools:
+                pool.allocate(self.inner)
+        finishes = [pool.stage(batch, self._ring, slots) for pool in self._pools.values()]
+        if others:
+            self.inner.write(slots, others)
+        for finish in finishes:
+            finish()
+
+    def read(self, slots: np.ndarray, keys: Sequence[KeyPath]) -> dict[KeyPath, Tensor]:
+        columns = self.inner.read(slots, [key for key in keys if key not in self.keys])
+        for key in keys:
+            if key in self.keys:
+                columns[key] = self._pools[self.keys[key]].read(slots, key)
+        return columns
+
+    def clear(self) -> None:
+        self.inner.clear()
+        self._pools = {}
+
+    def state(self) -> dict[KeyPath, Any]:
+        """The pools, as views."""
+        return {path: pool.state(self._ring.size) for path, pool in self._pools.items()}
+
+    def load(self, saved: list[FramePool]) -> None:
+        """Copy the pools of a state. All the memory is taken before any pool changes."""
+        pools = {}
+        for each in saved:
+            pool = self._pools.get(each.path)
+            if pool is None or pool.form != each.form:
+                pool = FramePool(each.path, each.capacity, each.like, each.dim, each.count)
+                pool.allocate(self.inner)
+            pool.reserve(each.used)
+            pools[each.path] = pool
+        for each in saved:
+            pools[each.path].load(each)
+        self._pools = pools
+
+
+def without_frames(storage: Storage, keys: Iterable[KeyPath]) -> tuple[Storage, list[KeyPath]]:
+    """The user's storage, and those of `keys` that it holds itself."""
+    if isinstance(storage, FrameStorage):
+        return storage.inner, [key for key in keys if key not in storage.keys]
+    return storage, list(keys)
+
+
+def pool_bytes(pools: list[FramePool]) -> dict[str, int]:
+    """The bytes that these pools take at first."""
+    return {show(pool.path): pool.capacity * pool.frame_bytes for pool in pools}

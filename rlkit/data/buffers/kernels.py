@@ -8,17 +8,102 @@ from rlkit._numba import kernel
 FANOUT = 8
 """Children of a node in the sum tree: eight float64 fill one cache line."""
 
+EMPTY, CONFUSED = -1, -2
+"""In place of a row's number: no row waits here; one does, but it may have been continued."""
+
 
 @kernel
-def link(ahead: ndarray, depth: ndarray, start: int, lanes: int, joined: ndarray) -> None:
-    """Record for new rows whether each continues the row written `lanes` before it."""
-    for i in range(len(joined)):
-        slot = (start + i) % len(ahead)
-        ahead[slot] = depth[slot] = 0
-        if joined[i]:
-            previous = (slot - lanes) % len(ahead)
-            ahead[previous] = lanes
-            depth[slot] = min(depth[previous] + 1, 2**31 - 1)
+def _hash(value: int, content: ndarray) -> int:
+    whole = len(content) // 8 * 8
+    for word in content[:whole].view(np.int64):
+        value = (value ^ (value >> 29) ^ word) * 0x2545F4914F6CDD1D + 1
+    for byte in content[whole:]:
+        value = (value ^ (value >> 29) ^ byte) * 0x2545F4914F6CDD1D + 1
+    return value
+
+
+@kernel
+def hash_into(hashes: ndarray, starts: ndarray, ends: ndarray) -> None:
+    """Fold the `[envs, bytes]` that a write starts and ends with into `[2, envs]` hashes."""
+    for env in range(len(starts)):
+        hashes[0, env] = _hash(hashes[0, env], starts[env])
+        hashes[1, env] = _hash(hashes[1, env], ends[env])
+
+
+@kernel
+def find_previous(
+    tails: ndarray, hashes: ndarray, joined: ndarray, running: ndarray, first: int
+) -> tuple[ndarray, bool]:
+    """The row that each env's first step continues, or a negative number. Then its last waits.
+
+    `tails` is `[envs, recent writes, 2]`, newest first: the number of the write's last row, and the
+    hash that a successor starts with. The second result says that episodes were running and could
+    have been continued, but none was.
+    """
+    (envs, steps), previous = joined.shape, np.full(len(joined), EMPTY)
+    expected = matched = False
+    for env in range(envs):
+        waiting, found = tails[env], 0
+        expected |= joined[env, 0] and waiting[0, 0] != EMPTY
+        for age in range(len(waiting) if joined[env, 0] else 0):
+            if waiting[age, 0] != EMPTY and waiting[age, 1] == hashes[0, env]:
+                # Two writers can be in one discrete state under one id. Then neither is linked,
+                # now or later, since it is not known which of them went on.
+                previous[env] = CONFUSED if found else waiting[age, 0]
+                waiting[age, 0] = CONFUSED if found else EMPTY
+                found, matched = found + 1, True
+        for age in range(len(waiting) - 1, 0, -1):
+            waiting[age, 0], waiting[age, 1] = waiting[age - 1, 0], waiting[age - 1, 1]
+        waiting[0, 0] = first + (steps - 1) * envs + env if running[env, -1] else EMPTY
+        waiting[0, 1] = hashes[1, env]
+    return previous, expected and not matched
+
+
+@kernel
+def link(ahead: ndarray, behind: ndarray, first: int, previous: ndarray, joined: ndarray) -> None:
+    """Link `[envs, time]` new rows, numbered from `first`, to the rows that they continue."""
+    (envs, steps), capacity = joined.shape, len(ahead)
+    slot = first % capacity
+    for step in range(steps):
+        for env in range(envs):
+            if ahead[slot]:  # The row that is overwritten leaves a successor behind.
+                behind[(slot + ahead[slot]) % capacity] = 0
+            ahead[slot] = behind[slot] = 0
+            gap = envs if step else first + env - previous[env]
+            if (joined[env, step] if step else previous[env] >= 0) and gap < capacity:
+                ahead[slot - gap] = behind[slot] = gap  # A negative index wraps, as the ring does.
+            slot = slot + 1 if slot + 1 < capacity else 0
+
+
+@kernel
+def open_slices(
+    leaves: ndarray, ahead: ndarray, behind: ndarray, slots: ndarray, length: int
+) -> ndarray:
+    """Turn positive the leaves of rows that start a run of `length` steps which ends in `slots`.
+
+    `slots` are the newest rows. The result is those, and the older rows whose leaves have changed.
+    """
+    starts = np.full(len(slots), -1)
+    for i, slot in enumerate(slots):
+        before = i - behind[slot]
+        if 0 <= before < i and starts[before] >= 0:  # The predecessor's run, one step further on.
+            start = starts[before] + ahead[starts[before]]
+            starts[i] = start if start < len(ahead) else start - len(ahead)
+            continue
+        steps = 1
+        while steps < length and behind[slot]:
+            slot, steps = slot - behind[slot], steps + 1
+            slot += len(ahead) if slot < 0 else 0
+        if steps == length:
+            starts[i] = slot
+    changed, count = np.empty(2 * len(slots), np.int64), 0
+    for start in starts:
+        if start >= 0:
+            leaves[start] = abs(leaves[start])
+            if start - slots[0] + (len(ahead) if start < slots[0] else 0) >= len(slots):
+                changed[count], count = start, count + 1
+    changed[count : count + len(slots)] = slots
+    return changed[: count + len(slots)]
 
 
 @kernel
@@ -121,7 +206,7 @@ def match_frames(before: ndarray, known: ndarray, now: ndarray, after: ndarray) 
     which are negative if there is none. The result is `[rows, 2 * frames]`: a known id, or `~i`
     for a new frame that first appears at position `i` of the flattened result.
     """
-    lanes, count = len(before), now.shape[1]
+    envs, count = len(before), now.shape[1]
     ids = np.empty((len(now), 2 * count), np.int64)
     for row in range(len(now)):
         for j in range(2 * count):
@@ -135,8 +220,8 @@ def match_frames(before: ndarray, known: ndarray, now: ndarray, after: ndarray) 
                     other, found = after[row, k - 2 * count], ids[row, k - count]
                 elif k >= count:
                     other, found = now[row, k - count], ids[row, k - count]
-                elif row >= lanes:
-                    other, found = after[row - lanes, k], ids[row - lanes, count + k]
+                elif row >= envs:
+                    other, found = after[row - envs, k], ids[row - envs, count + k]
                 elif known[row, k] >= 0:
                     other, found = before[row, k], known[row, k]
                 else:

@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,59 +14,57 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_NUMPY = {
-    getattr(torch, name)
-    for name in (
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "float16",
-        "float32",
-        "float64",
-    )
-}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_IN_NUMPY = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.float32, torch.float64),
+}
 
 
 class Block:
-    """Rows of one shape and dtype. On the CPU numpy moves them, several times faster than torch."""
+    """Rows of one shape and dtype. On the CPU NumPy moves them, several times faster than torch."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        self.bits = None if tensor.dtype in _NUMPY else _BITS[tensor.itemsize]
-        self.array = self._numpy(tensor) if tensor.is_cpu else None
-
-    def _numpy(self, tensor: Tensor) -> np.ndarray:
-        if self.bits is not None:
-            tensor = tensor.resolve_conj().view(self.bits)
-        return tensor.numpy(force=True)
+        # A dtype that NumPy lacks is moved as integers of its size.
+        self._bits = None if tensor.dtype in _IN_NUMPY else _BITS[tensor.itemsize]
+        self._array: np.ndarray | None = None
+        if tensor.is_cpu:
+            bits = tensor if self._bits is None else tensor.resolve_conj().view(self._bits)
+            self._array = bits.numpy(force=True)
 
     def take(self, slots: np.ndarray) -> Tensor:
         """A copy of the rows in `slots`, which has at least one dimension."""
-        if self.array is None:
+        if self._array is None:
             return self.tensor[torch.as_tensor(slots, device=self.tensor.device)]
-        rows = torch.from_numpy(self.array.take(slots, 0))
-        return rows if self.bits is None else rows.view(self.tensor.dtype)
+        rows = torch.from_numpy(self._array.take(slots, 0))
+        return rows if self._bits is None else rows.view(self.tensor.dtype)
 
     def stage(self, rows: Tensor) -> Any:
         """The part of a write that can fail: bring `rows` into the form that `put` takes."""
-        if self.array is not None:
-            return self._numpy(rows)
-        # A device may have no room for a second copy of all its rows, as when they are loaded.
-        return rows.detach() if rows.nbytes > 1 << 28 else rows.detach().to(self.tensor.device)
+        if self._array is None:
+            # A device may have no room for a second copy of all its rows, as when they are loaded.
+            return rows.detach() if rows.nbytes > 1 << 28 else rows.detach().to(self.tensor.device)
+        if self._bits is not None:
+            rows = rows.resolve_conj().view(self._bits)
+        return rows.numpy(force=True)
 
-    def put(self, slots: slice | np.ndarray, staged: Any) -> None:
-        """Overwrite the rows in `slots`."""
-        if self.array is not None:
-            self.array[slots] = staged
-        elif isinstance(slots, slice):
-            self.tensor[slots] = staged
-        else:
+    def put(self, index: np.ndarray | slice, staged: Any) -> None:
+        """Overwrite the rows at `index`, which is an array of slots or a slice."""
+        if self._array is not None:
+            self._array[index] = staged
+        elif isinstance(index, np.ndarray):
             device = self.tensor.device
-            self.tensor[torch.as_tensor(slots, device=device)] = staged.to(device)
+            self.tensor[torch.as_tensor(index, device=device)] = staged.to(device)
+        else:
+            self.tensor[index] = staged
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """The bytes of a tensor in row-major order: a view, if it is contiguous and on the CPU."""
+    flat = tensor.detach().resolve_conj().cpu().contiguous().view(-1)
+    # A lone element may have any stride, which a view of another dtype refuses.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 def free_memory() -> float:
@@ -84,6 +82,7 @@ def free_memory() -> float:
 
 
 def amount(size: float) -> str:
+    """A number of bytes, for a message."""
     return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.3g} MB"
 
 
@@ -99,20 +98,29 @@ def shortage(sizes: Mapping[str, int], free: float, where: str) -> str | None:
     )
 
 
+def check_ram(sizes: Mapping[str, int]) -> None:
+    """Refuse blocks of these sizes in bytes if they do not fit in the free memory."""
+    if why := shortage(sizes, free_memory(), "of memory"):
+        raise MemoryError(why)
+
+
 def zeros(count: int, dtype: type, what: str) -> np.ndarray:
     """An array for the buffer's own bookkeeping."""
-    if why := shortage({what: count * np.dtype(dtype).itemsize}, free_memory(), "of memory"):
-        raise MemoryError(why)
+    check_ram({what: count * np.dtype(dtype).itemsize})
     return np.zeros(count, dtype)
 
 
-def ram_bytes(size: int) -> Tensor:
-    """Uninitialised memory. Numpy asks for huge pages, which makes random reads cheaper."""
-    return torch.from_numpy(np.empty(size, np.uint8))
+def empty(shape: Sequence[int], dtype: torch.dtype, folder: Path | None = None) -> Tensor:
+    """An uninitialised tensor in RAM or, with `folder`, in a file without a name there."""
+    size = max(16, math.prod(shape) * dtype.itemsize)  # No file can be mapped if it is empty.
+    # NumPy asks for huge pages, which makes random reads cheaper.
+    content = np.empty(size, np.uint8) if folder is None else _file_bytes(size, folder)
+    with torch.inference_mode(False):
+        return torch.from_numpy(content).view(dtype)[: math.prod(shape)].view(tuple(shape))
 
 
-def file_bytes(size: int, folder: Path) -> Tensor:
-    """Memory backed by a file without a name, which goes with the tensor or with the process."""
+def _file_bytes(size: int, folder: Path) -> np.ndarray:
+    """Memory backed by a file without a name, which goes with the array or with the process."""
     with tempfile.TemporaryFile(dir=folder, prefix="rlkit-") as file:
         # Writing to a hole in a mapped file kills the process if the disk is full by then.
         try:
@@ -128,4 +136,4 @@ def file_bytes(size: int, folder: Path) -> Tensor:
                 f"Could not reserve {amount(size)} in {folder}: {error.strerror}. Lower the "
                 "capacity, or choose a scratch_dir on a larger disk.",
             ) from error
-        return torch.from_numpy(np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8))
+        return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)

@@ -1,80 +1,102 @@
 """Multi-step targets, worked out when rows are read."""
 
-from collections.abc import Callable
+import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit._keys import Path, own_path, show
+from rlkit._keys import KeyPath, own_path, show
 from rlkit._numbers import whole
-from rlkit.data.buffers.checks import as_array, within
-from rlkit.data.buffers.contents import Contents
-from rlkit.data.columns import Batch, Columns
-from rlkit.data.datasets.rows import FLAGS
+from rlkit.data.buffers.batches import Batch
+from rlkit.data.buffers.checks import within
+from rlkit.data.buffers.keys import RowKeys
+from rlkit.data.buffers.ring import Ring
+from rlkit.data.buffers.storages import Storage
+from rlkit.data.columns import Columns, as_array
+from rlkit.data.continuity import FLAGS
+
+
+class _Roles(NamedTuple):
+    """The stored keys, by the step of a window that they are read from."""
+
+    first: list[KeyPath]
+    last: list[KeyPath]
+    rewards: list[KeyPath]
+    member_flags: list[KeyPath]
+    every: list[KeyPath]
+
+
+@functools.lru_cache(maxsize=64)
+def _roles(paths: tuple[KeyPath, ...], reward: KeyPath) -> _Roles:
+    after = [path for path in paths if path[0] == "next"]
+    # What the root holds too is an observation, whatever it is called.
+    outcomes = [path for path in after if path == reward or path[1:] not in paths]
+    rewards = [path for path in outcomes if path == reward or path[-1] in ("reward", "cost")]
+    flags = [path for path in after if len(path) > 2 and path[-1] in FLAGS]
+    first = [path for path in paths if path[0] != "next"]
+    active = [path for path in first if len(path) > 1 and path[-1] == "active"]
+    last = [path for path in after if path not in rewards]
+    return _Roles(first, last, rewards, flags, rewards + flags + active)
 
 
 class NStep:
     """Replaces `"next"` with what follows up to `steps` steps of the same episode."""
 
     def __init__(self, steps: int, gamma: float) -> None:
-        self.steps, self.gamma = whole("n_step", steps), within("gamma", gamma, 0, 1)
-        self._powers = self.gamma ** np.arange(self.steps + 1)
+        self._steps = whole("n_step", steps)
+        self._powers = within("gamma", gamma, 0, 1) ** np.arange(self._steps + 1)
 
-    def check(self, batch: Batch, key: Callable[[str], Path]) -> None:
-        """Refuse rows whose rewards could not be summed."""
-        rewards = [path for path in batch.columns if self._is_reward(path, key("reward"))]
-        for path in rewards or [key("reward")]:
+    def check(self, batch: Batch, keys: RowKeys) -> None:
+        """Refuse rows whose rewards could not be summed, or that have a discount already."""
+        rewards = _roles(tuple(filter(None, batch.columns)), keys["reward"]).rewards
+        if keys["reward"] != ("next", "reward"):
+            batch.tensor(keys["reward"], "set_keys(reward=...)")
+        for path in rewards or [keys["reward"]]:
             batch.tensor(path, "n_step")
+        keys.check_free(batch, ["discount"])
 
-    @staticmethod
-    def _is_reward(path: Path, named: Path) -> bool:
-        return path == named or (path[-1:] in [("reward",), ("cost",)] and path[0] == "next")
-
-    def take(self, contents: Contents, slots: np.ndarray, key: Callable[[str], Path]) -> Columns:
+    def read(
+        self,
+        storage: Storage,
+        paths: tuple[KeyPath, ...],
+        ring: Ring,
+        slots: np.ndarray,
+        keys: RowKeys,
+    ) -> Columns:
         """Rows with summed rewards, the last step's `"next"` and the discount that it is due."""
-        window, taken = contents.ring.follow(slots, self.steps)
-        named, stored = key("reward"), set()
-
-        def wanted(path: Path) -> bool:
-            stored.add(path)
-            if path[0] == "next":
-                return self._is_reward(path, named) or (len(path) > 2 and path[-1] in FLAGS)
-            return len(path) > 1 and path[-1] == "active"
-
-        along = contents.storage._take(window, wanted)
-        # What the root holds too is an observation, whatever it is called.
-        along = {
-            p: v for p, v in along.items() if p == named or p[1:] not in stored or p[0] != "next"
-        }
+        roles = _roles(paths, keys["reward"])
+        window, taken = ring.follow(slots, self._steps)
+        along = storage.read(window, roles.every)
         # All members of a group share a row's discount, so the window closes when one of them
         # ends. Its target then has its true final observation, and the others' are just shorter.
-        for path, flags in along.items():
-            active = along.get((*path[1:-1], "active"))
-            if path[-1] in FLAGS and isinstance(flags, Tensor):
+        for path in roles.member_flags:
+            if isinstance(flags := along.get(path), Tensor):
+                active = along.get((*path[1:-1], "active"))
                 ends = as_array(flags if active is None else flags.logical_and(active))
                 ended = np.logical_or.accumulate(ends.reshape(*taken.shape, -1).any(-1), 1)
                 taken[:, 1:] &= ~ended[:, :-1]
         steps = taken.sum(1)
-        last = window[np.arange(len(window)), steps - 1]
-        columns = contents.take(slots, last.reshape(slots.shape))
+        last = window[np.arange(len(window)), steps - 1].reshape(slots.shape)
+        columns = storage.read(slots, roles.first) | storage.read(last, roles.last)
         weights = self._powers[:-1] * taken
-        for path, rewards in along.items():
-            if self._is_reward(path, named):
-                if not isinstance(rewards, Tensor):
+        for path in roles.rewards:
+            if path in along:  # In a ListStorage, only other rows may have had it.
+                if not isinstance(along[path], Tensor):
                     raise ValueError(f"n_step needs {show(path)} to have one shape in every row.")
-                columns[path] = _weighted_sum(rewards, weights).view(columns[path].shape)
+                columns[path] = _weighted_sum(along[path], weights, slots.shape)
         discount = self._powers[steps].astype(np.float32).reshape(*slots.shape, 1)
-        columns["next", *own_path(columns, key("discount")[1:])] = torch.from_numpy(discount)
+        columns["next", *own_path(columns, keys["discount"][1:])] = torch.from_numpy(discount)
         return columns
 
 
-def _weighted_sum(rewards: Tensor, weights: np.ndarray) -> Tensor:
+def _weighted_sum(rewards: Tensor, weights: np.ndarray, shape: tuple[int, ...]) -> Tensor:
     """Sum `[rows, steps, ...]` over the steps. One of weight 0 is left out even if not finite."""
     dtype = rewards.dtype if rewards.is_floating_point() else torch.float32
-    weights = weights[..., None]
-    if rewards.is_cpu:
+    shape, weights = (*shape, *rewards.shape[2:]), weights[..., None]
+    if rewards.is_cpu:  # NumPy is several times faster at these sizes.
         values = np.where(weights > 0, as_array(rewards).reshape(*weights.shape[:2], -1), 0)
-        return torch.from_numpy(np.einsum("rsv,rsv->rv", values, weights)).to(dtype)
+        return torch.from_numpy(np.einsum("rsv,rsv->rv", values, weights).reshape(shape)).to(dtype)
     scale = torch.as_tensor(weights, dtype=dtype, device=rewards.device)
-    return (rewards.reshape(*weights.shape[:2], -1).where(scale > 0, 0) * scale).sum(1)
+    return (rewards.reshape(*weights.shape[:2], -1).where(scale > 0, 0) * scale).sum(1).view(shape)

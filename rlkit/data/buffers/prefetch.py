@@ -3,51 +3,67 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlkit._tensordicts import entries
-from rlkit.data.buffers.samplers import Draw
+from rlkit.data.buffers.sampler import Draw, Sampler
+from rlkit.data.columns import as_array
 
 Sample = tuple[Any, dict[str, Tensor]]
 """The data, and what the buffer adds to it by name."""
 
 
+class Order(NamedTuple):
+    """A sample in the making."""
+
+    sample: Future[Sample]
+    draw: Draw
+    written: int
+    """How many rows had been written when it was drawn."""
+
+
 class Prefetcher:
     """A queue of samples in the making.
 
-    Rows are chosen on the caller's thread and writes wait for `settle`, so what a seeded buffer
-    returns never depends on timing.
+    Rows are chosen on the caller's thread and writes `wait`, so what a seeded buffer returns
+    never depends on timing.
     """
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="rlkit-prefetch")
-        self._queue: deque[tuple[Future[Sample], bool]] = deque()
+        self._queue: deque[Order] = deque()
 
-    def next(
-        self, draw: Callable[[], Draw], read: Callable[[Draw], Sample]
-    ) -> tuple[Future[Sample], bool]:
-        """The oldest sample and whether it ends an epoch, with more ordered behind it."""
+    def next(self, draw: Callable[[], Draw], read: Callable[[Draw], Sample], written: int) -> Order:
+        """The oldest sample, once it is ready, with more ordered behind it."""
+        queue = self._queue
         # Nothing is read beyond an epoch, or the next would miss the rows written in between.
-        while len(self._queue) <= self._depth and not (self._queue and self._queue[-1][1]):
+        while len(queue) <= self._depth and not (queue and queue[-1].draw.ends_epoch):
             try:
                 drawn = draw()
             except ValueError:
-                if self._queue:
+                if queue:
                     break
                 raise
-            self._queue.append((self._pool.submit(read, drawn), drawn.last))
-        self._queue[0][0].exception()  # Waits, so that `settle` need not know of it any more.
-        return self._queue.popleft()
+            queue.append(Order(self._pool.submit(read, drawn), drawn, written))
+        queue[0].sample.exception()  # Waits, so that `wait` need not know of it any more.
+        return queue.popleft()
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Wait until the thread has stopped reading."""
         if self._queue:
-            self._queue[-1][0].exception()
+            self._queue[-1].sample.exception()
+
+    def discard(self, sampler: Sampler) -> None:
+        """Drop the queue, whose rows are then due again in the sampler's epoch."""
+        self.wait()
+        if self._queue:
+            sampler.rewind(self._queue[0].draw.slots)
+        self._queue.clear()
 
     def close(self) -> None:
         """Drop the queue and end the thread."""
@@ -56,17 +72,18 @@ class Prefetcher:
 
     def state(self) -> list[Any]:
         """The queued samples themselves, since their rows may have been overwritten."""
-        done = [(*future.result(), last) for future, last in self._queue if not future.exception()]
-        return [[_pack(data), extras, last] for data, extras, last in done]
+        ready = [(*o.sample.result(), o) for o in self._queue if not o.sample.exception()]
+        return [[_pack(data), extras, o.draw.ends_epoch, o.written] for data, extras, o in ready]
 
-    def load(self, state: list[Any], device: torch.device | None) -> None:
-        """The inverse of `state`."""
+    def load(self, state: list[Any], device: torch.device | None, written: int) -> None:
+        """The inverse of `state`. Samples that were saved without their time get `written`."""
         self._queue.clear()
-        for data, extras, last in state:
-            future: Future[Sample] = Future()
+        for data, extras, ends_epoch, *when in state:
+            draw = Draw(as_array(extras["index"]).copy(), {}, ends_epoch)
             extras = {name: _unpack(extra, device) for name, extra in extras.items()}
-            future.set_result((_unpack(data, device), extras))
-            self._queue.append((future, last))
+            sample: Future[Sample] = Future()
+            sample.set_result((_unpack(data, device), extras))
+            self._queue.append(Order(sample, draw, when[0] if when else written))
 
 
 def _pack(data: Any) -> Any:

@@ -41,11 +41,15 @@ class SumTree:
     def put(self, slots: np.ndarray, leaves: np.ndarray | float) -> None:
         """Set leaves, sign included."""
         self.leaves[slots] = leaves
-        kernels().refresh(self._sums, self._lows, self._levels, slots)
+        self.refresh(slots)
 
     def reweigh(self, slots: np.ndarray, masses: np.ndarray) -> None:
         """Change masses, but not which rows can be drawn. Of duplicates the largest counts."""
         kernels().assign(self._sums, slots, masses)
+        self.refresh(slots)
+
+    def refresh(self, slots: np.ndarray) -> None:
+        """Update the sums above leaves that have changed."""
         kernels().refresh(self._sums, self._lows, self._levels, slots)
 
     def find(self, targets: np.ndarray) -> np.ndarray:

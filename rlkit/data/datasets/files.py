@@ -2,23 +2,23 @@
 
 import json
 import os
-import pathlib
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Literal
 
 from tensordict import TensorDict, TensorDictBase
 
-from rlkit._keys import show
-from rlkit._numbers import whole
+from rlkit._disk import atomic_write
+from rlkit._keys import own_path, show
 from rlkit._tensordicts import build, flatten, own_key
 from rlkit.data.buffers.buffer import ReplayBuffer
-from rlkit.data.datasets import format as _dataset_format
-from rlkit.data.datasets import minari as _minari
-from rlkit.data.datasets import rows as _rows
-from rlkit.data.datasets import sources as _sources
-from rlkit.data.datasets.episodes import Episodes
-from rlkit.data.datasets.reading import Reader
+from rlkit.data.continuity import EPISODE, IS_INIT
+from rlkit.data.datasets import format as own_format
+from rlkit.data.datasets import minari, sources
+from rlkit.data.datasets.options import EpisodeEnd, LoadOptions
+from rlkit.data.datasets.rows import Chunks, Scratch, check_disk, not_finite, row_bytes, spans
+from rlkit.data.datasets.saving import EpisodeWriter
 from rlkit.data.datasets.streams import of_tensordict, streams_of
 
 _FORMATS = "a folder from save_dataset, a Minari folder or id, an HDF5 file or a .npz file"
@@ -29,10 +29,11 @@ def load_dataset(
     *,
     keys: Mapping[str, str] | None = None,
     max_episode_steps: int | None = None,
+    episode_end: EpisodeEnd | None = None,
     check: bool = True,
     scratch_dir: str | os.PathLike[str] | None = None,
 ) -> TensorDict:
-    """Read a dataset: rlkit's own, a Minari folder or local id, D4RL-style HDF5, or `.npz`.
+    """Read a dataset: rlkit's own, a Minari folder or local id, HDF5 or `.npz`.
 
     rlkit's format is mapped, not read, and edits of the result never reach the files. The others
     are converted chunk by chunk. Nothing is unpickled or downloaded.
@@ -42,23 +43,26 @@ def load_dataset(
         keys: Which entry plays a role, as in `{"terminated": "dones"}`, where its name does not
             settle that. Any other role keeps an entry at the root: `{"goal": "infos/goal"}`.
         max_episode_steps: The time limit, for a file that does not mark it.
-        check: Verify checksums and refuse values that are not finite. That reads all the data.
+        episode_end: Why episodes end, for a file that does not say: "terminated" if the task ended
+            them, and "truncated" if they were cut off. Such a file is refused without it.
+        check: Verify checksums, refuse values that are not finite, and end episodes at jumps in
+            the observations. That reads all the data.
         scratch_dir: Where a converted dataset goes if it needs over half of the free memory.
     """
-    source = pathlib.Path(path).expanduser()
-    if (source / _dataset_format.MANIFEST).is_file():
-        if keys or max_episode_steps is not None:
+    source = Path(path).expanduser()
+    if (source / own_format.MANIFEST).is_file():
+        if keys or max_episode_steps is not None or episode_end is not None:
             raise ValueError(
-                f"{source} is in rlkit's format, which settles its keys and episodes. Leave keys "
-                "and max_episode_steps out."
+                f"{source} is in rlkit's format, which settles its keys and episodes. Leave keys, "
+                "max_episode_steps and episode_end out."
             )
-        data, memories = _dataset_format.read(source, verify=check)
+        data, memories = own_format.read(source, verify=check)
         if check:
             _check_finite(data, source)
-        _dataset_format.expect_random_reads(memories)
+        own_format.expect_random_reads(memories)
         return data
-    reader = _reader(keys, max_episode_steps, check, scratch_dir)
-    return _gather(_chunks_in(source, reader), reader, str(source))
+    options = LoadOptions(keys or {}, max_episode_steps, episode_end, check, Scratch(scratch_dir))
+    return convert(source, options)
 
 
 def from_episodes(
@@ -66,6 +70,7 @@ def from_episodes(
     *,
     keys: Mapping[str, str] | None = None,
     max_episode_steps: int | None = None,
+    episode_end: EpisodeEnd | None = None,
     check: bool = True,
     scratch_dir: str | os.PathLike[str] | None = None,
 ) -> TensorDict:
@@ -73,7 +78,8 @@ def from_episodes(
 
     An episode of T steps has T + 1 `observations` (or T, and T `next_observations`), and T
     `actions` and `rewards`. It counts as truncated unless it has `terminated`, as one flag or as
-    T. Other spellings and the options are those of `load_dataset`.
+    T, or `episode_end` says otherwise. Other spellings and the options are those of
+    `load_dataset`.
 
     >>> data = from_episodes([{"obs": [0.0, 1, 2], "actions": [1, 0], "rewards": [5, 7]}])
     >>> data["next", "observation"].tolist(), data["next", "truncated"].tolist()
@@ -84,8 +90,8 @@ def from_episodes(
             f"from_episodes takes a list with a dict for each episode, but got a "
             f"{type(episodes).__name__}. Pass a single episode as [episode]."
         )
-    reader = _reader(keys, max_episode_steps, check, scratch_dir)
-    return _gather(_sources.episode_chunks(episodes, reader), reader, "the episodes")
+    options = LoadOptions(keys or {}, max_episode_steps, episode_end, check, Scratch(scratch_dir))
+    return _gather(sources.episode_chunks(episodes, options), options, "the episodes")
 
 
 def save_dataset(
@@ -99,7 +105,7 @@ def save_dataset(
 
     `data` is `[*envs, time]`, a buffer, or batches in which each env continues, such as a
     collector's. Episodes are laid back to back, one that is cut is marked truncated, and
-    `is_init` and `episode` are added if they are missing. `metadata` goes into the manifest.
+    each gets `is_init` and an `episode` id of its own. `metadata` goes into the manifest.
 
     >>> import tempfile
     >>> data = from_episodes([{"obs": [0.0, 1, 2], "actions": [1, 0], "rewards": [5, 7]}])
@@ -122,73 +128,66 @@ def save_dataset(
         metadata = json.loads(json.dumps(dict(metadata or {})))
     except (TypeError, ValueError) as error:
         raise TypeError(f"metadata must be a dict that JSON can hold: {error}.") from None
-    target = pathlib.Path(path).expanduser()
-    with ExitStack() as stack, _dataset_format.new_folder(target) as folder:
+    target = Path(path).expanduser()
+    own_format.refuse_used(target)
+    with atomic_write(target.resolve()) as folder, ExitStack() as stack:
+        folder.mkdir()
         batches: Any = [stack.enter_context(streams_of(data))] if one_batch else None
         if batches and (streams := batches[0]):
             steps, row = sum(stream.steps for stream in streams), streams[0].read(0, 1)
             sizes = {show(key): steps * values.nbytes for key, values in row.items()}
-            _rows.check_disk(sizes, folder.parent, "Choose a path on a larger disk.")
-        chunks = Episodes().chunks(batches or map(of_tensordict, data), one_batch=one_batch)
+            check_disk(sizes, folder.parent, "Choose a path on a larger disk.")
+        chunks = EpisodeWriter().chunks(batches or map(of_tensordict, data), one_batch=one_batch)
         if format == "minari":
-            _minari.write(folder, chunks, target.name)
+            minari.write(folder, chunks, target.name)
         else:
-            _dataset_format.write(folder, chunks, metadata or {})
+            own_format.write(folder, chunks, metadata or {})
 
 
-def _reader(
-    keys: Mapping[str, str] | None,
-    max_episode_steps: int | None,
-    check: bool,
-    scratch_dir: str | os.PathLike[str] | None,
-) -> Reader:
-    keys = {} if keys is None else keys
-    if not isinstance(keys, Mapping) or {type(n) for pair in keys.items() for n in pair} - {str}:
-        raise TypeError(f"keys maps roles to names, as in {{'action': 'a'}}, but got {keys!r}.")
-    if max_episode_steps is not None:
-        max_episode_steps = whole("max_episode_steps", max_episode_steps)
-    return Reader(keys, max_episode_steps, check, _rows.Scratch(scratch_dir))
+def convert(source: Path, options: LoadOptions) -> TensorDict:
+    """The transitions in a file or folder that is not in rlkit's own format."""
+    return _gather(_chunks_in(source, options), options, str(source))
 
 
-def _chunks_in(source: pathlib.Path, reader: Reader) -> _sources.Chunks:
+def _chunks_in(source: Path, options: LoadOptions) -> Chunks:
     """Choose by a file's first bytes, since its suffix may be anything."""
-    if folder := _minari.find(source):
-        return _minari.chunks(folder, reader)
+    if folder := minari.find(source):
+        return minari.chunks(folder, options)
     if not source.exists():
         raise FileNotFoundError(f"There is no dataset at {source}. Name {_FORMATS}.")
     if source.is_dir():
-        raise ValueError(f"{source} has no {_dataset_format.MANIFEST}. Name {_FORMATS}.")
+        raise ValueError(f"{source} has no {own_format.MANIFEST}. Name {_FORMATS}.")
     with source.open("rb") as file:
         start = file.read(4)
     suffix = source.suffix.lower()
     if start[:1] == b"\x80":
-        raise _sources.pickled(source)
+        raise sources.pickled(source)
     if start[:2] == b"PK" or (suffix == ".npz" and start != b"\x89HDF"):
-        return _sources.npz_chunks(source, reader)
+        return sources.npz_chunks(source, options)
     if start == b"\x89HDF" or suffix in (".h5", ".hdf5"):
-        return _sources.hdf5_chunks(source, reader)
+        return sources.hdf5_chunks(source, options)
     raise ValueError(f"{source} is not in a format that rlkit reads. Name {_FORMATS}.")
 
 
-def _gather(chunks: _sources.Chunks, reader: Reader, where: str) -> TensorDict:
-    leaves = reader.scratch.gather(chunks)
+def _gather(chunks: Chunks, options: LoadOptions, where: str) -> TensorDict:
+    leaves = options.scratch.gather(chunks)
     if not leaves:
         raise ValueError(
             f"There are no transitions in {where}. A step counts if it terminates or if the "
             "observation after it is known."
         )
-    reader.judge_dones(where)
-    reader.report_doubts()
-    return build(leaves, leaves[_rows.DONE].shape[:1], {})
+    starts = leaves[IS_INIT][:, 0]
+    leaves[own_path(leaves, EPISODE)] = starts.cumsum(0).sub_(1)
+    return build(dict(sorted(leaves.items())), starts.shape, {})
 
 
-def _check_finite(data: TensorDict, source: pathlib.Path) -> None:
+def _check_finite(data: TensorDict, source: Path) -> None:
     for path, column in flatten(data).items():
-        for start, stop in _rows.spans(len(column), _rows.row_bytes([column])):
-            if len(bad := _rows.not_finite(path, column[start:stop])):
+        for start, stop in spans(len(column), row_bytes([column])):
+            if len(bad := not_finite(path, column[start:stop])):
                 row = start + int(bad[0])
                 raise ValueError(
                     f"{source} has a NaN or an infinity in {show(path)} at row {row} (episode "
-                    f"{data[own_key(data, _rows.EPISODE)][row].tolist()}). Pass check=False to "
+                    f"{data[own_key(data, EPISODE)][row].tolist()}). Pass check=False to "
                     "load it anyway, and audit it to list all such rows."
                 )

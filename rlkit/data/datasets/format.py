@@ -1,28 +1,23 @@
-"""Version 1 of the dataset format: a manifest, and one file of raw rows for each key.
-
-The folder is filled under another name. Renaming it is the one step that commits, and the system
-refuses that step if the name is taken by anything but an empty folder.
-"""
+"""Version 1 of the dataset format: a manifest, and one file of raw rows for each key."""
 
 import json
 import math
 import mmap
 import os
-import pathlib
-import secrets
-import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import IO, Any
 
 import torch
 from tensordict import TensorDict
 
-from rlkit._disk import sync_file, sync_folder
-from rlkit._keys import Path, aside, show, to_path
+from rlkit._keys import KeyPath, aside, show, to_path
 from rlkit._tensordicts import Groups, Leaves, build
-from rlkit.data.datasets import rows as _rows
+from rlkit.data.buffers.memory import raw
+from rlkit.data.continuity import DONE, EPISODE, IS_INIT, TERMINATED, TRUNCATED
+from rlkit.data.datasets.rows import map_file, memory_budget, view
 
 MANIFEST = "dataset.json"
 FORMAT = "rlkit-dataset"
@@ -34,7 +29,7 @@ _DTYPES = {
 }
 
 
-def refuse_used(folder: pathlib.Path) -> None:
+def refuse_used(folder: Path) -> None:
     """Raise unless a dataset can be written to `folder`."""
     if folder.suffix.lower() in (".npz", ".h5", ".hdf5"):
         raise ValueError(
@@ -48,44 +43,12 @@ def refuse_used(folder: pathlib.Path) -> None:
         )
 
 
-@contextmanager
-def new_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
-    """A folder to fill, which becomes `folder` if all goes well and is removed if not."""
-    refuse_used(folder)
-    target = folder.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    pending = target.with_name(f"{target.name[:100]}.{secrets.token_hex(4)}.partial")
-    pending.mkdir()
-    try:
-        yield pending
-        for file in pending.rglob("*"):
-            if file.is_file():
-                sync_file(file)
-    except BaseException as error:
-        shutil.rmtree(pending, ignore_errors=True)
-        if isinstance(error, OSError):
-            error.add_note(f"Nothing was saved to {folder}.")
-        raise
-    sync_folder(pending)
-    with suppress(OSError):  # Not every system can rename onto an empty folder.
-        target.rmdir()
-    try:
-        pending.rename(target)
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"The dataset is complete in {pending}, but could not be renamed to {folder}: "
-            f"{error.strerror}. Rename it yourself.",
-        ) from error
-    sync_folder(target.parent)
-
-
 def write(
-    folder: pathlib.Path, chunks: Iterable[tuple[Leaves, Groups]], metadata: Mapping[str, Any]
+    folder: Path, chunks: Iterable[tuple[Leaves, Groups]], metadata: Mapping[str, Any]
 ) -> None:
     """Write chunks of rows, which are alike, into an empty folder."""
-    columns: dict[Path, dict[str, Any]] = {}
-    files: dict[Path, IO[bytes]] = {}
+    columns: dict[KeyPath, dict[str, Any]] = {}
+    files: dict[KeyPath, IO[bytes]] = {}
     manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION, "rows": 0}
     with ExitStack() as stack:
         for chunk, groups in chunks:
@@ -95,20 +58,20 @@ def write(
                     files[path] = stack.enter_context((folder / name).open("xb"))
                     dtype, shape = str(rows.dtype).removeprefix("torch."), rows.shape[1:]
                     columns[path] = {"key": path, "file": name, "dtype": dtype, "shape": shape}
-                content = _rows.raw(rows)
+                content = raw(rows)
                 files[path].write(content)
                 columns[path]["crc32"] = zlib.crc32(content, columns[path].get("crc32", 0))
-            manifest["rows"] += len(chunk[_rows.DONE])
+            manifest["rows"] += len(chunk[DONE])
             manifest["groups"] = [{"key": path, "shape": shape} for path, shape in groups.items()]
     manifest |= {"columns": list(columns.values()), "metadata": dict(metadata)}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
 
-def _damaged(folder: pathlib.Path, why: object) -> ValueError:
+def _damaged(folder: Path, why: object) -> ValueError:
     return ValueError(f"The dataset {folder} is damaged: {why}. Use another copy of it.")
 
 
-def _manifest(folder: pathlib.Path) -> dict[str, Any]:
+def _manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except ValueError as error:
@@ -129,13 +92,13 @@ def _count(value: Any) -> int:
     return value
 
 
-def _key(entry: Mapping[str, Any]) -> Path:
+def _key(entry: Mapping[str, Any]) -> KeyPath:
     if not isinstance(entry["key"], list) or not entry["key"]:
         raise ValueError(f"{entry['key']!r} is not a list of names")
     return to_path(tuple(entry["key"]))
 
 
-def read(folder: pathlib.Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:
+def read(folder: Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:
     """The dataset, and the mappings that its tensors are views of."""
     manifest = _manifest(folder)
     try:
@@ -143,7 +106,7 @@ def read(folder: pathlib.Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:
         groups = {_key(each): tuple(map(_count, each["shape"])) for each in manifest["groups"]}
         columns = {
             _key(each): (
-                folder / pathlib.Path(each["file"]).name,
+                folder / Path(each["file"]).name,
                 (rows, *map(_count, each["shape"])),
                 _DTYPES[each["dtype"]],
                 each["crc32"],
@@ -162,11 +125,11 @@ def read(folder: pathlib.Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:
         if any(path[: len(g)] == g and shape[1 : 1 + len(s)] != s for g, s in groups.items()):
             raise _damaged(folder, f"{what} does not have the shape of its group")
         with file.open("rb") as stream:
-            memories.append(_rows.map_file(stream))
+            memories.append(map_file(stream))
         if verify and zlib.crc32(memories[-1]) != crc32:
             raise _damaged(folder, f"{what} does not match its checksum")
-        leaves[path] = _rows.view(memories[-1], shape, dtype)
-    for path in (_rows.IS_INIT, _rows.EPISODE, _rows.DONE, _rows.TERMINATED, _rows.TRUNCATED):
+        leaves[path] = view(memories[-1], shape, dtype)
+    for path in (IS_INIT, EPISODE, DONE, TERMINATED, TRUNCATED):
         if path not in leaves and aside(path) not in leaves:
             raise _damaged(folder, f"{MANIFEST} does not list {show(path)}")
     return build(leaves, torch.Size([rows]), groups), memories
@@ -174,6 +137,6 @@ def read(folder: pathlib.Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:
 
 def expect_random_reads(memories: list[Any]) -> None:
     """Turn read-ahead off if the files cannot stay cached: it reads many pages for each row."""
-    if hasattr(mmap, "MADV_RANDOM") and sum(map(len, memories)) > 2 * _rows.memory_budget():
+    if hasattr(mmap, "MADV_RANDOM") and sum(map(len, memories)) > 2 * memory_budget():
         for memory in filter(len, memories):
             memory.madvise(mmap.MADV_RANDOM)

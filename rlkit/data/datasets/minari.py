@@ -1,9 +1,9 @@
 """Reading and writing Minari datasets, through Minari. Nothing is ever downloaded."""
 
-import pathlib
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ import torch
 from rlkit._extras import installed, missing, require
 from rlkit._keys import show
 from rlkit._tensordicts import Groups, Leaves
-from rlkit.data.buffers.checks import as_array
-from rlkit.data.datasets import rows as _rows
-from rlkit.data.datasets.reading import Reader
-from rlkit.data.datasets.sources import Chunks, episode_table, named, unreadable
+from rlkit.data.columns import as_array
+from rlkit.data.continuity import DONE, TERMINATED, TRUNCATED
+from rlkit.data.datasets.options import LoadOptions
+from rlkit.data.datasets.rows import Chunks
+from rlkit.data.datasets.sources import by_name, episode_arrays, unreadable
 from rlkit.specs import from_gymnasium
 from rlkit.specs.spaces import numpy_dtype
 
@@ -28,7 +29,7 @@ def _minari(module: str = "minari") -> Any:
     return require(module, "A Minari dataset", "offline")
 
 
-def find(path: pathlib.Path) -> pathlib.Path | None:
+def find(path: Path) -> Path | None:
     """The `data` folder of the dataset that a path or an id stands for, if it is Minari's."""
     if not path.exists() and _ID.fullmatch(name := path.as_posix()):
         if not installed("minari"):
@@ -44,7 +45,7 @@ def find(path: pathlib.Path) -> pathlib.Path | None:
     return next((folder for folder in near if (folder / _METADATA).is_file()), None)
 
 
-def open_dataset(folder: pathlib.Path) -> Any:
+def open_dataset(folder: Path) -> Any:
     """The `MinariDataset` in a `data` folder."""
     minari = _minari()
     try:
@@ -96,7 +97,7 @@ def _read(dataset: Any) -> Iterator[Any]:
     return (dataset[number] for number in range(dataset.total_episodes))
 
 
-def chunks(folder: pathlib.Path, reader: Reader) -> Chunks:
+def chunks(folder: Path, options: LoadOptions) -> Chunks:
     """The transitions of a dataset, which is read an episode at a time."""
     dataset, cache = open_dataset(folder), {}  # type: ignore[var-annotated]
     episodes, steps = _read(dataset), 0
@@ -122,23 +123,23 @@ def chunks(folder: pathlib.Path, reader: Reader) -> Chunks:
             "terminations": episode.terminations,
             "truncations": episode.truncations,
         }
-        infos = named(episode.infos or {}, "infos/")
+        infos = by_name(episode.infos or {}, "infos/")
         costly = np.size(infos.get("infos/cost", ())) - len(episode) in (0, 1)
-        costly &= "infos/cost" in infos.keys() - reader.keys.values()
-        for role, name in {**({"cost": "infos/cost"} if costly else {}), **reader.keys}.items():
+        costly &= "infos/cost" in infos.keys() - options.keys.values()
+        for role, name in {**({"cost": "infos/cost"} if costly else {}), **options.keys}.items():
             if name in infos:  # The first row is that of the reset.
                 rows, late = infos[name], role in ("reward", "cost", "terminated", "truncated")
                 if np.shape(rows)[:1] == (len(episode) + 1,):
                     rows = rows[1:] if late else rows[:-1]
-                entries[name if role in reader.keys else role] = rows
-        table = episode_table(entries, reader, where, typed=True)
+                entries[name if role in options.keys else role] = rows
+        arrays = episode_arrays(entries, options, where, typed=True)
         if not number:
-            sizes = table.sizes().items()
-            reader.scratch.check(
-                {k: size * dataset.total_steps // table.steps for k, size in sizes}
+            sizes = arrays.sizes().items()
+            options.scratch.check(
+                {k: size * dataset.total_steps // arrays.steps for k, size in sizes}
             )
-        steps += table.steps
-        yield from table.chunks()
+        steps += arrays.steps
+        yield from arrays.chunks()
     if steps != dataset.total_steps:
         raise unreadable(folder, f"it has {steps:,} steps, but lists {dataset.total_steps:,}")
 
@@ -147,7 +148,7 @@ def _episodes(parts: Iterable[tuple[Leaves, Groups]]) -> Iterator[Leaves]:
     pending: list[Leaves] = []
     for chunk, _ in parts:
         start = 0
-        for stop in (chunk[_rows.DONE][:, 0].nonzero()[:, 0] + 1).tolist():
+        for stop in (chunk[DONE][:, 0].nonzero()[:, 0] + 1).tolist():
             pending.append({path: rows[start:stop] for path, rows in chunk.items()})
             yield {path: torch.cat([piece[path] for piece in pending]) for path in chunk}
             pending, start = [], stop
@@ -173,13 +174,13 @@ def _space(value: Any) -> Any:
     return spaces.Box(low, high, value.shape[1:], value.dtype)
 
 
-def write(folder: pathlib.Path, parts: Iterable[tuple[Leaves, Groups]], name: str) -> None:
+def write(folder: Path, parts: Iterable[tuple[Leaves, Groups]], name: str) -> None:
     """Write chunks of rows into an empty folder, as the dataset whose id is `name`."""
     minari, storage = _minari(), None
     buffer = _minari("minari.data_collector").EpisodeBuffer
     if not _ID.fullmatch(name):
         raise ValueError(f"Minari names a dataset like cheetah-v0, but the folder is {name!r}.")
-    outcomes = [("next", "reward"), _rows.TERMINATED, _rows.TRUNCATED]
+    outcomes = [("next", "reward"), TERMINATED, TRUNCATED]
     for number, episode in enumerate(_episodes(parts)):
         rows = {path: as_array(values) for path, values in episode.items()}
         seen = [

@@ -7,7 +7,7 @@ import pathlib
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import IO, Any
 
@@ -15,19 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit._keys import Path, show
+from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves
-from rlkit.data.buffers import memory as _memory
-from rlkit.data.buffers.checks import as_array
-from rlkit.data.buffers.storages import Layout, layout_of
+from rlkit.data.buffers import memory
+from rlkit.data.columns import ColumnTypes, as_array, types_of
+from rlkit.data.continuity import DONE
 
-IS_INIT: Path = ("is_init",)
-EPISODE: Path = ("episode",)
-TRAJ_IDS: Path = ("collector", "traj_ids")
-DONE: Path = ("next", "done")
-TERMINATED: Path = ("next", "terminated")
-TRUNCATED: Path = ("next", "truncated")
-FLAGS = ("done", "terminated", "truncated")
+Chunks = Iterator[tuple[str, Leaves]]
+"""Runs of rows, each with the words for its origin."""
 
 CHUNK_BYTES = 16 << 20
 # Without it, Linux refuses a private mapping that is larger than RAM.
@@ -47,21 +42,15 @@ def row_bytes(columns: Iterable[Any]) -> int:
 
 def memory_budget() -> float:
     """The bytes of a dataset that may be held in RAM."""
-    return _memory.free_memory() / 2
+    return memory.free_memory() / 2
 
 
-def raw(tensor: Tensor) -> memoryview:
-    """The bytes of a tensor, in row-major order."""
-    flat = tensor.detach().resolve_conj().cpu().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
-
-
-def view(memory: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def view(content: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A tensor over bytes."""
     with torch.inference_mode(False):
         if not math.prod(shape):
             return torch.empty(shape, dtype=dtype, device="cpu")
-        return torch.from_numpy(np.frombuffer(memory, np.uint8)).view(dtype).view(shape)
+        return torch.from_numpy(np.frombuffer(content, np.uint8)).view(dtype).view(shape)
 
 
 def map_file(file: IO[bytes]) -> Any:
@@ -73,7 +62,7 @@ def map_file(file: IO[bytes]) -> Any:
     return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NORESERVE)
 
 
-def not_finite(path: Path, rows: Any) -> np.ndarray:
+def not_finite(path: KeyPath, rows: Any) -> np.ndarray:
     """The numbers of the rows, of a tensor or an array, that hold a NaN or an infinity."""
     rows = as_array(rows)
     if rows.dtype.kind not in "fc" or (good := np.isfinite(rows)).all():
@@ -83,7 +72,7 @@ def not_finite(path: Path, rows: Any) -> np.ndarray:
     return np.flatnonzero(~good.reshape(len(rows), -1).all(1))
 
 
-def check_alike(found: Layout, first: Layout, where: str) -> None:
+def check_alike(found: ColumnTypes, first: ColumnTypes, where: str) -> None:
     """Refuse rows that cannot follow the first ones."""
     if odd := found.keys() ^ first.keys():
         raise ValueError(
@@ -105,15 +94,15 @@ def check_disk(sizes: Mapping[str, int], folder: pathlib.Path, way_out: str) -> 
     if total > free:
         largest = max(sizes, key=sizes.__getitem__)
         raise OSError(
-            f"The dataset needs {_memory.amount(total)} ({_memory.amount(sizes[largest])} for "
-            f"{largest}), but {folder} has {_memory.amount(free)} free. {way_out}"
+            f"The dataset needs {memory.amount(total)} ({memory.amount(sizes[largest])} for "
+            f"{largest}), but {folder} has {memory.amount(free)} free. {way_out}"
         )
 
 
 class Scratch:
     """RAM for as long as half of what is free suffices, and then files without names."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = pathlib.Path(folder or tempfile.gettempdir())
         self.left = memory_budget()
 
@@ -124,35 +113,35 @@ class Scratch:
             way_out = "It does not fit in memory either. Choose a scratch_dir on a larger disk."
             check_disk(sizes, self.folder, way_out)
 
-    def bytes(self, name: str, size: int) -> np.ndarray:
-        """Uninitialised memory."""
+    def reserve(self, name: str, size: int) -> bool:
+        """Whether `size` bytes may be taken in RAM. If not, they have room in `folder`."""
         self.check({name: size})
         if size > self.left:
-            return _memory.file_bytes(size, self.folder).numpy()
+            return False
         self.left -= size
-        return np.empty(size, np.uint8)
+        return True
 
-    def gather(self, chunks: Iterable[tuple[str, Leaves]]) -> Leaves:
-        """Join chunks of rows. Each comes with the words for its origin."""
-        layout: Layout = {}
-        held: dict[Path, bytearray] = {}
-        files: dict[Path, IO[bytes]] = {}
+    def gather(self, chunks: Chunks) -> Leaves:
+        """Join chunks of rows."""
+        types: ColumnTypes = {}
+        held: dict[KeyPath, bytearray] = {}
+        files: dict[KeyPath, IO[bytes]] = {}
         rows = 0
         with ExitStack() as stack:
             for where, chunk in chunks:
-                layout = layout or layout_of(chunk, 1)
-                check_alike(layout_of(chunk, 1), layout, where)
+                types = types or types_of(chunk, 1)
+                check_alike(types_of(chunk, 1), types, where)
                 rows += len(chunk[DONE])
                 self.left -= sum(column.nbytes for column in chunk.values())
                 for path, column in chunk.items():
-                    held.setdefault(path, bytearray()).extend(raw(column))
+                    held.setdefault(path, bytearray()).extend(memory.raw(column))
                 if self.left < 0:
-                    self.check({show(path): len(memory) for path, memory in held.items()})
+                    self.check({show(path): len(content) for path, content in held.items()})
                     for path in chunk:
                         if path not in files:
                             file = tempfile.TemporaryFile(dir=self.folder, prefix="rlkit-")  # noqa: SIM115
                             files[path] = stack.enter_context(file)
                         files[path].write(held.pop(path))
                         files[path].flush()
-            memories = held | {path: map_file(file) for path, file in files.items()}
-        return {p: view(memories[p], (rows, *shape), dtype) for p, (shape, dtype) in layout.items()}
+            contents = held | {path: map_file(file) for path, file in files.items()}
+        return {p: view(contents[p], (rows, *shape), dtype) for p, (shape, dtype) in types.items()}

@@ -1,48 +1,29 @@
-"""Opening .npz files, HDF5 files and episodes as tables. Only the entries in use are read."""
+"""Opening .npz files, HDF5 files and episodes. Only the entries in use are read."""
 
 import dataclasses
-import math
-import pathlib
+import shutil
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib import format as npy
 
 from rlkit._extras import require
-from rlkit._tensordicts import Leaves
-from rlkit.data.buffers.checks import as_array
-from rlkit.data.datasets import rows as _rows
-from rlkit.data.datasets.reading import Reader
-from rlkit.data.datasets.tables import Table
-
-Chunks = Iterator[tuple[str, Leaves]]
+from rlkit.data.columns import as_array
+from rlkit.data.datasets.arrays import StepArrays
+from rlkit.data.datasets.libraries import Entries, as_plain_arrays
+from rlkit.data.datasets.options import LoadOptions
+from rlkit.data.datasets.rows import Chunks, Scratch
 
 
 def unreadable(what: object, error: object) -> ValueError:
     """The error for a file that was cut short or altered."""
     return ValueError(f"{what} is truncated or damaged: {error}. Use another copy of it.")
-
-
-def npz_chunks(file: pathlib.Path, reader: Reader) -> Chunks:
-    """The transitions in a `.npz` file."""
-    try:
-        archive = zipfile.ZipFile(file)
-    except zipfile.BadZipFile as error:
-        raise unreadable(file, "its list of entries is missing") from error
-    with archive:
-        members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
-        if any(name.endswith("data.pkl") for name in archive.namelist()):
-            raise pickled(file)
-
-        def fetch(name: str) -> np.ndarray:
-            return _read_npy(archive, members[name], f"{name!r} in {file}", reader.scratch)
-
-        table = Table(list(members), fetch, reader, str(file))
-    yield from table.chunks()
 
 
 def pickled(what: object) -> ValueError:
@@ -53,34 +34,49 @@ def pickled(what: object) -> ValueError:
     )
 
 
-def _read_npy(
-    archive: zipfile.ZipFile, member: zipfile.ZipInfo, what: str, scratch: _rows.Scratch
-) -> np.ndarray:
-    """Unlike `np.load`, it knows the size before it allocates, and can fill a scratch file."""
-    faults = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
-    try:
-        with archive.open(member) as stream:
+def _file_chunks(file: Entries, attributes: Mapping[str, Any], options: LoadOptions) -> Chunks:
+    for entries in as_plain_arrays(file, attributes):
+        yield from StepArrays(entries, options).chunks()
+
+
+def npz_chunks(file: Path, options: LoadOptions) -> Chunks:
+    """The transitions in a `.npz` file."""
+    with ExitStack() as stack:
+        try:
+            archive = stack.enter_context(zipfile.ZipFile(file))
+        except zipfile.BadZipFile as error:
+            raise unreadable(file, "its list of entries is missing") from error
+        members = archive.namelist()
+        if any(name.endswith("data.pkl") for name in members):
+            raise pickled(file)
+
+        def fetch(name: str) -> np.ndarray:
+            what = f"{name!r} in {file}"
             try:
-                old = npy.read_magic(stream) == (1, 0)
-                read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-                shape, fortran, dtype = read_header(stream)
-            except ValueError as error:
-                raise unreadable(what, error) from error
-            if dtype.hasobject:
-                raise pickled(what)
-            size, held = math.prod(shape) * dtype.itemsize, member.file_size - stream.tell()
-            if size != held:
-                why = f"its shape {shape} takes {size:,} bytes, but it has {held:,}"
-                raise unreadable(what, why)
-            memory = scratch.bytes(what, size)
-            for start, stop in _rows.spans(size, 1):
-                part = stream.read(stop - start)
-                if len(part) != stop - start:
-                    raise unreadable(what, "it ends early")
-                memory[start:stop] = np.frombuffer(part, np.uint8)
-    except faults as error:
-        raise unreadable(what, error) from error
-    return np.ndarray(shape, dtype, memory, order="F" if fortran else "C")
+                return _read_member(archive, f"{name}.npy", what, options.scratch, stack)
+            except MemoryError as error:  # The entry fits, so its header is wrong.
+                raise unreadable(what, "it is smaller than its shape") from error
+            except (ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as e:
+                raise pickled(what) if "object" in str(e).lower() else unreadable(what, e) from e
+
+        names = [name.removesuffix(".npy") for name in members if name.endswith(".npy")]
+        yield from _file_chunks(Entries(names, fetch, str(file)), {}, options)
+
+
+def _read_member(
+    archive: zipfile.ZipFile, member: str, what: str, scratch: Scratch, stack: ExitStack
+) -> np.ndarray:
+    """An array of the archive. One that is too large for RAM is unpacked, and then mapped."""
+    with archive.open(member) as stream:
+        if scratch.reserve(what, archive.getinfo(member).file_size):
+            return np.lib.format.read_array(stream, allow_pickle=False)
+        folder = tempfile.TemporaryDirectory(
+            prefix="rlkit-", dir=scratch.folder, ignore_cleanup_errors=True
+        )
+        unpacked = Path(stack.enter_context(folder), "array.npy")
+        with unpacked.open("wb") as file:
+            shutil.copyfileobj(stream, file)
+    return np.load(unpacked, mmap_mode="r", allow_pickle=False)
 
 
 class _Hdf5Array:
@@ -97,8 +93,8 @@ class _Hdf5Array:
             raise unreadable(self.what, error) from error
 
 
-def hdf5_chunks(file: pathlib.Path, reader: Reader) -> Chunks:
-    """The transitions in an HDF5 file that is laid out like D4RL's."""
+def hdf5_chunks(file: Path, options: LoadOptions) -> Chunks:
+    """The transitions in an HDF5 file that is laid out like D4RL's, d3rlpy's or Tianshou's."""
     h5py = require("h5py", "Reading an HDF5 file", "offline")
     names: list[str] = []
 
@@ -121,10 +117,10 @@ def hdf5_chunks(file: pathlib.Path, reader: Reader) -> Chunks:
         def fetch(name: str) -> _Hdf5Array:
             return _Hdf5Array(source[name], f"{name!r} in {file}")
 
-        yield from Table(names, fetch, reader, str(file)).chunks()
+        yield from _file_chunks(Entries(names, fetch, str(file)), source.attrs, options)
 
 
-def named(value: Any, prefix: str = "") -> dict[str, Any]:
+def by_name(value: Any, prefix: str = "") -> dict[str, Any]:
     """The leaves of nested mappings by their paths. A list of dicts counts as a dict of lists."""
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         steps = [step if isinstance(step, Mapping) else {} for step in value]
@@ -135,11 +131,13 @@ def named(value: Any, prefix: str = "") -> dict[str, Any]:
     return {
         name: leaf
         for key, inner in value.items()
-        for name, leaf in named(inner, f"{prefix}{key}/").items()
+        for name, leaf in by_name(inner, f"{prefix}{key}/").items()
     }
 
 
-def episode_table(episode: Any, reader: Reader, where: str, *, typed: bool = False) -> Table:
+def episode_arrays(
+    episode: Any, options: LoadOptions, where: str, *, typed: bool = False
+) -> StepArrays:
     """One episode, given as a mapping or a dataclass."""
     if dataclasses.is_dataclass(episode):
         episode = {each.name: getattr(episode, each.name) for each in dataclasses.fields(episode)}
@@ -148,7 +146,7 @@ def episode_table(episode: Any, reader: Reader, where: str, *, typed: bool = Fal
             f"{where} is a {type(episode).__name__}, but from_episodes takes a list of dicts, as "
             "in [{'observations': ..., 'actions': ..., 'rewards': ...}]."
         )
-    values = {name: value for name, value in named(episode).items() if value is not None}
+    values = {name: value for name, value in by_name(episode).items() if value is not None}
 
     def fetch(name: str) -> np.ndarray:
         value = values[name]
@@ -159,10 +157,10 @@ def episode_table(episode: Any, reader: Reader, where: str, *, typed: bool = Fal
         except ValueError as error:
             raise ValueError(f"{where} has {name!r} whose steps differ in shape.") from error
 
-    return Table(list(values), fetch, reader, where, single=True, typed=typed)
+    return StepArrays(Entries(list(values), fetch, where, one_episode=True), options, typed=typed)
 
 
-def episode_chunks(episodes: Iterable[Any], reader: Reader) -> Chunks:
+def episode_chunks(episodes: Iterable[Any], options: LoadOptions) -> Chunks:
     """The transitions of episodes, which are taken one at a time."""
     for number, episode in enumerate(episodes):
-        yield from episode_table(episode, reader, f"Episode {number}").chunks()
+        yield from episode_arrays(episode, options, f"Episode {number}").chunks()

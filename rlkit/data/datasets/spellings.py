@@ -24,7 +24,7 @@ _SPELLINGS = {
         "next/truncated",
         "timeouts timeout truncations truncation truncated truncateds",
     ],
-    "done": ["next/done", "dones done"],
+    "done": ["next/done", "dones done episode_terminals"],
     "is_init": ["is_init episode_starts"],
     "episode": ["episode episode_ids episode_id traj_ids", "collector/traj_ids"],
     "source": ["source"],

@@ -11,15 +11,16 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import show
+from rlkit._keys import KeyPath, own_path, show
 from rlkit._tensordicts import Groups, Leaves, groups_of
+from rlkit.data.buffers.batches import ITEM
 from rlkit.data.buffers.buffer import ReplayBuffer
-from rlkit.data.buffers.checks import as_array
-from rlkit.data.buffers.frames import Frames
 from rlkit.data.buffers.memory import Block
-from rlkit.data.buffers.storages import ListStorage
-from rlkit.data.columns import ITEM, tensors, time_last
-from rlkit.data.datasets import rows as _rows
+from rlkit.data.buffers.ring import Ring
+from rlkit.data.buffers.state import SavedContents, is_buffer_state
+from rlkit.data.columns import as_array, tensors, time_last
+from rlkit.data.continuity import EPISODE, IS_INIT, TRAJ_IDS, differ, observation_paths
+from rlkit.data.datasets.rows import row_bytes, spans
 
 
 @dataclass
@@ -32,17 +33,10 @@ class Stream:
     """For step numbers, where the user finds them: `[steps, batch dimensions]`."""
     groups: Groups
     in_buffer: bool = False
-    ordered: bool = True
-    """Whether a row is known to follow the one before it."""
 
     def spans(self) -> list[tuple[int, int]]:
         """Starts and stops of chunks."""
-        return _rows.spans(self.steps, _rows.row_bytes(self.read(0, 1).values()))
-
-
-def is_buffer_state(data: Any) -> bool:
-    """Whether `data` is what a buffer's `state_dict` gives."""
-    return isinstance(data, dict) and {"settings", "contents", "sampler"} <= data.keys()
+        return spans(self.steps, row_bytes(self.read(0, 1).values()))
 
 
 @contextmanager
@@ -80,53 +74,73 @@ def of_tensordict(data: Any) -> list[Stream]:
 
 
 def _of_buffer(state: Mapping[str, Any]) -> list[Stream]:
-    capacity, contents = state["settings"]["max_size"], state["contents"]
-    written, lanes = contents["ring"]["written"], contents["ring"]["lanes"]
-    if not contents["rows"]:
+    saved = SavedContents(state)
+    if not saved.parts:
         return []
-    part, *others = contents["rows"]
-    if others or ITEM in part["columns"] or () in part["groups"]:
+    (_, rows), *others = saved.parts
+    if others or ITEM in rows.columns or () in rows.groups:
         raise ValueError(
             "The buffer's items are not single steps with the same keys and shapes, so they "
             "cannot be read as transitions."
         )
-    blocks = {path: Block(column) for path, column in part["columns"].items()}
-    pools = []
-    for path, saved in contents["frames"].items():
-        ids = as_array(saved["ids"])
-        pool = Frames(path, ListStorage(capacity), saved["like"], saved["dim"], ids.shape[-1])
-        pool.main, pool.aside, pool.ids = Block(saved["main"]), Block(saved["aside"]), ids
-        pools.append(pool)
+    blocks = {path: Block(column) for path, column in rows.columns.items()}
 
-    def stream(rows: range, *, ordered: bool = True) -> Stream:
-        def slots(steps: np.ndarray) -> np.ndarray:
-            return (rows.start + steps * rows.step) % capacity
-
+    def stream(slots: np.ndarray) -> Stream:
         def read(start: int, stop: int) -> Leaves:
-            where = slots(np.arange(start, stop))
-            leaves = {path: block.take(where) for path, block in blocks.items()}
-            for pool in pools:
-                leaves[pool.path] = pool.take(where, 0)
-                leaves["next", *pool.path] = pool.take(where, 1)
+            leaves = {path: block.take(slots[start:stop]) for path, block in blocks.items()}
+            for pool in saved.pools:
+                for key in (pool.path, ("next", *pool.path)):
+                    leaves[key] = pool.read(slots[start:stop], key)
             return {path: leaf.cpu() for path, leaf in leaves.items()}
 
-        def index(steps: np.ndarray) -> np.ndarray:
-            return slots(steps)[:, None]
+        return Stream(len(slots), read, lambda steps: slots[steps, None], rows.groups, True)
 
-        return Stream(len(rows), read, index, dict(part["groups"]), in_buffer=True, ordered=ordered)
-
-    # The ring knows only the latest number of envs. Its index of episodes, if it keeps one, shows
-    # up to which row there was another.
-    oldest = first = written - min(written, capacity)
-    ahead = as_array(contents["ring"]["ahead"])
-    if len(other := np.flatnonzero((ahead != 0) & (ahead != lanes))):
-        first = int((oldest + (other - oldest) % capacity + ahead[other]).max()) + 1
-    starts = (first + (lane + written - first) % lanes for lane in range(lanes))
-    streams = [stream(range(start, written, lanes)) for start in starts]
-    return [s for s in (stream(range(oldest, first), ordered=False), *streams) if s.steps]
+    return [stream(slots) for slots in _slots_by_env(saved.ring)]
 
 
-def flag(leaves: Leaves, path: tuple[str, ...]) -> Tensor | None:
+def _slots_by_env(ring: Ring) -> list[np.ndarray]:
+    """The slots of each env's rows, oldest first."""
+    slots, envs = ring.slots(ring.written - ring.size, ring.size), ring.num_envs
+    if not ((ring.ahead != 0) & (ring.ahead != envs)).any():
+        firsts = (np.arange(envs) + ring.size) % envs
+        return [slots[first::envs] for first in firsts if first < ring.size]
+    # Writers took turns, or the number of envs changed. Each row gets the row before it in its
+    # episode. At an episode's start it gets the end that lies where the env's last step would.
+    rows, ahead = np.arange(ring.size), ring.ahead[slots]
+    previous = rows.copy()
+    previous[(rows + ahead)[ahead > 0]] = rows[ahead > 0]
+    ends = rows[:-envs][(ahead[:-envs] == 0) & np.isin((rows - previous)[:-envs], (0, envs))]
+    ends = ends[previous[ends + envs] == ends + envs]
+    previous[ends + envs] = ends
+    while (previous != (earlier := previous[previous])).any():  # Until it is the stream's first.
+        previous = earlier
+    order = np.argsort(previous, kind="stable")
+    return np.split(slots[order], np.flatnonzero(np.diff(previous[order])) + 1)
+
+
+def unflagged_starts(leaves: Leaves, running: Tensor, *more_ids: KeyPath) -> Tensor:
+    """Which of the `running` rows, of all but the last, are not continued by the following row.
+
+    That row has `is_init`, another id, or an observation that is not the one that was reached.
+    """
+
+    def rows(path: KeyPath) -> np.ndarray:
+        return as_array(leaves[path]).reshape(len(running) + 1, -1)
+
+    where = running.numpy(force=True)
+    given = flag(leaves, IS_INIT)
+    starts = np.zeros_like(where) if given is None else given[1:].numpy(force=True) & where
+    ids = [own_path(leaves, path) for path in (EPISODE, TRAJ_IDS, *more_ids)]
+    for path in filter(leaves.__contains__, ids):
+        starts |= (rows(path)[:-1] != rows(path)[1:]).any(1) & where
+    for path in observation_paths(tuple(leaves)):
+        now, after = leaves[path], leaves["next", *path]
+        if isinstance(now, Tensor) and now.shape == after.shape and now.numel():
+            starts |= differ(rows(("next", *path))[:-1], rows(path)[1:], where)
+    return torch.from_numpy(starts).to(running.device)
+
+
+def flag(leaves: Leaves, path: KeyPath) -> Tensor | None:
     """A flag of the root as `[steps]` booleans, if it is there."""
     values = leaves.get(path)
     if values is not None and values.numel() != len(values):

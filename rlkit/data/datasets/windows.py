@@ -8,17 +8,16 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, show, to_path, to_paths
+from rlkit._keys import Key, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import build, flatten, groups_of, holds, own_key, read
-from rlkit.data.buffers.buffer import ReplayBuffer
+from rlkit.data.buffers.checks import to_torch_device
 from rlkit.data.buffers.memory import Block
-from rlkit.data.buffers.samplers import SliceSampler
-from rlkit.data.buffers.storages import LazyTensorStorage, Storage
-from rlkit.data.columns import moved, tensors
+from rlkit.data.buffers.storages import Storage
+from rlkit.data.columns import tensors, to_device
+from rlkit.data.continuity import DONE, TERMINATED, TRUNCATED, is_out_of_order, observation_paths
+from rlkit.data.datasets.streams import unflagged_starts
 from rlkit.returns import td1_return
-
-_END = ("next", "done")
 
 
 def label_episodes(
@@ -35,8 +34,8 @@ def label_episodes(
 
     "return_to_go" is the discounted sum of rewards, and "cost_to_go" that of costs, if there are
     any. With `cost_limits`, "constraint" is one-hot: it marks the first limit that the episode's
-    total cost keeps to, or else its last entry. Both keys lie under "next". Only the rewards,
-    costs, flags and episode ids are read, so the data may be larger than memory.
+    total cost keeps to, or else its last entry. Both keys lie under "next". Observations are
+    read in chunks, to find breaks that no flag marks, so the data may be larger than memory.
 
     Args:
         truncation: What follows a time limit. With "stop", as in the paper, nothing does, so if
@@ -59,7 +58,7 @@ def label_episodes(
         raise ValueError(f"cost_limits must rise, but got {limits}.")
     terminated = torch.zeros_like(ends)
     if truncation == "extend" or termination_reward:
-        terminated = _column(data, ("next", "terminated")).bool()
+        terminated = _column(data, TERMINATED).bool()
     episode = _episodes(ends)
 
     def ahead(signal: Tensor, discount: float) -> Tensor:
@@ -91,7 +90,10 @@ def label_episodes(
 
 
 class Windows:
-    """Draws `[batch_size, slice_len]` runs of steps from a dataset, with a `SliceSampler`.
+    """Draws `[batch_size, slice_len]` runs of steps from a dataset, as a `SliceSampler` would.
+
+    A terminal step whose next observation is its own is never drawn: that is how a dataset holds
+    a step whose outcome was not logged, and a model would learn it as a standstill.
 
     Its `state_dict` is its generator, so a checkpoint does not repeat the data.
 
@@ -125,46 +127,69 @@ class Windows:
         device: torch.device | str | None = None,
     ) -> None:
         ends, history = _ends(data), whole("history", history, 0)
-        rows = data.copy().set(_END, ends)
-        self._groups, self._in_place = groups_of(rows), {}
-        if storage is None:
-            # The buffer only chooses the rows. It gets "mask" so that it can refuse a clash.
-            storage, held = LazyTensorStorage(len(data)), (_END, own_key(data, ("mask",)))
-            columns = tensors(rows.exclude(*held), "Windows")
-            self._in_place = {path: Block(leaf.contiguous()) for path, leaf in columns.items()}
-            rows = rows.select(*held, strict=False)
-        if storage.max_size < len(data):
-            raise ValueError(f"The data has {len(data)} rows, but the storage {storage.max_size}.")
-        sampler = SliceSampler(slice_len=slice_len, pad=pad)
-        frames = whole("batch_size", batch_size) * sampler.slice_len
-        self._buffer = ReplayBuffer(storage, sampler, frames, seed=seed)
+        self._offsets = np.arange(whole("slice_len", slice_len))
+        self._batch_size, self._pad = whole("batch_size", batch_size), pad
         self._keys = {name: own_key(data, (name,)) for name in ("index", "mask", "history")}
-        self._buffer.set_keys(index=self._keys["index"], mask=self._keys["mask"]).extend(rows)
-        self._device = storage.device if device is None else torch.empty(0, device=device).device
+        if pad and holds(data, self._keys["mask"]):
+            raise ValueError(
+                'The data holds "mask", which padded windows would overwrite. Rename it.'
+            )
+        columns = tensors(data, "Windows") | {DONE: ends}
+        self._paths, self._groups, self._storage = list(columns), groups_of(data), storage
+        if storage is None:
+            self._blocks = {path: Block(leaf.contiguous()) for path, leaf in columns.items()}
+        elif storage.max_size < len(data):
+            raise ValueError(f"The data has {len(data)} rows, but the storage {storage.max_size}.")
+        else:
+            storage.write(np.arange(len(data)), columns)
+        home = torch.device("cpu") if storage is None else storage.device
+        self._device = home if device is None else to_torch_device(device)
+
+        # For each row, the first row of its episode and the last that may be drawn.
+        lasts = ends.squeeze(-1).nonzero().squeeze(-1)
+        self._first = _starts(ends).numpy(force=True)
+        self._last = (lasts - _stands_still(data, lasts).long())[_episodes(ends)].numpy(force=True)
+        room = self._last - np.arange(len(data)) + 1
+        self._starts = np.flatnonzero(room >= (1 if pad else len(self._offsets)))
         self._back = whole("stride", stride) * np.arange(history, 0, -1)
         if history:
             self._observations = Block(read(data, observation_key).contiguous())
-            self._starts = _starts(ends).numpy(force=True)
+        self._rng = np.random.default_rng(
+            int(torch.randint(2**62, ())) if seed is None else int(seed) % 2**64
+        )
 
     def sample(self) -> TensorDict:
         """A batch of windows, each within one episode."""
-        drawn = self._buffer.sample()
-        rows = drawn[self._keys["index"]].numpy(force=True)
-        leaves = {path: block.take(rows) for path, block in self._in_place.items()} | flatten(drawn)
+        if not len(self._starts):
+            raise ValueError(
+                f"None of the episodes in the data's {len(self._last)} rows has slice_len="
+                f"{len(self._offsets)} steps. Lower slice_len, or pass pad=True."
+            )
+        chosen = (self._rng.random(self._batch_size) * len(self._starts)).astype(np.int64)
+        starts = self._starts[chosen, None]
+        wanted = starts + self._offsets
+        rows = np.minimum(wanted, self._last[starts])
+        if self._storage is None:
+            leaves = {path: block.take(rows) for path, block in self._blocks.items()}
+        else:
+            leaves = self._storage.read(rows, self._paths)
+        leaves[self._keys["index"]] = torch.from_numpy(rows)
+        if self._pad:
+            leaves[self._keys["mask"]] = torch.from_numpy(rows == wanted)
         if len(self._back):
-            earlier = np.maximum(rows[..., None] - self._back, self._starts[rows][..., None])
+            earlier = np.maximum(rows[..., None] - self._back, self._first[starts][..., None])
             leaves[self._keys["history"]] = self._observations.take(earlier)
         if self._device is not None:
-            leaves = moved(leaves, self._device)
-        return build(leaves, drawn.batch_size, self._groups, self._device, drawn.names)
+            leaves = to_device(leaves, self._device)
+        return build(leaves, torch.Size(rows.shape), self._groups, self._device, (None, "time"))
 
     def state_dict(self) -> dict[str, Any]:
         """The state of the generator."""
-        return {"generator": self._buffer._rng.bit_generator.state}
+        return {"generator": self._rng.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
-        self._buffer._rng.bit_generator.state = state["generator"]
+        self._rng.bit_generator.state = state["generator"]
 
 
 def _column(data: TensorDictBase, key: Key) -> Tensor:
@@ -175,21 +200,39 @@ def _column(data: TensorDictBase, key: Key) -> Tensor:
 
 
 def _ends(data: TensorDictBase) -> Tensor:
-    """`[rows, 1]`: where a flag is set, the episode's id changes, or the data stops."""
+    """`[rows, 1]`: where a flag is set, the following row does not continue, or the data stops."""
     if not isinstance(data, TensorDictBase) or data.ndim != 1 or not len(data):
         raise ValueError(
             "The data must be one flat TensorDict of transitions, and not empty, but got "
             f"{getattr(data, 'batch_size', type(data))}. Flatten [envs, time] with reshape(-1), "
             'once each env\'s last step is flagged or the episodes have ids under "episode".'
         )
-    ends = _column(data, _END).bool().clone()
-    for key in to_paths(["episode", ("collector", "traj_ids")]):
-        if (ids := data.get(own_key(data, key), None)) is not None:
-            ends[:-1] |= (ids[1:] != ids[:-1]).reshape(len(data) - 1, ids[0].numel()).any(-1, True)
-    if (is_init := data.get("is_init", None)) is not None:
-        ends[:-1] |= is_init[1:].reshape(len(data) - 1, 1).bool()
+    ends = _column(data, DONE).bool().clone()
+    for path in (TERMINATED, TRUNCATED):
+        if holds(data, path):
+            ends |= _column(data, path).bool()
+    running = ~ends[:-1, 0]
+    breaks = unflagged_starts(flatten(data), running)
+    if is_out_of_order(lost := int(breaks.sum()), count := int(running.sum())):
+        raise ValueError(
+            f"The rows are not in the order of time: after {lost:,} of {count:,} steps that end no "
+            "episode comes another id, a start, or an observation other than the one under "
+            '"next". Pass the episodes one after another, not shuffled or interleaved.'
+        )
+    ends[:-1, 0] |= breaks
     ends[-1] = True
     return ends
+
+
+def _stands_still(data: TensorDictBase, lasts: Tensor) -> Tensor:
+    """Which of the episodes' last rows may be terminal, and repeat their own observations."""
+    leaves = flatten(data)
+    observed = observation_paths(tuple(leaves))
+    still = leaves[TERMINATED if TERMINATED in leaves else DONE][lasts, 0].bool() & bool(observed)
+    for path in observed:
+        now, after = (leaves[key][lasts].reshape(len(lasts), -1) for key in (path, ("next", *path)))
+        still &= (now == after).all(1) if now.shape == after.shape else False
+    return still
 
 
 def _episodes(ends: Tensor) -> Tensor:

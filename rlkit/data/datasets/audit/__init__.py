@@ -1,1 +1,1 @@
-"""The checks behind `audit`. Each sees the data as a series of windows, and never all of it."""
+"""The checks behind `audit`. Each sees the data as a series of chunks, and never all of it."""

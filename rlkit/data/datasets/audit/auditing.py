@@ -1,25 +1,26 @@
 """Looking for the faults that RL data tends to have."""
 
 import os
-import pathlib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import get_args
 
 from tensordict import TensorDictBase
 
-from rlkit._keys import Path, show, suggest
+from rlkit._keys import KeyPath, show, suggest
 from rlkit._numbers import whole
 from rlkit.data.buffers.buffer import ReplayBuffer
-from rlkit.data.datasets import format as _dataset_format
-from rlkit.data.datasets import minari as _minari
-from rlkit.data.datasets import rows as _rows
-from rlkit.data.datasets.audit import steps
+from rlkit.data.continuity import DONE, TERMINATED, TRUNCATED
+from rlkit.data.datasets import format as own_format
+from rlkit.data.datasets import minari
+from rlkit.data.datasets.audit import exact
+from rlkit.data.datasets.audit.chunks import chunks
 from rlkit.data.datasets.audit.findings import Finding, Kind, Report
+from rlkit.data.datasets.audit.repeats import Repeats
 from rlkit.data.datasets.audit.resets import Resets
 from rlkit.data.datasets.audit.time_limits import TimeLimits
-from rlkit.data.datasets.audit.twins import Twins
-from rlkit.data.datasets.audit.windows import windows
-from rlkit.data.datasets.files import load_dataset
+from rlkit.data.datasets.files import convert
+from rlkit.data.datasets.options import LoadOptions
 from rlkit.data.datasets.streams import Stream, streams_of
 from rlkit.specs import Composite, Spec
 
@@ -59,39 +60,39 @@ def audit(
     if max_episode_steps is not None:
         max_episode_steps = whole("max_episode_steps", max_episode_steps)
     if isinstance(data, str | os.PathLike):
-        source = pathlib.Path(data).expanduser()
-        if (source / _dataset_format.MANIFEST).is_file():
-            data, _ = _dataset_format.read(source, verify=True)
+        source = Path(data).expanduser()
+        if (source / own_format.MANIFEST).is_file():
+            data, _ = own_format.read(source, verify=True)
         else:
-            data = load_dataset(source, check=False)
-            if action_spec is None and (folder := _minari.find(source)):
-                action_spec = _minari.action_spec(_minari.open_dataset(folder))
+            data = convert(source, LoadOptions(check=False, for_audit=True))
+            if action_spec is None and (folder := minari.find(source)):
+                action_spec = minari.action_spec(minari.open_dataset(folder))
     report = Report()
     with streams_of(data) as streams:
         specs = _action_specs(action_spec, streams)
-        flags, resets, twins = steps.Flags(report), Resets(report), Twins(report)
+        flags, resets, repeats = exact.Flags(report), Resets(report), Repeats(report)
         limits = TimeLimits(report, max_episode_steps)
-        for window in windows(streams):
-            steps.check_finite(window, report)
-            steps.check_actions(window, report, specs)
-            steps.check_continuity(window, report)
-            for check in (flags, resets, twins, limits):
-                check.see(window)
+        for chunk in chunks(streams):
+            exact.check_finite(chunk, report)
+            exact.check_actions(chunk, report, specs)
+            exact.check_continuity(chunk, report)
+            for check in (flags, resets, repeats, limits):
+                check.see(chunk)
         resets.finish(streams)
-        for judge in (flags, twins, limits):
+        for judge in (flags, repeats, limits):
             judge.finish()
     findings = [finding for finding in report.findings() if finding.kind not in ignore]
     return sorted(findings, key=lambda finding: kinds.index(finding.kind))
 
 
-def _action_specs(spec: Spec | Composite | None, streams: list[Stream]) -> dict[Path, Spec]:
+def _action_specs(spec: Spec | Composite | None, streams: list[Stream]) -> dict[KeyPath, Spec]:
     """The specs that the actions can be held against. Refuses data that is not transitions."""
     if not streams:
         raise ValueError("There is nothing to audit: the data has no rows.")
     row = streams[0].read(0, 1)
-    if not {_rows.DONE, _rows.TERMINATED, _rows.TRUNCATED} & row.keys():
+    if not {DONE, TERMINATED, TRUNCATED} & row.keys():
         raise KeyError(
-            f"An audit needs {show(_rows.DONE)} to find the episodes. The data holds {show(*row)}."
+            f"An audit needs {show(DONE)} to find the episodes. The data holds {show(*row)}."
         )
     if spec is None:
         return {}

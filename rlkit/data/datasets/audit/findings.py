@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rlkit._keys import Key, Path, show, to_key
+from rlkit._keys import Key, KeyPath, show, to_key
 from rlkit.data.datasets.streams import Stream
 
 Kind = Literal[
@@ -38,9 +38,11 @@ class Report:
     """Gathers the rows of each fault."""
 
     def __init__(self) -> None:
-        self._found: dict[tuple[Kind, Path, str], Finding] = {}
+        self._found: dict[tuple[Kind, KeyPath, str], Finding] = {}
 
-    def add(self, kind: Kind, path: Path, message: str, stream: Stream, steps: np.ndarray) -> None:
+    def add(
+        self, kind: Kind, path: KeyPath, message: str, stream: Stream, steps: np.ndarray
+    ) -> None:
         """Note a fault at these steps of a stream, if there are any."""
         if len(steps):
             old = self._found.get((kind, path, message)) or Finding(kind, to_key(path), [], 0, "")

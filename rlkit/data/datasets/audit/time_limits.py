@@ -1,18 +1,18 @@
-"""Time limits that are marked terminal."""
+"""Time limits that are marked terminal. Unless the limit is known, this is a heuristic."""
 
 from collections import Counter
 
 import numpy as np
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
+from rlkit.data.continuity import TERMINATED, TRUNCATED
+from rlkit.data.datasets.audit.chunks import Chunk
 from rlkit.data.datasets.audit.findings import Report
-from rlkit.data.datasets.audit.windows import Window
-from rlkit.data.datasets.reading import common_limit
-from rlkit.data.datasets.rows import TERMINATED, TRUNCATED
+from rlkit.data.datasets.ends import common_limit
 from rlkit.data.datasets.streams import Stream
 
 _TALLIES = ("step_count", "episode_reward", "episode_cost")  # They are not the task's own.
-_LONG = 50  # Two episodes this long seldom have one length by chance.
+_EPISODES = 3  # Fewer episodes have one length by chance.
 
 
 class Range:
@@ -47,7 +47,7 @@ class _Cause:
     def shown(self) -> bool:
         final, other = self.final, self.other
         threshold = ((final.low > other.high) | (final.high < other.low)).any()
-        clock = max(self.rises.max(), self.falls.max()) >= 0.99 * self.steps
+        clock = max(self.rises.max(), self.falls.max()) == self.steps
         return bool(threshold or clock or (self.arrives and (final.low == final.high).all()))
 
 
@@ -59,33 +59,32 @@ class TimeLimits:
         self.terminated: Counter[int] = Counter()
         self.truncated: Counter[int] = Counter()
         self.suspects: list[tuple[Stream, np.ndarray]] = []
-        self.causes: dict[Path, _Cause] = {}
+        self.causes: dict[KeyPath, _Cause] = {}
 
-    def see(self, window: Window) -> None:
-        """Count the episodes that end in a window."""
-        terminated, truncated = window.flag(TERMINATED), window.flag(TRUNCATED)
-        longest = self.limit or max(self.longest, int(window.age.max()))
+    def see(self, chunk: Chunk) -> None:
+        """Count the episodes that end in a chunk."""
+        terminated, truncated = chunk.flag(TERMINATED), chunk.flag(TRUNCATED)
+        longest = self.limit or max(self.longest, int(chunk.age.max()))
         if longest != self.longest:
             self.longest, self.suspects = longest, []
-        self.terminated.update(window.age[terminated & ~truncated & window.whole].tolist())
-        self.truncated.update(window.age[truncated & window.whole].tolist())
-        suspects = terminated & ~truncated & window.whole & (window.age == longest)
-        self.suspects.append((window.stream, window.steps(suspects)))
-        for path in window.observed:
+        self.terminated.update(chunk.age[terminated & ~truncated & chunk.whole].tolist())
+        self.truncated.update(chunk.age[truncated & chunk.whole].tolist())
+        suspects = terminated & ~truncated & chunk.whole & (chunk.age == longest)
+        self.suspects.append((chunk.stream, chunk.steps(suspects)))
+        for path in chunk.observed:
             if path[-1] not in _TALLIES:
-                cause = self.causes.setdefault(path, _Cause(window[path].shape[1]))
-                cause.see(window[path], window["next", *path], terminated)
+                cause = self.causes.setdefault(path, _Cause(chunk[path].shape[1]))
+                cause.see(chunk[path], chunk["next", *path], terminated)
 
     def finish(self) -> None:
         """Judge the counts."""
         length, lengths = self.longest, self.terminated
         count, cut = lengths[length], self.truncated[length]
         only_there = count == lengths.total()
-        enough = 2 if length >= _LONG else 3
-        if self.limit or (cut and cut + count >= enough):  # The limit is known.
+        if self.limit or (cut and cut + count >= _EPISODES):  # The limit is known.
             faulty = only_there or common_limit({n: lengths[n] for n in range(1, length + 1)})
         else:
-            faulty = count >= enough and common_limit(lengths) == length
+            faulty = count >= _EPISODES and common_limit(lengths) == length
         if not count or not faulty:
             return
         if not (self.limit or (cut > 1 and only_there)) and any(

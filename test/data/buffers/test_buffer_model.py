@@ -82,12 +82,12 @@ class Machine(RuleBasedStateMachine):
         if last and not last.done and rng.random() < 0.9:
             stack = last.next_stack
         elif last and rng.random() < 0.5:
-            stack = [*last.next_stack[1:], -number]
+            stack = [*last.next_stack[1:], -number - 1]
         else:
-            stack = rng.choice([[-number] * 3, rng.choices(range(4), k=3)])
-        after = [*stack[1:], number] if rng.random() < 0.9 else rng.choices(range(4), k=3)
+            stack = rng.choice([[-number - 1] * 3, [*rng.choices(range(4), k=2), -number - 1]])
+        after = [*(stack[1:] if rng.random() < 0.9 else rng.choices(range(4), k=2)), number]
         self.tails[lane] = Row(number, stack, after, rng.random() < 0.25, self.largest)
-        if last and not last.done:
+        if last and not last.done and stack == last.next_stack:
             last.successor = self.tails[lane]
         self.rows.append(self.tails[lane])
 
@@ -166,7 +166,8 @@ class Machine(RuleBasedStateMachine):
     def reprioritize(self, updates):
         alive = self.alive
         updates = [(slot % len(alive), priority) for slot, priority in updates]
-        self.buffer.update_priority(*zip(*updates, strict=True))
+        for _ in range(2):  # The first may be taken for a late answer to an old sample.
+            self.buffer.update_priority(*zip(*updates, strict=True))
         if self.alpha:
             for slot, priority in sorted(updates):
                 alive[slot].mass = (priority + 1e-8) ** self.alpha
@@ -176,7 +177,7 @@ class Machine(RuleBasedStateMachine):
     def restore(self, used):
         other = self.build()
         if used:
-            other.extend(as_tensordict([Row(i, [i, 1, 7], [5, i, 9], False, 1) for i in range(9)]))
+            other.extend(as_tensordict([Row(i, [i, 1, 7], [5, i, 9], True, 1) for i in range(9)]))
         state = self.buffer.state_dict()
         self.buffer.close()
         other.load_state_dict(state)
@@ -190,8 +191,16 @@ class Machine(RuleBasedStateMachine):
             self.same(self.buffer[:], as_tensordict([row for _, row in sorted(self.alive.items())]))
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(100, marks=pytest.mark.slow)])
-def test_a_buffer_behaves_like_a_list(storage, sampler, same, examples):
+def test_a_buffer_behaves_like_a_list(parts, same):
+    compare(*parts, same, examples=8)
+
+
+@pytest.mark.slow
+def test_every_storage_with_every_sampler_behaves_like_a_list(storage, sampler, same):
+    compare(storage, sampler, same, examples=100)
+
+
+def compare(storage, sampler, same, examples):
     run_state_machine_as_test(
         lambda: Machine(storage, sampler, same),
         settings=settings(

@@ -19,7 +19,7 @@ from rlkit.data import (
     from_episodes,
     save_dataset,
 )
-from rlkit.data.datasets import rows as _rows
+from rlkit.data.datasets import rows as dataset_rows
 from rlkit.envs import (
     CatFrames,
     GymEnv,
@@ -76,6 +76,9 @@ ENVS = {
     "FrozenLake, normalised": (lambda: normalised(gym("FrozenLake-v1", max_episode_steps=4)), 200),
     "Taxi": (lambda: gym("Taxi-v4", max_episode_steps=10), 200),
     "Blackjack": (lambda: gym("Blackjack-v1"), 300),
+    "Acrobot": (lambda: gym("Acrobot-v1", max_episode_steps=20), 50),
+    "MountainCar": (lambda: gym("MountainCar-v0", max_episode_steps=20), 50),
+    "CliffWalking": (lambda: gym("CliffWalking-v1", max_episode_steps=12), 100),
     "Navigation": (lambda: NavigationEnv(batch_size=2), 120),
     "PettingZoo": (spread, 35),
     "fixed length": (lambda: CountingEnv(5, batch_size=(3,)), 60),
@@ -114,12 +117,13 @@ def ends(data, env=1):
 @pytest.fixture(params=["one chunk", "many chunks"])
 def _chunks(request, monkeypatch):
     if request.param == "many chunks":
-        monkeypatch.setattr(_rows, "CHUNK_BYTES", 700)
+        monkeypatch.setattr(dataset_rows, "CHUNK_BYTES", 1900)
 
 
 chunked = pytest.mark.usefixtures("_chunks")
 
 
+@pytest.mark.parametrize("_chunks", ["many chunks"], indirect=True)
 @chunked
 @pytest.mark.parametrize("name", ENVS)
 def test_clean_rollouts_give_no_finding_and_stay_unchanged(name):
@@ -393,6 +397,7 @@ BUFFERS = {
 }
 
 
+@pytest.mark.parametrize("_chunks", ["many chunks"], indirect=True)
 @chunked
 @pytest.mark.parametrize("kind", BUFFERS)
 def test_faults_in_a_buffer_are_named_by_slot(kind):

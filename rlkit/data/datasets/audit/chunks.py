@@ -7,23 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._keys import Path, own_path
-from rlkit.data.buffers.checks import as_array
-from rlkit.data.datasets.rows import DONE, EPISODE, FLAGS, IS_INIT, TERMINATED, TRAJ_IDS, TRUNCATED
+from rlkit._keys import KeyPath, own_path
+from rlkit.data.columns import as_array
+from rlkit.data.continuity import (
+    DONE,
+    EPISODE,
+    IS_INIT,
+    TERMINATED,
+    TRAJ_IDS,
+    TRUNCATED,
+    observation_paths,
+)
 from rlkit.data.datasets.streams import Stream, flag
-
-_NOT_OBSERVED = (*FLAGS, "active", "is_init", "reward", "cost", "action")
 
 
 @dataclass
-class Window:
+class Chunk:
     """Steps `start` to `start + size`. The first `linked` of them have a successor in `arrays`."""
 
     stream: Stream
     start: int
     size: int
     linked: int
-    arrays: dict[Path, np.ndarray]
+    arrays: dict[KeyPath, np.ndarray]
     end: np.ndarray
     """Whether a flag of the root ends the episode."""
     cut: np.ndarray
@@ -33,15 +39,15 @@ class Window:
     whole: np.ndarray
     """Whether the episode's start is in the data."""
 
-    def __getitem__(self, path: Path) -> np.ndarray:
-        """The window's own rows, each flattened."""
+    def __getitem__(self, path: KeyPath) -> np.ndarray:
+        """The chunk's own rows, each flattened."""
         return self.arrays[path][: self.size]
 
-    def after(self, path: Path) -> np.ndarray:
+    def after(self, path: KeyPath) -> np.ndarray:
         """The successors of the first `linked` rows."""
         return self.arrays[path][1 : self.linked + 1]
 
-    def flag(self, path: Path) -> np.ndarray:
+    def flag(self, path: KeyPath) -> np.ndarray:
         """A flag of the root, which is false if it is absent."""
         return self[path][:, 0] != 0 if path in self.arrays else np.zeros(self.size, bool)
 
@@ -50,18 +56,13 @@ class Window:
         return self.start + np.flatnonzero(mask)
 
     @functools.cached_property
-    def observed(self) -> list[Path]:
+    def observed(self) -> list[KeyPath]:
         """The keys that have a counterpart under `"next"`."""
-        return [
-            path
-            for path, rows in self.arrays.items()
-            if path[-1] not in _NOT_OBSERVED
-            and rows.size
-            and getattr(self.arrays.get(("next", *path)), "shape", None) == rows.shape
-        ]
+        arrays, paths = self.arrays, observation_paths(tuple(self.arrays))
+        return [p for p in paths if arrays[p].size and arrays[p].shape == arrays["next", *p].shape]
 
 
-def windows(streams: list[Stream]) -> Iterator[Window]:
+def chunks(streams: list[Stream]) -> Iterator[Chunk]:
     """All the steps, env by env."""
     for stream in streams:
         age, whole = 0, False
@@ -69,26 +70,26 @@ def windows(streams: list[Stream]) -> Iterator[Window]:
             leaves = stream.read(start, min(stop + 1, stream.steps))
             count = len(next(iter(leaves.values())))
             arrays = {p: as_array(v.reshape(count, v[0].numel())) for p, v in leaves.items()}
-            size, linked = stop - start, (count - 1) * stream.ordered
+            size, linked = stop - start, count - 1
             end, cut, init = np.zeros((3, count), bool)
             for path in (DONE, TERMINATED, TRUNCATED):
                 end |= as_array(flag(leaves, path)) if path in leaves else False
             init |= as_array(flag(leaves, IS_INIT)) if IS_INIT in leaves else False
-            cut[:-1] = init[1:] | (not stream.ordered)
+            cut[:-1] = init[1:]
             for path in (own_path(arrays, EPISODE), TRAJ_IDS):
                 if path in arrays:
-                    cut[:-1] |= differ(arrays[path][:-1], arrays[path][1:])
+                    cut[:-1] |= (arrays[path][:-1] != arrays[path][1:]).any(1)
             cut &= ~end
             if not start:
                 whole = bool(init[0]) or not (IS_INIT in leaves or stream.in_buffer)
-            # For each row, the row that began its episode, or 0 if that lies before the window.
+            # For each row, the row that began its episode, or 0 if that lies before the chunk.
             rows = np.arange(count)
             began = np.maximum.accumulate(rows * np.append(False, (end | cut)[:-1]))
             ages = rows - began + 1 + age * (began == 0)
             wholes = np.where(
                 began == 0, whole, (init if IS_INIT in leaves else end[rows - 1])[began]
             )
-            yield Window(
+            yield Chunk(
                 stream,
                 start,
                 size,
@@ -100,14 +101,6 @@ def windows(streams: list[Stream]) -> Iterator[Window]:
                 wholes[:size],
             )
             age, whole = ages[-1] - 1, wholes[-1]
-
-
-def differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Which rows are not the same. A NaN is reported as such, and differs from nothing."""
-    rows = np.flatnonzero((one != other).any(1))
-    one, other, result = one[rows], other[rows], np.zeros(len(one), bool)
-    result[rows] = ((one != other) & (one == one) & (other == other)).any(1)
-    return result
 
 
 @functools.lru_cache(maxsize=64)

@@ -11,7 +11,7 @@ from rlkit.data import (
     SliceSampler,
     minibatches,
 )
-from rlkit.data.buffers import memory as _memory
+from rlkit.data.buffers import memory
 
 
 def test_strings_that_differ_by_row_are_kept_or_refused(tensor_storage):
@@ -53,17 +53,14 @@ def test_sequences_follow_the_dimension_named_time(steps):
     assert next(minibatches(data, 4, seq_len=2, shuffle=False))["id"].tolist() == [[0, 1], [10, 11]]
 
 
-def test_one_step_of_several_envs_is_noticed(steps, recwarn):
+def test_one_step_of_several_envs_is_refused_as_a_flat_batch(steps):
     def write(data):
         data["is_init"] = torch.ones(*data.shape, 1, dtype=torch.bool)
-        ReplayBuffer(LazyTensorStorage(9), n_step=2, gamma=0.5).extend(data)
+        return ReplayBuffer(LazyTensorStorage(9), n_step=2, gamma=0.5).extend(data).numel()
 
-    write(steps([[0], [10], [20]]))
-    write(steps([0, 1, 2], terminated=[0, 1]))
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"unsqueeze\(-1\)") as caught:
+    assert write(steps([[0], [10], [20]])) == write(steps([0, 1, 2], terminated=[0, 1])) == 3
+    with pytest.raises(ValueError, match=r"unsqueeze\(-1\)"):
         write(steps([0, 10, 20]))
-    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("name", ["done", "truncated", "is_init", "traj_ids", "reward"])
@@ -91,7 +88,7 @@ def test_reading_no_rows_gives_the_keys(storage, steps, same, once):
 
 
 def test_a_list_that_could_never_fill_is_refused(monkeypatch):
-    monkeypatch.setattr(_memory, "free_memory", lambda: 8e9)
+    monkeypatch.setattr(memory, "free_memory", lambda: 8e9)
     buffer = ReplayBuffer(ListStorage(1_000_000))
     with pytest.raises(MemoryError, match=r"28\.2 GB"):
         buffer.add(TensorDict(pixels=torch.zeros(4, 84, 84, dtype=torch.uint8)))

@@ -11,10 +11,11 @@ from rlkit.data import (
     SamplerWithoutReplacement,
     SliceSampler,
 )
-from rlkit.training.checkpoints.saving import load, save
+from rlkit.training import load, save
 
 
-def test_the_cursor_survives(storage, sampler, steps, tmp_path):
+def test_the_cursor_survives(parts, steps, tmp_path):
+    storage, sampler = parts
     first, second = (ReplayBuffer(storage(4), sampler()) for _ in "ab")
     first.extend(steps(range(6)))
     save(tmp_path, buffer=first)
@@ -27,7 +28,9 @@ def test_the_cursor_survives(storage, sampler, steps, tmp_path):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-def test_a_restored_buffer_draws_the_same(storage, sampler, steps, same, tmp_path, prefetch):
+def test_a_restored_buffer_draws_the_same(parts, steps, same, tmp_path, prefetch):
+    storage, sampler = parts
+
     def run(buffer, times):
         samples = []
         for t in times:

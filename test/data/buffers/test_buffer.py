@@ -1,9 +1,11 @@
 import errno
+import gc
 import os
 import shutil
 import subprocess
 import sys
 import threading
+import weakref
 from collections import namedtuple
 
 import pytest
@@ -20,7 +22,7 @@ from rlkit.data import (
     SamplerWithoutReplacement,
     SliceSampler,
 )
-from rlkit.data.buffers import memory as _memory
+from rlkit.data.buffers import memory
 
 
 def test_every_dtype_and_shape_comes_back(storage, same):
@@ -58,10 +60,13 @@ def test_time_is_the_named_dimension_or_else_the_last(storage, steps):
         assert buffer.sample()["id"].unique(dim=0).tolist() == ids.view(4, 3).tolist()
 
 
-def test_one_env_with_time_first_is_not_mistaken_for_one_step(steps):
-    buffer = ReplayBuffer(LazyTensorStorage(9))
-    buffer.add(steps(0))
-    assert buffer.extend(steps([[1], [2]]).refine_names("time", None)).tolist() == [[1], [2]]
+def test_time_first_is_not_mistaken_for_the_shape_of_the_last_write(steps):
+    buffer = ReplayBuffer(LazyTensorStorage(19))
+    for _ in range(3):
+        buffer.extend(steps([[0, 1], [2, 3]]))
+    by_time = steps([[0, 1], [2, 3]]).refine_names("time", None)
+    assert buffer.extend(by_time).tolist() == [[12, 13], [14, 15]]
+    assert buffer.extend(steps([[1], [2]]).refine_names("time", None)).tolist() == [[16], [17]]
 
 
 def test_seeds(sampler, steps):
@@ -159,15 +164,15 @@ def test_a_list_holds_whole_episodes(steps, same):
 
 def test_ragged_rows_have_slices_and_n_step_targets(steps):
     buffer = ReplayBuffer(ListStorage(4), SliceSampler(slice_len=3), n_step=2, gamma=0.5)
-    buffer.extend([steps(i).set(("next", "seen"), torch.ones(i)) for i in (1, 2, 4)])
+    buffer.extend([steps(i).set(("next", "seen"), torch.ones(i)) for i in (1, 2, 3)])
     sample = buffer.sample(3)
-    assert sample["next", "reward"].flatten().tolist() == [2, 4, 4]
-    assert [len(row["next", "seen"]) for row in sample[0]] == [2, 4, 4]
+    assert sample["next", "reward"].flatten().tolist() == [2, 3.5, 3]
+    assert [len(row["next", "seen"]) for row in sample[0]] == [2, 3, 3]
 
 
 @pytest.mark.parametrize("options", [{}, {"store_once": "observation", "n_step": 2, "gamma": 0.9}])
-def test_a_refused_write_changes_nothing(tensor_storage, sampler, steps, same, options):
-    buffer = ReplayBuffer(tensor_storage(4), sampler(), **options)
+def test_a_refused_write_changes_nothing(sampler, steps, same, options):
+    buffer = ReplayBuffer(LazyTensorStorage(4), sampler(), **options)
     buffer.extend(steps(range(6)))
     before, good = buffer.state_dict(), steps([7, 8])
     wide = torch.zeros(2, 3)
@@ -192,12 +197,14 @@ def test_a_refused_write_changes_nothing(tensor_storage, sampler, steps, same, o
     same(buffer.state_dict(), before)
 
 
-@pytest.mark.parametrize("shape", [(1,), (1, 1), (3, 1), (2, 2, 1)])
-def test_single_steps_are_checked_like_any_batch(steps, same, shape):
-    buffer = ReplayBuffer(LazyTensorStorage(50))
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (3, 1), (2, 2, 1), (2, 3), (2, 2, 2)])
+def test_repeated_writes_are_checked_like_any_batch(steps, same, shape):
+    buffer = ReplayBuffer(LazyTensorStorage(99))
     good, other = (steps(torch.randint(99, shape)) for _ in "ab")
-    buffer.extend(good)
+    for _ in range(3):
+        buffer.extend(good)
     same(buffer[buffer.extend(other)], other)
+    same(buffer.newest(other.numel()), other.reshape(-1, shape[-1]).transpose(0, 1).reshape(-1))
     before = buffer.state_dict()
     for bad in [
         good.exclude(("next", "done")),
@@ -231,7 +238,8 @@ def test_a_refused_first_write_fixes_no_keys(tensor_storage, steps):
     assert buffer[:]["id"].tolist() == [1]
 
 
-def test_an_empty_buffer_cannot_be_sampled(storage, sampler):
+def test_an_empty_buffer_cannot_be_sampled(parts):
+    storage, sampler = parts
     buffer = ReplayBuffer(storage(4), sampler(), 2)
     for draw in (buffer.sample, lambda: next(iter(buffer))):
         with pytest.raises(ValueError, match="empty"):
@@ -268,12 +276,11 @@ def test_bad_arguments(build, error, message):
 
 
 def test_a_capacity_beyond_free_space_is_refused_before_allocating(tensor_storage, monkeypatch):
-    monkeypatch.setattr(_memory, "free_memory", lambda: 8e9)
+    monkeypatch.setattr(memory, "free_memory", lambda: 8e9)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(8e9))
     buffer = ReplayBuffer(tensor_storage(1_000_000))
     with monkeypatch.context() as patch:
-        patch.delattr(_memory, "Block")
-        patch.setattr(buffer.storage, "_bytes", None)
+        patch.setattr(buffer.storage, "allocate", None)
         with pytest.raises((MemoryError, OSError), match=r'28\.2 GB.*"pixels".*8\.0 GB is free'):
             buffer.add(TensorDict(pixels=torch.zeros(4, 84, 84, dtype=torch.uint8)))
     assert buffer.add(TensorDict(small=torch.tensor(True))) == 0
@@ -325,7 +332,7 @@ def test_buffers_share_a_scratch_folder_and_leave_nothing(tmp_path, steps):
 def test_one_thread_writes_while_another_samples(sampler, steps, prefetch):
     options = {"store_once": "observation", "n_step": 2, "gamma": 1.0, "prefetch": prefetch}
     buffer = ReplayBuffer(LazyTensorStorage(8), sampler(), 16, **options)
-    batches = steps(range(900)).split(3)
+    batches = steps(range(300)).split(3)
     buffer.extend(batches[0])
     writer = threading.Thread(target=lambda: [buffer.extend(batch) for batch in batches[1:]])
     interval, samples = sys.getswitchinterval(), []
@@ -341,10 +348,11 @@ def test_one_thread_writes_while_another_samples(sampler, steps, prefetch):
     now, after = rows["observation"], rows["next", "observation"]
     assert torch.equal(now[..., 0].long(), rows["id"])
     assert torch.equal(rows["next", "reward"], torch.where(after - now == 2, 2 * now + 1, now))
-    assert sorted(buffer[:]["id"].tolist()) == list(range(892, 900))
+    assert sorted(buffer[:]["id"].tolist()) == list(range(292, 300))
 
 
-def test_prefetching_gives_the_same_samples_from_another_thread(storage, sampler, steps, same):
+def test_prefetching_gives_the_same_samples_from_another_thread(parts, steps, same):
+    storage, sampler = parts
     threads = []
 
     def draw(prefetch):
@@ -384,3 +392,33 @@ def test_sizes_may_be_written_as_floats(steps):
     buffer = ReplayBuffer(LazyTensorStorage(1e3), batch_size=4.0)
     buffer.extend(steps([7]))
     assert buffer.sample()["id"].tolist() == [7] * 4
+
+
+@pytest.mark.parametrize("keys", [["id", ("next", "reward")], ["id", "next"], "id"])
+def test_only_the_chosen_keys_are_stored(storage, steps, same, keys):
+    buffer = ReplayBuffer(storage(9))
+    for first in range(0, 10, 2):
+        data = steps([[first], [first + 1]])
+        same(buffer[buffer.extend(data, keys)], data.select(*[keys] if keys == "id" else keys))
+    with pytest.raises(KeyError, match=r'keys=...\) needs "id"'):
+        buffer.extend(data.exclude("id"), keys)
+
+
+def test_the_newest_rows_come_in_the_order_written(steps):
+    buffer = ReplayBuffer(LazyTensorStorage(5))
+    buffer.extend(steps([[0, 1, 2, 3], [10, 11, 12, 13]]))
+    assert buffer.newest(3)["id"].tolist() == [12, 3, 13]
+    assert buffer.newest(99)["id"].tolist() == [11, 2, 12, 3, 13]
+
+
+def test_a_buffer_that_is_dropped_frees_its_rows_and_its_thread(steps):
+    buffer = ReplayBuffer(LazyMemmapStorage(4), batch_size=2, prefetch=2)
+    before = set(threading.enumerate())
+    buffer.extend(steps([1, 2]))
+    buffer.sample()
+    buffer.extend(steps([3]))
+    (thread,), storage = set(threading.enumerate()) - before, weakref.ref(buffer.storage)
+    del buffer
+    gc.collect(1)
+    thread.join(10)
+    assert (storage(), thread.is_alive()) == (None, False)

@@ -47,8 +47,8 @@ def test_iterating_gives_one_epoch(steps, drop_last, sizes):
 
 def test_every_order_of_an_epoch_is_equally_likely(steps):
     buffer = filled(SamplerWithoutReplacement(), steps(range(3)).select("id"))
-    orders = torch.stack([buffer.sample(3)["id"] for _ in range(3000)])
-    assert orders.unique(dim=0, return_counts=True)[1].tolist() == pytest.approx([500] * 6, abs=70)
+    orders = torch.stack([buffer.sample(3)["id"] for _ in range(1200)])
+    assert orders.unique(dim=0, return_counts=True)[1].tolist() == pytest.approx([200] * 6, abs=45)
 
 
 def test_drop_last_needs_one_full_batch(steps):

@@ -1,28 +1,21 @@
 """From arrays as people keep them to chunks of transitions."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlkit._keys import Path, own_path, show
-from rlkit._tensordicts import Leaves
-from rlkit.data.datasets import rows as _rows
-from rlkit.data.datasets.reading import (
-    Reader,
-    at_limit,
-    common_limit,
-    doubt_time_limits,
-    settle_flags,
-)
+from rlkit._keys import KeyPath, show
+from rlkit.data.continuity import DONE, FLAGS, IS_INIT, TERMINATED, TRUNCATED
+from rlkit.data.datasets.ends import Signs, compare_steps, settle_ends
+from rlkit.data.datasets.libraries import Entries
+from rlkit.data.datasets.options import LoadOptions
+from rlkit.data.datasets.rows import Chunks, row_bytes, spans
 from rlkit.data.datasets.spellings import ROLES, find_roles, like_terminals, under
 
-_MARKS = ("terminated", "truncated", "done", "is_init")
+_MARKS = (*FLAGS, "is_init")
 _RESERVED = {*ROLES, "next"} - {"observation", "episode", "source", "cost"}
 _ONE_NUMBER = (*_MARKS, "reward", "cost", "episode", "source")
 
@@ -33,35 +26,32 @@ class Column:
 
     role: str
     name: str
-    path: Path
+    path: KeyPath
     array: Any
 
 
-class Table:
-    """Arrays with one row for each step: several episodes back to back or, if `single`, one.
+class StepArrays:
+    """Arrays with one row for each step: several episodes back to back, or one.
 
-    `fetch` opens an entry by its name. With `typed`, a space has fixed the shapes and dtypes of
-    observations and actions.
+    Every kind of source is brought into this form. With `typed`, a space has fixed the shapes and
+    dtypes of observations and actions.
     """
 
-    def __init__(
-        self,
-        names: list[str],
-        fetch: Callable[[str], Any],
-        reader: Reader,
-        where: str,
-        *,
-        single: bool = False,
-        typed: bool = False,
-    ) -> None:
-        self.reader, self.where, self.single, self.typed = reader, where, single, typed
+    def __init__(self, entries: Entries, options: LoadOptions, *, typed: bool = False) -> None:
+        names, fetch, where, _ = entries
+        self.options, self.where, self.single, self.typed = (
+            options,
+            where,
+            entries.one_episode,
+            typed,
+        )
         self.columns: list[Column] = []
-        for role, spelled in find_roles(names, reader.keys, where).items():
-            if role in ("episode", "source") and role not in reader.keys:
+        for role, spelled in find_roles(names, options.keys, where).items():
+            if role in ("episode", "source") and role not in options.keys:
                 spelled = [n for n in spelled if n in names and not self._is_note(role, fetch(n))]
                 if not spelled:
                     continue
-            first, *others = (self._open(role, name, names, fetch) for name in spelled)
+            first, *others = (self._open(role, name, entries) for name in spelled)
             for name, other in zip(spelled[1:], others, strict=True):
                 if len(first) != len(other) or not all(map(_equal, first, other)):
                     raise ValueError(
@@ -77,12 +67,13 @@ class Table:
                     "transition has one key for both. Rename one."
                 )
         self.steps = self._count_steps()
-        if not single:
-            reader.scratch.check(self.sizes())
-        self._find_ends()
+        if not self.single:
+            options.scratch.check(self.sizes())
+        self.pairs = self._pair_observations()
+        self.rounded = np.zeros(self.steps, bool)  # Rows that lead to the next up to rounding.
+        self.terminated, self.done = settle_ends(self._signs(names), options)
+        self.ends = np.flatnonzero(self.done)
         self._check_observations()
-        if reader.check:
-            self._doubt_ends(names)
 
     def _is_note(self, role: str, array: Any) -> bool:
         """Whether an entry with the name of an id only describes the whole source."""
@@ -90,12 +81,10 @@ class Table:
             return not (self.single or array.shape)
         return self.single or role == "source" or not array.shape
 
-    def _open(
-        self, role: str, group: str, names: list[str], fetch: Callable[[str], Any]
-    ) -> list[Column]:
+    def _open(self, role: str, group: str, entries: Entries) -> list[Column]:
         columns = []
-        for name in under(group, names):
-            array, inner = fetch(name), tuple(name[len(group) :].split("/")[1:])
+        for name in under(group, entries.names):
+            array, inner = entries.fetch(name), tuple(name[len(group) :].split("/")[1:])
             if array.dtype.kind not in "biuf" or array.shape is None:
                 raise ValueError(
                     f"{self.where} has {name!r} of dtype {array.dtype}, but it must hold numbers "
@@ -169,72 +158,26 @@ class Table:
             )
         return values.astype(bool)
 
-    def _find_ends(self) -> None:
-        """Set `terminated`, `done` and `ends`. An end is terminal only if a flag says so."""
-        flags = {role: self._flag(column) for role in _MARKS for column in self._of(role)}
-        names = {column.role: column.name for column in self.columns}
-        terminated, done = settle_flags(flags, names, self.steps, self.where)
+    def _signs(self, names: list[str]) -> Signs:
+        marks = [self._flag(column)[1:] for column in self._of("is_init")]
         for column in self._of("episode", "source"):
             ids = np.asarray(column.array[:]).reshape(-1)
-            done[:-1] |= ids[:-1] != ids[1:]
-        limit, observed = self.reader.max_episode_steps, self._of("observation")[0].array.shape[0]
-        if self.single and (done[:-1].any() or self.steps > (limit or self.steps)):
-            raise ValueError(
-                f"{self.where} has {self.steps} steps, but its flags or max_episode_steps end it "
-                f"at row {done.argmax() if done[:-1].any() else (limit or 0) - 1}. Split it there."
-            )
-        if not (self.single or names.keys() & {"truncated", "is_init", "episode"}):
-            if "next_observation" in names:
-                done[:-1] |= self._jumps
-            elif not (limit or "done" in names or observed > self.steps):
-                doubt_time_limits(self.where, has_terminals="terminated" in names)
-        done[-1] = True
-        if limit:
-            late = at_limit(done, limit)
-            done |= late
-            if "truncated" not in names:  # Such files often flag a time limit as terminal.
-                terminated &= ~late
-        self.terminated, self.done, self.ends = terminated, done, np.flatnonzero(done)
-        if not limit and flags.keys() - {"is_init"} == {"done"}:
-            self.reader.done_name = names["done"]
-            lengths = np.diff(self.ends, prepend=-1)[terminated[self.ends]]
-            self.reader.unexplained.update(lengths.tolist())
+            marks.append(ids[:-1] != ids[1:])
+        used = {column.name for column in self.columns}
+        spare_rows = self._of("observation")[0].array.shape[0] > self.steps
+        return Signs(
+            where=self.where,
+            steps=self.steps,
+            flags={column.role: self._flag(column) for column in self._of(*FLAGS)},
+            names={column.role: column.name for column in self.columns},
+            marked=np.logical_or.reduce(marks) if marks else None,
+            find_jumps=self._find_jumps if self.pairs else None,
+            has_final_observations=bool(self.pairs) or spare_rows,
+            one_episode=self.single,
+            unread=[name for name in like_terminals(names) if name not in used],
+        )
 
-    def _doubt_ends(self, names: list[str]) -> None:
-        """Note the signs that episodes end elsewhere, or otherwise, than the flags say."""
-        used, doubt = {c.role: c.name for c in self.columns}, self.reader.doubts.setdefault
-        unread = [
-            name for name in like_terminals(names) if all(name != c.name for c in self.columns)
-        ]
-        if unread and not used.keys() & {"terminated", "done"}:
-            doubt(
-                "terminals",
-                f"{self.where} has no flag that rlkit reads as terminations, so no episode counts "
-                f"as terminated. If {unread[0]!r} is 1 on terminal steps, pass "
-                f"keys={{'terminated': {unread[0]!r}}}. If it is 0 on them, invert it first.",
-            )
-        if self.single:
-            return
-        settled = self.reader.max_episode_steps or "terminated" in self.reader.keys
-        if not (settled or used.keys() & {"truncated", "done"}):
-            lengths = np.diff(self.ends, prepend=-1)[self.terminated[self.ends]]
-            if limit := common_limit(Counter(lengths.tolist())):
-                doubt(
-                    "limit",
-                    f"In {self.where}, {used['terminated']!r} ends {(lengths == limit).sum()} "
-                    f"episodes after exactly {limit} steps. Pass max_episode_steps={limit} if that "
-                    f"was a time limit, or keys={{'terminated': {used['terminated']!r}}} if not.",
-                )
-        if self.paired and len(rows := np.flatnonzero(self._jumps & ~self.done[:-1])):
-            doubt(
-                "jumps",
-                f"In {self.where}, {len(rows):,} rows without a flag do not lead to the following "
-                f"row's observation, the first at {self._locate(rows[0])}. They are kept as they "
-                "are, so slices, n-step sums and returns run across them. If episodes end there, "
-                "flag them.",
-            )
-
-    def _pairs(self) -> list[tuple[Column, Column]]:
+    def _pair_observations(self) -> list[tuple[Column, Column]]:
         """Each observation with its next observation, if there are such."""
         now = {column.path: column for column in self._of("observation")}
         after = {column.path[1:]: column for column in self._of("next_observation")}
@@ -252,19 +195,22 @@ class Table:
                 )
         return [(now[path], column) for path, column in after.items()]
 
-    @cached_property
-    def _jumps(self) -> np.ndarray:
+    def _find_jumps(self) -> np.ndarray:
         """The rows whose next observation is not the following row's observation."""
         jumps = np.zeros(self.steps - 1, bool)
-        for now, after in self._pairs():
-            for start, stop in _rows.spans(self.steps - 1, _rows.row_bytes([now.array])):
-                one = self._convert(after, start, stop).reshape(stop - start, -1)
-                other = self._convert(now, start + 1, stop + 1).reshape(stop - start, -1)
-                jumps[start:stop] |= ((one != other) & (one == one) & (other == other)).any(1)
+        for now, after in self.pairs:
+            floats = [c.array.dtype for c in (now, after) if c.array.dtype.kind == "f"]
+            precision = max(float(np.finfo(dtype).eps) for dtype in (np.float32, *floats))
+            for start, stop in spans(self.steps - 1, row_bytes([now.array])):
+                seen = self._convert(now, start, stop + 1).reshape(stop + 1 - start, -1)
+                reached = self._convert(after, start, stop).reshape(stop - start, -1)
+                jumped, rounded = compare_steps(seen, reached, precision)
+                jumps[start:stop] |= jumped
+                self.rounded[start:stop] |= rounded
         return jumps
 
     def _check_observations(self) -> None:
-        self.paired, first = bool(self._pairs()), self._of("observation")[0]
+        first = self._of("observation")[0]
         self.with_finals = first.array.shape[0] == self.steps + len(self.ends)
         for column in self._of("observation"):
             if column.array.shape[0] != self.steps + len(self.ends) * self.with_finals:
@@ -295,7 +241,7 @@ class Table:
 
     def _read(self, column: Column, start: int, stop: int) -> np.ndarray:
         rows = self._convert(column, start, stop)
-        if self.reader.check and rows.dtype.kind == "f" and not np.isfinite(rows).all():
+        if self.options.check and rows.dtype.kind == "f" and not np.isfinite(rows).all():
             index = np.argwhere(~np.isfinite(rows))[0]
             row = start + int(index[0])
             value = np.asarray(column.array[row : row + 1]).reshape(rows.shape[1:])[*index[1:]]
@@ -307,55 +253,54 @@ class Table:
             )
         return rows
 
-    def chunks(self) -> Iterator[tuple[str, Leaves]]:
-        """The transitions, each chunk with the words for its origin."""
+    def chunks(self) -> Chunks:
+        """The transitions, without the numbers of their episodes."""
         stored = [c for c in self.columns if c.role not in (*_MARKS, "episode")]
-        for start, stop in _rows.spans(self.steps, _rows.row_bytes(c.array for c in stored)):
+        for start, stop in spans(self.steps, row_bytes(c.array for c in stored)):
             rows = np.arange(start, stop)
             done, terminated = self.done[start:stop], self.terminated[start:stop]
+            # Without next observations, those of a row are `seen[index]` and `seen[index + step]`.
             first, index = start, rows - start
             step: Any = 1
             keep: Any = slice(None)
             if self.with_finals:
                 index = rows + np.searchsorted(self.ends, rows)
                 first, index = index[0], index - index[0]
-            elif not self.paired:
+            elif not self.pairs:
                 # The observation after an episode's last step is lost. A terminal step needs none
                 # and keeps its own. Any other is left out, and the step before it is truncated.
                 step, keep = ~done, np.flatnonzero(~done | terminated)
                 following = np.minimum(rows + 1, self.steps - 1)
                 done = done | (self.done[following] & ~self.terminated[following])
-            arrays: dict[Path, np.ndarray] = {}
+            arrays: dict[KeyPath, np.ndarray] = {}
             for column in stored:
-                if column.role == "observation" and not self.paired:
-                    block = self._read(column, first, first + index[-1] + 2)
-                    arrays[column.path] = block[index]
-                    arrays["next", *column.path] = block[index + step]
+                if column.role == "observation" and not self.pairs:
+                    seen = self._read(column, first, first + index[-1] + 2)
+                    arrays[column.path] = seen[index]
+                    arrays["next", *column.path] = seen[index + step]
                 else:
                     arrays[column.path] = self._read(column, start, stop)
-            arrays[_rows.IS_INIT] = self.done[rows - 1, None]  # The last row is always an end.
-            arrays[_rows.TERMINATED] = terminated[:, None]
-            arrays[_rows.TRUNCATED] = (done & ~terminated)[:, None]
-            arrays[_rows.DONE] = done[:, None]
-            arrays = {path: array[keep] for path, array in arrays.items()}
-            started = arrays[_rows.IS_INIT][:, 0].cumsum(dtype=np.int64)
-            if len(started):
-                arrays[own_path(arrays, _rows.EPISODE)] = self.reader.episodes + started - 1
-                self.reader.episodes += int(started[-1])
-                yield (
-                    self.where,
-                    {
-                        path: torch.from_numpy(np.require(arrays[path], None, ["C", "W"]))
-                        for path in sorted(arrays)
-                    },
-                )
+            # Whatever reads a dataset takes an unequal observation for a break in the episode.
+            if len(rounded := np.flatnonzero(self.rounded[start:stop] & ~done)):
+                for now, after in self.pairs:
+                    arrays[after.path] = arrays[after.path].copy()
+                    arrays[after.path][rounded] = self._convert(now, start + 1, stop + 1)[rounded]
+            arrays[IS_INIT] = self.done[rows - 1, None]  # The last row is always an end.
+            arrays[TERMINATED] = terminated[:, None]
+            arrays[TRUNCATED] = (done & ~terminated)[:, None]
+            arrays[DONE] = done[:, None]
+            kept = {
+                path: np.require(array[keep], None, ["C", "W"]) for path, array in arrays.items()
+            }
+            if len(kept[DONE]):
+                yield self.where, {path: torch.from_numpy(array) for path, array in kept.items()}
 
 
 def _equal(one: Column, other: Column) -> bool:
     first, second = one.array, other.array
     if one.path != other.path or first.shape[:1] != second.shape[:1]:
         return False
-    parts = _rows.spans(first.shape[0], _rows.row_bytes([first])) if first.shape else None
+    parts = spans(first.shape[0], row_bytes([first])) if first.shape else None
     return all(
         np.array_equal(np.ravel(first[part]), np.ravel(second[part]), equal_nan=True)
         for part in ([()] if parts is None else [slice(*span) for span in parts])

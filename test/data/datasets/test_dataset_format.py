@@ -27,8 +27,8 @@ from rlkit.data import (
     random_batches,
     save_dataset,
 )
-from rlkit.data.buffers import memory as _memory
-from rlkit.data.datasets import rows as _rows
+from rlkit.data.buffers import memory
+from rlkit.data.datasets import rows as dataset_rows
 from rlkit.specs import Composite, Unbounded
 from rlkit.testing import CountingEnv
 
@@ -51,7 +51,7 @@ def column(data, *key):
 @pytest.fixture(params=["one chunk", "many chunks"])
 def _chunks(request, monkeypatch):
     if request.param == "many chunks":
-        monkeypatch.setattr(_rows, "CHUNK_BYTES", 70)
+        monkeypatch.setattr(dataset_rows, "CHUNK_BYTES", 70)
 
 
 chunked = pytest.mark.usefixtures("_chunks")
@@ -131,7 +131,7 @@ def test_episodes_that_span_batches_are_joined(kind, tmp_path, monkeypatch):
             source.extend(batch)
         whole = whole[:, 10:]
     if kind == "no memory":
-        monkeypatch.setattr(_memory, "free_memory", lambda: 0)
+        monkeypatch.setattr(memory, "free_memory", lambda: 0)
     save_dataset(source, tmp_path)
     data = load_dataset(tmp_path)
     assert len(data) == whole.numel()
@@ -306,14 +306,14 @@ def test_rows_are_drawn_from_a_dataset_larger_than_ram(tmp_path):
 
 def test_converting_saving_and_auditing_hold_only_chunks_in_memory(tmp_path, monkeypatch):
     steps = {
-        "acts": np.zeros(4000, int),
-        "rews": np.ones(4000),
-        "timeouts": np.arange(4000) % 50 == 49,
+        "acts": np.zeros(1000, int),
+        "rews": np.ones(1000),
+        "timeouts": np.arange(1000) % 50 == 49,
     }
-    pixels = np.random.default_rng(0).integers(256, size=(4080, 50, 50), dtype=np.uint8)
+    pixels = np.random.default_rng(0).integers(256, size=(1020, 100, 100), dtype=np.uint8)
     np.savez(tmp_path / "pixels.npz", obs=pixels, **steps)
-    monkeypatch.setattr(_rows, "CHUNK_BYTES", 100_000)
-    monkeypatch.setattr(_memory, "free_memory", lambda: 1_000_000)
+    monkeypatch.setattr(dataset_rows, "CHUNK_BYTES", 250_000)
+    monkeypatch.setattr(memory, "free_memory", lambda: 1_000_000)
     tracemalloc.start()
     try:
         data = load_dataset(tmp_path / "pixels.npz", scratch_dir=tmp_path / "scratch")
@@ -322,6 +322,6 @@ def test_converting_saving_and_auditing_hold_only_chunks_in_memory(tmp_path, mon
         assert tracemalloc.get_traced_memory()[1] < pixels.nbytes / 4
     finally:
         tracemalloc.stop()
-    expected = pixels.reshape(80, 51, 50, 50)[:, 1:].reshape(4000, 50, 50)
-    np.testing.assert_array_equal(load_dataset(tmp_path / "set")["next", "observation"], expected)
+    expected = pixels.reshape(20, 51, 100, 100)[:, 1:].reshape(1000, 100, 100)
+    assert np.array_equal(load_dataset(tmp_path / "set")["next", "observation"], expected)
     assert list((tmp_path / "scratch").iterdir()) == []

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict
 
 from rlkit.data import LazyTensorStorage, ReplayBuffer
-from rlkit.data.buffers import memory as _memory
+from rlkit.data.buffers import memory
 
 
 def stacked(envs, time, frame, dim, dtype=torch.uint8, episode=40):
@@ -32,7 +32,8 @@ def bytes_in(state):
     return getattr(state, "nbytes", 0)
 
 
-def test_samples_equal_those_of_a_plain_buffer(storage, sampler, same):
+def test_samples_equal_those_of_a_plain_buffer(parts, same):
+    storage, sampler = parts
     plain, once = (
         ReplayBuffer(storage(31), sampler(), 12, seed=0, n_step=3, gamma=0.9, store_once=keys)
         for keys in ([], ["pixels"])
@@ -81,7 +82,7 @@ def test_running_out_of_room_for_final_observations_changes_nothing(steps, same,
     buffer.extend(steps(range(50)))
     before = buffer.state_dict()
     with monkeypatch.context() as patch:
-        patch.setattr(_memory, "free_memory", lambda: 0)
+        patch.setattr(memory, "free_memory", lambda: 0)
         with pytest.raises(MemoryError, match='more frames of "observation"'):
             buffer.extend(steps(range(100, 160, 2)))
     same(buffer.state_dict(), before)

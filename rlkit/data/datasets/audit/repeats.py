@@ -1,18 +1,22 @@
-"""Envs and episodes that repeat others, as when envs share a seed."""
+"""Envs and episodes that repeat others, as when envs share a seed.
+
+The comparisons are exact. Whether a repeat can be chance is a heuristic, by the limits below.
+"""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
+from rlkit.data.datasets.audit.chunks import Chunk, digest, mix
 from rlkit.data.datasets.audit.findings import Report
 from rlkit.data.datasets.audit.time_limits import Range
-from rlkit.data.datasets.audit.windows import Window, digest, mix
 from rlkit.data.datasets.streams import Stream
 
 _STEPS = 32  # In a small world, shorter streams are the same by chance.
-_EPISODE_STEPS = 8
+_EPISODE_STEPS = 8  # So are shorter episodes.
 _STARTS = 2
+_SPREAD = 0.2  # Of the observations' range. A running normaliser moves a fixed start by less.
 
 
 @dataclass
@@ -25,45 +29,45 @@ class _Env:
     starts: list[tuple[int, np.ndarray]] = field(default_factory=list)
 
 
-class Twins:
+class Repeats:
     """Identical streams, identical starts, and the same episodes over again in one stream."""
 
     def __init__(self, report: Report) -> None:
         self.report = report
         self.envs: dict[int, _Env] = {}
-        self.path: Path | None = None
+        self.path: KeyPath | None = None
         self.range: Range | None = None
         self.continuous = self.starts_vary = False
         self.start: np.ndarray | None = None
 
-    def see(self, window: Window) -> None:
-        """Hash a window."""
-        if not (window.observed and window.stream.ordered):
+    def see(self, chunk: Chunk) -> None:
+        """Hash a chunk."""
+        if not chunk.observed:
             return
         if self.path is None:  # The widest of the env's own observations stands for them all.
-            named = [p for p in window.observed if "observation" in p or "pixels" in p]
-            self.path = max(named or window.observed, key=lambda p: window[p].shape[1])
-            self.range = Range(window[self.path].shape[1])
+            named = [p for p in chunk.observed if "observation" in p or "pixels" in p]
+            self.path = max(named or chunk.observed, key=lambda p: chunk[p].shape[1])
+            self.range = Range(chunk[self.path].shape[1])
         assert self.range is not None
-        env, seen = self.envs.setdefault(id(window.stream), _Env(window.stream)), window[self.path]
+        env, seen = self.envs.setdefault(id(chunk.stream), _Env(chunk.stream)), chunk[self.path]
         self.range.extend(seen)
         if not self.continuous and seen.dtype.kind == "f":
             fractions = seen[(seen != seen.round()).any(1)][:_STEPS]
-            self.continuous = len(np.unique(digest(fractions))) >= max(2, min(_STEPS, window.size))
-        hashes = mix(digest(seen), window.age)
-        for path in window.arrays:
+            self.continuous = len(np.unique(digest(fractions))) >= max(2, min(_STEPS, chunk.size))
+        hashes = mix(digest(seen), chunk.age)
+        for path in chunk.arrays:
             if "action" in path or path == ("next", *self.path):
-                hashes = mix(hashes, digest(window[path]))
-        last = window.end | window.cut
-        last[-1] |= window.start + window.size == window.stream.steps
+                hashes = mix(hashes, digest(chunk[path]))
+        last = chunk.end | chunk.cut
+        last[-1] |= chunk.start + chunk.size == chunk.stream.steps
         sums = np.cumsum(np.append(np.uint64(env.running), hashes))[1:]
         totals = np.diff(np.append(sums[last], sums[-1]), prepend=np.uint64(0))
-        columns = window.steps(last), window.age[last], totals[:-1].view(np.int64)
+        columns = chunk.steps(last), chunk.age[last], totals[:-1].view(np.int64)
         env.pieces.append(np.stack(columns, 1))
         env.running = int(totals[-1])
-        first = np.flatnonzero((window.age == 1) & window.whole)
+        first = np.flatnonzero((chunk.age == 1) & chunk.whole)
         env.starts += [
-            (window.start + i, seen[i].copy()) for i in first[: _STARTS - len(env.starts)]
+            (chunk.start + i, seen[i].copy()) for i in first[: _STARTS - len(env.starts)]
         ]
         if len(first):
             self.start = seen[first[0]].copy() if self.start is None else self.start
@@ -93,7 +97,7 @@ class Twins:
         (_, first), (step, second) = env.starts
         if step != other.starts[1][0]:
             return bool((first != second).any())
-        far = np.abs(first - second) > 0.2 * (self.range.high - self.range.low)
+        far = np.abs(first - second) > _SPREAD * (self.range.high - self.range.low)
         return bool(far.any() and first.any())
 
     def _episodes(self, env: _Env) -> None:

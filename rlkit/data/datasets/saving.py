@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from rlkit._keys import own_path, show
 from rlkit._tensordicts import Groups, Leaves
-from rlkit.data.buffers.storages import Layout, layout_of
-from rlkit.data.datasets import rows as _rows
-from rlkit.data.datasets.rows import DONE, EPISODE, IS_INIT, TERMINATED, TRAJ_IDS, TRUNCATED
-from rlkit.data.datasets.streams import Stream, flag
+from rlkit.data.columns import ColumnTypes, types_of
+from rlkit.data.continuity import DONE, EPISODE, IS_INIT, TERMINATED, TRUNCATED, is_out_of_order
+from rlkit.data.datasets.rows import check_alike, memory_budget, not_finite
+from rlkit.data.datasets.streams import Stream, flag, unflagged_starts
 
 
 def _with_flags(leaves: Leaves) -> Leaves:
@@ -31,18 +32,15 @@ def _with_flags(leaves: Leaves) -> Leaves:
     return leaves | {path: values[:, None] for path, values in flags.items()}
 
 
-def _starts(leaves: Leaves) -> torch.Tensor:
+def _starts(leaves: Leaves) -> Tensor:
     """For all rows but the first, whether anything but a flag says that an episode starts."""
-    given = flag(leaves, IS_INIT)
-    starts = torch.zeros(len(leaves[DONE]) - 1, dtype=torch.bool) if given is None else given[1:]
-    paths = (own_path(leaves, path) for path in (EPISODE, TRAJ_IDS, ("source",)))
-    for ids in (leaves[path] for path in paths if path in leaves):
-        ids = ids.reshape(len(ids), -1)
-        starts = starts | (ids[1:] != ids[:-1]).any(1)
-    return starts
+    running = ~leaves[DONE][:-1, 0]
+    starts = unflagged_starts(leaves, running, ("source",))
+    # Among shuffled rows, one that seems to continue another does so by chance.
+    return running if is_out_of_order(int(starts.sum()), int(running.sum())) else starts
 
 
-def _cut(leaves: Leaves, where: torch.Tensor) -> Leaves:
+def _cut(leaves: Leaves, where: Tensor) -> Leaves:
     """Rows in which those `where` that have no flag are truncated, with their running members."""
     cut = where & ~(leaves[DONE] | leaves[TERMINATED] | leaves[TRUNCATED])[:, 0]
     leaves = dict(leaves)
@@ -91,56 +89,55 @@ class _Env:
         return ready
 
 
-class Episodes:
+class EpisodeWriter:
     """Turns batches, in which each env continues, into chunks of a dataset."""
 
     def __init__(self) -> None:
-        self._layout: Layout = {}
+        self._types: ColumnTypes = {}
         self._groups: Groups = {}
-        self._count, self._ended, self._warned = 0, True, False
+        self._ended, self._warned = True, False
+        self._ids: set[int] = set()
+        self._running_id = self._largest_id = -1
 
     def chunks(
         self, batches: Iterable[list[Stream]], *, one_batch: bool
     ) -> Iterator[tuple[Leaves, Groups]]:
         """The chunks. Nothing of `one_batch` is held back, and its envs come one after another."""
         envs: list[_Env] = []
-        budget = _rows.memory_budget()
+        budget = memory_budget()
         for number, streams in enumerate(batches):
             if streams and len(streams) != len(envs):
                 for env in envs:
                     yield from self._number(env.end())
                 envs = [_Env() for _ in streams]
             for env, stream in zip(envs, streams, strict=False):
-                if not stream.ordered:
-                    raise ValueError(
-                        "The buffer was written with different numbers of envs, so the order of "
-                        "its older rows is not known. Save the batches themselves."
-                    )
                 for span in stream.spans():
                     leaves = _with_flags(stream.read(*span))
-                    if not self._layout:
-                        self._layout, self._groups = layout_of(leaves, 1), stream.groups
-                    _rows.check_alike(layout_of(leaves, 1), self._layout, f"Batch {number}")
+                    if not self._types:
+                        self._types, self._groups = types_of(leaves, 1), stream.groups
+                    check_alike(types_of(leaves, 1), self._types, f"Batch {number}")
                     yield from self._number(env.push(leaves, alone=one_batch or len(envs) == 1))
                 if one_batch or env.size * len(envs) > budget:
                     yield from self._number(env.end())
         for env in envs:
             yield from self._number(env.end())
-        if not self._layout:
+        if not self._types:
             raise ValueError("There are no transitions to save.")
 
     def _number(self, parts: list[Leaves]) -> Iterator[tuple[Leaves, Groups]]:
-        """Add `is_init` and `episode` where they are missing."""
+        """Set `is_init` and `episode`."""
         for leaves in parts:
             if not len(done := leaves[DONE][:, 0]):
                 continue
             starts = torch.cat([torch.tensor([self._ended]), done[:-1]])
-            given = flag(leaves, IS_INIT)
+            given, self._ended = flag(leaves, IS_INIT), bool(done[-1])
             leaves[IS_INIT] = (starts if given is None else starts | given)[:, None]
-            ids = leaves.setdefault(own_path(leaves, EPISODE), starts.cumsum(0) + (self._count - 1))
-            self._count, self._ended = self._count + int(starts.sum()), bool(done[-1])
+            key = own_path(leaves, EPISODE)
+            ids = leaves[key] = self._distinct(
+                leaves.get(key, torch.zeros(len(done)).long()), starts
+            )
             for path, rows in leaves.items():
-                if not self._warned and len(bad := _rows.not_finite(path, rows)):
+                if not self._warned and len(bad := not_finite(path, rows)):
                     self._warned, episode = True, ids[bad[0]].tolist()
                     warnings.warn(
                         f"{show(path)} is not finite in episode {episode}. It is saved as it is, "
@@ -148,3 +145,16 @@ class Episodes:
                         stacklevel=6,
                     )
             yield leaves, self._groups
+
+    def _distinct(self, ids: Tensor, starts: Tensor) -> Tensor:
+        """`ids`, with a new one for each episode whose own is taken, as in joined datasets."""
+        if ids.numel() != len(ids):
+            return ids
+        chosen = [self._running_id]
+        for given in ids.reshape(-1)[starts].tolist():
+            chosen.append(self._largest_id + 1 if given in self._ids else given)
+            self._ids.add(chosen[-1])
+            self._largest_id = max(self._largest_id, chosen[-1])
+        self._running_id = chosen[-1]
+        dtype = ids.dtype if ids.is_floating_point() else torch.int64
+        return torch.tensor(chosen, dtype=dtype)[starts.cumsum(0)].view(ids.shape).to(ids.dtype)

@@ -23,7 +23,9 @@ def in_order(data, storage=LazyTensorStorage, **keys):
     ],
 )
 def test_three_step_targets(storage, steps, rewards, ends, target):
-    after = in_order(steps(rewards, **ends), storage)[0]["next"]
+    data = steps(range(1, len(rewards) + 1), **ends)
+    data["next", "reward"] = torch.tensor(rewards).float()[:, None]
+    after = in_order(data, storage)[0]["next"]
     assert after["reward"] + after["discount"] * ~after["terminated"] * 16 == target
 
 
