@@ -48,7 +48,7 @@ class Exploration(Schedulable, TensorDictModuleBase):
         self.register_option(f"{name}_init", first, partial(number_between, 0, at_most))
         self.register_option(f"{name}_end", last, partial(_optional_number, at_most))
         self.register_counts(annealing_num_steps=steps)
-        self.register_settings(at_most=at_most, **{name: first})  # type: ignore[arg-type]
+        self.register_settings(at_most=at_most, **{name: first})
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
         self.in_keys, self.out_keys = key_list([key]), key_list([key])
         self._line = self._schedule()

@@ -71,7 +71,7 @@ class Recurrent(Schedulable, TensorDictModuleBase):
         cells: list[Any] = list(self.cells)
         x = concatenate([read(td, self._in)], self.input_size, cells[0].weight_ih.dtype)
         time = td.names.index("time") if "time" in td.names else None
-        is_init = td.get("is_init", None) if time is None else read(td, "is_init")
+        is_init: Any = td.get("is_init", None) if time is None else read(td, "is_init")
         stored = [self._stored(td, key, x) for key in self._states]
         if is_init is not None:
             is_init = is_init.squeeze(-1) if is_init.ndim > td.ndim else is_init

@@ -195,6 +195,7 @@ def frozen_copy(module: ModuleType) -> ModuleType:
     # The older spectral norm starts from random vectors, and refines them in training mode only.
     for layer in copy.modules():
         for hook in layer._forward_pre_hooks.values():  # noqa: SLF001
-            for _ in range(_POWER_ITERATIONS if isinstance(hook, SpectralNorm) else 0):
-                hook.compute_weight(layer, do_power_iteration=True)
+            if isinstance(hook, SpectralNorm):
+                for _ in range(_POWER_ITERATIONS):
+                    hook.compute_weight(layer, do_power_iteration=True)
     return copy.requires_grad_(False).eval()

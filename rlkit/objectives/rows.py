@@ -56,10 +56,8 @@ class Rows:
         self.shape = batch.batch_size
         self._group: KeyPath = ()
         root = entries(batch)
-        self._is_plain, self._next = (
-            ASIDE not in root,
-            entries(root["next"]) if "next" in root else (),
-        )
+        self._is_plain = ASIDE not in root  # No entry at the root has been displaced.
+        self._next = entries(root["next"]) if "next" in root else {}
         for name in names:
             self._enter_groups(self.declared(name))
         for column in like:
@@ -111,10 +109,9 @@ class Rows:
 
     def locate(self, key: Key) -> KeyPath:
         """`key`, or the one in the group "rlkit" beside it if an observation has displaced it."""
-        key = key if type(key) is tuple else to_path(key)
-        if len(key) == 1 and self._is_plain and key[0] not in self._next:
+        if type(key) is tuple and len(key) == 1 and self._is_plain and key[0] not in self._next:
             return key  # The usual case, which every eager update meets a dozen times.
-        return own_key(self.batch, key)
+        return own_key(self.batch, to_path(key))
 
     def get(self, key: Key, advice: str | None = None) -> Tensor:
         """The entry at `key`, as it is stored. The error for a missing one gives the `advice`."""

@@ -8,6 +8,7 @@ from torch import distributions as D
 from torch import nn
 from torch.testing import assert_close
 
+from rlkit.graphs import Compiled
 from rlkit.modules import (
     MLP,
     Actor,
@@ -212,3 +213,34 @@ def test_modules_chain_in_a_sequential():
 def test_bad_input_is_named(build, error, message):
     with pytest.raises(error, match=message):
         build()(seen(5))
+
+
+@pytest.mark.parametrize("kind", [StochasticActor, QValueActor])
+def test_a_discrete_actor_with_a_nan_weight_raises_eagerly_and_compiled(kind):
+    actor = kind(MLP(3, 4, []), Categorical(4))
+    compiled = Compiled(actor, compile="strict")
+    sample(compiled, seen(5))
+    actor.net.layers[0].bias.data[2] = math.nan
+    with pytest.raises(ValueError, match="weights or inputs are not finite"):
+        actor(seen(5))
+    with pytest.raises((IndexError, ValueError)):
+        sample(compiled, seen(5))
+
+
+class Shifted(Normal):
+    num_params = 1
+
+    def __init__(self, loc, low, high):
+        super().__init__(low + loc, high - low)
+
+
+def test_a_distribution_of_your_own_gets_its_share_of_the_output_and_the_bounds():
+    actor = StochasticActor(nn.Identity(), Composite(gear=Categorical(3), pedal=BOX), Shifted)
+    td = actor(seen(4, width=actor.num_outputs))
+    assert_close(td["pedal"], td["observation"][:, 3:] - 2)
+    with pytest.raises(TypeError, match="vector"):
+        StochasticActor(nn.Identity(), Bounded(0.0, 1.0, (2, 2)), Shifted)
+    with pytest.raises(TypeError, match="log_std_init"):
+        StochasticActor(nn.Identity(), BOX, Shifted, log_std_init=0.0)
+    with pytest.raises(ValueError, match="num_params"):
+        StochasticActor(nn.Identity(), BOX, D.Beta)

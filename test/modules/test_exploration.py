@@ -108,3 +108,19 @@ def test_ornstein_uhlenbeck_noise_decays_and_restarts():
 def test_bad_input_is_named(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_an_assigned_value_anneals_on_from_there_or_stays():
+    greedy = EGreedyModule(Categorical(2), eps_end=0.0, annealing_num_steps=100)
+    greedy.step(20)
+    greedy.eps = 0.4
+    greedy.step(40)
+    assert greedy.eps.item() == pytest.approx(0.2)
+    greedy.eps_end = 0.5
+    assert greedy.eps.item() == pytest.approx(0.7)
+    greedy.step(100)
+    noise = AdditiveGaussianModule(Unbounded(1))
+    greedy.eps = noise.sigma = 0.25
+    for module in greedy, noise:
+        module.step(10)
+    assert (greedy.eps, noise.sigma) == (0.25, 0.25)

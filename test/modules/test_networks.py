@@ -4,7 +4,16 @@ from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
 
-from rlkit.modules import ConvNet, DuelingHead, EnsembleMLP, GRUModule, LSTMModule, QValueActor
+from rlkit.modules import (
+    MLP,
+    ConvNet,
+    DuelingHead,
+    EnsembleMLP,
+    GRUModule,
+    LSTMModule,
+    QValueActor,
+    StochasticActor,
+)
 from rlkit.specs import Bounded, Categorical, OneHot
 
 
@@ -142,3 +151,26 @@ def lstm(td):
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: MLP(3, 2, [4], layer_norm=True, orthogonal_gain=0.01),
+        lambda: ConvNet((1, 36, 36), 2, [4], channels=[2, 2, 2], orthogonal_gain=1.0),
+        lambda: EnsembleMLP(3, 1, [4], num_members=2),
+        lambda: DuelingHead(3, 2),
+        lambda: LSTMModule(3, 4, num_layers=2),
+        lambda: StochasticActor(MLP(3, 1), Bounded(-1.0, 1.0, (1,)), log_std_init=-0.5),
+    ],
+)
+def test_the_usual_loop_repeats_the_initialisation(build):
+    torch.manual_seed(1)
+    fresh, used = build(), build()
+    for parameter in used.parameters():
+        parameter.data.add_(1)
+    torch.manual_seed(1)
+    for layer in used.modules():
+        if hasattr(layer, "reset_parameters"):
+            layer.reset_parameters()
+    assert_close(used.state_dict(), fresh.state_dict(), rtol=0, atol=0)

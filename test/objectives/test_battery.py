@@ -8,7 +8,12 @@ from torch.testing import assert_close
 
 from rlkit import objectives
 from rlkit.objectives import HardUpdate, LossModule, SoftUpdate
+from rlkit.testing import check_loss
 from rlkit.training import Learner
+
+# The first two need batches with other entries, and the last two are bases.
+APART = ("PPOLagrangianLoss", "DecisionDiffuserLoss", "OffPolicyLoss", "PolicyGradientLoss")
+NAMES = [name for name in objectives.__all__ if name.endswith("Loss") and name not in APART]
 
 
 def leaves(td):
@@ -16,11 +21,20 @@ def leaves(td):
 
 
 def test_the_battery_covers_every_public_loss(make_case):
-    apart = ("PPOLagrangianLoss", "DecisionDiffuserLoss")  # Their batches hold other entries.
-    apart += ("OffPolicyLoss", "PolicyGradientLoss")  # They are bases.
-    names = [name for name in objectives.__all__ if name.endswith("Loss") and name not in apart]
-    assert set(names) == set(make_case.names)
-    assert all(isinstance(make_case(name).loss, LossModule) for name in names)
+    assert set(NAMES) == set(make_case.names)
+    assert all(issubclass(getattr(objectives, name), LossModule) for name in NAMES)
+
+
+def test_the_public_check_passes(build):
+    case = build()
+    check_loss(case.loss, case.batch(12), updates=1, compile=False)
+
+
+@pytest.mark.parametrize("name", ["SACLoss", "ClipPPOLoss"])
+@pytest.mark.parametrize("options", [{"recurrent": True}, {"group": ("a",), "agents": (2,)}])
+def test_the_public_check_takes_sequences_and_groups(name, options, make_case):
+    case = make_case(name, **options)
+    check_loss(case.loss, case.batch(3, 4), updates=1, compile=False)
 
 
 def test_only_the_terms_carry_gradients_and_the_batch_is_left_alone(build):
@@ -237,10 +251,20 @@ def compile_whole(case, backend):
         case.loss.advance()
 
 
+def quick(*names):
+    """Every loss, of which all but these are marked slow."""
+    slow = pytest.mark.slow
+    return lambda test: pytest.mark.parametrize(
+        "name", [each if each in names else pytest.param(each, marks=slow) for each in NAMES]
+    )(test)
+
+
+@quick("TD3Loss")
 def test_compiles_whole_once_per_phase(name, make_case):
     compile_whole(make_case(name, warmup=1), "eager")
 
 
+@pytest.mark.slow
 def test_a_recurrent_loss_compiles_whole(make_case):
     compile_whole(make_case("DQNLoss", recurrent=True), "eager")
 
@@ -284,6 +308,7 @@ def assert_compiled_equals_eager(build, shared=None, **compiled):
     )
 
 
+@quick("ClipPPOLoss", "DistributionalDQNLoss", "CQLLoss")
 def test_a_compiled_learner_equals_an_eager_one(name, make_case):
     assert_compiled_equals_eager(lambda: make_case(name, warmup=2))
 

@@ -15,6 +15,7 @@ from rlkit.modules import (
 )
 from rlkit.objectives import DecisionDiffuserLoss, EMAUpdate
 from rlkit.specs import Bounded
+from rlkit.testing import check_loss
 from rlkit.training import Learner, load, save
 
 INVERSES = [InverseDynamics, AutoregressiveInverseDynamics]
@@ -199,6 +200,7 @@ def test_other_precisions_and_devices(inverse):
         pytest.param(renamed, "aot_eager", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_it_compiles_whole_and_once(build, backend):
     loss, batch = build()
     torch.compiler.reset()
@@ -226,6 +228,11 @@ def train(inverse, device="cpu", **options):
     return outs, dict(loss.state_dict())
 
 
+def test_the_public_check_passes():
+    check_loss(make_loss(), make_batch(), updates=1, compile=False)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("inverse", INVERSES)
 def test_a_compiled_learner_equals_an_eager_one(inverse):
     assert_close(train(inverse, compile="strict"), train(inverse), atol=1e-4, rtol=1e-3)

@@ -10,6 +10,7 @@ from rlkit import returns
 from rlkit.modules import MLP, StochasticActor, ValueOperator
 from rlkit.objectives import GAE, GradientMultiplier, PIDMultiplier, PPOLagrangianLoss
 from rlkit.specs import Categorical
+from rlkit.testing import check_loss
 from rlkit.training import Learner
 
 
@@ -101,6 +102,11 @@ def test_the_multiplier_follows_the_last_finished_episodes_and_is_saved():
     restored.load_state_dict(loss.state_dict())
     assert restored.update_multiplier(endings(1.0, 3.0)) == 4
     assert restored.multiplier.value == 3
+
+
+def test_the_public_check_passes():
+    loss = make_loss()
+    check_loss(loss, rollout(loss), updates=1, compile=False)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -358,6 +358,7 @@ def test_one_row_is_not_normalised_away():
     assert loss(batch.set("mask", torch.zeros(2, dtype=torch.bool)))["loss_objective"] == 0
 
 
+@pytest.mark.slow
 def test_assigning_a_coefficient_needs_no_second_compilation():
     actor, critic = StochasticActor(net(3), Categorical(3)), ValueOperator(net(1))
     batch, loss = ppo_batch(actor, critic), ClipPPOLoss(actor, critic)

@@ -39,7 +39,7 @@ def test_assigning_a_number_fills_a_buffer_of_your_own():
 @pytest.mark.parametrize(
     ("pairs", "error", "advice"),
     [
-        (lambda net, target: [], TypeError, "lists them in target_pairs"),
+        (lambda net, target: [], TypeError, "or lists them in target_pairs"),
         (lambda net, target: [(net, net)], ValueError, "deepcopy"),
         (lambda net, target: [(target, net)], ValueError, r"order is \(network, target\)"),
     ],

@@ -27,9 +27,9 @@ def run_updates(update: Update, stack: Stack) -> Leaves:
     with update.graphs[0].pinned() if length > 1 else nullcontext():
         while done < length:
             before = update.count
-            outputs = _run_natively(update, stack, done, update.phases.unchanged_for(length - done))
-            if outputs is None:  # A single update makes the program, if none fits yet.
-                outputs = update(stack.at(done))
+            looped = _run_natively(update, stack, done, update.phases.unchanged_for(length - done))
+            # A single update makes the program, if none fits yet.
+            outputs = update(stack.at(done)) if looped is None else looped
             done += max(1, update.count - before)
     return outputs
 

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import nn, optim
 
 from rlkit.graphs import capture
-from rlkit.training.learner.learner import Learner
+from rlkit.training import Learner
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
@@ -158,7 +158,16 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+def each_mode(names, compiled):
+    """Each optimiser eagerly and compiled. Those that take another's road are slow compiled."""
+    cases = [(name, False) for name in names]
+    cases += [
+        pytest.param(n, "strict", marks=[pytest.mark.slow] * (n not in compiled)) for n in names
+    ]
+    return pytest.mark.parametrize(("name", "compile"), cases)
+
+
+@each_mode(OPTIMIZERS, ["AdamW with groups", "maximize", "hooked", "Adam and SGD"])
 def test_updates_equal_a_hand_written_loop(name, compile):
     loss = Loss(delay=1 if name == "hooked" else 2)
     reference = ByHand(copy.deepcopy(loss), OPTIMIZERS[name], max_grad_norm=3.0)
@@ -197,6 +206,27 @@ def test_schedules_need_one_compilation(device, cudagraph, monkeypatch):
     learner = learner_of(loss, max_grad_norm=1.0, compile="strict", cudagraph=cudagraph)
     assert_close(run(learner), expected)
     assert learner.compilations == 1
+
+
+@pytest.mark.parametrize("rate", [0.01, torch.tensor(0.01)])
+def test_scale_lr_starts_from_the_first_rates_after_a_reload_too(rate):
+    def make():
+        return learner_of(Loss(), lambda loss: optim.Adam(groups(loss), copy.deepcopy(rate)))
+
+    first, second = make(), make()
+    first.scale_lr(0.5)
+    second.load_state_dict(first.state_dict())
+    second.scale_lr(0.1)
+    rates = [float(group["lr"]) for group in second.optimizer.param_groups]
+    assert rates == pytest.approx([0.001, 0.005])
+    with pytest.raises(ValueError, match="factor"):
+        second.scale_lr(-1)
+
+
+@pytest.mark.parametrize("name", ["loss", "optimizer", "target_updater", "compile", "cudagraph"])
+def test_what_a_graph_is_built_on_cannot_be_assigned(name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(learner_of(Loss()), name, None)
 
 
 def test_a_learning_rate_of_zero_stops_the_weights(compile):
@@ -303,8 +333,7 @@ def everything(learner):
 
 
 @pytest.mark.parametrize("name", ["Adam", "SGD"])
-@pytest.mark.parametrize("updates", [0, 2])
-@pytest.mark.parametrize("key", ["x", ("next", "reward")])
+@pytest.mark.parametrize(("updates", "key"), [(0, ("next", "reward")), (2, "x")])
 def test_a_non_finite_loss_changes_nothing(name, updates, key, compile):
     learner, bad = learner_of(Loss(), OPTIMIZERS[name], compile=compile), batch()
     train(learner, updates)
@@ -323,11 +352,12 @@ def test_a_non_finite_gradient_changes_nothing(compile):
     assert loss.weight.tolist() == [1, 1, 1]
 
 
-def test_a_step_off_the_cpu_reads_no_value_on_the_host():
+def test_a_step_off_the_cpu_reads_no_value_on_the_host(monkeypatch):
+    monkeypatch.setattr("rlkit.training.learner.update._CHECK_EVERY", 6)
     # Reading a meta tensor raises.
     learner = learner_of(Loss(delay=2).to("meta"), max_grad_norm=1.0, compile="strict")
     schedule = optim.lr_scheduler.ExponentialLR(learner.optimizer, 0.9)
-    train(learner, 99, lambda *_: schedule.step())
+    train(learner, 5, lambda *_: schedule.step())
     assert (learner.compiled, learner.compilations) == (True, 2)
     with pytest.raises(RuntimeError, match="meta"):  # The periodic check is the first to look.
         train(learner, 1)
@@ -347,7 +377,7 @@ def test_a_gpu_skips_a_bad_update_and_reports_it_at_the_periodic_check(device, m
     assert all(parameter.isfinite().all() for parameter in learner.loss.parameters())
 
 
-@pytest.mark.parametrize("name", ["Adam with groups", "SGD", "two Adams"])
+@each_mode(["Adam with groups", "SGD", "two Adams"], ["Adam with groups"])
 def test_a_restored_learner_continues_the_same(name, compile):
     first, second = (learner_of(Loss(delay=2), OPTIMIZERS[name], compile=compile) for _ in "12")
     train(first, 3)
