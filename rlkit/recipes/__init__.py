@@ -5,26 +5,35 @@ Each has a `Config`, `defaults(env)` for the settings tuned for a task, `train(c
 """
 
 from rlkit.recipes.common.collecting import collect_dataset
+from rlkit.recipes.common.diffuser_plots import plot_plans
 from rlkit.recipes.common.networks import make_network, policy_width
-from rlkit.recipes.common.observations import observed
+from rlkit.recipes.common.observations import AsVector, action_transforms, observed, running_norm
 from rlkit.recipes.common.off_policy import OffPolicyConfig, learn_from_replay
 from rlkit.recipes.common.offline import OfflineConfig, OfflineValueConfig, learn_from_dataset
 from rlkit.recipes.common.on_policy import OnPolicyConfig
 from rlkit.recipes.common.online import OnlineConfig
 from rlkit.recipes.common.registry import ALGORITHMS, load_policy
+from rlkit.recipes.common.replay_scales import ReplayScales
+from rlkit.recipes.common.transitions import Transitions
 
 __all__ = [
     "ALGORITHMS",
+    "AsVector",
     "OffPolicyConfig",
     "OfflineConfig",
     "OfflineValueConfig",
     "OnPolicyConfig",
     "OnlineConfig",
+    "ReplayScales",
+    "Transitions",
+    "action_transforms",
     "collect_dataset",
     "learn_from_dataset",
     "learn_from_replay",
     "load_policy",
     "make_network",
     "observed",
+    "plot_plans",
     "policy_width",
+    "running_norm",
 ]

@@ -43,8 +43,7 @@ def make_collector(config: Config) -> Collector:
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
-        collector = make_collector(config)
+    with Run(config) as run, make_collector(config) as collector:
         actor: Any = collector.policy
         critic = config.make_critic(observed(collector.env))
         loss = A2CLoss(actor, critic, **config.loss_options)

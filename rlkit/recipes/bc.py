@@ -5,7 +5,7 @@ from typing import Any
 
 from rlkit.modules import Actor, StochasticActor
 from rlkit.objectives import BCLoss
-from rlkit.recipes import OfflineConfig, learn_from_dataset
+from rlkit.recipes import OfflineConfig
 from rlkit.specs import Categorical
 from rlkit.training import Run
 
@@ -34,4 +34,14 @@ def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
     with Run(config) as run:
         actor = make_policy(config)
-        return learn_from_dataset(run, BCLoss(actor), actor)
+        data = config.load_transitions()
+        loss = BCLoss(actor)
+        config.standardize(data, loss)
+        learner = config.make_learner(loss)
+        batches = config.make_batches(data)
+
+        run.note_longest(data.longest())
+        for _ in run.updates(config.updates, learner, config.acting(actor)):
+            config.schedule_lr(learner, run.remaining)
+            run.log(learner.step(next(batches)))
+        return run.finish(**data.summary())

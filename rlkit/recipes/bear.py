@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rlkit.modules import BestSampleActor, StochasticActor
-from rlkit.objectives import BEARLoss
-from rlkit.recipes import OfflineValueConfig, learn_from_dataset, policy_width
+from rlkit.objectives import BEARLoss, SoftUpdate
+from rlkit.recipes import OfflineValueConfig, policy_width
 from rlkit.training import Run
 
 
@@ -15,7 +15,6 @@ class Config(OfflineValueConfig):
 
     algorithm = "bear"
     action_kinds = ("continuous",)
-    may_be_zero = (*OfflineValueConfig.may_be_zero, "warmup", "kl_weight", "lmbda")
 
     actor_lr_scale: float = 1 / 3
     """The actor's learning rate as a multiple of lr."""
@@ -65,10 +64,12 @@ def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
     with Run(config) as run:
         policy = make_policy(config)
+        critics, vae = [policy.critic, config.make_critic()], config.make_vae()
+        data = config.load_transitions()
         loss = BEARLoss(
             policy.actor,
-            [policy.critic, config.make_critic()],
-            config.make_vae(),
+            critics,
+            vae,
             warmup_updates=config.share_of_updates(config.warmup),
             mmd_threshold=config.mmd_threshold,
             kernel=config.kernel,
@@ -78,4 +79,12 @@ def train(config: Config) -> dict[str, Any]:
             lmbda=config.lmbda,
             gamma=config.gamma,
         )
-        return learn_from_dataset(run, loss, policy)
+        config.standardize(data, loss)
+        learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
+        batches = config.make_batches(data)
+
+        run.note_longest(data.longest())
+        for _ in run.updates(config.updates, learner, config.acting(policy)):
+            config.schedule_lr(learner, run.remaining)
+            run.log(learner.step(next(batches)))
+        return run.finish(**data.summary())

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlkit.modules import QValueActor, StochasticActor
-from rlkit.objectives import CQLLoss, DiscreteCQLLoss
-from rlkit.recipes import OfflineValueConfig, learn_from_dataset, policy_width
+from rlkit.objectives import CQLLoss, DiscreteCQLLoss, SoftUpdate
+from rlkit.recipes import OfflineValueConfig, policy_width
 from rlkit.specs import Categorical
 from rlkit.training import Run
 
@@ -15,8 +15,6 @@ class Config(OfflineValueConfig):
     """CQL. The defaults depend on the env."""
 
     algorithm = "cql"
-    may_be_zero = (*OfflineValueConfig.may_be_zero, "min_q_weight")
-    signed = (*OfflineValueConfig.signed, "lagrange_thresh")
 
     actor_lr_scale: float = 1 / 3
     """The actor's learning rate as a multiple of lr."""
@@ -50,21 +48,39 @@ def make_policy(config: Config) -> QValueActor | StochasticActor:
     return kind(config.make_network(policy_width(spec)), spec, in_keys=config.in_keys)
 
 
+def make_loss(config: Config, actor: QValueActor | StochasticActor) -> CQLLoss | DiscreteCQLLoss:
+    """The loss for that kind of actor. A continuous one gets two critics."""
+    weight, threshold = config.min_q_weight, config.lagrange_thresh
+    if isinstance(actor, QValueActor):
+        if threshold is not None:
+            raise ValueError("lagrange_thresh is for continuous actions. Leave it out.")
+        weight = 1.0 if weight is None else weight
+        return DiscreteCQLLoss(actor, min_q_weight=weight, gamma=config.gamma)
+    lagrange: dict[str, Any] = {}
+    if threshold is not None:
+        lagrange = {"with_lagrange": True, "lagrange_thresh": threshold}
+    return CQLLoss(
+        actor,
+        [config.make_critic() for _ in range(2)],
+        min_q_weight=5.0 if weight is None else weight,
+        num_random=config.num_random,
+        gamma=config.gamma,
+        **lagrange,
+    )
+
+
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
     with Run(config) as run:
-        actor, threshold = make_policy(config), config.lagrange_thresh
-        discrete, weight = isinstance(actor, QValueActor), config.min_q_weight
-        if weight is None:
-            weight = 1.0 if discrete else 5.0
-        options: dict[str, Any] = {"min_q_weight": weight, "gamma": config.gamma}
-        if threshold is not None:
-            if discrete:
-                raise ValueError("lagrange_thresh is for continuous actions. Leave it out.")
-            options |= {"with_lagrange": True, "lagrange_thresh": threshold}
-        if discrete:
-            return learn_from_dataset(run, DiscreteCQLLoss(actor, **options), actor)
-        loss = CQLLoss(
-            actor, [config.make_critic() for _ in range(2)], num_random=config.num_random, **options
-        )
-        return learn_from_dataset(run, loss, actor)
+        actor = make_policy(config)
+        data = config.load_transitions()
+        loss = make_loss(config, actor)
+        config.standardize(data, loss)
+        learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
+        batches = config.make_batches(data)
+
+        run.note_longest(data.longest())
+        for _ in run.updates(config.updates, learner, config.acting(actor)):
+            config.schedule_lr(learner, run.remaining)
+            run.log(learner.step(next(batches)))
+        return run.finish(**data.summary())

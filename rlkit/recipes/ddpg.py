@@ -7,8 +7,8 @@ from tensordict.nn import TensorDictSequential
 
 from rlkit.collectors import Collector
 from rlkit.modules import Actor, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule
-from rlkit.objectives import DDPGLoss
-from rlkit.recipes import OffPolicyConfig, learn_from_replay, observed
+from rlkit.objectives import DDPGLoss, SoftUpdate
+from rlkit.recipes import OffPolicyConfig, observed
 from rlkit.training import Run
 
 
@@ -19,7 +19,6 @@ class Config(OffPolicyConfig):
     algorithm = "ddpg"
     data_parallel = True
     action_kinds = ("continuous",)
-    may_be_zero = (*OffPolicyConfig.may_be_zero, "sigma")
 
     init_random_frames: int = 25_000
     noise: Literal["gaussian", "ou"] = "gaussian"
@@ -47,8 +46,23 @@ def make_collector(config: Config) -> Collector:
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
-        collector = make_collector(config)
+    with Run(config) as run, make_collector(config) as collector:
+        config.check_learns()
+        env = collector.env
         policy: Any = collector.policy
-        loss = DDPGLoss(policy[0], config.make_critic(collector.env), gamma=config.gamma)
-        return learn_from_replay(run, collector, loss)
+        critic = config.make_critic(env)
+        buffer, keys = config.make_buffer(env), config.stored_keys(env)
+        loss = DDPGLoss(policy[0], critic, gamma=config.gamma)
+        learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
+        scales = config.make_scales(collector, loss)
+
+        for batch in run.batches(collector, learner, buffer=buffer, scales=scales):
+            buffer.extend(batch, keys)
+            scales.follow(buffer, collector.frames)
+            config.schedule_lr(learner, run.remaining)
+            config.schedule_beta(buffer, run.remaining)
+            if (updates := config.updates_due(collector.frames) - learner.updates) > 0:
+                run.log(learner.replay(buffer, updates, reward_scale=scales.reward_factor))
+        if not config.save_buffer:
+            run.drop("buffer")
+        return run.finish()

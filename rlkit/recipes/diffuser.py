@@ -1,15 +1,12 @@
 """Decision Diffuser: `rlkit train diffuser ENV --dataset PATH`."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-import torch
 from tensordict import TensorDictBase
 
-from rlkit.data import Windows, label_episodes, load_dataset
+from rlkit.data import Windows, label_episodes
 from rlkit.envs import EnvBase, Transform
-from rlkit.envs.transforms.unit_actions import limits
 from rlkit.modules import (
     AutoregressiveInverseDynamics,
     DecisionDiffuser,
@@ -19,11 +16,8 @@ from rlkit.modules import (
     TemporalUNet,
 )
 from rlkit.objectives import DecisionDiffuserLoss, EMAUpdate
-from rlkit.recipes.common.diffuser_plots import plot_plans
-from rlkit.recipes.common.observations import observed
-from rlkit.recipes.common.offline import OfflineConfig
-from rlkit.recipes.common.transitions import Transitions
-from rlkit.specs import Bounded
+from rlkit.recipes import OfflineConfig, plot_plans
+from rlkit.specs import Bounded, action_bounds
 from rlkit.training import Learner, Run
 
 _INVERSES = {"regression": InverseDynamics, "autoregressive": AutoregressiveInverseDynamics}
@@ -52,11 +46,6 @@ class Config(OfflineConfig):
     algorithm = "diffuser"
     action_kinds = ("continuous",)
     presets: ClassVar[dict[str, dict[str, Any]]] = {}  # The family's are for one-step losses.
-    may_be_zero = (
-        *OfflineConfig.may_be_zero, "gamma", "history", "octaves", "condition_dropout", "ema_decay",
-        "satisfy", "avoid", "guidance", "temperature",
-    )  # fmt: skip
-    signed = ("termination_reward", "cost_limits", "target_return", "target_cost")
     # These are not settings here: states are vectors, and are always scaled to [-1, 1].
     channels: ClassVar[tuple[int, ...]] = ()  # type: ignore[misc]
     normalize_observations: ClassVar[bool] = True  # type: ignore[misc]
@@ -141,9 +130,24 @@ class Config(OfflineConfig):
     def make_transforms(self, env: EnvBase) -> list[Transform]:
         """None for bounded real actions, which the inverse model scales by itself."""
         spec = env.action_spec
-        span = torch.sub(*reversed(limits(spec))) if isinstance(spec, Bounded) else torch.tensor(0)
-        plain = (span.isfinite() & (span > 0)).all() and spec.dtype.is_floating_point
-        return [] if plain else super().make_transforms(env)
+        if isinstance(spec, Bounded) and spec.dtype.is_floating_point:
+            low, high = action_bounds(spec)
+            if ((high - low).isfinite() & (high > low)).all():
+                return []
+        return super().make_transforms(env)
+
+    def schedule_lr(self, learner: Learner, remaining: float) -> None:
+        """The learning rate decays in the second half of the run only."""
+        super().schedule_lr(learner, min(1, 2 * remaining))
+
+    def check_targets(self) -> None:
+        """Raise if a target looks as if it were in the env's units."""
+        for name in "target_return", "target_cost":
+            if (value := getattr(self, name)) is not None and not -1 <= value <= 2:
+                raise ValueError(
+                    f"{name}={value} is far beyond the data. Targets are not in the env's units: "
+                    "they run from 0, the lowest in the data, to 1, the highest."
+                )
 
     @property
     def label_sizes(self) -> dict[str, int]:
@@ -159,13 +163,11 @@ def defaults(env: Any, **changes: Any) -> Config:
 
 def make_model(config: Config) -> DecisionDiffuser:
     """An untrained model for the env."""
-    specs = list(observed(config._env).values())
+    specs = list(config.observation_specs.values())
     if len(specs) != 1 or len(specs[0].shape) != 1 or not specs[0].dtype.is_floating_point:
         raise ValueError(
             f"diffuser plans over one vector of real numbers, but {config.env} observes {specs}."
         )
-    if config.inverse not in _INVERSES:
-        raise ValueError(f"inverse must be one of {list(_INVERSES)}, but got {config.inverse!r}.")
     size, inverse = specs[0].shape[0], _INVERSES[config.inverse]
     return DecisionDiffuser(
         TemporalUNet(
@@ -186,6 +188,7 @@ def make_model(config: Config) -> DecisionDiffuser:
 
 def make_policy(config: Config, model: DecisionDiffuser | None = None) -> DiffusionPlanner:
     """The planner that the settings describe, by default with an untrained model."""
+    config.check_targets()
     classes = range(config.label_sizes.get("constraint", 0))
     if odd := [index for index in (*config.satisfy, *config.avoid) if index not in classes]:
         raise ValueError(
@@ -201,13 +204,6 @@ def make_policy(config: Config, model: DecisionDiffuser | None = None) -> Diffus
         return [{"constraint": [index == each for each in classes]} for index in indices]
 
     targets = {"return_to_go": config.target_return, "cost_to_go": config.target_cost}
-    for name, value in targets.items():
-        if value is not None and not -1 <= value <= 2:
-            warnings.warn(
-                f"A {name} of {value} is far beyond the data. Targets are not in the env's units: "
-                "they run from 0, the lowest in the data, to 1, the highest.",
-                stacklevel=2,
-            )
     wanted: list[dict[str, Any]] = [
         {name: value}
         for name, value in targets.items()
@@ -226,12 +222,9 @@ def make_policy(config: Config, model: DecisionDiffuser | None = None) -> Diffus
     )
 
 
-def load_labelled(config: Config) -> tuple[TensorDictBase, Transitions]:
-    """The columns that the loss reads, not copied, and the dataset as it was checked."""
-    if not config.dataset:
-        raise ValueError("diffuser learns from a dataset. Name one with --dataset PATH.")
-    stored, key = load_dataset(config.dataset), config.in_keys[0]
-    checked = config.read_dataset(stored)
+def labelled(config: Config, stored: TensorDictBase) -> TensorDictBase:
+    """The columns of a dataset that the loss reads, not copied, with the labels."""
+    key = config.in_keys[0]
     data = label_episodes(
         stored,
         gamma=config.gamma,
@@ -244,23 +237,23 @@ def load_labelled(config: Config) -> tuple[TensorDictBase, Transitions]:
             f'The dataset gives no {missing[0]}. Costs come from its ("next", "cost"), and '
             'constraints from its one-hot "constraint" or from --cost-limits. Or change --labels.'
         )
-    met = data["constraint"].any(0).reshape(-1).tolist() if "constraint" in config.labels else []
-    if unmet := [index for index, seen in enumerate(met) if not seen]:
-        warnings.warn(
-            f"No episode of the dataset has constraint {unmet[0]}, so the model cannot learn it. "
-            "Collect such episodes, or change --cost-limits.",
-            stacklevel=2,
-        )
+    for index in (*config.satisfy, *config.avoid) if "constraint" in config.labels else ():
+        if not data["constraint"][..., index : index + 1].any():
+            raise ValueError(
+                f"No episode of the dataset has constraint {index}, so the model cannot learn it. "
+                "Collect such episodes, or change --cost-limits."
+            )
     data = data.select(key, ("next", *key), ("next", "done"), *config.labels)
     data["action"] = stored["action"].reshape(len(data), -1)
-    return data, checked
+    return data
 
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder, draw plans.png and return the summary."""
     with Run(config) as run:
         model, key = make_model(config), config.in_keys[0]
-        data, checked = load_labelled(config)
+        transitions = config.load_transitions()
+        data = labelled(config, transitions.dataset)
         model.fit(data, key)
         windows = Windows(
             data,
@@ -278,20 +271,14 @@ def train(config: Config) -> dict[str, Any]:
             focus=config.focus,
             padding=None if config.padding == "none" else config.padding,
         ).set_keys(observation=key)
-        adam = torch.optim.Adam(loss.parameters(), config.lr)
         average = EMAUpdate(loss, decay=config.ema_decay)
-        learner = Learner(
-            loss, adam, max_grad_norm=1.0, target_updater=average, compile=config.compile
-        )
+        learner = config.make_learner(loss, max_grad_norm=1.0, target_updater=average)
         planner = make_policy(config, loss.ema_model)
 
-        run.note_longest(checked.longest())
+        run.note_longest(transitions.longest())
         for _ in run.updates(config.updates, learner, config.acting(planner), windows=windows):
-            if config.anneal_lr:
-                adam.param_groups[0]["lr"] = config.lr * min(1, 2 * run.remaining)
-            run.log(learner.step(checked.transformed(windows.sample()).to(config.device)))
-        summary = run.finish(
-            dataset_frames=len(data), dataset_return=checked.returns().mean().item()
-        )
+            config.schedule_lr(learner, run.remaining)
+            run.log(learner.step(transitions.transformed(windows.sample()).to(config.device)))
+        summary = run.finish(**transitions.summary())
         plot_plans(config, planner, run.folder / "plans.png")
         return summary

@@ -8,9 +8,16 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from rlkit.collectors import Collector
 from rlkit.modules import DuelingHead, EGreedyModule, QValueActor
-from rlkit.objectives import DistributionalDQNLoss, DQNLoss, HardUpdate, QRDQNLoss
-from rlkit.recipes import OffPolicyConfig, learn_from_replay, observed
-from rlkit.training import Run
+from rlkit.objectives import (
+    DistributionalDQNLoss,
+    DQNLoss,
+    HardUpdate,
+    QRDQNLoss,
+    SoftUpdate,
+    TargetUpdater,
+)
+from rlkit.recipes import OffPolicyConfig, observed
+from rlkit.training import Run, world_size
 
 
 @dataclass(kw_only=True)
@@ -20,8 +27,6 @@ class Config(OffPolicyConfig):
     algorithm = "dqn"
     data_parallel = True
     action_kinds = ("discrete",)
-    may_be_zero = (*OffPolicyConfig.may_be_zero, "eps_end")
-    signed = ("v_min", "v_max")
     presets: ClassVar[dict[str, dict[str, Any]]] = {}  # The family's are for continuous actions.
 
     frames: int = 100_000
@@ -64,6 +69,7 @@ class Config(OffPolicyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_positive("target_period", "eps_fraction", "num_atoms", "num_quantiles")
         if self.target_period and self.tau != OffPolicyConfig.tau:
             raise ValueError(
                 f"tau={self.tau} would have no effect, as the target network is copied every "
@@ -128,9 +134,11 @@ def make_collector(config: Config) -> Collector:
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
-        collector = make_collector(config)
+    with Run(config) as run, make_collector(config) as collector:
+        config.check_learns()
+        env = collector.env
         policy: Any = collector.policy
+        buffer, keys = config.make_buffer(env), config.stored_keys(env)
         options: dict[str, Any] = {"gamma": config.gamma, "double_dqn": config.double_dqn}
         loss: Any
         if config.distribution == "c51":
@@ -139,5 +147,22 @@ def train(config: Config) -> dict[str, Any]:
             loss = QRDQNLoss(policy, **options)
         else:
             loss = DQNLoss(policy, loss_function=config.loss_function, **options)
-        hard = HardUpdate(loss, period=config.target_period) if config.target_period else None
-        return learn_from_replay(run, collector, loss, target_updater=hard, exploration=policy[-1])
+        updater: TargetUpdater
+        if config.target_period:
+            updater = HardUpdate(loss, period=config.target_period)
+        else:
+            updater = SoftUpdate(loss, tau=config.tau)
+        learner = config.make_learner(loss, target_updater=updater)
+        scales = config.make_scales(collector, loss)
+
+        for batch in run.batches(collector, learner, buffer=buffer, scales=scales):
+            buffer.extend(batch, keys)
+            scales.follow(buffer, collector.frames)
+            policy[-1].step(batch.numel() * world_size())  # ε falls with the frames.
+            config.schedule_lr(learner, run.remaining)
+            config.schedule_beta(buffer, run.remaining)
+            if (updates := config.updates_due(collector.frames) - learner.updates) > 0:
+                run.log(learner.replay(buffer, updates, reward_scale=scales.reward_factor))
+        if not config.save_buffer:
+            run.drop("buffer")
+        return run.finish()

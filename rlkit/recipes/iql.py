@@ -6,8 +6,8 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from rlkit.modules import StochasticActor, ValueOperator
-from rlkit.objectives import IQLLoss
-from rlkit.recipes import OfflineValueConfig, learn_from_dataset, policy_width
+from rlkit.objectives import IQLLoss, SoftUpdate
+from rlkit.recipes import OfflineValueConfig, policy_width
 from rlkit.specs import Bounded
 from rlkit.training import Run
 
@@ -17,7 +17,6 @@ class Config(OfflineValueConfig):
     """IQL. The defaults depend on the env."""
 
     algorithm = "iql"
-    may_be_zero = (*OfflineValueConfig.may_be_zero, "temperature")
 
     anneal_lr: bool = True
     """Let the learning rates decay linearly to zero."""
@@ -38,32 +37,9 @@ def defaults(env: Any, **changes: Any) -> Config:
     return Config.tuned(env, _TUNED, **changes)
 
 
-def make_policy(config: Config) -> StochasticActor:
-    """An untrained actor. A continuous one is a Gaussian whose mean a tanh keeps within bounds."""
-    spec, keys = config.action_spec, config.in_keys
-    net = config.make_network(policy_width(spec, log_std=False))
-    if not isinstance(spec, Bounded):
-        return StochasticActor(net, spec, in_keys=keys)
-    # Under a tanh-Normal, stored actions on the bounds would outweigh all others.
-    return StochasticActor(_Within(net, spec), spec, "normal", in_keys=keys, log_std_init=0.0)
+class WithinBounds(nn.Module):
+    """Passes the outputs of `net` through a tanh that spans the bounds of `spec`."""
 
-
-def train(config: Config) -> dict[str, Any]:
-    """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
-        actor = make_policy(config)
-        loss = IQLLoss(
-            actor,
-            [config.make_critic() for _ in range(2)],
-            ValueOperator(config.make_network(1, layer_norm=config.layer_norm), config.in_keys),
-            expectile=config.expectile,
-            temperature=config.temperature,
-            gamma=config.gamma,
-        )
-        return learn_from_dataset(run, loss, actor)
-
-
-class _Within(nn.Module):
     low: Tensor
     high: Tensor
 
@@ -75,3 +51,39 @@ class _Within(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.low.lerp(self.high, (1 + self.net(*inputs).tanh()) / 2)
+
+
+def make_policy(config: Config) -> StochasticActor:
+    """An untrained actor. A continuous one is a Gaussian whose mean a tanh keeps within bounds."""
+    spec, keys = config.action_spec, config.in_keys
+    net = config.make_network(policy_width(spec, log_std=False))
+    if not isinstance(spec, Bounded):
+        return StochasticActor(net, spec, in_keys=keys)
+    # Under a tanh-Normal, stored actions on the bounds would outweigh all others.
+    return StochasticActor(WithinBounds(net, spec), spec, "normal", in_keys=keys, log_std_init=0.0)
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, fill the run folder and return its summary."""
+    with Run(config) as run:
+        actor = make_policy(config)
+        critics = [config.make_critic() for _ in range(2)]
+        value = ValueOperator(config.make_network(1, layer_norm=config.layer_norm), config.in_keys)
+        data = config.load_transitions()
+        loss = IQLLoss(
+            actor,
+            critics,
+            value,
+            expectile=config.expectile,
+            temperature=config.temperature,
+            gamma=config.gamma,
+        )
+        config.standardize(data, loss)
+        learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
+        batches = config.make_batches(data)
+
+        run.note_longest(data.longest())
+        for _ in run.updates(config.updates, learner, config.acting(actor)):
+            config.schedule_lr(learner, run.remaining)
+            run.log(learner.step(next(batches)))
+        return run.finish(**data.summary())

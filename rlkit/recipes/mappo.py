@@ -14,11 +14,10 @@ from torch import Tensor, nn
 
 from rlkit.collectors import Collector
 from rlkit.envs import CatFrames, ClipAction, EnvBase, RewardSum, Transform, TransformedEnv
-from rlkit.envs.transforms.unit_actions import numeric
 from rlkit.modules import MLP, StochasticActor, ValueOperator
 from rlkit.objectives import GAE, ClipPPOLoss
-from rlkit.recipes import observed, policy_width
-from rlkit.recipes.common.observations import AsVector, action_transforms, running_norm
+from rlkit.recipes import AsVector, action_transforms, observed, policy_width, running_norm
+from rlkit.specs import is_numeric
 from rlkit.training import Learner, Run, RunConfig
 
 
@@ -27,7 +26,6 @@ class Config(RunConfig):
     """MAPPO. The defaults depend on the env."""
 
     algorithm = "mappo"
-    may_be_zero = (*RunConfig.may_be_zero, "gamma", "lmbda", "entropy_coeff")
 
     frames: int = 300_000
     """Env steps to train for, rounded up to whole batches."""
@@ -55,6 +53,11 @@ class Config(RunConfig):
     """Let critics see the env's state. Without it, each agent is judged on its own observation."""
     hidden_sizes: tuple[int, ...] = (64, 64)
     """The hidden layers of actors and critics."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_positive("frames", "num_envs", "steps", "epochs", "minibatch_size")
+        self.check_positive("lr", "hidden_sizes")
 
 
 _TUNED: dict[str, dict[str, Any]] = {"mpe2/simple_spread": {"frames": 80_000}}
@@ -120,8 +123,9 @@ def make_collector(config: Config) -> Collector:
         width = sum(env.observation_spec[key].shape[-1] for key in keys)
         outputs = policy_width(actions, log_std=False) // actions.shape.numel()
         net = MLP(width, outputs, config.hidden_sizes, activation=nn.Tanh, orthogonal_gain=0.01)
-        gaussian: dict[str, Any] = {"distribution": "normal", "log_std_init": -0.5}
-        gaussian = gaussian if numeric(actions.leaves()) else {}
+        gaussian: dict[str, Any] = {}
+        if any(map(is_numeric, actions.leaves().values())):
+            gaussian = {"distribution": "normal", "log_std_init": -0.5}
         actors.append(
             StochasticActor(
                 net, env.specs.action, in_keys=keys, action_key=(group, "action"), **gaussian
@@ -150,8 +154,7 @@ def _critic(config: Config, env: EnvBase, group: str) -> ValueOperator:
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
-        collector = make_collector(config)
+    with Run(config) as run, make_collector(config) as collector:
         actors: Any = collector.policy
         losses, estimators = GroupLosses(), nn.Sequential()
         for group, actor in zip(_groups(collector.env), actors, strict=True):
@@ -172,6 +175,6 @@ def train(config: Config) -> dict[str, Any]:
         learner = Learner(losses, adam, max_grad_norm=config.max_grad_norm, compile=config.compile)
 
         for batch in run.batches(collector, learner):
-            adam.param_groups[0]["lr"] = config.lr * run.remaining
+            learner.scale_lr(run.remaining)
             run.log(learner.epochs(estimate(batch), config.minibatch_size, config.epochs))
         return run.finish()

@@ -6,8 +6,8 @@ from typing import Any
 from tensordict.nn import TensorDictSequential
 
 from rlkit.modules import ActionPerturbation, Actor
-from rlkit.objectives import PLASLoss
-from rlkit.recipes import OfflineValueConfig, learn_from_dataset
+from rlkit.objectives import PLASLoss, SoftUpdate
+from rlkit.recipes import OfflineValueConfig
 from rlkit.training import Run
 
 
@@ -17,7 +17,6 @@ class Config(OfflineValueConfig):
 
     algorithm = "plas"
     action_kinds = ("continuous",)
-    may_be_zero = (*OfflineValueConfig.may_be_zero, "perturbation", "kl_weight", "lmbda")
 
     actor_lr_scale: float = 1 / 3
     """The actor's learning rate as a multiple of lr."""
@@ -61,9 +60,11 @@ def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
     with Run(config) as run:
         policy: Any = make_policy(config)
+        critics = [config.make_critic() for _ in range(2)]
+        data = config.load_transitions()
         loss = PLASLoss(
             policy[0],
-            [config.make_critic() for _ in range(2)],
+            critics,
             policy[1],
             perturbation=policy[2] if config.perturbation else None,
             warmup_updates=config.share_of_updates(config.warmup),
@@ -71,4 +72,12 @@ def train(config: Config) -> dict[str, Any]:
             lmbda=config.lmbda,
             gamma=config.gamma,
         )
-        return learn_from_dataset(run, loss, policy)
+        config.standardize(data, loss)
+        learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
+        batches = config.make_batches(data)
+
+        run.note_longest(data.longest())
+        for _ in run.updates(config.updates, learner, config.acting(policy)):
+            config.schedule_lr(learner, run.remaining)
+            run.log(learner.step(next(batches)))
+        return run.finish(**data.summary())

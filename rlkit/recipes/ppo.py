@@ -40,6 +40,7 @@ class Config(OnPolicyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_positive("epochs", "minibatch_size", "seq_len")
         if self.recurrent and (self.steps % self.seq_len or self.minibatch_size % self.seq_len):
             raise ValueError(
                 f"seq_len={self.seq_len} must divide both steps={self.steps} and "
@@ -101,8 +102,7 @@ def make_collector(config: Config) -> Collector:
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
-        collector = make_collector(config)
+    with Run(config) as run, make_collector(config) as collector:
         actor: Any = collector.policy
         critic: Any
         if config.recurrent:

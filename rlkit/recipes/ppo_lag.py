@@ -17,7 +17,6 @@ class Config(OnPolicyConfig):
     """PPO-Lagrangian. The defaults depend on the env."""
 
     algorithm = "ppo-lag"
-    may_be_zero = (*OnPolicyConfig.may_be_zero, "cost_limit", "kp", "ki", "kd", "smoothing")
 
     steps: int = 256
     epochs: int = 10
@@ -44,6 +43,10 @@ class Config(OnPolicyConfig):
     """Its gain on their rise."""
     smoothing: float = 0.5
     """The weight of the past in the smoothed excess."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_positive("epochs", "minibatch_size")
 
 
 _TUNED: dict[str, dict[str, Any]] = {
@@ -77,8 +80,7 @@ def make_collector(config: Config) -> Collector:
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
-        collector = make_collector(config)
+    with Run(config) as run, make_collector(config) as collector:
         actor: Any = collector.policy
         inputs = observed(collector.env)
         critic = config.make_critic(inputs)

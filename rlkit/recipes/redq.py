@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlkit.collectors import Collector
-from rlkit.objectives import REDQLoss
-from rlkit.recipes import learn_from_replay, sac
+from rlkit.modules import StochasticActor
+from rlkit.objectives import REDQLoss, SoftUpdate
+from rlkit.recipes import OffPolicyConfig, observed
 from rlkit.training import Run
 
 
 @dataclass(kw_only=True)
-class Config(sac.Config):
+class Config(OffPolicyConfig):
     """REDQ: SAC with many critics and many updates. The defaults depend on the env."""
 
     algorithm = "redq"
@@ -20,6 +21,12 @@ class Config(sac.Config):
     frames: int = 300_000
     init_random_frames: int = 5000
     updates_per_frame: float = 20.0
+    alpha_init: float = 1.0
+    """The first temperature. A fixed one may be 0."""
+    fixed_alpha: bool = False
+    """Keep the temperature as it is, and ignore the entropy target."""
+    target_entropy: float | None = None
+    """By default -1 for each dimension of the action."""
     num_critics: int = 10
     """The size of the ensemble."""
     sub_sample_len: int = 2
@@ -39,20 +46,41 @@ def defaults(env: Any, **changes: Any) -> Config:
 
 
 def make_collector(config: Config) -> Collector:
-    """REDQ acts as SAC does."""
-    return sac.make_collector(config)
+    """The env and an untrained stochastic actor."""
+    env = config.make_training_env()
+    net = config.make_action_network(env, log_std=True)
+    actor = StochasticActor(net, env.action_spec, in_keys=list(observed(env)))
+    return config.make_collector(env, actor)
 
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
-        collector = make_collector(config)
+    with Run(config) as run, make_collector(config) as collector:
+        config.check_learns()
+        env = collector.env
         actor: Any = collector.policy
+        critics = config.make_critic(env, num_members=config.num_critics)
+        buffer, keys = config.make_buffer(env), config.stored_keys(env)
         loss = REDQLoss(
             actor,
-            config.make_critic(collector.env, num_members=config.num_critics),
+            critics,
+            gamma=config.gamma,
+            alpha_init=config.alpha_init,
+            fixed_alpha=config.fixed_alpha,
+            target_entropy="auto" if config.target_entropy is None else config.target_entropy,
             sub_sample_len=config.sub_sample_len,
             actor_delay=config.actor_delay,
-            **config.loss_options,
         )
-        return learn_from_replay(run, collector, loss)
+        learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
+        scales = config.make_scales(collector, loss)
+
+        for batch in run.batches(collector, learner, buffer=buffer, scales=scales):
+            buffer.extend(batch, keys)
+            scales.follow(buffer, collector.frames)
+            config.schedule_lr(learner, run.remaining)
+            config.schedule_beta(buffer, run.remaining)
+            if (updates := config.updates_due(collector.frames) - learner.updates) > 0:
+                run.log(learner.replay(buffer, updates, reward_scale=scales.reward_factor))
+        if not config.save_buffer:
+            run.drop("buffer")
+        return run.finish()

@@ -6,8 +6,8 @@ from typing import Any
 
 from rlkit.collectors import Collector
 from rlkit.modules import StochasticActor
-from rlkit.objectives import DiscreteSACLoss, SACLoss
-from rlkit.recipes import OffPolicyConfig, learn_from_replay, observed
+from rlkit.objectives import DiscreteSACLoss, SACLoss, SoftUpdate
+from rlkit.recipes import OffPolicyConfig, observed
 from rlkit.specs import Categorical
 from rlkit.training import Run
 
@@ -18,8 +18,6 @@ class Config(OffPolicyConfig):
 
     algorithm = "sac"
     data_parallel = True
-    may_be_zero = (*OffPolicyConfig.may_be_zero, "alpha_init")
-    signed = ("target_entropy",)
 
     alpha_init: float = 1.0
     """The first temperature. A fixed one may be 0."""
@@ -75,13 +73,27 @@ def make_collector(config: Config) -> Collector:
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
-        collector = make_collector(config)
+    with Run(config) as run, make_collector(config) as collector:
+        config.check_learns()
+        env = collector.env
         actor: Any = collector.policy
-        critics = [config.make_critic(collector.env) for _ in range(2)]
+        critics = [config.make_critic(env) for _ in range(2)]
+        buffer, keys = config.make_buffer(env), config.stored_keys(env)
         loss: SACLoss | DiscreteSACLoss
-        if isinstance(collector.env.action_spec, Categorical):
+        if isinstance(env.action_spec, Categorical):
             loss = DiscreteSACLoss(actor, critics, target_entropy_weight=0.5, **config.loss_options)
         else:
             loss = SACLoss(actor, critics, **config.loss_options)
-        return learn_from_replay(run, collector, loss)
+        learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
+        scales = config.make_scales(collector, loss)
+
+        for batch in run.batches(collector, learner, buffer=buffer, scales=scales):
+            buffer.extend(batch, keys)
+            scales.follow(buffer, collector.frames)
+            config.schedule_lr(learner, run.remaining)
+            config.schedule_beta(buffer, run.remaining)
+            if (updates := config.updates_due(collector.frames) - learner.updates) > 0:
+                run.log(learner.replay(buffer, updates, reward_scale=scales.reward_factor))
+        if not config.save_buffer:
+            run.drop("buffer")
+        return run.finish()

@@ -1,22 +1,30 @@
 """Twin delayed DDPG: `rlkit train td3 ENV`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+from tensordict.nn import TensorDictSequential
 
 from rlkit.collectors import Collector
-from rlkit.objectives import TD3Loss
-from rlkit.recipes import ddpg, learn_from_replay
+from rlkit.modules import Actor, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule
+from rlkit.objectives import SoftUpdate, TD3Loss
+from rlkit.recipes import OffPolicyConfig, observed
 from rlkit.training import Run
 
 
 @dataclass(kw_only=True)
-class Config(ddpg.Config):
+class Config(OffPolicyConfig):
     """TD3. The defaults depend on the env."""
 
     algorithm = "td3"
     data_parallel = True
-    may_be_zero = (*ddpg.Config.may_be_zero, "policy_noise", "noise_clip")
+    action_kinds = ("continuous",)
 
+    init_random_frames: int = 25_000
+    noise: Literal["gaussian", "ou"] = "gaussian"
+    """Explore with independent noise, or with an Ornstein-Uhlenbeck process."""
+    sigma: float = 0.1
+    """Its scale, relative to half the action's range."""
     policy_noise: float = 0.2
     """The noise on the target's action, relative to half the action's range."""
     noise_clip: float = 0.5
@@ -31,21 +39,43 @@ def defaults(env: Any, **changes: Any) -> Config:
 
 
 def make_collector(config: Config) -> Collector:
-    """TD3 acts as DDPG does."""
-    return ddpg.make_collector(config)
+    """The env, and an untrained deterministic actor followed by noise."""
+    env = config.make_training_env()
+    inputs, spec = observed(env), env.action_spec
+    net = config.make_action_network(env, log_std=False)
+    noise = OrnsteinUhlenbeckProcessModule if config.noise == "ou" else AdditiveGaussianModule
+    policy = TensorDictSequential(
+        Actor(net, spec, in_keys=list(inputs)), noise(spec, sigma_init=config.sigma)
+    )
+    return config.make_collector(env, policy)
 
 
 def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
-        collector = make_collector(config)
+    with Run(config) as run, make_collector(config) as collector:
+        config.check_learns()
+        env = collector.env
         policy: Any = collector.policy
+        critics = [config.make_critic(env) for _ in range(2)]
+        buffer, keys = config.make_buffer(env), config.stored_keys(env)
         loss = TD3Loss(
             policy[0],
-            [config.make_critic(collector.env) for _ in range(2)],
+            critics,
             gamma=config.gamma,
             policy_noise=config.policy_noise,
             noise_clip=config.noise_clip,
             actor_delay=config.actor_delay,
         )
-        return learn_from_replay(run, collector, loss)
+        learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
+        scales = config.make_scales(collector, loss)
+
+        for batch in run.batches(collector, learner, buffer=buffer, scales=scales):
+            buffer.extend(batch, keys)
+            scales.follow(buffer, collector.frames)
+            config.schedule_lr(learner, run.remaining)
+            config.schedule_beta(buffer, run.remaining)
+            if (updates := config.updates_due(collector.frames) - learner.updates) > 0:
+                run.log(learner.replay(buffer, updates, reward_scale=scales.reward_factor))
+        if not config.save_buffer:
+            run.drop("buffer")
+        return run.finish()

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlkit.modules import Actor
-from rlkit.objectives import TD3BCLoss
-from rlkit.recipes import OfflineValueConfig, learn_from_dataset
+from rlkit.objectives import SoftUpdate, TD3BCLoss
+from rlkit.recipes import OfflineValueConfig
 from rlkit.training import Run
 
 
@@ -15,7 +15,6 @@ class Config(OfflineValueConfig):
 
     algorithm = "td3bc"
     action_kinds = ("continuous",)
-    may_be_zero = (*OfflineValueConfig.may_be_zero, "alpha", "policy_noise", "noise_clip")
 
     alpha: float = 2.5
     """The weight of the value against imitation."""
@@ -47,9 +46,11 @@ def train(config: Config) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
     with Run(config) as run:
         actor = make_policy(config)
+        critics = [config.make_critic() for _ in range(2)]
+        data = config.load_transitions()
         loss = TD3BCLoss(
             actor,
-            [config.make_critic() for _ in range(2)],
+            critics,
             alpha=config.alpha,
             min_q_scale=config.min_q_scale,
             gamma=config.gamma,
@@ -57,4 +58,12 @@ def train(config: Config) -> dict[str, Any]:
             noise_clip=config.noise_clip,
             actor_delay=config.actor_delay,
         )
-        return learn_from_dataset(run, loss, actor)
+        config.standardize(data, loss)
+        learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
+        batches = config.make_batches(data)
+
+        run.note_longest(data.longest())
+        for _ in run.updates(config.updates, learner, config.acting(actor)):
+            config.schedule_lr(learner, run.remaining)
+            run.log(learner.step(next(batches)))
+        return run.finish(**data.summary())

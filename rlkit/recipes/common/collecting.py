@@ -17,12 +17,11 @@ from tqdm import tqdm
 
 from rlkit._keys import show
 from rlkit._numbers import whole
+from rlkit._seeding import seed_simulators, seeded
 from rlkit._tensordicts import flatten, own_key
-from rlkit._workers.serve import seed_simulators, seeded
 from rlkit.collectors import Collector
 from rlkit.data import save_dataset
-from rlkit.envs import ClipAction, EnvBase, TransformedEnv
-from rlkit.envs.layout import is_cost
+from rlkit.envs import ClipAction, EnvBase, TransformedEnv, is_cost
 from rlkit.recipes.common.registry import load_policy, trained_specs, untrained_policy
 from rlkit.training import RunConfig
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rlkit._workers.serve import seeded
+from rlkit._seeding import seeded
 from rlkit.envs import RingEnv
 from rlkit.modules import DiffusionPlanner
 from rlkit.recipes.common.offline import OfflineConfig

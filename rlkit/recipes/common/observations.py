@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlkit._keys import Path, to_path
+from rlkit._keys import KeyPath, to_path
 from rlkit.envs import (
     ActionMask,
     CatFrames,
@@ -18,11 +18,21 @@ from rlkit.envs import (
     Transform,
     VecNorm,
 )
-from rlkit.envs.transforms.maps import bounds
-from rlkit.envs.transforms.unit_actions import is_normal, numeric
 from rlkit.recipes.common.networks import SMALLEST_IMAGE, Flatten, is_image, is_partly_bounded
-from rlkit.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot, Spec, Unbounded
-from rlkit.specs.choices import MASK, choice_counts
+from rlkit.specs import (
+    Binary,
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    OneHot,
+    Spec,
+    Unbounded,
+    bounds,
+    choice_counts,
+    is_numeric,
+)
+
+_MASK = "action_mask"
 
 _SMALLEST_PICTURE = 32  # Anything smaller, such as MiniGrid's view, is a table of numbers.
 LIMIT = 10.0
@@ -41,9 +51,9 @@ def is_picture(spec: Spec) -> bool:
     return spec.dtype == torch.uint8 and 2 <= len(sizes) <= 4 and sizes[-2] >= _SMALLEST_PICTURE
 
 
-def is_quantity(key: Path, spec: Spec, *, whole_numbers: bool = True) -> bool:
+def is_quantity(key: KeyPath, spec: Spec, *, whole_numbers: bool = True) -> bool:
     """Whether an observation has a unit, as opposed to a category, a flag, a mask or an image."""
-    if key[-1] == MASK or not isinstance(spec, Bounded | Unbounded) or not spec.shape.numel():
+    if key[-1] == _MASK or not isinstance(spec, Bounded | Unbounded) or not spec.shape.numel():
         return False
     whole = whole_numbers and spec.dtype != torch.bool and not is_picture(spec)
     return spec.dtype.is_floating_point or whole
@@ -56,37 +66,43 @@ def running_norm(keys: list[Any], gamma: float, *, rescale: bool) -> VecNorm:
 
 def action_transforms(env: EnvBase) -> list[Transform]:
     """What lets the policy act from -1 to 1, unless it does already."""
-    actions = numeric(env.specs.action.leaves()).values()
-    normal = all(is_normal(spec) and not is_partly_bounded(spec) for spec in actions)
+    actions = filter(is_numeric, env.specs.action.leaves().values())
+    normal = all(
+        NormalizeAction.normalized_spec(spec) == spec and not is_partly_bounded(spec)
+        for spec in actions
+    )
     return [] if normal else [NormalizeAction()]
 
 
 def mask_transforms(env: EnvBase) -> list[Transform]:
     """What makes a mask of any dtype boolean, so that actors and random actions honour it."""
     discrete = any(map(choice_counts, env.specs.action.leaves().values()))
-    mask = observed(env).get((MASK,))
+    mask = observed(env).get((_MASK,))
     needed = mask is not None and (
         mask.dtype.is_floating_point or isinstance(env.action_spec, Categorical)
     )
     return [ActionMask()] if discrete and needed else []
 
 
-def image_transforms(seen: Mapping[Path, Spec]) -> list[Any]:
+def image_transforms(seen: Mapping[KeyPath, Spec]) -> list[Any]:
     """What brings each picture that needs it into the form that `make_network` convolves."""
     odd = {key: AsImage(key, spec) for key, spec in seen.items() if is_picture(spec)}
     return [each for key, each in odd.items() if not is_image(seen[key]) or each.gain > 1]
 
 
 def stack_transforms(
-    seen: Mapping[Path, Spec], frames: int, group_dims: int = 0
+    seen: Mapping[KeyPath, Spec], frames: int, group_dims: int = 0
 ) -> list[Transform]:
     """What stacks the last `frames` values of each observation, apart from masks."""
     transforms: list[Transform] = []
     for key, spec in seen.items() if frames > 1 else ():
         rank = len(spec.shape) - group_dims
-        if key[-1] != MASK:
-            transforms += [_Vector([key])] * (not rank)
-            transforms.append(_Stack(frames, stack_dim(spec) if rank > 1 else -1, [key]))
+        if key[-1] == _MASK:
+            continue
+        if not rank:
+            transforms.append(_Vector([key]))
+        dim = stack_dim(spec) if rank > 1 else -1
+        transforms.append(CatFrames(frames, dim, [key], keep_categories=True))
     return transforms
 
 
@@ -98,7 +114,7 @@ def stack_dim(spec: Spec) -> int:
 class AsImage(MapTransform):
     """Gives a picture as `[channels, height, width]` bytes that use their range, and pads it."""
 
-    def __init__(self, key: Path, spec: Spec) -> None:
+    def __init__(self, key: KeyPath, spec: Spec) -> None:
         super().__init__([key])
         self.key, self.rank = key, len(spec.shape)
         self.channels_last = self.rank > 2 and spec.shape[-1] < spec.shape[-3]
@@ -136,7 +152,7 @@ class Observe(MapTransform):
 class AsVector(MapTransform):
     """Flattens one agent's observation into floats, with categories one-hot."""
 
-    def __init__(self, key: Path, spec: Spec, group_dims: int) -> None:
+    def __init__(self, key: KeyPath, spec: Spec, group_dims: int) -> None:
         super().__init__([key])
         self.flatten = Flatten(spec, group_dims)
 
@@ -144,29 +160,21 @@ class AsVector(MapTransform):
         return self.flatten(value)
 
 
-def _like(spec: Spec, shape: Sequence[int], repeat: Any) -> Spec | None:
-    """The spec of the same kind of category in another shape, if `spec` is of categories."""
-    if isinstance(spec, Categorical):
-        return Categorical(spec.n, shape, spec.dtype)
-    if isinstance(spec, MultiCategorical):
-        return MultiCategorical(repeat(spec.nvec), shape, spec.dtype)
-    return Binary(shape, spec.dtype) if isinstance(spec, Binary | OneHot) else None
-
-
 class _Vector(MapTransform):
+    """Gives a scalar the dimension along which it can be stacked. A category stays one."""
+
     def map(self, value: Tensor) -> Tensor:
         return value.unsqueeze(-1)
 
     def map_spec(self, spec: Spec) -> Spec:
-        return _like(spec, (*spec.shape, 1), self.map) or super().map_spec(spec)
-
-
-class _Stack(CatFrames):
-    """Categories stay categories."""
-
-    def _new_spec(self, index: int, spec: Spec) -> Spec:
-        joined = super()._new_spec(index, spec)
-        return _like(spec, joined.shape, self._padded) or joined
+        shape = (*spec.shape, 1)
+        if isinstance(spec, Categorical):
+            return Categorical(spec.n, shape, spec.dtype)
+        if isinstance(spec, MultiCategorical):
+            return MultiCategorical(self.map(spec.nvec), shape, spec.dtype)
+        if isinstance(spec, Binary | OneHot):
+            return Binary(shape, spec.dtype)
+        return super().map_spec(spec)
 
 
 class Standardize(nn.Module):
@@ -175,7 +183,7 @@ class Standardize(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, key: Path, spec: Spec, *, clip: bool) -> None:
+    def __init__(self, key: KeyPath, spec: Spec, *, clip: bool) -> None:
         super().__init__()
         self.key, dtype = key, spec.dtype if spec.dtype.is_floating_point else torch.float32
         self.register_buffer("mean", torch.zeros(spec.shape, dtype=dtype))

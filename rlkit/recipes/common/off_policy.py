@@ -1,4 +1,4 @@
-"""What DQN, DDPG, TD3, SAC and REDQ share: settings, and the loop around a replay buffer."""
+"""What DQN, DDPG, TD3, SAC and REDQ share: settings, and builders for a replay loop."""
 
 import math
 from collections.abc import Mapping
@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from rlkit._keys import to_path
-from rlkit._tensordicts import selected
+from rlkit._keys import Key, to_path
 from rlkit.collectors import Collector
 from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
 from rlkit.envs import EnvBase
@@ -27,7 +26,6 @@ from rlkit.training import Run, world_size
 class OffPolicyConfig(OnlineConfig):
     """The settings of a recipe that learns from a replay buffer of raw observations and rewards."""
 
-    may_be_zero: ClassVar[tuple[str, ...]] = (*OnlineConfig.may_be_zero, "init_random_frames")
     action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
     """The actions that the algorithm can take."""
     presets: ClassVar[dict[str, dict[str, Any]]] = {
@@ -64,6 +62,25 @@ class OffPolicyConfig(OnlineConfig):
         """The ends of C51's support in the env's units, if the settings give them."""
         return None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_positive("updates_per_frame", "batch_size", "buffer_size", "n_step")
+        self.check_positive("init_random_frames", or_zero=True)
+
+    def check_learns(self) -> None:
+        """Raise if the run would end before its first update."""
+        if self.init_random_frames >= self.frames:
+            raise ValueError(
+                f"Nothing would be learned: updates start after {self.init_random_frames} frames, "
+                f"but frames={self.frames}. Raise frames or lower init_random_frames."
+            )
+        batch = self.num_envs * self.steps
+        if self.updates_due(math.ceil(self.frames / world_size() / batch) * batch) < 1:
+            raise ValueError(
+                f"Nothing would be learned: updates_per_frame={self.updates_per_frame} gives no "
+                f"update within frames={self.frames}. Raise either."
+            )
+
     def check_longer(self) -> None:
         if not self.save_buffer:
             raise ValueError(
@@ -89,7 +106,7 @@ class OffPolicyConfig(OnlineConfig):
         return env
 
     def make_network(self, inputs: Mapping[Any, Spec], width: int, **options: Any) -> nn.Module:
-        """As in `OnlineConfig`. `learn_from_replay` gives it the observations' statistics."""
+        """As in `OnlineConfig`. `make_scales` gives it the observations' statistics."""
         net = super().make_network(inputs, width, **options)
         seen = dict(takewhile(lambda item: to_path(item[0])[0] != "action", inputs.items()))
         wanted = any(is_quantity(to_path(key), spec) for key, spec in seen.items())
@@ -129,6 +146,26 @@ class OffPolicyConfig(OnlineConfig):
             device=self.device,
         )
 
+    def stored_keys(self, env: EnvBase) -> list[Key]:
+        """What the buffer keeps of each transition: all that the losses read."""
+        outcome = [*observed(env), ("reward",), ("done",), ("terminated",)]
+        return [*observed(env), "action", "is_init", *(("next", *key) for key in outcome)]
+
+    def make_scales(self, collector: Collector, loss: nn.Module) -> ReplayScales:
+        """What gives the networks the statistics of the data so far, and rewards their factor."""
+        parts = [part for part in (collector.policy, loss) if isinstance(part, nn.Module)]
+        envs = collector.env.batch_size.numel()
+        return ReplayScales(parts, envs, self.gamma, self.normalize_rewards, self.support)
+
+    def schedule_beta(self, buffer: ReplayBuffer, remaining: float) -> None:
+        """Set a prioritized buffer's β for the moment when that share of the run remains."""
+        if isinstance(buffer.sampler, PrioritizedSampler):
+            buffer.sampler.beta = 1 - 0.6 * remaining
+
+    def updates_due(self, frames: int) -> int:
+        """How many updates should have been made once this rank has collected so many frames."""
+        return int((frames - self.init_random_frames / world_size()) * self.updates_per_frame)
+
 
 def learn_from_replay(
     run: Run,
@@ -138,52 +175,29 @@ def learn_from_replay(
     target_updater: Any = None,
     exploration: Any = None,
 ) -> dict[str, Any]:
-    """Collect, store and update until the frames are spent, and return the run's summary.
+    """The loop of the off-policy recipes, for a script that changes only the loss or the networks.
 
-    The run's settings are an `OffPolicyConfig`. Targets follow by its `tau`, unless there is a
-    `target_updater`. `exploration` is a module to anneal.
+    It returns the run's summary. The run's settings are an `OffPolicyConfig`. Targets follow by its
+    `tau`, unless there is a `target_updater`. `exploration` is a module to anneal.
     """
-    config, env = run.config, collector.env
+    config = run.config
     if not isinstance(config, OffPolicyConfig):
         raise TypeError(f"The run needs an OffPolicyConfig, but has a {type(config).__name__}.")
-    if config.init_random_frames >= config.frames:
-        collector.close()
-        raise ValueError(
-            f"Nothing would be learned: updates start after {config.init_random_frames} frames, "
-            f"but frames={config.frames}. Raise frames or lower init_random_frames."
-        )
-    ranks = world_size()
-    idle = config.init_random_frames / ranks
-    batches = math.ceil(config.frames / ranks / collector.frames_per_batch)
-    if (batches * collector.frames_per_batch - idle) * config.updates_per_frame < 1:
-        collector.close()
-        raise ValueError(
-            f"Nothing would be learned: updates_per_frame={config.updates_per_frame} gives no "
-            f"update within frames={config.frames}. Raise either."
-        )
-    updater = target_updater or SoftUpdate(loss.to(config.device), tau=config.tau)
-    learner = config.make_learner(loss, target_updater=updater)
-    outcome = [*observed(env), ("reward",), ("done",), ("terminated",)]
-    stored = [*observed(env), ("action",), ("is_init",), *[("next", *key) for key in outcome]]
+    config.check_learns()
+    with config.make_buffer(collector.env) as buffer:
+        keys = config.stored_keys(collector.env)
+        updater = target_updater or SoftUpdate(loss, tau=config.tau)
+        learner = config.make_learner(loss, target_updater=updater)
+        scales = config.make_scales(collector, loss)
 
-    parts = [part for part in (collector.policy, loss) if isinstance(part, nn.Module)]
-    scales = ReplayScales(
-        parts, env.batch_size.numel(), config.gamma, config.normalize_rewards, config.support
-    )
-    others = {"scales": scales} if scales.is_needed() else {}
-
-    with config.make_buffer(env) as buffer:
-        for batch in run.batches(collector, learner, buffer=buffer, **others):
-            slots = buffer.extend(selected(batch, stored))
-            if others:
-                scales.follow(buffer, slots, collector.frames)
+        for batch in run.batches(collector, learner, buffer=buffer, scales=scales):
+            buffer.extend(batch, keys)
+            scales.follow(buffer, collector.frames)
             if exploration is not None:
-                exploration.step(batch.numel() * ranks)
-            if isinstance(buffer.sampler, PrioritizedSampler):
-                buffer.sampler.beta = 1 - 0.6 * run.remaining
+                exploration.step(batch.numel() * world_size())
             config.schedule_lr(learner, run.remaining)
-            due = int((collector.frames - idle) * config.updates_per_frame)
-            if (updates := due - learner.updates) > 0:
+            config.schedule_beta(buffer, run.remaining)
+            if (updates := config.updates_due(collector.frames) - learner.updates) > 0:
                 run.log(learner.replay(buffer, updates, reward_scale=scales.reward_factor))
         if not config.save_buffer:
             run.drop("buffer")

@@ -1,6 +1,7 @@
-"""What the offline recipes share: settings, networks that standardise, and the loop."""
+"""What the offline recipes share: settings, and builders for a loop over a dataset."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal
@@ -9,11 +10,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._workers.serve import seeded
+from rlkit._seeding import seeded
 from rlkit.collectors import InferencePolicy
 from rlkit.data import load_dataset
-from rlkit.envs import EnvBase, Transform, TransformedEnv
-from rlkit.envs.description import DescribedEnv
+from rlkit.envs import DescribedEnv, EnvBase, NormalizeAction, Transform, TransformedEnv
 from rlkit.modules import ConditionalVAE, ValueOperator
 from rlkit.objectives import LossModule, SoftUpdate
 from rlkit.recipes.common.networks import make_network
@@ -26,7 +26,7 @@ from rlkit.recipes.common.observations import (
     observed,
     stack_transforms,
 )
-from rlkit.recipes.common.transitions import LoggedAction, Transitions
+from rlkit.recipes.common.transitions import Transitions
 from rlkit.specs import Bounded, Categorical, Spec, Unbounded
 from rlkit.training import Learner, Run, RunConfig
 
@@ -68,10 +68,20 @@ class OfflineConfig(RunConfig):
     clip_actions: bool = False
     """Clip stored actions to the env's bounds, instead of refusing those that lie outside."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_positive("updates", "batch_size", "lr", "hidden_sizes", "channels")
+
+    @property
+    def observation_specs(self) -> dict[Any, Spec]:
+        """The keys and specs of the observations, as networks read them."""
+        seen = observed(self._env)
+        return {key: spec for key, spec in seen.items() if key not in self._found_masks}
+
     @property
     def in_keys(self) -> list[Any]:
-        """The keys of the observations that networks read."""
-        return [key for key in observed(self._env) if key not in self._found_masks]
+        """The keys of those observations."""
+        return list(self.observation_specs)
 
     @property
     def action_spec(self) -> Spec:
@@ -109,7 +119,9 @@ class OfflineConfig(RunConfig):
         seen = observed(env)
         if self.rescale:
             unbounded = isinstance(env.action_spec, Unbounded)
-            transforms += [LoggedAction()] if unbounded or action_transforms(env) else []
+            transforms += (
+                [NormalizeAction(from_data=True)] if unbounded or action_transforms(env) else []
+            )
             transforms += mask_transforms(env) + (images := image_transforms(seen))
             seen |= {each.key: each.map_spec(seen[each.key]) for each in images}
         return transforms + stack_transforms(seen, self.frame_stack)
@@ -117,12 +129,16 @@ class OfflineConfig(RunConfig):
     def acting(self, policy: nn.Module) -> nn.Module:
         """`policy`, not a copy, behind the transforms: raw observations in, env actions out."""
         if not len(self._env.transform):
-            return policy
-        return InferencePolicy(policy, self._env, _live=True).to(self.device)
+            return policy.to(self.device)
+        return InferencePolicy(policy, self._env, frozen=False).to(self.device)
 
-    def read_dataset(self, stored: TensorDictBase) -> Transitions:
-        """A dataset, checked against the env. It settles the range of an unbounded action."""
-        env = self._env
+    def load_transitions(self) -> Transitions:
+        """The dataset, checked against the env. It settles the range of an unbounded action."""
+        if not self.dataset:
+            raise ValueError(
+                f"{self.algorithm} learns from a dataset. Name one with --dataset PATH."
+            )
+        stored, env = load_dataset(self.dataset), self._env
         return Transitions(
             stored, env, self.env, self.clip_actions, self._found_masks, self.frame_stack
         )
@@ -132,22 +148,43 @@ class OfflineConfig(RunConfig):
 
         `options` go to the `MLP`.
         """
-        seen = {key: self._env.observation_spec[key] for key in self.in_keys}
+        seen = self.observation_specs
         inputs = [*seen.values(), *more]
         net = make_network(inputs, width, self.hidden_sizes, channels=self.channels, **options)
         return Standardized(seen, net, rescale=self.rescale) if self.normalize_observations else net
 
+    def standardize(self, data: Transitions, *parts: nn.Module) -> None:
+        """Give every network from `make_network` in `parts` the statistics of `data`."""
+        modules = nn.ModuleList(parts).modules()
+        scalers = [module for module in modules if isinstance(module, Standardize)]
+        moments = {key: data.moments(key) for key in {scaler.key for scaler in scalers}}
+        for scaler in scalers:
+            mean, std = moments[scaler.key]
+            scaler.fit(mean, std if self.rescale else std + _STD_FLOOR)
+
+    def make_batches(self, data: Transitions) -> Iterator[TensorDictBase]:
+        """Random batches, without end."""
+        return data.batches(self.batch_size, self.device)
+
     def make_optimizer(self, loss: LossModule) -> torch.optim.Adam:
         """Adam, on all that the loss trains."""
         return torch.optim.Adam(loss.parameters(), self.lr)
+
+    def make_learner(self, loss: LossModule, **options: Any) -> Learner:
+        """A learner that minimises `loss` with the optimiser from `make_optimizer`."""
+        optimizer = self.make_optimizer(loss.to(self.device))
+        return Learner(loss, optimizer, **{"compile": self.compile, **options})
+
+    def schedule_lr(self, learner: Learner, remaining: float) -> None:
+        """Set the learning rates for the moment when that share of the run remains."""
+        if self.anneal_lr:
+            learner.scale_lr(remaining)
 
 
 @dataclass(kw_only=True)
 class OfflineValueConfig(OfflineConfig):
     """The settings of an offline recipe that has critics."""
 
-    may_be_zero: ClassVar[tuple[str, ...]] = (*OfflineConfig.may_be_zero, "gamma")
-    signed: ClassVar[tuple[str, ...]] = ("reward_shift",)
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "Pendulum": _SMALL_CRITICS | {"updates": 6000, "gamma": 0.98, "layer_norm": True},
         "CartPole": _SMALL_CRITICS | {"updates": 20_000},
@@ -167,9 +204,17 @@ class OfflineValueConfig(OfflineConfig):
     """A factor on stored rewards. With auto their root mean square is 1, and with None the best
     and worst episodes are 1000 apart."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_positive("actor_lr_scale")
+        if self.reward_scale != "auto":
+            self.check_positive("reward_scale")
+        if not math.isfinite(self.reward_shift):
+            raise ValueError(f"reward_shift must be finite, but got {self.reward_shift}.")
+
     def share_of_updates(self, warmup: float) -> int:
         """The length of a first phase that takes this share of the run."""
-        if warmup >= 1:
+        if not 0 <= warmup < 1:
             raise ValueError(f"warmup is a share of the updates, below 1, but got {warmup}.")
         return int(warmup * self.updates)
 
@@ -185,6 +230,17 @@ class OfflineValueConfig(OfflineConfig):
         decoder = self.make_network(size, Unbounded((2 * size,)))
         return ConditionalVAE(encoder, decoder, self.action_spec, in_keys=self.in_keys)
 
+    def make_batches(self, data: Transitions) -> Iterator[TensorDictBase]:
+        """Random batches, whose rewards are shifted and then scaled."""
+        scale, returns = self.reward_scale, data.returns
+        spread = float(returns.max() - returns.min())
+        if scale == "auto" or (scale is None and self.rescale and not spread):
+            mean, std = data.moments(("next", "reward"))
+            scale = 1 / (float(std.hypot(mean + self.reward_shift)) or 1.0)
+        elif scale is None:
+            scale = 1000 / spread if spread else 1.0
+        return data.batches(self.batch_size, self.device, self.reward_shift, scale)
+
     def make_optimizer(self, loss: LossModule) -> torch.optim.Adam:
         actor: list[Tensor] = []
         rest: list[Tensor] = []
@@ -196,55 +252,39 @@ class OfflineValueConfig(OfflineConfig):
 
 
 def learn_from_dataset(run: Run, loss: LossModule, policy: nn.Module) -> dict[str, Any]:
-    """Minimise `loss` on the run's dataset, and return the run's summary.
+    """The loop of the offline recipes, for a script that changes only the loss or the networks.
 
-    The run's settings are an `OfflineConfig`, and an `OfflineValueConfig` if the loss has targets.
+    It returns the run's summary. The run's settings are an `OfflineConfig`, and an
+    `OfflineValueConfig` if the loss has targets.
     `policy` is what acts: `config.acting(policy)` is evaluated and saved. Networks from
     `config.make_network` get the dataset's statistics here.
     """
-    config = run.config
-    needed = OfflineValueConfig if loss.target_pairs() else OfflineConfig
+    config: Any = run.config
+    has_targets = bool(loss.target_pairs())
+    needed = OfflineValueConfig if has_targets else OfflineConfig
     if not isinstance(config, needed):
         raise TypeError(f"The run needs an {needed.__name__}, but has a {type(config).__name__}.")
-    if not config.dataset:
-        raise ValueError(f"{config.algorithm} learns from a dataset. Name one with --dataset PATH.")
-    data = config.read_dataset(load_dataset(config.dataset))
-    parts, returns = nn.ModuleList([loss, policy]), data.returns()
-    for actor in (
-        part for part in policy.modules() if getattr(part, "action_keys", None) == [("action",)]
-    ):
-        if isinstance(actor.spec, Spec) and actor.spec != config.action_spec:
-            raise ValueError(
-                f"The policy's action is {actor.spec}, but it learns from {config.action_spec}. "
-                "Build it with config.action_spec."
-            )
-    scalers = [module for module in parts.modules() if isinstance(module, Standardize)]
-    moments = {key: data.moments(key) for key in {scaler.key for scaler in scalers}}
-    for scaler in scalers:
-        mean, std = moments[scaler.key]
-        scaler.fit(mean, std if config.rescale else std + _STD_FLOOR)
+    data = config.load_transitions()
+    _check_action(policy, config.action_spec)
+    config.standardize(data, loss, policy)
+    updater = SoftUpdate(loss, tau=config.tau) if has_targets else None
+    learner = config.make_learner(loss, target_updater=updater)
+    batches = config.make_batches(data)
 
-    parts.to(config.device)
-    updater, shift, scale = None, 0.0, 1.0
-    if isinstance(config, OfflineValueConfig):
-        shift, spread = config.reward_shift, float(returns.max() - returns.min())
-        if config.reward_scale == "auto" or (
-            config.reward_scale is None and config.rescale and not spread
-        ):
-            mean, std = data.moments(("next", "reward"))
-            scale = 1 / (float(std.hypot(mean + shift)) or 1.0)
-        else:
-            scale = config.reward_scale or (1000 / spread if spread else 1.0)
-        updater = SoftUpdate(loss, tau=config.tau) if loss.target_pairs() else None
-    adam = config.make_optimizer(loss)
-    rates = [group["lr"] for group in adam.param_groups]
-    learner = Learner(loss, adam, target_updater=updater, compile=config.compile)
-
-    batches = data.batches(config.batch_size, config.device, shift, scale)
     run.note_longest(data.longest())
     for _ in run.updates(config.updates, learner, config.acting(policy)):
-        if config.anneal_lr:
-            for group, rate in zip(adam.param_groups, rates, strict=True):
-                group["lr"] = rate * run.remaining
+        config.schedule_lr(learner, run.remaining)
         run.log(learner.step(next(batches)))
-    return run.finish(dataset_frames=len(data), dataset_return=returns.mean().item())
+    return run.finish(**data.summary())
+
+
+def _check_action(policy: nn.Module, expected: Spec) -> None:
+    """Refuse an actor in the env's own units, where the data's actions are from -1 to 1."""
+    for part in policy.modules():
+        spec = getattr(part, "spec", None)
+        acts = getattr(part, "action_keys", None) == [("action",)]
+        if acts and isinstance(spec, Spec) and spec != expected:
+            raise ValueError(
+                f"The policy's action is {spec}, but it learns from {expected}. "
+                "Build it with config.action_spec."
+            )

@@ -2,23 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from rlkit.envs import ClipAction, EnvBase, Transform
-from rlkit.envs.transforms.unit_actions import numeric
 from rlkit.modules import StochasticActor, ValueOperator
 from rlkit.recipes.common.networks import policy_width
 from rlkit.recipes.common.observations import is_quantity, observed, running_norm
 from rlkit.recipes.common.online import OnlineConfig
-from rlkit.specs import Spec
+from rlkit.specs import Spec, is_numeric
 
 
 @dataclass(kw_only=True)
 class OnPolicyConfig(OnlineConfig):
     """The settings of a policy gradient with a state-value critic."""
-
-    may_be_zero: ClassVar[tuple[str, ...]] = (*OnlineConfig.may_be_zero, "lmbda", "entropy_coeff")
-    signed = ("log_std_init",)
 
     num_envs: int = 8
     anneal_lr: bool = True
@@ -48,7 +44,8 @@ class OnPolicyConfig(OnlineConfig):
     def make_transforms(self, env: EnvBase) -> list[Transform]:
         seen = observed(env).items() if self.normalize_observations else ()
         keys = [key for key, spec in seen if is_quantity(key, spec, whole_numbers=self.rescale)]
-        keys += ["reward"] * self.normalize_rewards
+        if self.normalize_rewards:
+            keys.append("reward")
         norm = [running_norm(keys, self.gamma, rescale=self.rescale)] if keys else []
         return [ClipAction(), *super().make_transforms(env), *norm]
 
@@ -57,7 +54,7 @@ class OnPolicyConfig(OnlineConfig):
         width = policy_width(env.action_spec, log_std=False)
         net = self.make_network(inputs, width, orthogonal_gain=0.01)
         gaussian: dict[str, Any] = {}
-        if numeric(env.specs.action.leaves()):
+        if any(map(is_numeric, env.specs.action.leaves().values())):
             gaussian = {"distribution": "normal", "log_std_init": self.log_std_init}
         return StochasticActor(net, env.action_spec, in_keys=list(inputs), **gaussian)
 

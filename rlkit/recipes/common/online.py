@@ -3,15 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
 
 from rlkit._extras import installed, require
 from rlkit.collectors import Collector
-from rlkit.envs import EnvBase, RewardClipping, RewardSum, Transform, TransformedEnv
-from rlkit.envs.names import name_of
+from rlkit.envs import EnvBase, RewardClipping, RewardSum, Transform, TransformedEnv, env_name
 from rlkit.recipes.common.networks import make_network
 from rlkit.recipes.common.observations import (
     Observe,
@@ -33,8 +32,6 @@ _ATARI: dict[str, Any] = {
 @dataclass(kw_only=True)
 class OnlineConfig(RunConfig):
     """The settings of a recipe that learns by acting, with methods that build its parts."""
-
-    may_be_zero: ClassVar[tuple[str, ...]] = (*RunConfig.may_be_zero, "gamma", "observe")
 
     frames: int = 1_000_000
     """Env steps to train for, rounded up to whole batches."""
@@ -69,13 +66,16 @@ class OnlineConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_positive("frames", "num_envs", "steps", "lr", "adam_eps")
+        self.check_positive("hidden_sizes", "channels")
+        self.check_positive("observe", or_zero=True)
         if not self.hidden_sizes:
             raise ValueError("hidden_sizes is empty. List the width of at least one layer.")
 
     @classmethod
     def tuned(cls, env: Any, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
         """The settings that `table` has under the env's name, or under "Atari", with `changes`."""
-        if _is_atari(name_of(env)):
+        if _is_atari(env_name(env)):
             name = env.rpartition("-v")[0]
             table = {name: {**_ATARI, **table.get("Atari", {}), **table.get(name, {})}}
         return super().tuned(env, table, **changes)
@@ -140,10 +140,9 @@ class OnlineConfig(RunConfig):
         return (DataParallelLearner if world_size() > 1 else Learner)(loss, adam, **options)
 
     def schedule_lr(self, learner: Learner, remaining: float) -> None:
-        """Set the learning rate for the moment when that share of the run remains."""
+        """Set the learning rates for the moment when that share of the run remains."""
         if self.anneal_lr:
-            adam: Any = learner.optimizer
-            adam.param_groups[0]["lr"] = self.lr * remaining
+            learner.scale_lr(remaining)
 
 
 def _is_atari(env: str) -> bool:

@@ -3,7 +3,7 @@
 import importlib
 import os
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,13 +11,11 @@ from typing import Any
 from torch import nn
 
 from rlkit._keys import suggest
-from rlkit._workers.serve import seeded
+from rlkit._seeding import seeded
 from rlkit.collectors import InferencePolicy
-from rlkit.envs import EnvSpecs
-from rlkit.envs.predictor import Predictor
+from rlkit.envs import EnvSpecs, Predictor
 from rlkit.recipes.common.offline import OfflineConfig
-from rlkit.training import RunConfig, load
-from rlkit.training.runs.folder import earlier_defaults, read_settings, read_specs
+from rlkit.training import RunConfig, SavedRun, load
 
 ALGORITHMS = (
     "a2c", "bc", "bear", "cql", "ddpg", "diffuser", "dqn", "impala", "iql", "mappo", "plas", "ppo",
@@ -37,14 +35,8 @@ def find_recipe(algorithm: str) -> ModuleType:
 
 def read_config(folder: Path, **changes: Any) -> RunConfig:
     """The settings of the run in `folder`, with `changes`."""
-    algorithm, settings = read_settings(folder)
-    recipe = find_recipe(algorithm)
-    known = [field.name for field in fields(recipe.Config)]
-    if odd := [name for name in {**settings, **changes} if name not in known]:
-        raise ValueError(f"{algorithm} has no setting {odd[0]!r}.{suggest(odd[0], known)}")
-    if "env" not in settings:
-        raise ValueError(f"{folder / 'config.json'} names no env.")
-    config: RunConfig = recipe.Config(**earlier_defaults(settings, known) | settings | changes)
+    saved = SavedRun(folder)
+    config: RunConfig = saved.config(find_recipe(saved.algorithm).Config, **changes)
     return config
 
 
@@ -66,10 +58,11 @@ def load_policy(run: str | os.PathLike[str], **changes: Any) -> tuple[Any, RunCo
 
 def trained_specs(folder: Path, config: RunConfig) -> EnvSpecs:
     """The specs of the raw env that the run in `folder` was trained on."""
-    if (specs := read_specs(folder)) is not None:
+    saved = SavedRun(folder)
+    if (specs := saved.specs()) is not None:
         return specs
     # Release 0.1 stored none. Another backend may order the observations differently.
-    backend = read_settings(folder)[1].get("backend", "auto")
+    backend = saved.settings.get("backend", "auto")
     with seeded(None), replace(config, backend=backend).make_env(1) as env:
         return env.specs
 
@@ -77,7 +70,7 @@ def trained_specs(folder: Path, config: RunConfig) -> EnvSpecs:
 def untrained_policy(config: RunConfig, specs: EnvSpecs) -> nn.Module:
     """The policy that a run with these settings starts from, on an env with these specs."""
     recipe, config = find_recipe(config.algorithm), replace(config)
-    config.stand_in = specs
+    config.stored_specs = specs
     policy: Any
     with seeded(config.seed):
         if hasattr(recipe, "make_policy"):

@@ -1,5 +1,6 @@
 """The scales of what a replay buffer holds, which rid an off-policy run of the env's units."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._moments import RunningMoments
 from rlkit.data import ReplayBuffer
+from rlkit.envs import RunningMoments
 from rlkit.modules import QValueActor
 from rlkit.objectives import DistributionalDQNLoss
 from rlkit.recipes.common.observations import Standardize
-from rlkit.training.distributed.ranks import gather, world_size
+from rlkit.training import all_gather
 
 # The scales are refreshed when the data has grown by this share, or by this many frames.
 _GROWTH, _LONGEST_WAIT = 0.05, 1000
@@ -52,21 +53,20 @@ class ReplayScales(nn.Module):
         self._supported: list[Any] = [m for m in distributional if m.support is not None]
         self._ends = support or (self._supported and self._supported[0].support[[0, -1]].tolist())
         self.gamma, self.scale_rewards = gamma, scale_rewards
+        self.reward_factor, self._due = 1.0, math.inf
+        if not (self._scalers or scale_rewards or (self._supported and None in self._ends)):
+            return  # There is nothing to scale, and so no state to save.
         shapes = {scaler.key: scaler.mean.shape for scaler in self._scalers} | {_REWARD: (1,)}
         self.moments = nn.ModuleList(map(RunningMoments, shapes.values()))
         self._moments: dict[Any, Any] = dict(zip(shapes, self.moments, strict=True))
         self.register_buffer("frames", torch.tensor(0))
         self.register_buffer("running", torch.zeros(2, num_envs, dtype=torch.float64))
         self.register_buffer("extremes", torch.zeros(2, dtype=torch.float64))
-        self.register_load_state_dict_post_hook(lambda scales, _: scales._derive())
+        self.register_load_state_dict_post_hook(type(self)._derive)
         self._derive()
 
-    def is_needed(self) -> bool:
-        """Whether there is anything to scale."""
-        follows = bool(self._supported) and None in self._ends
-        return bool(self._scalers) or self.scale_rewards or follows
-
-    def _derive(self) -> None:
+    def _derive(self, *_: object) -> None:
+        """Work out the reward factor, and when the next refresh is due."""
         rewards = self._moments[_REWARD]
         size = float((rewards.var + rewards.mean.square()).sqrt()) if rewards.count else 0.0
         # Until a reward has come, none is learned from: its size would depend on the unit.
@@ -74,15 +74,16 @@ class ReplayScales(nn.Module):
         done = int(self.frames)
         self._due = done + min(_LONGEST_WAIT, _GROWTH * done)
 
+    def follow(self, buffer: ReplayBuffer, frames: int) -> None:
+        """Call it after each write to `buffer`, with this rank's frames so far."""
+        if frames >= self._due:
+            self._refresh(buffer, frames)
+
     @torch.no_grad()
-    def follow(self, buffer: ReplayBuffer, slots: Tensor, frames: int) -> None:
-        """Call it after each write, with the `slots` that it took and this rank's frames so far."""
-        if frames < self._due:
-            return
+    def _refresh(self, buffer: ReplayBuffer, frames: int) -> None:
         envs = self.running.shape[1]
         count = min(frames - int(self.frames), len(buffer)) // envs * envs
-        newest = int(slots.flatten()[-1])
-        rows = buffer[np.arange(newest + 1 - count, newest + 1) % len(buffer)].cpu()
+        rows = buffer.newest(count).cpu()
         self.frames.fill_(frames)
         self._absorb(rows)
         self._derive()
@@ -99,7 +100,7 @@ class ReplayScales(nn.Module):
             if key in rows.keys(include_nested=True):
                 fresh.update(rows[key])
             own = torch.stack([fresh.count.expand_as(fresh.mean), fresh.mean, fresh.var])
-            for count, mean, var in gather(own) if world_size() > 1 else [own]:
+            for count, mean, var in all_gather(own):
                 moments.merge(count.flatten()[0], mean, var)
 
     def _follow_returns(self, steps: TensorDictBase) -> None:
@@ -115,7 +116,7 @@ class ReplayScales(nn.Module):
             running[:] = np.maximum(0, sign * reward + self.gamma * running)
             extremes[:] = np.maximum(extremes, running.max(1))
             running[:, ended] = 0
-        reach = torch.stack(gather(self.extremes) if world_size() > 1 else [self.extremes]).amax(0)
+        reach = torch.stack(all_gather(self.extremes)).amax(0)
         below, above = (reach + _MARGIN * reach.sum()).tolist()
         low, high = self._ends
         low, high = -below if low is None else low, above if high is None else high

@@ -12,12 +12,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn import functional as F
 
-from rlkit._keys import ASIDE, Path, show
-from rlkit._moments import RunningMoments
+from rlkit._keys import ASIDE, KeyPath, show
 from rlkit._tensordicts import Leaves, build, flatten, holds
 from rlkit.data import random_batches
-from rlkit.envs import ActionMask, CatFrames, NormalizeAction, TransformedEnv
-from rlkit.envs.transforms.unit_actions import ActionScale, limits
+from rlkit.envs import ActionMask, CatFrames, NormalizeAction, RunningMoments, TransformedEnv
 from rlkit.recipes.common.observations import observed
 from rlkit.specs import Bounded, Categorical, MultiCategorical, Spec, Unbounded
 
@@ -29,27 +27,14 @@ _ROW = (ASIDE, "row")
 _DONE, _TERMINATED = ("next", "done"), ("next", "terminated")
 
 
-class LoggedAction(NormalizeAction):
-    """Where an action lacks a bound, a dataset gives it: an offline policy keeps to its data."""
-
-    def _scale(self, spec: Spec) -> ActionScale:
-        scale = ActionScale(spec)
-        self._declared = limits(spec)
-        scale.set_bounds(*(bound.nan_to_num(0, 0, 0) for bound in self._declared))
-        return scale
-
-    def fit(self, lowest: Tensor, highest: Tensor) -> None:
-        """Take the extremes of the stored actions where the env has no bound."""
-        low, high = self._declared
-        scale = self._scales[_ACTION]
-        scale.set_bounds(low.where(low.isfinite(), lowest), high.where(high.isfinite(), highest))
-
-
 class Transitions:
     """The columns of `data` that the env inside `env` needs, sampled as `env` would give them.
 
     `name` is the env's. The data may lack the `optional` observations. `frames` is the length of
     the stacks that `env` makes.
+
+    Attributes:
+        dataset: `data`, as it was given.
     """
 
     def __init__(
@@ -58,9 +43,10 @@ class Transitions:
         env: TransformedEnv,
         name: str,
         clip_actions: bool = False,
-        optional: Collection[Path] = (),
+        optional: Collection[KeyPath] = (),
         frames: int = 1,
     ) -> None:
+        self.dataset = data
         self._size, self._name, stored = len(data), name, flatten(data)
         raw, flag = env.base_env, Unbounded((1,), torch.bool)
         seen = {k: spec for k, spec in observed(raw).items() if k in stored or k not in optional}
@@ -81,10 +67,10 @@ class Transitions:
         self._transforms = []
         for transform in env.transform:
             if isinstance(transform, CatFrames):
-                self._dims[transform._pairs[0][0]] = transform.dim
+                self._dims[transform.key_pairs[0][0]] = transform.dim
             elif not isinstance(transform, ActionMask) or transform.mask_key in seen:
                 self._transforms.append(transform)
-            if isinstance(transform, LoggedAction):
+            if isinstance(transform, NormalizeAction) and transform.from_data:
                 pieces = (piece.double().aminmax(dim=0) for _, piece in self._pieces(_ACTION))
                 lowest, highest = map(torch.stack, zip(*pieces, strict=True))
                 transform.fit(lowest.amin(0), highest.amax(0))
@@ -117,7 +103,7 @@ class Transitions:
         return batch
 
     @cached_property
-    def _casts(self) -> list[Path]:
+    def _casts(self) -> list[KeyPath]:
         return [
             key for key, column in self._columns.items() if column.dtype != self._specs[key].dtype
         ]
@@ -142,7 +128,7 @@ class Transitions:
             )
         return batch
 
-    def moments(self, key: Path) -> tuple[Tensor, Tensor]:
+    def moments(self, key: KeyPath) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of each element of a column, stacked as in a batch."""
         moments = RunningMoments(self._specs[key].shape)
         for _, piece in self._pieces(key):
@@ -156,6 +142,7 @@ class Transitions:
         """The steps of the longest episode."""
         return int(self._ends.diff().max())
 
+    @cached_property
     def returns(self) -> Tensor:
         """The sum of each episode's rewards."""
         totals = [carried := torch.zeros(1, dtype=torch.float64)]
@@ -165,12 +152,16 @@ class Transitions:
             carried = running[-1:]
         return torch.cat(totals).diff()
 
-    def _pieces(self, key: Path) -> Iterator[tuple[int, Tensor]]:
+    def summary(self) -> dict[str, Any]:
+        """What a run's summary says of its dataset."""
+        return {"dataset_frames": len(self), "dataset_return": self.returns.mean().item()}
+
+    def _pieces(self, key: KeyPath) -> Iterator[tuple[int, Tensor]]:
         rows = max(1, _PIECE // max(1, self._specs[key].shape.numel()))
         for start in range(0, self._size, rows):
             yield start, self._columns[key][start : start + rows]
 
-    def _fitted(self, stored: Leaves, key: Path, spec: Spec) -> Tensor:
+    def _fitted(self, stored: Leaves, key: KeyPath, spec: Spec) -> Tensor:
         """A view of the column at `key` in the spec's shape. Only singletons may differ."""
         if key not in stored:
             raise KeyError(
@@ -191,7 +182,7 @@ class Transitions:
             )
         return column.view(self._size, *spec.shape)
 
-    def _check_range(self, key: Path, slack: Tensor | int = 0, advice: str = "") -> None:
+    def _check_range(self, key: KeyPath, slack: Tensor | int = 0, advice: str = "") -> None:
         spec = self._specs[key]
         for start, piece in self._pieces(key):
             outside = (spec.project(piece).double() - piece).abs() > slack

@@ -10,10 +10,8 @@ from typing import Any, ClassVar, Literal, Self, Union, cast, get_args, get_orig
 import numpy as np
 import torch
 
-from rlkit.envs import EnvBase, EnvSpecs, VelocityCost, make_env
-from rlkit.envs.description import DescribedEnv
+from rlkit.envs import DescribedEnv, EnvBase, EnvSpecs, VelocityCost, env_name, make_env
 from rlkit.envs.make import Backend
-from rlkit.envs.names import name_of
 from rlkit.envs.seeds import stream_seed
 from rlkit.training.distributed.ranks import rank
 
@@ -26,9 +24,6 @@ class RunConfig:
     """The base of a recipe's settings. Each field is also a flag of `rlkit train`."""
 
     algorithm: ClassVar[str] = "custom"
-    may_be_zero: ClassVar[tuple[str, ...]] = ("seed", "curve_points")
-    """The numbers that may be zero. Every other is positive, unless it is in `signed`."""
-    signed: ClassVar[tuple[str, ...]] = ()
     may_change: ClassVar[tuple[str, ...]] = (
         "out", "compile", "device", "threads", "progress", "checkpoint_seconds", "loggers",
         "profile", "num_workers",
@@ -93,7 +88,7 @@ class RunConfig:
     """Say where the time of the training loop goes."""
 
     # These are no settings.
-    stand_in = cast(EnvSpecs | None, None)
+    stored_specs = cast(EnvSpecs | None, None)
     """Specs to build a policy from, with no env."""
     raw_specs = cast(EnvSpecs | None, None)
     """Those of the first env that `make_env` has made."""
@@ -106,35 +101,39 @@ class RunConfig:
     def __post_init__(self) -> None:
         wrappers: Any = self.wrappers
         wrappers = [wrappers] if isinstance(wrappers, str) or callable(wrappers) else wrappers
-        self.env, self.wrappers = name_of(self.env), tuple(map(name_of, wrappers))
+        self.env, self.wrappers = env_name(self.env), tuple(map(env_name, wrappers))
         metrics = self.info_metrics
         self.info_metrics = (metrics,) if isinstance(metrics, str) else tuple(metrics)
         self.env_kwargs = _as_stored(self.env_kwargs)
         if self.cost_key is not None and self.speed_limit is not None:
             raise ValueError("cost_key and speed_limit both give the cost. Set one to None.")
         for each in fields(self):
-            name, value = each.name, getattr(self, each.name)
-            _check_choice(name, value, each.type)
-            for number in value if isinstance(value, tuple) else [value]:
-                if isinstance(number, bool) or not isinstance(number, int | float):
-                    continue
-                zero = name in self.may_be_zero
-                allowed = name in self.signed or number > 0 or (zero and number == 0)
-                if not (allowed and math.isfinite(number)):
-                    kind = (
-                        "finite" if name in self.signed else "zero or more" if zero else "positive"
-                    )
-                    raise ValueError(f"{name} must be {kind}, but got {value}.")
+            _check_choice(each.name, getattr(self, each.name), each.type)
+        self.check_positive("max_episode_steps", "num_workers", "frame_stack", "threads")
+        self.check_positive("checkpoint_seconds", "eval_episodes", "curve_episodes")
+        self.check_positive("seed", "curve_points", or_zero=True)
         try:
             torch.empty(0, device=self.device)
         except (RuntimeError, AssertionError, ImportError) as error:
             cause = str(error).splitlines()[0]
             raise ValueError(f"The device {self.device!r} cannot be used: {cause}") from error
 
+    def check_positive(self, *names: str, or_zero: bool = False) -> None:
+        """Raise unless each of these settings is None or above zero, or is a tuple of such.
+
+        It is for settings that the loop itself uses. A part checks those that it is given.
+        """
+        for name in names:
+            value = getattr(self, name)
+            for number in value if isinstance(value, tuple | list) else [value]:
+                if not (number is None or 0 < number < math.inf or (or_zero and number == 0)):
+                    kind = "zero or more" if or_zero else "positive"
+                    raise ValueError(f"{name} must be {kind}, but got {value}.")
+
     @classmethod
     def tuned(cls, env: Any, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
         """The settings that `table` has under the env's name, with `changes`."""
-        name = re.sub(r"[-_]v\d+$", "", _without_module(name_of(env)))
+        name = re.sub(r"[-_]v\d+$", "", _without_module(env_name(env)))
         presets = {**cls.presets.get(name, {}), **table.get(name, {})}
         config = cls(env=env, **presets | changes)
         config._chosen = presets, set(changes)
@@ -166,8 +165,8 @@ class RunConfig:
 
     def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
         """The task with raw observations. The first call settles which backend `"auto"` is."""
-        if self.stand_in is not None:
-            return DescribedEnv(self.stand_in, num_envs, self.device)
+        if self.stored_specs is not None:
+            return DescribedEnv(self.stored_specs, num_envs, self.device)
         if self.max_episode_steps is not None:
             options["max_episode_steps"] = self.max_episode_steps
         if self.speed_limit is not None:
