@@ -41,43 +41,44 @@ plugins:
 
 nav:
   - index.md
-  - own-env.md
-  - tutorials.md
-  - Envs:
+  - Guides:
+      - own-env.md
+      - own-algorithm.md
+      - own-data.md
+      - runs.md
+      - export.md
+      - tutorials.md
+      - porting-sb3.md
+      - porting.md
+      - troubleshooting.md
+  - Concepts:
       - transitions.md
+      - compiling.md
+      - checkpoints.md
+      - architecture.md
+  - Reference:
       - envs.md
       - parallel.md
       - transforms.md
       - tasks.md
       - multi-agent.md
-  - Learning:
       - collectors.md
+      - multi-collector.md
+      - buffers.md
+      - datasets.md
       - modules.md
       - returns.md
       - losses.md
-      - buffers.md
-      - compiling.md
-  - Runs:
-      - runs.md
       - recipes.md
-      - checkpoints.md
-      - logs.md
-      - export.md
-      - distributed.md
-  - Offline and safe RL:
-      - datasets.md
       - offline.md
       - safe.md
       - diffuser.md
-  - Help:
-      - porting.md
-      - porting-sb3.md
-      - troubleshooting.md
-      - limits.md
+      - logs.md
+      - distributed.md
   - The project:
       - performance.md
       - results.md
-      - architecture.md
+      - limits.md
       - CONTRIBUTING.md
       - CHANGELOG.md
   - API:

@@ -1,5 +1,6 @@
 """Decision Diffuser: `rlkit train diffuser ENV --dataset PATH`."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -140,15 +141,6 @@ class Config(OfflineConfig):
         """The learning rate decays in the second half of the run only."""
         super().schedule_lr(learner, min(1, 2 * remaining))
 
-    def check_targets(self) -> None:
-        """Raise if a target looks as if it were in the env's units."""
-        for name in "target_return", "target_cost":
-            if (value := getattr(self, name)) is not None and not -1 <= value <= 2:
-                raise ValueError(
-                    f"{name}={value} is far beyond the data. Targets are not in the env's units: "
-                    "they run from 0, the lowest in the data, to 1, the highest."
-                )
-
     @property
     def label_sizes(self) -> dict[str, int]:
         """The width of each label in `labels`."""
@@ -188,7 +180,6 @@ def make_model(config: Config) -> DecisionDiffuser:
 
 def make_policy(config: Config, model: DecisionDiffuser | None = None) -> DiffusionPlanner:
     """The planner that the settings describe, by default with an untrained model."""
-    config.check_targets()
     classes = range(config.label_sizes.get("constraint", 0))
     if odd := [index for index in (*config.satisfy, *config.avoid) if index not in classes]:
         raise ValueError(
@@ -204,6 +195,15 @@ def make_policy(config: Config, model: DecisionDiffuser | None = None) -> Diffus
         return [{"constraint": [index == each for each in classes]} for index in indices]
 
     targets = {"return_to_go": config.target_return, "cost_to_go": config.target_cost}
+    for name, value in targets.items():
+        if value is not None and not -1 <= value <= 2:
+            problem = (
+                f"A {name} of {value} is far beyond the data. Targets are not in the env's units: "
+                "they run from 0, the lowest in the data, to 1, the highest."
+            )
+            if config.stored_specs is None and not config.resume:
+                raise ValueError(problem)
+            warnings.warn(problem, stacklevel=2)  # A run that was stored so must still open.
     wanted: list[dict[str, Any]] = [
         {name: value}
         for name, value in targets.items()

@@ -62,10 +62,15 @@ class ReplayScales(nn.Module):
         self.register_buffer("frames", torch.tensor(0))
         self.register_buffer("running", torch.zeros(2, num_envs, dtype=torch.float64))
         self.register_buffer("extremes", torch.zeros(2, dtype=torch.float64))
-        self.register_load_state_dict_post_hook(type(self)._derive)
         self._derive()
 
-    def _derive(self, *_: object) -> None:
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().load_state_dict(*args, **kwargs)
+        if self._due < math.inf:
+            self._derive()
+        return result
+
+    def _derive(self) -> None:
         """Work out the reward factor, and when the next refresh is due."""
         rewards = self._moments[_REWARD]
         size = float((rewards.var + rewards.mean.square()).sqrt()) if rewards.count else 0.0
