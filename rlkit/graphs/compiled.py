@@ -29,8 +29,13 @@ class Compiled:
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         with torch.no_grad():
-            for path, value in self.graph(flatten(batch), frame_of(batch)).items():
-                write(batch, path, value)
+            try:
+                written = self.graph(flatten(batch), frame_of(batch))
+            except IndexError:  # Compiled code cannot say what is wrong with a batch. Eager can.
+                self._module(batch.copy())
+                raise
+        for path, value in written.items():
+            write(batch, path, value)
         return batch
 
     def _written(self, leaves: Leaves, frame: Hashable) -> Leaves:

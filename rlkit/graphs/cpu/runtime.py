@@ -28,7 +28,8 @@ def raise_for(status: int) -> None:
     where = "in compiled code. Pass compile=False to see the line."
     if status == Status.BAD_INDEX:
         raise IndexOutOfRange(
-            f"An index is out of range, or probabilities to sample from are not valid, {where}"
+            "An index is out of range, an actor's scores or probabilities are not valid, or a "
+            f"batch's steps are out of order, {where}"
         )
     if status == Status.ZERO_DIVISION:
         raise RuntimeError(f"An integer is divided by zero {where}")

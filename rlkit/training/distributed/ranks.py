@@ -83,9 +83,6 @@ def all_gather(value: Tensor) -> list[Tensor]:
     return values
 
 
-gather = all_gather
-
-
 def gather_json(value: Any) -> list[Any]:
     """Every rank's JSON `value`, in the order of the ranks."""
     if world_size() == 1:

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -13,10 +13,8 @@ from filelock import Timeout
 
 from rlkit import __version__
 from rlkit._disk import is_draft, write_json
-from rlkit.envs import EnvSpecs
 from rlkit.envs.description import describe
-from rlkit.envs.names import stored_in
-from rlkit.training.checkpoints.folder import MANIFEST, locked
+from rlkit.training.checkpoints.folder import MANIFEST, locked, read_manifest
 from rlkit.training.checkpoints.saving import load, read_checkpoint, save
 from rlkit.training.distributed.ranks import (
     gather_json,
@@ -28,7 +26,6 @@ from rlkit.training.distributed.ranks import (
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.history import History
 from rlkit.training.runs.saved import (
-    _BEFORE_IT_EXISTED,
     CHECKPOINT,
     CONFIG,
     FORMAT_VERSION,
@@ -191,34 +188,19 @@ class RunFolder:
     def load(self, history: History, parts: dict[str, Any]) -> None:
         """Restore every rank from the last matching set of checkpoints."""
 
-        def read_first() -> tuple[int, list[str]]:
+        def read_first() -> tuple[int, list[str], list[str]]:
             state = read_checkpoint(self.path / CHECKPOINT, "run")["run"]
-            return state["saves"], state["dropped"]
+            saved = read_manifest(self.path / CHECKPOINT)["objects"]
+            return state["saves"], state["dropped"], list(saved)
 
-        number, dropped = on_first_rank(read_first)
+        number, dropped, saved = on_first_rank(read_first)
         kept = {name: part for name, part in parts.items() if name not in dropped}
+        # A part that is newer than the run has no state under the run's settings.
+        kept = {name: part for name, part in kept.items() if name in saved or part.state_dict()}
         on_every_rank(lambda: load(self._own_checkpoint(number), run=history, **kept))
 
     def _own_checkpoint(self, number: int) -> Path:
         return self.path / (f"ranks/{rank()}-{number}" if rank() else CHECKPOINT)
-
-
-def earlier_defaults(saved: Collection[str], known: Collection[str]) -> dict[str, Any]:
-    return {n: v for n, v in _BEFORE_IT_EXISTED.items() if n in known and n not in saved}
-
-
-def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:
-    run = SavedRun(folder)
-    if "env" in run.settings:
-        run.settings["env"] = stored_in(folder, str(run.settings["env"]))
-    if "wrappers" in run.settings:
-        names = run.settings["wrappers"]
-        run.settings["wrappers"] = tuple(stored_in(folder, str(name)) for name in names)
-    return run.algorithm, run.settings
-
-
-def read_specs(folder: Path) -> EnvSpecs | None:
-    return SavedRun(folder).specs()
 
 
 def read_longest(folder: Path) -> int:
