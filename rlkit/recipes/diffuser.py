@@ -123,6 +123,7 @@ class Config(OfflineConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_positive("num_constraints")
         if self.frame_stack > 1:
             raise ValueError(
                 "A plan holds earlier states by itself: use --history, not --frame-stack."
@@ -237,8 +238,9 @@ def labelled(config: Config, stored: TensorDictBase) -> TensorDictBase:
             f'The dataset gives no {missing[0]}. Costs come from its ("next", "cost"), and '
             'constraints from its one-hot "constraint" or from --cost-limits. Or change --labels.'
         )
-    for index in (*config.satisfy, *config.avoid) if "constraint" in config.labels else ():
-        if not data["constraint"][..., index : index + 1].any():
+    met = data["constraint"].any(0).reshape(-1).tolist() if "constraint" in config.labels else []
+    for index, seen in enumerate(met):
+        if not seen and index in (*config.satisfy, *config.avoid):
             raise ValueError(
                 f"No episode of the dataset has constraint {index}, so the model cannot learn it. "
                 "Collect such episodes, or change --cost-limits."

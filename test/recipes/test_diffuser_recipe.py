@@ -48,7 +48,7 @@ def test_the_command_trains_plots_and_reloads_without_the_dataset(tmp_path):
 
 def test_every_label_and_option_reaches_the_saved_planner(datasets, tmp_path):
     options = {
-        "labels": ("return_to_go", "cost_to_go", "constraint"), "cost_limits": (90.0, 110.0),
+        "labels": ("return_to_go", "cost_to_go", "constraint"), "cost_limits": (50.0, 60.0),
         "satisfy": (2,), "history": 1, "inverse": "autoregressive", "padding": "ignore",
         "sample_steps": 1, "warm_steps": 1, "backend": "native",
     }  # fmt: skip
@@ -124,7 +124,7 @@ def test_a_mapped_dataset_is_read_in_place_and_actions_are_clipped(tmp_path, mon
         "rlkit.data.buffers.memory.free_memory": lambda: limit,
         "rlkit.data.datasets.rows.CHUNK_BYTES": limit // 2,
         "rlkit.training.checkpoints.format._CHUNK": 1 << 16,
-        "rlkit.modules.diffuser._PIECE": limit // 16,
+        "rlkit.modules.diffusion.model._PIECE": limit // 16,
         "rlkit.recipes.common.transitions._PIECE": limit // 16,
         "rlkit.recipes.diffuser.plot_plans": lambda *_: None,
         "rlkit.training.Learner.step": lambda s, b: actions.append(b["action"]) or step(s, b),
@@ -164,13 +164,18 @@ def test_mistakes_are_named_before_a_folder_is_made(
     assert not (tmp_path / "run").exists()
 
 
-def test_conditions_that_the_data_cannot_teach_are_warned_of(datasets):
+def test_conditions_that_the_data_cannot_teach_are_refused(datasets, tmp_path):
     options = TINY | {"dataset": str(datasets / "pendulum"), "backend": "native"}
-    with pytest.warns(UserWarning, match="return_to_go of -200.0 is far beyond the data"):
-        diffuser.make_policy(diffuser.defaults("Pendulum-v1", target_return=-200.0, **options))
-    options |= {"labels": ("constraint",), "cost_limits": (1.0,)}
-    with pytest.warns(UserWarning, match="No episode of the dataset has constraint 0"):
-        diffuser.load_labelled(diffuser.defaults("Pendulum-v1", **options))
+    options |= {"out": str(tmp_path / "run")}
+    with pytest.raises(ValueError, match=r"return_to_go of -200.0 is far beyond the data"):
+        diffuser.train(diffuser.defaults("Pendulum-v1", target_return=-200.0, **options))
+    with pytest.warns(UserWarning, match="far beyond the data"):  # An old run still resumes.
+        diffuser.make_policy(
+            diffuser.defaults("Pendulum-v1", target_return=-200.0, resume=True, **options)
+        )
+    options |= {"labels": ("constraint",), "cost_limits": (1.0,), "satisfy": (0,)}
+    with pytest.raises(ValueError, match="No episode of the dataset has constraint 0"):
+        diffuser.train(diffuser.defaults("Pendulum-v1", **options))
 
 
 RING_CASES = {
