@@ -2,16 +2,13 @@
 
 import copy
 import functools
-import math
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit._keys import Key, Keyed, KeyPath, own_path, show, to_paths
@@ -19,29 +16,27 @@ from rlkit._numbers import whole
 from rlkit._tensordicts import Frame, build
 from rlkit.data.batching import Stack
 from rlkit.data.buffers import cuts
-from rlkit.data.buffers.batches import ITEM, Batch, of_data, of_item
-from rlkit.data.buffers.checks import check_priorities, check_slots, fixed, to_torch_device
+from rlkit.data.buffers.batches import ITEM, of_data
+from rlkit.data.buffers.checks import check_priorities, check_slots, claim, fixed, to_torch_device
 from rlkit.data.buffers.episodes import EpisodeIndex
 from rlkit.data.buffers.frames import FrameStorage, without_frames
 from rlkit.data.buffers.keys import DEFAULT_KEYS, RowKeys
-from rlkit.data.buffers.late_priorities import AwaitedPriorities
 from rlkit.data.buffers.layout import Layout
 from rlkit.data.buffers.list_storage import ListStorage, RaggedLayout
 from rlkit.data.buffers.n_step import NStep
 from rlkit.data.buffers.prefetch import Prefetcher, Sample
-from rlkit.data.buffers.repeated_write import RepeatedWrite
 from rlkit.data.buffers.ring import Ring
 from rlkit.data.buffers.sampler import Draw, Sampler, checked_draw, stacked
 from rlkit.data.buffers.samplers import BUILT_IN, RandomSampler
 from rlkit.data.buffers.state import SavedContents, check_settings, copy_state, view_contents
 from rlkit.data.buffers.storages import Storage
+from rlkit.data.buffers.writer import Writer
 from rlkit.data.columns import Columns, move, to_device
 
 _CPU = torch.device("cpu")
 _ADJUSTABLE = ("batch_size", "transform", "n_step", "gamma", "device")
 _NAMES = {2: (None, "time")}  # Of a sample's batch dimensions, by their number.
 _STACK_BYTES = 1 << 22  # Samples are read together up to this size, which stays in the caches.
-_in_use: weakref.WeakValueDictionary[int, Storage | Sampler] = weakref.WeakValueDictionary()
 
 
 class ReplayBuffer(Keyed):
@@ -123,19 +118,16 @@ class ReplayBuffer(Keyed):
         self._layout = RaggedLayout() if isinstance(storage, ListStorage) else Layout()
         once = self.store_once
         self._rows = FrameStorage(storage, once, self._ring) if once else storage
-        self._episodes: EpisodeIndex | None = None
-        self._repeat: RepeatedWrite | None = None
-        self._last_shape: tuple[int, ...] | None = None
-        self._awaited = AwaitedPriorities(self._ring) if sampler.uses_priorities else None
+        self._writer = Writer(self._ring, self._rows, self._layout, sampler)
         self._prefetcher = Prefetcher(self.prefetch) if self.prefetch else None
         self.set_keys(**({"traj_ids": sampler.traj_key} if sampler.traj_key else {}))
         self._configure(batch_size, transform, n_step, gamma, device)
         self._rng = np.random.default_rng(
             int(torch.randint(2**62, ())) if seed is None else int(seed) % 2**64
         )
+        claim(storage, sampler)
         sampler.ring = self._ring
         sampler.setup()
-        _in_use.update({id(storage): storage, id(sampler): sampler})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _ADJUSTABLE:
@@ -161,20 +153,20 @@ class ReplayBuffer(Keyed):
         device = self.storage.device if device is None else to_torch_device(device)
         targets = None if gamma is None else NStep(n_step, gamma)
         if targets and len(self):
-            if not self._episodes:
+            if not self._writer.episodes:
                 raise ValueError(
                     "The buffer has not kept track of episodes, so it cannot give n-step targets "
                     "for the rows that it holds. Give it gamma before the first write."
                 )
             targets.check(of_data(self[:1]), self._keys)
-        if (targets or self.sampler.needs_episodes) and not self._episodes:
-            self._episodes = EpisodeIndex(self._ring, self.continuity_keys)
+        if (targets or self.sampler.needs_episodes) and not self._writer.episodes:
+            self._writer.episodes = EpisodeIndex(self._ring, self.continuity_keys)
         if self._prefetcher:
             self._prefetcher.discard(self.sampler)
-        self._targets = targets
+        self._writer.targets = targets
         on_cpu = device == self.storage.device == _CPU
         self._moves_to = None if on_cpu else device
-        self._stackable = on_cpu and not (transform or self._prefetcher or self._awaited)
+        self._stackable = on_cpu and not (transform or self._prefetcher or self._writer.awaited)
         values = batch_size, transform, n_step, gamma, device
         vars(self).update(zip(_ADJUSTABLE, values, strict=True))
 
@@ -183,7 +175,7 @@ class ReplayBuffer(Keyed):
         if len(self):
             raise ValueError("The buffer has indexed its rows. Call set_keys before writing.")
         super().set_keys(**keys)
-        self._keys = RowKeys(self.key, self.sampler.traj_key)
+        self._keys = self._writer.keys = RowKeys(self.key, self.sampler.traj_key)
         return self
 
     def __len__(self) -> int:
@@ -193,10 +185,9 @@ class ReplayBuffer(Keyed):
 
     def add(self, item: Any) -> int:
         """Write one step, or one item of a `ListStorage`, and return its slot."""
-        slots = (
-            self._write_again(item, None) if type(item) is TensorDict and not item.ndim else None
-        )
-        return (self._write(item, of_item(item), None) if slots is None else slots).item()
+        with self._lock:
+            self._settle()
+            return self._writer.write(item, None, True).item()
 
     def extend(self, data: Any, keys: Key | Iterable[Key] | None = None) -> Tensor:
         """Write a batch and return the slots of its rows, in the batch's shape.
@@ -204,78 +195,9 @@ class ReplayBuffer(Keyed):
         A flat batch or a list is one env's steps in order, and `[*envs, time]` those of several.
         With `keys`, only those are stored. The batch's flags and ids still tell episodes apart.
         """
-        again = type(data) is TensorDict and data.batch_size
-        slots = self._write_again(data, keys) if again else None
-        return torch.from_numpy(self._write(data, of_data(data), keys) if slots is None else slots)
-
-    def _write(self, data: Any, batch: Batch, keys: Any) -> np.ndarray:
-        """Store `data`, which `batch` holds. All that can be refused comes before any change."""
-        ring, count = self._ring, math.prod(batch.shape)
-        stored = batch if keys is None else batch.select(keys)
-        if not count:
-            return batch.as_given(np.zeros(batch.shape, np.int64))
-        if not stored.columns:
-            raise ValueError("The data holds no tensor, so there is nothing to store.")
         with self._lock:
             self._settle()
-            if new_keys := not ring.size or type(self._layout) is RaggedLayout:
-                self._keys.check_free(stored, self.sampler.reserved_keys)
-                if self._targets:
-                    self._targets.check(stored, self._keys)
-            if episodes := self._episodes:
-                self._keys.check_steps(batch)
-                links = episodes.find(batch, stored, self._keys)
-            newest = ring.slots(ring.written, count)
-            slots = where = batch.in_shape(newest)
-            if count > ring.capacity:
-                stored, newest = stored.newest(ring.capacity), newest[-ring.capacity :]
-                where = newest
-            try:
-                self._rows.write(where, self._layout.check(stored))
-            except BaseException:
-                if not ring.size:  # A first write that fails must fix no keys.
-                    self._rows.clear()
-                raise
-            if new_keys:
-                self._layout.adopt(stored)
-            if episodes:
-                episodes.record(links)
-            elif type(data) is TensorDict and not new_keys and stored.shape == data.batch_size:
-                self._prepare_repeats(stored, keys)
-            self._advance(count, math.prod(batch.shape[:-1]), newest)
-            if self._awaited:
-                self._awaited.wrote(batch.as_given(slots), batch)
-        return batch.as_given(slots)
-
-    def _prepare_repeats(self, stored: Batch, keys: Any) -> None:
-        """Set the shortcut up, once two writes in a row have had one shape."""
-        repeat, repeated, self._last_shape = self._repeat, self._last_shape, stored.shape
-        known = repeat and (repeat.shape, repeat.keys) == (stored.shape, keys)
-        if repeated == stored.shape and not known and RepeatedWrite.suits(stored, keys, self._rows):
-            self._repeat = RepeatedWrite(stored, keys, self._rows)
-
-    def _write_again(self, data: TensorDict, keys: Any) -> np.ndarray | None:
-        with self._lock:
-            repeat, ring = self._repeat, self._ring
-            if not repeat or repeat.shape != data.batch_size or repeat.keys != keys:
-                return None
-            if self._prefetcher:
-                self._prefetcher.wait()
-            first = ring.written % ring.capacity
-            if first + repeat.count > ring.capacity or not repeat.put(data, first):
-                return None
-            newest = np.arange(first, first + repeat.count)
-            slots = newest if len(repeat.shape) == 1 else repeat.arrange(newest)
-            self._advance(repeat.count, repeat.num_envs, newest)
-            if self._awaited:
-                self._awaited.wrote(slots)
-            return slots
-
-    def _advance(self, count: int, num_envs: int, newest: np.ndarray) -> None:
-        ring = self._ring
-        ring.written += count
-        ring.size, ring.num_envs = min(ring.written, ring.capacity), num_envs
-        self.sampler.on_write(newest)
+            return torch.from_numpy(self._writer.write(data, keys, False))
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set raw priorities, such as absolute TD errors. Of duplicates the largest counts.
@@ -285,11 +207,11 @@ class ReplayBuffer(Keyed):
         loop serves them all.
         """
         with self._lock:
-            self._check_open()
+            self._settle(wait=False)
             slots = check_slots(index, self._ring.size, from_end=False)
             slots, priorities = slots.ravel(), check_priorities(priority, slots).ravel()
-            if self._awaited and slots.size:
-                if (replaced := self._awaited.replaced(slots)) is not None:
+            if (awaited := self._writer.awaited) and slots.size:
+                if (replaced := awaited.replaced(slots)) is not None:
                     slots, priorities = slots[~replaced], priorities[~replaced]
                 if slots.size:
                     self.sampler.update_priority(slots, priorities)
@@ -306,8 +228,8 @@ class ReplayBuffer(Keyed):
             slots = cuts.last_steps(storage, paths, self._ring, self._keys, traj_ids)
             for slot in slots:
                 cuts.truncate(storage, paths, self._keys, slot)
-            if self._episodes:
-                self._episodes.end(slots)
+            if self._writer.episodes:
+                self._writer.episodes.end(slots)
 
     # Reading
 
@@ -363,7 +285,7 @@ class ReplayBuffer(Keyed):
             self.sampler.check_batch_size(batch_size := whole("batch_size", batch_size))
         with self._lock:
             if not self._ring.size:
-                self._check_open()
+                self._settle(wait=False)
                 raise ValueError("The buffer is empty. Call extend() before sampling.")
             future, written = None, self._ring.written
             if self._prefetcher:
@@ -375,14 +297,14 @@ class ReplayBuffer(Keyed):
             else:
                 draw = self._draw(batch_size, self._rng)
                 columns = self._read(draw.slots)
-            if self._awaited:
-                self._awaited.sampled(draw.slots, written)
+            if awaited := self._writer.awaited:
+                awaited.sampled(draw.slots, written)
         # The move and the transform run outside the lock, so that they hold up no writer.
         return future.result() if future else self._deliver(draw, columns), draw.ends_epoch
 
     def _read(self, slots: np.ndarray) -> Columns:
-        if self._targets:
-            return self._targets.read(self._rows, self._layout.paths, self._ring, slots, self._keys)
+        if targets := self._writer.targets:
+            return targets.read(self._rows, self._layout.paths, self._ring, slots, self._keys)
         return self._rows.read(slots, self._layout.paths)
 
     def _extras(self, draw: Draw, columns: Columns) -> tuple[dict[str, Tensor], Columns]:
@@ -437,14 +359,11 @@ class ReplayBuffer(Keyed):
 
     # Closing and saving
 
-    def _check_open(self) -> None:
+    def _settle(self, wait: bool = True) -> None:
+        """Make sure, under the lock, that the buffer is open and no thread reads ahead."""
         if self._closed:
             raise ValueError("The buffer is closed, and its rows are gone.")
-
-    def _settle(self) -> None:
-        """Make sure, under the lock, that rows may be changed."""
-        self._check_open()
-        if self._prefetcher:
+        if wait and self._prefetcher:
             self._prefetcher.wait()
 
     def close(self) -> None:
@@ -456,7 +375,8 @@ class ReplayBuffer(Keyed):
             if self._prefetcher:
                 self._prefetcher.close()
             self._rows.clear()
-            self._ring.size, self._repeat, self._closed = 0, None, True
+            self._writer.reset()
+            self._ring.size, self._closed = 0, True
 
     def __enter__(self) -> Self:
         return self
@@ -472,7 +392,7 @@ class ReplayBuffer(Keyed):
             "storage": "list" if isinstance(self.storage, ListStorage) else "tensors",
             "sampler": type(self.sampler).__name__,
             **self.sampler.settings(),
-            "episodes indexed for slices or n_step": self._episodes is not None,
+            "episodes indexed for slices or n_step": self._writer.episodes is not None,
             "store_once": show(*self.store_once),
         }
 
@@ -483,7 +403,9 @@ class ReplayBuffer(Keyed):
             self._settle()
             yield {
                 "settings": self._settings(),
-                "contents": view_contents(self._ring, self._episodes, self._rows, self._layout),
+                "contents": view_contents(
+                    self._ring, self._writer.episodes, self._rows, self._layout
+                ),
                 "sampler": self.sampler.state_dict(),
                 "generator": self._rng.bit_generator.state,
                 "prefetched": self._prefetcher.state() if self._prefetcher else [],
@@ -507,10 +429,10 @@ class ReplayBuffer(Keyed):
         """Continue from a state of a buffer that was built the same way."""
         with self._lock:
             self.check_state(state)
-            self._repeat = None
-            SavedContents(state).restore(self._ring, self._episodes, self._rows, self._layout)
-            if self._awaited:
-                self._awaited = AwaitedPriorities(self._ring)
+            self._writer.reset()
+            SavedContents(state).restore(
+                self._ring, self._writer.episodes, self._rows, self._layout
+            )
             self.sampler.load_state_dict(copy.deepcopy(state["sampler"]))
             self._rng.bit_generator.state = state["generator"]
             queue = self._prefetcher or Prefetcher(0)
@@ -534,8 +456,3 @@ def _check_parts(storage: Storage, sampler: Sampler) -> None:
         )
     if "max_size" not in vars(storage):
         raise TypeError(f"{type(storage).__name__} must call super().__init__(max_size).")
-    for part in (storage, sampler):
-        if id(part) in _in_use:
-            raise ValueError(
-                f"This {type(part).__name__} belongs to another buffer. Make a new one."
-            )

@@ -1,12 +1,24 @@
 """Checks of the arguments and settings of buffers, samplers and storages."""
 
 import math
+import weakref
 from typing import Any
 
 import numpy as np
 import torch
 
 from rlkit.data.columns import as_array
+
+_claimed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def claim(*parts: Any) -> None:
+    """Take storages or samplers into use. With two owners, each would overwrite the other."""
+    for part in parts:
+        if id(part) in _claimed:
+            kind = type(part).__name__
+            raise ValueError(f"This {kind} belongs to another buffer. Make a new one.")
+    _claimed.update({id(part): part for part in parts})
 
 
 class _Fixed:

@@ -15,8 +15,9 @@ from rlkit._keys import to_paths
 from rlkit._tensordicts import entries
 from rlkit.data.buffers.batches import Batch
 from rlkit.data.buffers.memory import empty, raw
-from rlkit.data.buffers.storages import LazyTensorStorage, Storage
+from rlkit.data.buffers.storages import LazyMemmapStorage, LazyTensorStorage, Storage
 
+_CPU = torch.device("cpu")
 _MOST_BYTES = 1 << 14  # Beyond this, copying twice costs more than it saves.
 
 
@@ -27,6 +28,7 @@ class RepeatedWrite:
         self.shape, self.keys = stored.shape, keys and list(keys)
         self.count, self.num_envs = math.prod(self.shape), math.prod(self.shape[:-1])
         self.arrange = Batch({}, self.shape, {}).in_shape
+        self._capacity = storage.max_size
         self._tree: dict[str, Any] = {}
         self._scratch: list[Tensor] = []
         self._copies: list[tuple[memoryview, memoryview, int]] = []
@@ -41,16 +43,21 @@ class RepeatedWrite:
                 by_env = rows.unflatten(0, (-1, self.num_envs)).transpose(0, 1)
                 self._scratch.append(by_env.view(stored.columns[path].shape))
 
-    @staticmethod
-    def suits(stored: Batch, keys: Any, storage: Storage) -> bool:
-        """Whether the batch is small, `keys` names leaves, and the rows lie in RAM or files."""
-        if type(storage).write is not LazyTensorStorage.write or str(storage.device) != "cpu":
-            return False
+    @classmethod
+    def of(cls, stored: Batch, keys: Any, storage: Storage) -> "RepeatedWrite | None":
+        """The shortcut, if the batch is small, `keys` names leaves and rows lie in RAM or files."""
+        if type(storage) not in (LazyTensorStorage, LazyMemmapStorage) or storage.device != _CPU:
+            return None
         leaves = keys is None or (type(keys) is list and {*to_paths(keys)} == stored.columns.keys())
-        return leaves and sum(column.nbytes for column in stored.columns.values()) < _MOST_BYTES
+        small = sum(column.nbytes for column in stored.columns.values()) < _MOST_BYTES
+        return cls(stored, keys, storage) if leaves and small else None
 
-    def put(self, data: TensorDict, first: int) -> bool:
-        """Write the rows from the slot `first` on, if each leaf is as expected."""
+    def put(self, data: Any, keys: Any, one_item: bool, first: int) -> bool:
+        """Write the rows from the slot `first` on, if they fit and each leaf is as expected."""
+        if type(data) is not TensorDict or data.batch_size != self.shape or keys != self.keys:
+            return False
+        if one_item == bool(self.shape) or first + self.count > self._capacity:
+            return False
         if self.count > 1 and len(self.shape) > 1 and "time" in data.names[:-1]:
             return False
         sources: list[Any] = [None] * len(self._scratch)

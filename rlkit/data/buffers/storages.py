@@ -79,10 +79,10 @@ class LazyTensorStorage(Storage):
 
     def __init__(self, max_size: int, *, device: torch.device | str = "cpu") -> None:
         super().__init__(max_size, device=device)
-        self.clear()
+        self._blocks: dict[KeyPath, Block] = {}
 
     def clear(self) -> None:
-        self._blocks: dict[KeyPath, Block] = {}
+        self._blocks = {}
 
     def write(self, slots: np.ndarray, rows: Mapping[KeyPath, Tensor]) -> None:
         if not self._blocks:

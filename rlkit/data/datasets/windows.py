@@ -11,7 +11,7 @@ from torch import Tensor
 from rlkit._keys import Key, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import build, flatten, groups_of, holds, own_key, read
-from rlkit.data.buffers.checks import to_torch_device
+from rlkit.data.buffers.checks import claim, to_torch_device
 from rlkit.data.buffers.memory import Block
 from rlkit.data.buffers.storages import Storage
 from rlkit.data.columns import tensors, to_device
@@ -141,6 +141,7 @@ class Windows:
         elif storage.max_size < len(data):
             raise ValueError(f"The data has {len(data)} rows, but the storage {storage.max_size}.")
         else:
+            claim(storage)
             storage.write(np.arange(len(data)), columns)
         home = torch.device("cpu") if storage is None else storage.device
         self._device = home if device is None else to_torch_device(device)

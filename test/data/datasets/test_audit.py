@@ -138,6 +138,7 @@ def test_clean_rollouts_give_no_finding_and_stay_unchanged(name):
 @pytest.mark.parametrize("name", ENVS)
 def test_clean_rollouts_give_no_finding_on_many_seeds_and_lengths(name, tmp_path):
     for seed in range(100, 115):
+        torch.manual_seed(seed)
         data, _ = play(name, seed)
         for steps in (3, 12, 40, None):
             assert audit(data[:, :steps]) == [], (seed, steps)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from rlkit.data import LazyMemmapStorage, LazyTensorStorage, Windows, label_episodes
+from rlkit.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer, Windows, label_episodes
 from rlkit.training import load, save
 
 
@@ -104,6 +104,10 @@ def test_restored_windows_draw_the_same(tmp_path):
         (lambda: label_episodes(episodes().set(("next", "reward"), torch.ones(6))), r"\(6, 1\)"),
         (lambda: Windows(episodes(), 2, 1, storage=LazyTensorStorage(5)), "6 rows"),
         (lambda: Windows(episodes().set("mask", torch.ones(6)), 2, 1, pad=True), "overwrite"),
+        (
+            lambda: Windows(episodes(), 2, 1, storage=ReplayBuffer(LazyTensorStorage(9)).storage),
+            "another",
+        ),
         (lambda: Windows(episodes(), 4, 1).sample(), "pad=True"),
     ],
 )
