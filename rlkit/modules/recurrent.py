@@ -79,6 +79,11 @@ class Recurrent(Schedulable, TensorDictModuleBase):
         restart = None if time is None else align(self._restarts(td, time, is_init), x)
         layers = []
         for depth, cell in enumerate(cells):
+            if cell._forward_pre_hooks:  # noqa: SLF001
+                raise TypeError(
+                    f"{type(self).__name__} reads its cells' weights and never calls the cells, so "
+                    "their hooks would not run. Use the norms in torch.nn.utils.parametrizations."
+                )
             state = [part.select(-2, depth) for part in stored]
             gates = F.linear(x, cell.weight_ih, cell.bias_ih)
             if time is None or restart is None:

@@ -1,7 +1,7 @@
 """Modules on which an assignment to a setting takes effect, or raises."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -13,12 +13,6 @@ from rlkit._numbers import whole
 
 Check = Callable[[str, Any], Any]
 """From a setting's name and a new value to the value to store. It raises for a bad one."""
-
-
-class _Checks(dict[str, Check | None]):
-    """The check of each setting, or None for a constant."""
-
-    _graph_opaque = True  # They run on assignment only, so a graph need not guard them.
 
 
 class Schedulable(nn.Module):
@@ -34,7 +28,8 @@ class Schedulable(nn.Module):
     tensor(0.5000)
     """
 
-    _checks = _Checks()
+    _checks: Mapping[str, Check | None] = {}  # None stands for a constant.
+    _graph_ignore: tuple[str, ...] = ("_checks",)  # They run on assignment only.
 
     def register_settings(
         self, *, at_least: float = 0, at_most: float = math.inf, **numbers: float
@@ -58,12 +53,12 @@ class Schedulable(nn.Module):
         bad value and returns a good one.
         """
         checker = check if callable(check) else partial(_one_of, list(check))
-        self._checks = _Checks(self._checks | {name: checker})
+        self._checks = {**self._checks, name: checker}
         setattr(self, name, value)
 
     def register_constants(self, **values: Any) -> None:
         """Keep values that only the constructor acts on. Assigning another one raises."""
-        self._checks = _Checks(self._checks | dict.fromkeys(values))
+        self._checks = {**self._checks, **dict.fromkeys(values)}
         vars(self).update({k: v for k, v in values.items() if k not in self._buffers})
 
     def __setattr__(self, name: str, value: Any) -> None:

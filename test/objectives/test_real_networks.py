@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule, set_interaction_type
 from torch import nn
 from torch.testing import assert_close
 
-from rlkit.modules import MLP, QValueActor, StochasticActor, ValueOperator
+from rlkit.modules import MLP, GRUModule, QValueActor, StochasticActor, ValueOperator
 from rlkit.objectives import GAE, ClipPPOLoss, DQNLoss, IQLLoss, SACLoss, SoftUpdate, VTrace
 from rlkit.specs import Bounded, Categorical
 from rlkit.training import Learner
@@ -152,3 +152,10 @@ def test_an_actor_under_torch_compile_keeps_its_keys_and_mask():
     actor.net.layers[0].bias.data.fill_(7)
     SoftUpdate(wrapped, tau=1).step()
     assert (wrapped.target_value_network.net.layers[0].bias == 7).all()
+
+
+def test_a_recurrent_cell_refuses_a_norm_that_would_never_run():
+    memory = GRUModule(3, 4)
+    nn.utils.spectral_norm(memory.cells[0], "weight_hh")
+    with pytest.raises(TypeError, match="parametrizations"):
+        memory(TensorDict(observation=torch.zeros(3)))

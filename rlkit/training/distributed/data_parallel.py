@@ -45,10 +45,8 @@ class SharedUpdate(Update):
     def make_graphs(self, **options: Any) -> list[Graph]:
         watch = [self.loss, self._groups]
         first = Graph(self._first_half, watch=watch, name="the learner's gradients", **options)
-        watch, name = (
-            [self.target_updater, self._groups, self._adams],
-            "the learner's optimiser step",
-        )
+        watch = [self.target_updater, self._groups, self._adams]
+        name = "the learner's optimiser step"
         return [first, Graph(self._second_half, watch=watch, name=name, commit=FINITE, **options)]
 
     def can_loop(self) -> bool:

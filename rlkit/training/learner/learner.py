@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from rlkit._numbers import whole
 from rlkit._tensordicts import build, flatten, frame_of, read, write
-from rlkit.data import PrioritizedSampler, ReplayBuffer
-from rlkit.data.batching import Stack, minibatch_stacks
+from rlkit.data import ReplayBuffer, Stack
+from rlkit.data.batching import minibatch_stacks
 from rlkit.objectives.targets import Adopted
 from rlkit.training.learner.loops import run_updates
 from rlkit.training.learner.optimizer_state import check_like, optimizer_state, to_torch_format
@@ -183,7 +183,7 @@ class Learner:
         """
         left = whole("updates", updates)
         while left:
-            stacks = [stack] if (stack := buffer._stack(left, _STACK_BYTES)) else []
+            stacks = buffer.sample_stacks(left)
             for stack in stacks:
                 if reward_scale != 1:
                     stack.leaves[_REWARD] = stack.leaves[_REWARD] * reward_scale
@@ -210,7 +210,7 @@ class Learner:
         if reward_scale != 1:
             write(sample, _REWARD, read(sample, _REWARD) * reward_scale)
         outputs = self.step(sample)
-        if isinstance(buffer.sampler, PrioritizedSampler):
+        if buffer.sampler.uses_priorities:
             priorities = priorities_in(flatten(outputs), self._update.phases.losses)
             buffer.update_priority(drawn["index"], priorities)
         return outputs

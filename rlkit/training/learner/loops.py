@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from rlkit._tensordicts import Leaves
-from rlkit.data.batching import Stack
+from rlkit.data import Stack
 from rlkit.graphs.loops import Call, Loop, Part, most_turns, tape
 from rlkit.graphs.program import Program
 from rlkit.training.learner.outputs import FINITE, raise_unless_finite

@@ -62,7 +62,7 @@ def data(*shape):
     ended = torch.rand(*shape, 1) < 0.1
     after = {"observation": torch.randn(*shape, 3), "reward": torch.randn(*shape, 1)}
     after |= {"terminated": ended, "done": ended}
-    content = {"observation": torch.randn(*shape, 3), "action": torch.rand(*shape, 1)}
+    content = {"observation": after["observation"].roll(1, -2), "action": torch.rand(*shape, 1)}
     return TensorDict(content | {"next": after, "is_init": ended.roll(1, -2)}, shape)
 
 
