@@ -29,6 +29,7 @@ class RepeatedWrite:
         self.count, self.num_envs = math.prod(self.shape), math.prod(self.shape[:-1])
         self.arrange = Batch({}, self.shape, {}).in_shape
         self._capacity = storage.max_size
+        # Shaped like the data, with each leaf's shape, dtype and place among the scratch tensors.
         self._tree: dict[str, Any] = {}
         self._scratch: list[Tensor] = []
         self._copies: list[tuple[memoryview, memoryview, int]] = []
@@ -39,7 +40,7 @@ class RepeatedWrite:
             node[path[-1]] = stored.columns[path].shape, column.dtype, len(self._scratch)
             rows = empty((self.count, *column.shape[1:]), column.dtype)
             self._copies.append((raw(column), raw(rows), rows.nbytes // self.count))
-            with torch.inference_mode(False):
+            with torch.inference_mode(False):  # The bytes lie in the ring's order, time first.
                 by_env = rows.unflatten(0, (-1, self.num_envs)).transpose(0, 1)
                 self._scratch.append(by_env.view(stored.columns[path].shape))
 
@@ -48,9 +49,10 @@ class RepeatedWrite:
         """The shortcut, if the batch is small, `keys` names leaves and rows lie in RAM or files."""
         if type(storage) not in (LazyTensorStorage, LazyMemmapStorage) or storage.device != _CPU:
             return None
+        if sum(column.nbytes for column in stored.columns.values()) >= _MOST_BYTES:
+            return None
         leaves = keys is None or (type(keys) is list and {*to_paths(keys)} == stored.columns.keys())
-        small = sum(column.nbytes for column in stored.columns.values()) < _MOST_BYTES
-        return cls(stored, keys, storage) if leaves and small else None
+        return cls(stored, keys, storage) if leaves else None
 
     def put(self, data: Any, keys: Any, one_item: bool, first: int) -> bool:
         """Write the rows from the slot `first` on, if they fit and each leaf is as expected."""

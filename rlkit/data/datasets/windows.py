@@ -11,7 +11,7 @@ from torch import Tensor
 from rlkit._keys import Key, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import build, flatten, groups_of, holds, own_key, read
-from rlkit.data.buffers.checks import claim, to_torch_device
+from rlkit.data.buffers.checks import claim, fixed, to_torch_device
 from rlkit.data.buffers.memory import Block
 from rlkit.data.buffers.storages import Storage
 from rlkit.data.columns import tensors, to_device
@@ -112,6 +112,12 @@ class Windows:
         device: Where samples are delivered.
     """
 
+    slice_len: int = fixed()
+    batch_size: int = fixed()
+    pad: bool = fixed()
+    history: int = fixed()
+    stride: int = fixed()
+
     def __init__(
         self,
         data: TensorDictBase,
@@ -126,9 +132,10 @@ class Windows:
         seed: int | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        ends, history = _ends(data), whole("history", history, 0)
-        self._offsets = np.arange(whole("slice_len", slice_len))
-        self._batch_size, self._pad = whole("batch_size", batch_size), pad
+        self.slice_len, self.pad = whole("slice_len", slice_len), pad
+        self.batch_size = whole("batch_size", batch_size)
+        self.history, self.stride = whole("history", history, 0), whole("stride", stride)
+        ends = _ends(data)
         self._keys = {name: own_key(data, (name,)) for name in ("index", "mask", "history")}
         if pad and holds(data, self._keys["mask"]):
             raise ValueError(
@@ -151,8 +158,8 @@ class Windows:
         self._first = _starts(ends).numpy(force=True)
         self._last = (lasts - _stands_still(data, lasts).long())[_episodes(ends)].numpy(force=True)
         room = self._last - np.arange(len(data)) + 1
-        self._starts = np.flatnonzero(room >= (1 if pad else len(self._offsets)))
-        self._back = whole("stride", stride) * np.arange(history, 0, -1)
+        self._starts = np.flatnonzero(room >= (1 if pad else self.slice_len))
+        self._back = self.stride * np.arange(self.history, 0, -1)
         if history:
             self._observations = Block(read(data, observation_key).contiguous())
         self._rng = np.random.default_rng(
@@ -164,20 +171,20 @@ class Windows:
         if not len(self._starts):
             raise ValueError(
                 f"None of the episodes in the data's {len(self._last)} rows has slice_len="
-                f"{len(self._offsets)} steps. Lower slice_len, or pass pad=True."
+                f"{self.slice_len} steps. Lower slice_len, or pass pad=True."
             )
-        chosen = (self._rng.random(self._batch_size) * len(self._starts)).astype(np.int64)
+        chosen = (self._rng.random(self.batch_size) * len(self._starts)).astype(np.int64)
         starts = self._starts[chosen, None]
-        wanted = starts + self._offsets
+        wanted = starts + np.arange(self.slice_len)
         rows = np.minimum(wanted, self._last[starts])
         if self._storage is None:
             leaves = {path: block.take(rows) for path, block in self._blocks.items()}
         else:
             leaves = self._storage.read(rows, self._paths)
         leaves[self._keys["index"]] = torch.from_numpy(rows)
-        if self._pad:
+        if self.pad:
             leaves[self._keys["mask"]] = torch.from_numpy(rows == wanted)
-        if len(self._back):
+        if self.history:
             earlier = np.maximum(rows[..., None] - self._back, self._first[starts][..., None])
             leaves[self._keys["history"]] = self._observations.take(earlier)
         if self._device is not None:

@@ -1,11 +1,16 @@
 """A user's sampler or storage gets what the built-in ones get, and the checks catch broken ones."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 from rlkit.data import Draw, ReplayBuffer, Sampler, Storage, audit
+from rlkit.objectives import LossModule
 from rlkit.testing import check_sampler, check_storage
+from rlkit.training import Learner
 
 
 class Ranked(Sampler):
@@ -151,3 +156,27 @@ def test_stacks_hold_the_samples_that_would_come_in_turn(sampler, steps, same, o
         assert sample.names == expected.names
     together.transform = lambda sample: sample
     assert together.sample_stacks(5) == []
+
+
+@pytest.mark.parametrize("sampler", [Pairs, Ranked])
+def test_a_learner_replays_parts_of_a_user_as_a_plain_loop_would(steps, sampler):
+    class Loss(LossModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def forward(self, batch):
+            error = (self.weight * batch["observation"] - batch["next", "reward"]).squeeze(-1)
+            return TensorDict(loss=error.square().mean(), td_error=error.detach().abs())
+
+    def build():
+        buffer, loss = ReplayBuffer(Plain(9), sampler(), 4, seed=0), Loss()
+        buffer.extend(steps(range(9)))
+        return buffer, loss, Learner(loss, torch.optim.SGD(loss.parameters(), 0.005))
+
+    buffer, replayed, learner = build()
+    learner.replay(buffer, 6)
+    buffer, looped, learner = build()
+    for sample in itertools.islice(buffer, 6):
+        buffer.update_priority(sample["index"], learner.step(sample)["td_error"])
+    assert replayed.weight == looped.weight != 0

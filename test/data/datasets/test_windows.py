@@ -108,9 +108,10 @@ def test_restored_windows_draw_the_same(tmp_path):
             lambda: Windows(episodes(), 2, 1, storage=ReplayBuffer(LazyTensorStorage(9)).storage),
             "another",
         ),
+        (lambda: setattr(Windows(episodes(), 2, 1), "batch_size", 2), "cannot change"),
         (lambda: Windows(episodes(), 4, 1).sample(), "pad=True"),
     ],
 )
 def test_mistakes_are_named(call, message):
-    with pytest.raises((ValueError, KeyError), match=message):
+    with pytest.raises((ValueError, KeyError, AttributeError), match=message):
         call()
