@@ -268,10 +268,6 @@ class ReplayBuffer(Keyed):
                 stacks.append(Stack(columns | self._extras(draw, columns)[1], frame))
             return stacks
 
-    def _stack(self, most: int, most_bytes: int) -> Stack | None:
-        stacks = self.sample_stacks(most) if type(self.sampler) is RandomSampler else []
-        return stacks[0] if stacks else None
-
     def _next_sample(self, batch_size: int | None) -> tuple[Sample, bool]:
         if batch_size is None:
             if (batch_size := self.batch_size) is None:
