@@ -89,6 +89,3 @@ def unused_path(path: Path) -> Path:
     """`path`, or if that exists, the first of NAME-2, NAME-3, ... that does not."""
     names = (path.with_stem(f"{path.stem}-{n}") if n > 1 else path for n in count(1))
     return next(name for name in names if not name.exists())
-
-
-sync_file = sync_folder = sync

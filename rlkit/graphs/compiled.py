@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 
 from rlkit._tensordicts import Leaves, flatten, frame_of, rebuild, write
+from rlkit._timing import timed
 from rlkit.graphs.graph import Graph
 
 
@@ -27,6 +28,7 @@ class Compiled:
         self._module, name = module, getattr(module, "__name__", type(module).__name__)
         self.graph = Graph(self._written, watch=[module], name=name, compile=compile)
 
+    @timed("update")
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         with torch.no_grad():
             try:

@@ -12,6 +12,7 @@ from tensordict.nn.probabilistic import interaction_type
 
 from rlkit._keys import Path
 from rlkit._tensordicts import Leaves
+from rlkit._timing import timed
 from rlkit._tracing import is_tracing, rehearsing
 from rlkit.graphs.capture import Replay
 from rlkit.graphs.compiler import Compiler, Static, Uncompilable
@@ -149,7 +150,7 @@ class Graph:
         self.eager = True
         self._programs, self._recent, self._pinned = {}, [], {}
         self._compiler.forget()
-        warnings.warn(f"{cause} It runs eagerly, which is slower.", RuntimeWarning, stacklevel=4)
+        warnings.warn(f"{cause} It runs eagerly, which is slower.", RuntimeWarning, stacklevel=5)
 
     def _current(self, static: Hashable, thorough: bool = False) -> tuple[State, _Programs]:
         """The state as it is now, and the programs that were made for its signature.
@@ -171,6 +172,7 @@ class Graph:
             self._pinned[static] = found
         return found
 
+    @timed("compile", whole=True)
     def _make(self, leaves: Leaves, static: Static) -> Program | None:
         start, collecting = time.perf_counter(), gc.isenabled()
         touched = len(self._compiler.touched)
@@ -213,10 +215,3 @@ def _autocast() -> Hashable:
 def _inside_another_graph() -> bool:
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     return is_tracing() or any(isinstance(mode, Journal) for mode in modes)
-
-
-Graph._compiled_for = Graph.programs  # type: ignore[attr-defined]
-Graph._calls = property(  # type: ignore[attr-defined]
-    lambda self: self.calls, lambda self, value: setattr(self, "calls", value)
-)
-Graph._watch = property(lambda self: self.watch)  # type: ignore[attr-defined]

@@ -15,8 +15,6 @@ from rlkit._tensordicts import flatten
 from rlkit.data import LazyTensorStorage, ReplayBuffer, Sampler, Storage
 from rlkit.training import load, save
 
-__all__ = ["check_sampler", "check_storage"]
-
 _EPISODE = 50  # Steps. The second env's rows are numbered from `_SECOND_ENV`.
 _SECOND_ENV = 1000
 

@@ -10,8 +10,6 @@ from tensordict import TensorDictBase
 
 from rlkit.training import load, read_checkpoint, save
 
-__all__ = ["check_checkpoint"]
-
 
 def check_checkpoint(make: Callable[[], Any], use: Callable[[Any], Any]) -> None:
     """Raise `AssertionError` unless an object that is saved and loaded goes on exactly.

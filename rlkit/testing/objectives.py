@@ -34,8 +34,6 @@ from rlkit.specs import Bounded, Categorical, Spec
 from rlkit.training import Learner
 from rlkit.training.learner.outputs import check_outputs, terms_of
 
-__all__ = ["check_distribution", "check_estimator", "check_loss", "check_target_updater"]
-
 _SAMPLES = 40_000
 
 

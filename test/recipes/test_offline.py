@@ -240,6 +240,20 @@ def test_what_does_not_fit_is_refused_by_name(
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("end", ["terminated", "truncated"])
+def test_a_file_whose_ends_are_unclear_trains_once_they_are_stated(tiny, tmp_path, updates, end):
+    seen = np.arange(15.0).reshape(5, 3)
+    columns = {"observations": seen[:-1], "next_observations": seen[1:], "rewards": np.ones(4)}
+    np.savez(tmp_path / "log.npz", **columns, actions=np.zeros((4, 2)), dones=[0, 1, 0, 1])
+    config = tiny("bc", dataset=str(tmp_path / "log.npz"), batch_size=32)
+    with pytest.raises(ValueError, match="episode_end"):
+        train(config)
+    train(replace(config, episode_end=end))
+    after = updates[0]["batch"]["next"]
+    assert after["done"].any()
+    assert after["terminated"].equal(after["done"] & (end == "terminated"))
+
+
 def test_categories_may_be_stored_as_floats(tiny, updates):
     train(tiny("bc", CHOICE, episodes(1, action=2.0)))
     assert_close(updates[0]["batch"]["action"], torch.full((8,), 2))
@@ -266,7 +280,7 @@ def test_a_dataset_is_only_read_in_pieces(tiny, monkeypatch):
     )
     config = tiny("bc", data=data, curve_points=0)
     mapped = load_dataset(config.dataset)
-    monkeypatch.setattr("rlkit.recipes.common.offline.load_dataset", lambda path: mapped)
+    monkeypatch.setattr("rlkit.recipes.common.offline.load_dataset", lambda path, **_: mapped)
     monkeypatch.setattr("rlkit.recipes.common.transitions._PIECE", 300)
     monkeypatch.setattr("rlkit.training.Run.finish", lambda self, **extra: extra)
     policy = find_recipe("bc").make_policy(config)

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from rlkit.collectors import Collector
 from rlkit.data import LazyTensorStorage, ReplayBuffer
 from rlkit.envs import make_env
-from rlkit.testing.checkpoints import check_checkpoint
+from rlkit.testing import check_checkpoint
 from rlkit.training import Learner
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from rlkit._keys import Key, Keyed, KeyPath, own_path, show, to_paths
 from rlkit._numbers import whole
 from rlkit._tensordicts import Frame, build
+from rlkit._timing import timed
 from rlkit.data.batching import Stack
 from rlkit.data.buffers import cuts
 from rlkit.data.buffers.batches import ITEM, of_data
@@ -183,12 +184,14 @@ class ReplayBuffer(Keyed):
 
     # Writing
 
+    @timed("buffer")
     def add(self, item: Any) -> int:
         """Write one step, or one item of a `ListStorage`, and return its slot."""
         with self._lock:
             self._settle()
             return self._writer.write(item, None, True).item()
 
+    @timed("buffer")
     def extend(self, data: Any, keys: Key | Iterable[Key] | None = None) -> Tensor:
         """Write a batch and return the slots of its rows, in the batch's shape.
 
@@ -199,6 +202,7 @@ class ReplayBuffer(Keyed):
             self._settle()
             return torch.from_numpy(self._writer.write(data, keys, False))
 
+    @timed("buffer")
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set raw priorities, such as absolute TD errors. Of duplicates the largest counts.
 
@@ -245,6 +249,7 @@ class ReplayBuffer(Keyed):
             (data, _), ends_epoch = self._next_sample(None)
             yield data
 
+    @timed("buffer")
     def sample_stacks(self, most: int) -> list[Stack]:
         """The next samples, from one up to `most`, read together for a learner's native loop.
 
@@ -268,6 +273,7 @@ class ReplayBuffer(Keyed):
                 stacks.append(Stack(columns | self._extras(draw, columns)[1], frame))
             return stacks
 
+    @timed("buffer")
     def _next_sample(self, batch_size: int | None) -> tuple[Sample, bool]:
         if batch_size is None:
             if (batch_size := self.batch_size) is None:

@@ -43,6 +43,8 @@ class OfflineConfig(RunConfig):
 
     action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
     """The actions that the algorithm can take."""
+    # A run from before this setting may need it to read its file again.
+    may_change: ClassVar[tuple[str, ...]] = (*RunConfig.may_change, "episode_end")
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "Pendulum": _SMALL,
         "CartPole": _SMALL,
@@ -51,6 +53,8 @@ class OfflineConfig(RunConfig):
     curve_points: int = 10
     dataset: str = ""
     """What `load_dataset` reads: a folder, a file or a Minari id. It is required."""
+    episode_end: Literal[None, "terminated", "truncated"] = None
+    """Why the episodes of a file end, if its flags do not say."""
     updates: int = 1_000_000
     """Updates to train for."""
     batch_size: int = 256
@@ -138,7 +142,7 @@ class OfflineConfig(RunConfig):
             raise ValueError(
                 f"{self.algorithm} learns from a dataset. Name one with --dataset PATH."
             )
-        stored, env = load_dataset(self.dataset), self._env
+        stored, env = load_dataset(self.dataset, episode_end=self.episode_end), self._env
         return Transitions(
             stored, env, self.env, self.clip_actions, self._found_masks, self.frame_stack
         )

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from rlkit._numbers import whole
 from rlkit._tensordicts import build, flatten, frame_of, read, write
+from rlkit._timing import timed
 from rlkit.data import ReplayBuffer, Stack
 from rlkit.data.batching import minibatch_stacks
 from rlkit.objectives.targets import Adopted
@@ -145,6 +146,7 @@ class Learner:
         """The time spent on tracing, compiling and checking."""
         return sum(graph.compile_seconds for graph in self._update.graphs)
 
+    @timed("update")
     def step(self, td: TensorDictBase) -> TensorDict:
         """Update on one batch. Returns the loss's outputs, detached, and the unclipped `grad_norm`.
 
@@ -215,6 +217,7 @@ class Learner:
             buffer.update_priority(drawn["index"], priorities)
         return outputs
 
+    @timed("update")
     def _steps(self, stack: Stack) -> TensorDict:
         # An override of `step` must see every batch.
         if getattr(self.step, "__func__", None) is Learner.step and self._update.can_loop():

@@ -17,6 +17,7 @@ from torch import nn
 from rlkit._moments import MomentSync
 from rlkit._numbers import whole
 from rlkit._seeding import seed_simulators
+from rlkit._timing import Profile, timed
 from rlkit.graphs import Compiled
 from rlkit.training.distributed import ranks
 from rlkit.training.learner.learner import Learner
@@ -26,7 +27,6 @@ from rlkit.training.runs.folder import RunFolder
 from rlkit.training.runs.history import History
 from rlkit.training.runs.interrupts import Interrupts
 from rlkit.training.runs.loggers import Logger, Metrics
-from rlkit.training.runs.profiling import Profile
 from rlkit.training.runs.reporter import Reporter, say
 from rlkit.training.runs.scores import means, play
 
@@ -272,6 +272,7 @@ class Run:
         self._history.add_row(evaluation)
         self._reporter.report_row(self._history)
 
+    @timed("evaluation", whole=True)
     def _small_evaluation(self) -> dict[str, float]:
         """The means of a few episodes, seeded apart from the final evaluation's."""
         config, history = self.config, self._history
@@ -287,6 +288,7 @@ class Run:
         with torch.random.fork_rng(devices=[]):  # When a run saves must not change what it learns.
             return {"policy": self._parts["collector"].inference_policy(), **self._parts}
 
+    @timed("checkpoints", whole=True)
     def _save(self) -> Any:
         """Write a checkpoint, and return the policy in it."""
         parts = self._parts_with_policy()

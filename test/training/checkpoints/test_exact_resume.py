@@ -175,7 +175,7 @@ def test_a_resumed_collector_takes_no_eager_step():
     next(iter(first))
     second.load_state_dict(first.state_dict())
     assert_same(next(iter(second)), next(iter(first)))
-    assert second._graphs["act"]._calls == 4
+    assert second._graphs["act"].calls == 4
 
 
 def pool_parts(storage, **options):
