@@ -7,7 +7,7 @@ from torch import nn
 from benchmarks.harness import their_envs
 from benchmarks.harness.conditions import sized
 from rlkit.collectors import Collector
-from rlkit.envs import make_env
+from rlkit.envs import RewardSum, TransformedEnv, make_env
 from rlkit.modules import MLP, StochasticActor
 
 STEPS = sized(128, 4)
@@ -51,6 +51,20 @@ def test_torchrl(benchmark, compile, device):
     collector = collectors.Collector(env, actor, frames_per_batch=8 * STEPS, **options)
     time_batches(benchmark, collector, 8 * STEPS)
     collector.shutdown()
+
+
+@pytest.mark.benchmark(group="Compiled collector, 128 steps of one Pendulum")
+@pytest.mark.parametrize("length", [STEPS, 1], ids=["one batch", "a batch a step"])
+def test_short_batches(benchmark, length):
+    env = TransformedEnv(make_env("Pendulum-v1", 1, "gymnasium"), RewardSum())
+    actor = StochasticActor(MLP(3, 2), env.action_spec)
+    with Collector(env, actor, frames_per_batch=length, compile="strict") as collector:
+        batches = iter(collector)
+
+        def collect():
+            return sum(next(batches).numel() for _ in range(STEPS // length))
+
+        assert benchmark.pedantic(collect, rounds=15, warmup_rounds=2) == STEPS
 
 
 @pytest.mark.benchmark(group="Compiled collector, 32,768 frames of CartPole")

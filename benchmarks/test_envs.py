@@ -59,6 +59,12 @@ def test_bare_simulator(benchmark):
     time_steps(benchmark, env, np.random.default_rng(0).integers(2, size=STEPS).tolist())
 
 
+@pytest.mark.benchmark(group="GymEnv, CartPole")
+def test_gym_env_in_the_general_loop(benchmark):
+    """A random rollout of a bare simulator stays in NumPy. This is the loop of all others."""
+    time_rollout(benchmark, rlkit.envs.TransformedEnv(cartpole(rlkit.envs)))
+
+
 def transformed(envs):
     norm = getattr(envs, "VecNormV2", envs.VecNorm)(in_keys=["observation"])
     transform = envs.Compose(envs.StepCounter(), envs.RewardSum(), norm)

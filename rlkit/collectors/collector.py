@@ -61,7 +61,7 @@ class Collector:
         self.init_random_frames = init_random_frames
         self.frames = 0
         """How many frames have been collected."""
-        self._compiling = compile, cudagraph
+        self._compiling, self._compiled_before = (compile, cudagraph), 0.0
         self._runner, self._runner_env = make_runner(env, policy, *self._compiling), env
         self._starts_at_random = bool(init_random_frames)
         # Episodes are numbered in NumPy, whose calls cost a fraction of torch's. That counts when
@@ -88,7 +88,7 @@ class Collector:
     @property
     def compile_seconds(self) -> float:
         """The time spent on tracing, compiling and checking so far."""
-        return sum(graph.compile_seconds for graph in self._graphs.values())
+        return self._compiled_before + sum(each.compile_seconds for each in self._graphs.values())
 
     def __iter__(self) -> Iterator[TensorDict]:
         while self.total_frames is None or self.frames < self.total_frames:
@@ -103,14 +103,12 @@ class Collector:
         return True
 
     def _collect(self) -> TensorDict:
-        runner, env = self._runner, self.env
-        if self.policy is not runner.policy or env is not self._runner_env:
-            runner = self._follow_assignments()
+        runner = self._current_runner()
         if not runner.in_control():
             self._before_new_episodes()
         if self._starts_at_random and isinstance(runner, CompiledRunner):
             runner.expect_random_steps()  # Also after a load, for which the same code must run.
-        steps = _steps_per_batch(self.frames_per_batch, env)
+        steps = _steps_per_batch(self.frames_per_batch, self.env)
         random_frames = max(0, self.init_random_frames - self.frames)
         random_steps = math.ceil(random_frames / self._traj_ids.size)
         try:
@@ -126,16 +124,20 @@ class Collector:
         leaves["collector", "traj_ids"] = self._number(leaves[IS_INIT])
         return runner.as_batch(leaves)
 
-    def _follow_assignments(self) -> Runner:
-        """A runner for another `policy` or `env`. Episodes go on unless the policy had a memory."""
+    def _current_runner(self) -> Runner:
+        """The runner, which is made anew once another `policy` or `env` has been assigned."""
         old = self._runner
+        if self.policy is old.policy and self.env is self._runner_env:
+            return old
         if stepper_of(self.env).batch_size != self._traj_ids.shape:
             raise ValueError(
                 f"The collector had envs of batch size {self._traj_ids.shape}, and was assigned "
                 f"some of {tuple(self.env.batch_size)}. Make a new collector."
             )
+        self._compiled_before = self.compile_seconds
         self._runner = make_runner(self.env, self.policy, *self._compiling)
         self._runner_env = self.env
+        # A memory means nothing to another policy, so only episodes without one go on.
         if old.in_control() and old.env is self._runner.env and not old.carried:
             self._runner.take_control()
         return self._runner
@@ -144,7 +146,7 @@ class Collector:
         self._check_device()
         if self.frames:
             what = "The env is not where the collector left it"
-            why = "Something else used it, a step failed, or the policy's memory was replaced"
+            why = "Something else used it, a step failed, or the policy or the env was replaced"
             if lost := self._runner.env.status.lost:
                 what, why = "The saved episodes could not be restored", f"The cause: {lost}"
             warnings.warn(f"{what}, so new episodes start. {why}.", stacklevel=4)
@@ -200,15 +202,16 @@ class Collector:
     def state_dict(self) -> dict[str, Any]:
         """The counters, the policy, and the env with its transforms and their statistics."""
         self._warn_about_hidden_weights("saved with the collector")
+        runner = self._current_runner()
         return {
             "frames": self.frames,
             "trajs": self._trajs,
             "traj_ids": torch.tensor(self._traj_ids),
-            "running": self._runner.in_control(),
-            "carried": [[list(path), value] for path, value in self._runner.carried.items()],
-            "groups": [[list(path), list(shape)] for path, shape in self._runner.groups.items()],
+            "running": runner.in_control(),
+            "carried": [[list(path), value] for path, value in runner.carried.items()],
+            "groups": [[list(path), list(shape)] for path, shape in runner.groups.items()],
             # What the first, eager step found out. Another would round unlike a compiled one.
-            "known": sorted(map(list, self._runner.known)),
+            "known": sorted(map(list, runner.known)),
             "env": self.env.state_dict(),
             "policy": self.policy.state_dict() if isinstance(self.policy, nn.Module) else {},
         }
@@ -237,7 +240,7 @@ class Collector:
         self.env.load_state_dict(state["env"])
         self.frames, self._trajs = state["frames"], state["trajs"]
         self._traj_ids = state["traj_ids"].numpy(force=True).copy()
-        runner, device = self._runner, self.env.device
+        runner, device = self._current_runner(), self.env.device
         runner.carried = {tuple(p): value.to(device, copy=True) for p, value in state["carried"]}
         runner.groups.update({tuple(path): tuple(shape) for path, shape in state["groups"]})
         runner.known = set(map(tuple, state.get("known", ()) if self._graphs else ()))

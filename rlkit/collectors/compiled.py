@@ -42,10 +42,10 @@ class CompiledRunner(Runner):
         # Random actions, and whether to take them. The graphs choose between those and the
         # policy's, so that a random start needs no graphs of its own.
         self.substitutes: Leaves = {}
-        around = self.env.around_source()
+        before, after = self.env.before_source(), self.env.after_source()
         stages: list[tuple[Any, str, list[object]]] = [
-            (self.act, "the collector's policy", [policy, *around, self.substitutes]),
-            (self.observe, "the collector's transforms", around),
+            (self.act, "the collector's policy", [policy, *before, self.substitutes]),
+            (self.observe, "the collector's transforms", after),
             (self.whole_step, "the collector's step", [policy, env, self.substitutes]),
         ]
         self.graphs = {

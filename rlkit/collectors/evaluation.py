@@ -51,7 +51,7 @@ def evaluate(
     `("info", name)` is its mean over the episode and `("info", name + "_last")` its last value,
     or NaN if it never came. The last `is_success` is `"success"`.
 
-    `compile` is as in `Collector`. It pays from about a thousand steps of the batch on.
+    `compile` is as in `Collector`. It pays from a few hundred steps of the batch on.
 
     >>> from rlkit.envs import GymEnv
     >>> evaluate(GymEnv("Pendulum-v1"), episodes=2)["length"].tolist()

@@ -76,7 +76,7 @@ class Stage:
         return self.verified
 
     def bind(self) -> bool:
-        """Take the addresses of the tensors, after every stage that is to run has been verified."""
+        """Take the addresses of the tensors. Verify first, since that may replace some."""
         return self.call.bind(self.state)
 
 
@@ -87,13 +87,15 @@ class StepLoop(ABC):
         columns: The tape of each leaf of a batch.
         stages: The first is the one that reads the root.
         outdated: Whether a stage has had to run another program than its own.
+        settled: Whether all stages are verified and steady, so that a turn need only bind them.
     """
 
     columns: Tapes
     stages: list[Stage]
 
     def __init__(self, env: Stepper, root: Leaves, loop: Loop, *_: tuple[Graph, Program]) -> None:
-        self.env, self.turns, self.outdated = env, loop.turns, False
+        self.env, self.turns = env, loop.turns
+        self.outdated = self.settled = False
         self.kinds = _kinds(root)
         self.root = {path: tape(value, loop.turns + 1) for path, value in root.items()}
         self.memory = {p: rows for p, rows in self.root.items() if p not in env.flat.root}
@@ -105,11 +107,13 @@ class StepLoop(ABC):
 
     def fits(self, root: Leaves) -> bool:
         """Whether it can start from this root, after other code has run. Ask before each `take`."""
-        self._doubt()
+        self._forget_checks()
         first = self.stages[0]
         return not self.outdated and _kinds(root) == self.kinds and first.verify() and first.bind()
 
-    def _doubt(self) -> None:
+    def _forget_checks(self) -> None:
+        """Other code has run, which may have changed what the stages read."""
+        self.settled = False
         for stage in self.stages:
             stage.verified = False
 
@@ -215,7 +219,12 @@ class SimulatorLoop(StepLoop):
                 self._act(step + 1)
 
     def _all_ready(self) -> bool:
-        return all(map(Stage.verify, self.stages)) and all(map(Stage.bind, self.stages))
+        if not self.settled:
+            if not all(map(Stage.verify, self.stages)):
+                return False
+            self.settled = all(stage.steady for stage in self.stages)
+            self.bound = [[each.call for each in self.stages], [each.state for each in self.stages]]
+        return all(map(Call.bind, *self.bound))
 
     def _record_and_act(self, step: int) -> None:
         """The usual turn, in one native call."""
@@ -251,13 +260,13 @@ class SimulatorLoop(StepLoop):
         """Write the next root in eager code, which resets the envs that have ended."""
         outcome, carried = _read(self.outcome, step), _read(self.carried, step)
         _write(self.root, step + 1, next_root(self.env, outcome, carried, native=False))
-        self._doubt()
+        self._forget_checks()
 
     def _call_graph(self, stage: Stage, inputs: Leaves, step: int) -> None:
         """Something that the stage reads has changed, so its graph chooses another program."""
         _write(stage.call.outputs, step, stage.graph(inputs))
         self.outdated = True
-        self._doubt()
+        self._forget_checks()
 
 
 def _kinds(leaves: Leaves) -> list[Any]:

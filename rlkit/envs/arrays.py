@@ -33,8 +33,14 @@ class SimulatorEnv(EnvBase):
     def __init__(self, simulator: Simulator, device: torch.device | str = "cpu") -> None:
         if not isinstance(simulator, Simulator):
             raise TypeError(f"Expected an instance of Simulator, but got {simulator!r}.")
+        if not hasattr(simulator, "rng"):
+            raise TypeError(f"{type(simulator).__name__} must call super().__init__(specs).")
         self._setup(ArrayStepper(simulator, torch.device(device)))
         self.simulator, self.time_limit = simulator, simulator.time_limit
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.simulator.bind(self.simulator.arrays)  # A copy of a view is no view of the copy.
 
     def set_seed(self, seed: int) -> None:
         super().set_seed(seed)
@@ -136,7 +142,7 @@ class ArrayStepper(Stepper):
         return self.read((*self.values, *ROOT_FLAGS))
 
     def replay(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
-        """Steps that make no tensor and check values once, in half the time of those that do."""
+        """Steps that make no tensor and check values once, in a third of the time of `step`."""
         simulator, flat = self.simulator, self.flat
         if flat.masks or self.specs.done_groups or not actions:
             return None

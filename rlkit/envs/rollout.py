@@ -224,26 +224,33 @@ def _takes_tensors(module: nn.Module) -> bool:
 
 def _check_reads_masks(specs: EnvSpecs, policy: object) -> None:
     """An actor finds a mask with the usual name by itself, and must be told of any other."""
-    in_keys = list(map(to_path, getattr(policy, "in_keys", None) or ()))
+    in_keys = getattr(policy, "in_keys", None)
     for action, mask in specs.action_masks.items() if in_keys else ():
-        if mask != usual_mask_key(action) and mask not in in_keys:
+        if mask != usual_mask_key(action) and mask not in map(to_path, in_keys or ()):
             raise ValueError(
                 f"The env masks {show(action)} with {show(mask)}, but the policy reads only "
-                f"{show(*in_keys)}, so it would choose illegal actions. Give the actor "
+                f"{show(*in_keys or ())}, so it would choose illegal actions. Give the actor "
                 f"action_mask_key={show(mask)}, or take the ActionMask out."
             )
 
 
 def _check_memories(policy: object) -> None:
     """Two recurrent modules under one key would each be handed the state of the later."""
-    taken: set[KeyPath] = set()
+    taken = set()
     for module in policy.modules() if isinstance(policy, nn.Module) else ():
-        if not any(hasattr(part, "out_keys") for part in list(module.modules())[1:]):
-            reads = {("next", *to_path(key)) for key in getattr(module, "in_keys", None) or ()}
-            memory = reads.intersection(map(to_path, getattr(module, "out_keys", None) or ()))
-            if shared := memory & taken:
+        for key in _memories(module):
+            if key in taken:
                 raise ValueError(
-                    f"Two recurrent modules keep their state at {show(*shared)}. Give each its "
-                    "own state_key."
+                    f"Two recurrent modules keep their state at {show(key)}. Give each its own "
+                    "state_key."
                 )
-            taken |= memory
+            taken.add(key)
+
+
+def _memories(module: nn.Module) -> set[KeyPath]:
+    """The keys that a module itself, not one inside it, reads and writes again under `"next"`."""
+    written = [key for key in getattr(module, "out_keys", None) or () if type(key) is tuple]
+    if not written or any(hasattr(part, "out_keys") for part in list(module.modules())[1:]):
+        return set()
+    read = map(to_path, getattr(module, "in_keys", None) or ())
+    return {key for key in read if ("next", *key) in map(to_path, written)}

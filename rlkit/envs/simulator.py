@@ -35,6 +35,9 @@ class Arrays(dict[KeyPath, NDArray[Any]]):
         """Write into the array, since one that replaced it would never be read."""
         self[key][...] = value
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
 
 class Simulator(ABC):
     """An env, or a batch of envs, that works on NumPy arrays. `SimulatorEnv` makes an env of it.

@@ -122,7 +122,7 @@ def move(part: Stateful, device: torch.device) -> None:
     """Move the registered state and the generator, which `nn.Module.to` knows nothing of."""
     if device.type != part.rng.device.type and device.type != "meta":
         part.rng = torch.Generator(device).manual_seed(part.rng.initial_seed())
-    part.device = device
+    vars(part)["device"] = device  # An inference policy does this on every step.
     for name in part.registered_state:
         setattr(part, name, getattr(part, name).to(device))
 
@@ -132,7 +132,7 @@ def resize(part: Stateful, batch_size: torch.Size, device: torch.device) -> None
     for name, spec in part.registered_state.items():
         first = getattr(part, name).reshape(-1, *spec.shape)[0]
         setattr(part, name, first.expand(batch_size + spec.shape).clone())
-    part.batch_size = batch_size
+    vars(part)["batch_size"] = batch_size
     move(part, device)
 
 

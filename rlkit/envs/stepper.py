@@ -103,8 +103,12 @@ class Stepper(ABC):
         """A step of the source as the policy sees it."""
         return outcome
 
-    def around_source(self) -> list[object]:
-        """All that `to_source` and `from_source` can read or change."""
+    def before_source(self) -> list[object]:
+        """All that `to_source` can read or change."""
+        return []
+
+    def after_source(self) -> list[object]:
+        """All that `from_source` can read or change."""
         return []
 
     @property

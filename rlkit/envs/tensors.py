@@ -36,12 +36,15 @@ _LEGAL = "<legal>"  # Before the key of a mask, it stands for whether that allow
 class TensorStepper(Stepper):
     """Turns what the hooks of `env` return into whole, checked steps."""
 
+    _graph_ignore = ("checked_hooks",)
+
     def __init__(
         self, env: Stateful, specs: EnvSpecs, settings: Settings, saves_itself: bool
     ) -> None:
         super().__init__(type(env).__name__, specs, env.batch_size, env.device)
         self.env: Any = env
         self.settings, self.saves_itself = settings, saves_itself
+        self.checked_hooks: set[str] = set()  # Those that have once left the state in shape.
         self.accepted = {path: with_slack(spec) for path, spec in self.flat.actions.items()}
         checked = [path for path, spec in self.flat.outcome.items() if is_checked(spec)]
         # Code that is traced or on a GPU cannot raise on a value, so it notes faults here.
@@ -98,7 +101,9 @@ class TensorStepper(Stepper):
             check_takes_options(self.name, hook)
             hook = partial(hook, options=options)
         outputs = hook(argument)
-        check_shapes(self.env)
+        if name not in self.checked_hooks and not is_tracing():
+            check_shapes(self.env)
+            self.checked_hooks.add(name)
         if not isinstance(outputs, Mapping | TensorDictBase):
             raise TypeError(f"{who} must return a mapping or a TensorDict, not {type(outputs)}.")
         optional = self.flat.derived

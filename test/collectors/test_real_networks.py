@@ -98,8 +98,9 @@ def test_wrapped_networks_are_frozen_and_exported(tmp_path):
     with torch.compiler.set_stance("force_eager"):
         actor(seen.copy())  # With gradients, which leaves computed weights on the older norms.
         frozen = Collector(env, actor, frames_per_batch=1).inference_policy()
-        export_policy(actor, tmp_path / "policy.pt2", env)
-        assert net.training
+    export_policy(actor, tmp_path / "policy.pt2", env)
+    assert net.training
+    with torch.compiler.set_stance("force_eager"):  # Compiling here would only take time.
         expected = actor.eval()(seen)["action"].detach()
         for weight in actor.parameters():
             weight.data.add_(1)

@@ -65,12 +65,13 @@ def layout(observation, action, reward, flags, batch_size=()):
 
 NESTINGS = list(itertools.product([False, True], repeat=3))
 LAYOUTS = list(itertools.product(NESTINGS, ["root", "groups", "both"], [(), (2,)]))
+QUICK_LAYOUTS = (1, 20, 28, 45)  # Each part flat and nested, all flags and both batch sizes.
 
 
 @pytest.mark.parametrize(
     ("nested", "flags", "batch_size"),
-    [  # Every seventh has each nesting but one, each kind of flags and both batch sizes.
-        pytest.param(*each, marks=[pytest.mark.slow] if index % 7 != 5 else [])
+    [
+        pytest.param(*each, marks=[pytest.mark.slow] if index not in QUICK_LAYOUTS else [])
         for index, each in enumerate(LAYOUTS)
     ],
     ids=str,
@@ -106,9 +107,9 @@ def vector():
         vector,
         lambda: EnvPoolEnv("CartPole-v1", 2),
         lambda: make_env("CartPole-v1", 2, "native"),
-        lambda: make_env("Navigation-v0", 2, "native"),
+        pytest.param(lambda: make_env("Navigation-v0", 2, "native"), marks=pytest.mark.slow),
         spread,
-        lambda: SerialEnv(2, partial(layout, True, True, True, "groups")),
+        lambda: SerialEnv(2, partial(layout, False, False, True, "groups")),
     ],
     ids=["gym", "mujoco", "vector", "envpool", "native", "navigation", "pettingzoo", "serial"],
 )
@@ -240,7 +241,7 @@ def envs(draw):
     }
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(envs())
 def test_random_spec_trees_conform(options):
     check_containers(

@@ -319,10 +319,10 @@ else:
 @pytest.mark.parametrize(
     ("source", "start_method", "end"),
     [
-        ("file", "", signal.SIGKILL),
+        slow("file", "", signal.SIGKILL),
         slow("file", "", signal.SIGINT),
         slow("file", "", None),
-        slow("command", "fork", signal.SIGKILL),
+        ("command", "fork", signal.SIGKILL),
         slow("command", "", None),
         slow("stdin", "spawn", signal.SIGKILL),
         slow("file", "spawn", None),

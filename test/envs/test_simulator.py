@@ -1,5 +1,6 @@
 """A user's simulator gets what the built-in ones get."""
 
+import copy
 import sys
 from functools import partial
 
@@ -22,6 +23,7 @@ from rlkit.envs import (
     make_env,
 )
 from rlkit.modules import MLP, StochasticActor
+from rlkit.recipes import load_policy, sac
 from rlkit.specs import Bounded, Categorical, Composite, Unbounded
 from rlkit.testing import CountingEnv, assert_same, check_rollout, check_simulator
 from rlkit.training import load, save
@@ -246,5 +248,26 @@ def test_mistakes_are_explained():
         SimulatorEnv(Misspelt()).rollout(1)
     with pytest.raises(TypeError, match="instance of Simulator"):
         SimulatorEnv(Drift)
+    with pytest.raises(TypeError, match="must call super"):
+        SimulatorEnv(type("Bare", (Drift,), {"__init__": lambda self: None})())
     with pytest.raises(TypeError, match="in SimulatorEnv"):
         TransformedEnv(Drift())
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: SimulatorEnv(Drift()), lambda: make_env("CartPole-v1", 2, "gymnasium")]
+)
+def test_a_deep_copy_goes_on_alone_as_the_env_does(make):
+    env = make()
+    root = env.reset(seed=0)
+    twin = copy.deepcopy(env)
+    own, copied = (each.step(each.rand_action(root.copy())) for each in (env, twin))
+    assert_same(copied, own)
+
+
+def test_a_recipe_trains_on_the_class(tmp_path):
+    small = {"frames": 48, "init_random_frames": 32, "batch_size": 8, "hidden_sizes": (8,)}
+    quiet = {"eval_episodes": 2, "compile": False, "progress": False}
+    summary = sac.train(sac.defaults(SavedDrift, out=str(tmp_path / "run"), **small, **quiet))
+    assert summary["eval_length"] == 4
+    assert abs(load_policy(tmp_path / "run")[0].predict([0.5])).item() <= 1

@@ -105,6 +105,7 @@ def test_a_policy_loads_and_exports_with_no_env(rlkit):
     assert "Run the command where that file is" in rlkit("eval run", status=1)
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_run(train):
     runs = [train("ppo", "my_env:Plant", max_episode_steps=5, num_workers=n) for n in (None, 2)]
     first, second = (load_policy(run["out"])[0].state_dict() for run in runs)

@@ -206,8 +206,8 @@ def distributional():
     return sensors, env, actor, ["arm_angle", "arm_speed"]
 
 
-QUICK = [normalised, masked, pixels, recurrent, agents]
-MORE = [clipped, noisy, skipping, several_actions, distributional]
+QUICK = [normalised, masked, recurrent]
+MORE = [pixels, agents, clipped, noisy, skipping, several_actions, distributional]
 
 
 def play(env, policy):

@@ -106,7 +106,7 @@ class ZooSimulator(Simulator):
             foreign=Foreign(action_space, self.group_map),
         )
         super().__init__(specs, (), name)
-        self.playing: set[Any] = set()
+        self.present: set[Any] = set()  # Who was among the env's `agents` after the last step.
         self.pending_seed: int | None = None
 
     def bind(self, arrays: Arrays) -> None:
@@ -124,8 +124,8 @@ class ZooSimulator(Simulator):
         given = {} if options is None else {"options": options}
         observations, infos = self.env.reset(seed=self.pending_seed, **given)
         self.pending_seed = None
-        self.playing = {agent for agents in self.group_map.values() for agent in agents}
-        self._refuse_latecomers(self.playing.symmetric_difference(self.env.agents))
+        self.present = {agent for agents in self.group_map.values() for agent in agents}
+        self._refuse_latecomers(self.present.symmetric_difference(self.env.agents))
         for flags in self.flags:
             flags[...] = False
         for group in self.groups:
@@ -146,11 +146,13 @@ class ZooSimulator(Simulator):
         readers = {agent: read for group in self.groups for agent, read in group.readers.items()}
         results = env.step({agent: readers[agent]() for agent in env.agents})
         observations, rewards, terminations, truncations, infos = results
-        self._refuse_latecomers(set(env.agents) - self.playing)
+        self._refuse_latecomers(set(env.agents) - self.present)
+        self.present = set(env.agents)
         for group in self.groups:
             group.arrays[REWARD][...] = 0
-            for agent in self.playing.intersection(group.agents):
-                row = group.rows[agent]
+            for agent, row in group.rows.items():
+                if row[TERMINATED] or row[TRUNCATED]:
+                    continue
                 put(row[REWARD], rewards.get(agent, 0.0), repr(agent), REWARD)
                 row[TRUNCATED][...] = truncated = bool(truncations.get(agent))
                 vanished = not truncated and agent not in env.agents
@@ -165,11 +167,8 @@ class ZooSimulator(Simulator):
     def _end_with_agents(self) -> None:
         """The episode ends with the last agent, and is terminated if all of them were."""
         terminated, truncated = (np.concatenate(self.flags[side::2]) for side in (0, 1))
-        ended = (terminated | truncated)[:, 0]
-        agents = (agent for group in self.groups for agent in group.agents)
-        self.playing = {agent for agent, over in zip(agents, ended, strict=True) if not over}
-        self.arrays[TERMINATED] = everyone = terminated.all()
-        self.arrays[TRUNCATED] = not (self.playing or everyone)
+        self.arrays[TERMINATED] = terminated.all()
+        self.arrays[TRUNCATED] = (terminated | truncated).all() and not terminated.all()
 
     def _observe_root(self, infos: Any) -> None:
         self.metrics.write(self.arrays, *infos.values())
@@ -215,7 +214,7 @@ class ZooSimulator(Simulator):
         # Release 0.1 saved no flags, but its episodes go on only by a replay, which sets them.
         for flags, saved in zip(self.flags, () if lost else state.get("flags", ()), strict=False):
             flags[...] = saved
-        self.playing = set(getattr(self.env, "agents", ()))
+        self.present = set(getattr(self.env, "agents", ()))
         return lost
 
 

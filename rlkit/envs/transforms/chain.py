@@ -106,9 +106,13 @@ class Chain(Wrapper):
     def from_source(self, outcome: Leaves) -> Leaves:
         return self._on_step(self.inner.from_source(outcome))
 
-    def around_source(self) -> list[object]:
-        members = [link.transform for link in self.links]
-        return [self.current, *members, *self.inner.around_source()]
+    def before_source(self) -> list[object]:
+        seen = [self.current] if self.acting and self.links[-1].sees_observations else []
+        return [*seen, *self.acting, *self.inner.before_source()]
+
+    def after_source(self) -> list[object]:
+        members = [link.transform for link in self.stepping]
+        return [self.current, *members, *self.inner.after_source()]
 
     def _on_action(self, row: Leaves) -> Leaves:
         seen = self.flat.observed if self.links[-1].sees_observations else ()

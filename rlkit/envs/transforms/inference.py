@@ -65,12 +65,6 @@ class Segment(nn.Module):
             for index, member in enumerate(self.transform, start)
             for name in member.registered_state
         }
-        # Resizing is slow, and the others take any batch as they are.
-        self._sized = [
-            member
-            for member in self.transform
-            if member.registered_state or not vars(type(member)).get("trusted")
-        ]
         self.steps_differ = not all(is_trusted(member, "on_step") for member in self.transform)
         self._from_rewards = self._made_from_rewards() if self.steps_differ else []
 
@@ -122,12 +116,12 @@ class Segment(nn.Module):
         """Give the transforms this batch for one call."""
         initial = [(slot, getattr(*slot)) for slot in self._slots.values()]
         try:
-            for member in self._sized:
+            for member in self.transform:
                 resize(member, batch, device)
             yield
         finally:
-            for member in self._sized:
-                member.batch_size = torch.Size()
+            for member in self.transform:
+                vars(member)["batch_size"] = torch.Size()
             for slot, value in initial:
                 setattr(*slot, value)
 

@@ -167,6 +167,7 @@ def test_a_minigrid_goal_on_the_last_step_is_terminated():
     assert steps_with(data["terminated"]) == steps_with(data["truncated"]) == [5]
 
 
+@pytest.mark.slow
 def test_a_time_limit_counts_the_whole_game_and_starts_another():
     options = {"seed": 0, "episodic_life": True, "info_keys": ["lives"]}
     second = steps_with(constant(EnvPoolEnv("Breakout-v5", **options), 1, 60)["terminated"])[1]

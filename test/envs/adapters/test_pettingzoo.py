@@ -212,3 +212,33 @@ def test_a_masked_actor_traces_around_it():
     for batch in collector:  # The env itself asserts that each action is the allowed one.
         assert batch["p", "action_log_prob"][batch["p", "active"].squeeze(-1)].eq(0).all()
     assert collector._graphs["act"].compilations == 1
+
+
+class SavedLeavers(Leavers):
+    def state_dict(self):
+        return {"agents": self.agents, "time": self.time}
+
+    def load_state_dict(self, state):
+        self.agents, self.time = state["agents"], state["time"]
+
+
+def test_an_agent_that_has_left_stays_out_after_a_load():
+    saved, loaded = (SerialEnv(1, lambda: PettingZooEnv(SavedLeavers())) for _ in range(2))
+    _, root = saved.step_and_maybe_reset(saved.rand_action(saved.reset()))
+    loaded.load_state_dict(saved.state_dict())
+    after = loaded.step(loaded.rand_action(root))["next", "p"]
+    assert after["terminated"].flatten().tolist() == [True, True, False]
+    assert after["reward"].flatten().tolist() == [0, 1, 1]
+    assert after["observation"].flatten().tolist() == [2, 3, 3]
+
+
+def test_an_agent_that_stays_listed_after_its_end_stays_ended():
+    class Lingering(Leavers):
+        def step(self, actions):
+            self.time += 1
+            observations, infos = self.observe()
+            return observations, dict.fromkeys(actions, 1.0), {"p_0": self.time == 1}, {}, infos
+
+    after = PettingZooEnv(Lingering()).rollout(3)["next", "p"][:, 0]
+    assert after["terminated"].flatten().tolist() == [True] * 3
+    assert after["reward"].flatten().tolist() == [1, 0, 0]

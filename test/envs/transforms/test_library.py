@@ -93,7 +93,12 @@ STATEFUL = {
     "two skips": Compose(CatFrames(2), FrameSkip(2), CatFrames(2, -2), FrameSkip(2)),
 }
 ALL = STATELESS | STATEFUL
-ON_THE_HOST = ("ObservationNorm", "RescaleAction", "Rename")  # They hold or make tensors.
+
+
+def quick_with(*names):
+    """Runs a test with every transform, and marks all but these as slow."""
+    cases = [pytest.param(name, marks=[] if name in names else [pytest.mark.slow]) for name in ALL]
+    return pytest.mark.parametrize("wrap", cases, indirect=True)
 
 
 @pytest.fixture(params=ALL)
@@ -130,6 +135,7 @@ def test_a_batch_equals_envs_alone_inside_and_outside(wrap, World, run, assert_s
     assert_same(run(SerialEnv(3, [lambda make=make: wrap(make()) for make in members])), alone)
 
 
+@quick_with("ObservationNorm", "CatTensors", "images", "ActionMask", "user's", "chain")
 def test_compiled_equals_eager(wrap, World, reacting, assert_same):
     batches = []
     for compile in (False, "strict"):
@@ -149,11 +155,7 @@ def test_captured_on_a_gpu_equals_eager_on_the_cpu(wrap, World, reacting, run, a
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize(
-    "wrap",
-    [pytest.param(name, marks=[] if name in ON_THE_HOST else [pytest.mark.slow]) for name in ALL],
-    indirect=True,
-)
+@quick_with("ObservationNorm", "RescaleAction", "Rename")  # They hold or make tensors.
 def test_a_capture_needs_nothing_from_the_host(wrap, World, reacting, captured_devices):
     env = wrap(World(device="meta"))
     collector = Collector(env, reacting(env), frames_per_batch=9, compile="strict")
