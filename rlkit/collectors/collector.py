@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from rlkit._numbers import whole
 from rlkit.collectors.compiled import CompiledRunner, make_runner
+from rlkit.envs.arrays import any_true
 from rlkit.envs.base import EnvBase, check_is_env, stepper_of
 from rlkit.envs.layout import IS_INIT
 from rlkit.envs.rollout import Policy, Runner
-from rlkit.envs.simulator import any_true
+from rlkit.envs.state import try_load
 from rlkit.envs.transforms.inference import InferencePolicy
-from rlkit.envs.trial import try_load
 from rlkit.graphs import Graph
 from rlkit.graphs.state import State
 

@@ -14,10 +14,9 @@ from rlkit._seeding import seeded
 from rlkit.collectors.compiled import make_runner
 from rlkit.envs import EnvBase, TransformedEnv, VecNorm
 from rlkit.envs.adapters.infos import SUCCESS
-from rlkit.envs.base import check_is_env, stepper_of
+from rlkit.envs.base import check_is_env, scoring, stepper_of
 from rlkit.envs.layout import METRICS, is_cost
 from rlkit.envs.rollout import Policy
-from rlkit.envs.scoring import scoring
 from rlkit.envs.transforms.episode import Cutoff
 from rlkit.envs.transforms.inference import InferencePolicy
 

@@ -12,11 +12,10 @@ import torch
 from torch import nn
 
 from rlkit._tensordicts import Leaves
-from rlkit.envs.arrays import ArrayStepper
+from rlkit.envs.arrays import ArrayStepper, any_true
 from rlkit.envs.contract import take_action
 from rlkit.envs.layout import DONE, IS_INIT
 from rlkit.envs.rollout import check_same_keys, next_root
-from rlkit.envs.simulator import any_true
 from rlkit.envs.stepper import Stepper
 from rlkit.graphs import Graph
 from rlkit.graphs.introspection import is_stock
@@ -151,6 +150,7 @@ class NativeLoop(StepLoop):
     def play(self, steps: int) -> None:
         self.stages[0].call.draw(0, steps)
         self.turn.run(0, steps)
+        self.env.raise_faults()
 
 
 class SimulatorLoop(StepLoop):

@@ -27,8 +27,8 @@ from rlkit.envs.parallel import gym_registry
 from rlkit.envs.rollout import Policy
 from rlkit.envs.seeds import spawn_seeds
 from rlkit.envs.serial import Factory, list_factories
+from rlkit.envs.state import try_load
 from rlkit.envs.transforms.inference import InferencePolicy
-from rlkit.envs.trial import try_load
 
 
 class MultiCollector(Collector):

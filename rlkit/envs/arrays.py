@@ -22,7 +22,7 @@ from rlkit.envs.contract import (
 )
 from rlkit.envs.flags import ROOT_FLAGS, settle_arrays
 from rlkit.envs.layout import DONE, IS_INIT, TERMINATED, TRUNCATED
-from rlkit.envs.simulator import Container, Mask, Simulator, allocate, any_true, reset_with
+from rlkit.envs.simulator import Container, Mask, Simulator, allocate, reset_with
 from rlkit.envs.stepper import Placed, Stepper
 from rlkit.specs import Bounded, Categorical, Spec
 
@@ -210,6 +210,10 @@ class ArrayStepper(Stepper):
         first, *others = self.simulator.transform_settings()
         return all(other == first for other in others)
 
+    def scoring(self, on: bool) -> None:
+        if isinstance(self.simulator, Container) and not self.status.closed:
+            self.simulator.scoring(on)
+
     def attribute(self, name: str) -> Any:
         return self.simulator.attribute(name)
 
@@ -247,6 +251,20 @@ def restore_state(simulator: Simulator, state: Any) -> str | None:
     """Load a state that stays as it is, and say why the episodes cannot go on, if so."""
     state = state if isinstance(simulator, Container) else copy.deepcopy(state)
     return simulator.load_state_dict(state)
+
+
+def refuse_ended(name: str, ended: NDArray[np.bool_]) -> None:
+    """Refuse to step envs that would answer with a reset instead of a transition."""
+    if any_true(ended):
+        raise RuntimeError(
+            f"Envs {np.flatnonzero(ended).tolist()} of {name} have ended. Reset them before the "
+            "next step, or use step_and_maybe_reset."
+        )
+
+
+def any_true(flags: NDArray[np.bool_]) -> bool:
+    """`flags.any()`, which on a small array takes ten times as long as this search of its bytes."""
+    return 1 in flags.tobytes()
 
 
 def _finite(values: NDArray[Any]) -> bool:

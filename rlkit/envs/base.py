@@ -1,11 +1,12 @@
 """The interface of every env."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlkit._keys import Key, to_key
 from rlkit._numbers import whole
@@ -13,11 +14,10 @@ from rlkit._tensordicts import build, flatten, groups_of
 from rlkit.envs.layout import DONE, IS_INIT, DoneGroup, EnvSpecs
 from rlkit.envs.rollout import Policy, Runner, next_root
 from rlkit.envs.seeds import check_seed, stream_seed
-from rlkit.envs.settings import Settings
-from rlkit.envs.state import Stateful, check_saved_shapes, move
+from rlkit.envs.state import Stateful, check_saved_shapes, extra_state_key, move, try_load
 from rlkit.envs.stepper import Stepper
-from rlkit.envs.tensors import TensorStepper
-from rlkit.envs.trial import extra_state_key, try_load
+from rlkit.envs.tensors import Settings, TensorStepper
+from rlkit.envs.transforms.vecnorm import VecNorm
 from rlkit.specs import Composite, Spec
 from rlkit.specs.base import Shape, to_size
 
@@ -305,6 +305,28 @@ def attribute_of(env: EnvBase, name: str) -> Any:
     while not hasattr(env, name) and isinstance(getattr(env, "base_env", None), EnvBase):
         env = env.get_submodule("base_env")  # type: ignore[assignment]
     return getattr(env, name) if hasattr(env, name) else stepper_of(env).attribute(name)
+
+
+@contextmanager
+def scoring(root: object) -> Iterator[None]:
+    """Put an env or a policy in evaluation mode, and afterwards each part back as it was."""
+    root = getattr(root, "__self__", root)  # A module's method may be the policy.
+    modes = [(p, p.training) for p in root.modules()] if isinstance(root, nn.Module) else []
+
+    def switch(on: bool) -> None:
+        for part, mode in modes:
+            if mode:
+                part.training = not on
+            if isinstance(part, VecNorm):  # A scale that drifts would make scores incomparable.
+                part.scales_rewards = not on
+            elif isinstance(part, EnvBase):
+                stepper_of(part).scoring(on)
+
+    try:
+        switch(True)
+        yield
+    finally:
+        switch(False)
 
 
 def _unkeyed(name: str, spec: Composite) -> Spec | Composite:

@@ -6,8 +6,7 @@ import torch
 
 from rlkit._keys import show
 from rlkit._tensordicts import flatten
-from rlkit.envs.base import EnvBase, stepper_of
-from rlkit.envs.scoring import scoring
+from rlkit.envs.base import EnvBase, scoring, stepper_of
 from rlkit.envs.tensors import TensorStepper
 
 

@@ -5,9 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from rlkit._keys import ASIDE, Key, KeyPath, show, to_path
-from rlkit.envs.masks import Choices
 from rlkit.specs import Binary, Bounded, Composite, Spec, Unbounded
-from rlkit.specs.choices import choice_counts, usual_mask_key
+from rlkit.specs.choices import Choices, choice_counts, usual_mask_key
 
 DONE: KeyPath = ("done",)
 TERMINATED: KeyPath = ("terminated",)

@@ -43,9 +43,6 @@ def env_name(given: Any) -> str:
     return named
 
 
-name_of = env_name
-
-
 def stored_in(folder: Path, text: str) -> Name:
     """A name that a run folder holds. Its author may be a stranger."""
     name = Name(text)

@@ -18,7 +18,7 @@ from rlkit._seeding import get_globals, seed_globals, seed_simulators, set_globa
 from rlkit._workers.pickling import dumps, importable
 from rlkit._workers.pool import Pool
 from rlkit._workers.serve import Note
-from rlkit.envs.arrays import SimulatorEnv
+from rlkit.envs.arrays import SimulatorEnv, any_true
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.serial import (
     Factory,
@@ -29,7 +29,7 @@ from rlkit.envs.serial import (
     longest_limit,
     warn_about_statistics,
 )
-from rlkit.envs.simulator import Arrays, Container, Mask, allocate, any_true, array_shapes
+from rlkit.envs.simulator import Arrays, Container, Mask, allocate, array_shapes
 from rlkit.envs.stepper import Placed
 
 _MASK = ()  # The key of the mask among the shared arrays. No leaf has an empty path.

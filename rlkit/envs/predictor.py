@@ -11,10 +11,10 @@ from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves, build, flatten, groups_of
 from rlkit.envs.adapters.codec import OBSERVED, Codec, put
 from rlkit.envs.adapters.masks import MaskReader, shows_mask
+from rlkit.envs.base import scoring
 from rlkit.envs.contract import is_checked, unusable, usable
 from rlkit.envs.layout import IS_INIT, EnvSpecs
 from rlkit.envs.rollout import Policy
-from rlkit.envs.scoring import scoring
 from rlkit.specs import Spec
 from rlkit.specs.choices import MASK
 from rlkit.specs.spaces import numpy_dtype

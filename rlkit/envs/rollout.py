@@ -82,7 +82,6 @@ class Runner:
             done += chunk[IS_INIT].shape[rank]
             if stop_at_end and chunk["next", *DONE].any():
                 break
-        env.raise_faults()
         env.status.driver = self.id
         return join(torch.cat, chunks, rank) if chunks[1:] else chunks[0]
 
@@ -119,6 +118,7 @@ class Runner:
                     root = {IS_INIT: torch.zeros_like(outcome[DONE])}
                     break
                 root = after or next_root(env, outcome, self._carry(row), native)
+        env.raise_faults()
         env.current[IS_INIT] = root.pop(IS_INIT)
         self.carried = {p: value for p, value in root.items() if p not in env.flat.observed}
         for path, value in self._carry(rows[0]).items():  # The very first root has no memory.

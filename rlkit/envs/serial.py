@@ -11,12 +11,11 @@ import torch
 from rlkit._keys import show
 from rlkit._numbers import whole
 from rlkit._tensordicts import Leaves
-from rlkit.envs.arrays import SimulatorEnv, restore_state, saved_state
-from rlkit.envs.base import EnvBase, attribute_of, check_is_env, stepper_of
+from rlkit.envs.arrays import SimulatorEnv, any_true, restore_state, saved_state
+from rlkit.envs.base import EnvBase, attribute_of, check_is_env, scoring, stepper_of
 from rlkit.envs.layout import EnvSpecs
-from rlkit.envs.scoring import scoring
 from rlkit.envs.seeds import spawn_seeds
-from rlkit.envs.simulator import Arrays, Container, Mask, Simulator, any_true, reset_with
+from rlkit.envs.simulator import Arrays, Container, Mask, Simulator, reset_with
 from rlkit.envs.stepper import Placed
 from rlkit.envs.transforms.base import describe, is_learning
 

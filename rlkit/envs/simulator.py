@@ -190,17 +190,3 @@ def check_saved_from(state: Any, kind: str, name: str) -> None:
         raise ValueError(f"The saved env had another backend, or other nesting, than this {name}.")
     if state["name"] != name:
         raise ValueError(f"The saved env is {state['name']}, but this one is {name}.")
-
-
-def refuse_ended(name: str, ended: NDArray[np.bool_]) -> None:
-    """Refuse to step envs that would answer with a reset instead of a transition."""
-    if any_true(ended):
-        raise RuntimeError(
-            f"Envs {np.flatnonzero(ended).tolist()} of {name} have ended. Reset them before the "
-            "next step, or use step_and_maybe_reset."
-        )
-
-
-def any_true(flags: NDArray[np.bool_]) -> bool:
-    """`flags.any()`, which on a small array takes ten times as long as this search of its bytes."""
-    return 1 in flags.tobytes()

@@ -124,6 +124,9 @@ class Stepper(ABC):
         """Whether the members of a batch all have the same transforms."""
         return True
 
+    def scoring(self, on: bool) -> None:  # noqa: B027
+        """Pass the start and the end of `scoring` on to the members of a batch."""
+
     def attribute(self, name: str) -> Any:
         """An attribute of what is simulated."""
         raise AttributeError(f"{self.name} has no attribute {name!r}.")

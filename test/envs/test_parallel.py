@@ -25,8 +25,7 @@ from rlkit.envs import (
     VecNorm,
     check_env_specs,
 )
-from rlkit.envs.base import stepper_of
-from rlkit.envs.scoring import scoring
+from rlkit.envs.base import scoring, stepper_of
 from rlkit.modules import MLP, StochasticActor
 from rlkit.specs import Bounded, Composite, Unbounded
 from rlkit.training import load, save

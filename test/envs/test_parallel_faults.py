@@ -19,7 +19,7 @@ import pytest
 import torch
 
 from rlkit.envs import GymEnv, ParallelEnv, StepCounter, TransformedEnv
-from rlkit.envs.scoring import scoring
+from rlkit.envs.base import scoring
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 slow = partial(pytest.param, marks=pytest.mark.slow)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.spaces import Box
 from tensordict import TensorDict
 
-from rlkit.data import load_dataset, save_dataset
+from rlkit.data import save_dataset
 from rlkit.envs import GymEnv, NormalizeAction, TransformedEnv
 from rlkit.recipes import load_policy
 from rlkit.recipes.common.registry import find_recipe
@@ -254,8 +254,8 @@ def test_the_buffer_holds_raw_observations_and_rewards(train):
 def test_offline_frames_are_stacked_as_the_policy_stacks_them(tiny):
     env = GymEnv(Tank())
     save_dataset(data := env.rollout(18, break_when_any_done=False), "data")
-    config = tiny("bc", Tank, frame_stack=3)
-    batch = next(config.read_dataset(load_dataset("data")).batches(64, "cpu"))
+    config = tiny("bc", Tank, frame_stack=3, dataset="data")
+    batch = next(config.load_transitions().batches(64, "cpu"))
     levels = data["a"].flatten().tolist()
     for row in batch:
         step = levels.index(row["a"][-1].item())

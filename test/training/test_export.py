@@ -30,7 +30,7 @@ from rlkit.envs import (
     TransformedEnv,
     VecNorm,
 )
-from rlkit.envs.scoring import scoring
+from rlkit.envs.base import scoring
 from rlkit.modules import (
     MLP,
     Actor,

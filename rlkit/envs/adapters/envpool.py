@@ -17,11 +17,11 @@ from rlkit.envs.adapters.costs import Cost, Costs
 from rlkit.envs.adapters.gym_ids import unknown_id
 from rlkit.envs.adapters.gym_simulator import REWARD
 from rlkit.envs.adapters.infos import InfoKeys, Infos, Metrics
-from rlkit.envs.arrays import SimulatorEnv
+from rlkit.envs.arrays import SimulatorEnv, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs, Foreign
 from rlkit.envs.seeds import later_seed, spawn_seeds
 from rlkit.envs.serial import check_count
-from rlkit.envs.simulator import Arrays, Mask, Simulator, check_saved_from, refuse_ended
+from rlkit.envs.simulator import Arrays, Mask, Simulator, check_saved_from
 
 # Tasks whose steps take less time than waking a second thread does.
 _CHEAP = ("envpool.classic_control", "envpool.toy_text")

@@ -23,10 +23,9 @@ from rlkit.envs.adapters.masks import (
 from rlkit.envs.adapters.tape import Tape
 from rlkit.envs.contract import at_step
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs, Foreign
-from rlkit.envs.masks import Choices
 from rlkit.envs.simulator import Arrays, Mask, Simulator
 from rlkit.specs import Binary, Bounded, Composite
-from rlkit.specs.choices import MASK, choice_counts
+from rlkit.specs.choices import MASK, Choices, choice_counts
 
 REWARD, PIXELS = ("reward",), ("pixels",)
 

@@ -13,11 +13,11 @@ from rlkit.envs.adapters.codec import leaf_spaces, put
 from rlkit.envs.adapters.gym_simulator import REWARD, GymSimulator, Reading
 from rlkit.envs.adapters.layers import Layer, RemoteLayer
 from rlkit.envs.adapters.masks import MaskReader
-from rlkit.envs.arrays import SimulatorEnv
+from rlkit.envs.arrays import SimulatorEnv, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED
 from rlkit.envs.seeds import later_seed, spawn_seeds
 from rlkit.envs.serial import Members
-from rlkit.envs.simulator import Mask, Simulator, allocate, refuse_ended
+from rlkit.envs.simulator import Mask, Simulator, allocate
 from rlkit.specs.choices import MASK
 
 _ADVICE = "Use SerialEnv, or a SyncVectorEnv, with the wrappers on the members."

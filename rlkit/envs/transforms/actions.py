@@ -11,11 +11,10 @@ from rlkit._keys import Key, KeyPath, show, to_path, to_paths
 from rlkit._numbers import whole
 from rlkit._tensordicts import read, write
 from rlkit.envs.layout import EnvSpecs
-from rlkit.envs.masks import Choices
 from rlkit.envs.transforms.base import Transform, needs_env
 from rlkit.envs.transforms.maps import MapTransform, require_keys
 from rlkit.specs import Binary, Bounded, Composite, Spec
-from rlkit.specs.choices import choice_counts
+from rlkit.specs.choices import Choices, choice_counts
 
 
 def _choose(

@@ -175,11 +175,8 @@ class InferencePolicy(Segment):
     run it in a loop of your own, on the simulator's own values.
     """
 
-    def __init__(
-        self, policy: Policy, env: EnvBase, *, frozen: bool = True, _live: bool = False
-    ) -> None:
+    def __init__(self, policy: Policy, env: EnvBase, *, frozen: bool = True) -> None:
         check_members(env)
-        frozen = frozen and not _live
         if frozen and isinstance(policy, nn.Module):
             policy = copy_of(policy)
         super().__init__(policy, stepper_of(env).transforms(), env.specs, 0)

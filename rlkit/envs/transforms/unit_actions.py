@@ -1,7 +1,5 @@
 """Actions in which the env's units play no part."""
 
-from collections.abc import Mapping
-
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -51,9 +49,8 @@ class NormalizeAction(Transform):
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         if not self._scales:
-            self._scales = {
-                path: self._scale(spec) for path, spec in numeric(specs.flat.actions).items()
-            }
+            actions = specs.flat.actions.items()
+            self._scales = {path: self._scale(spec) for path, spec in actions if is_numeric(spec)}
             self.scales.extend(self._scales.values())
         outside = {path: scale.spec for path, scale in self._scales.items()}
         return specs.replace(action=specs.flat.nest({**specs.flat.actions, **outside}))
@@ -76,19 +73,6 @@ class NormalizeAction(Transform):
         for path, scale in self._scales.items():
             data.set(path, scale.inverse(read(data, path)))
         return data
-
-
-def numeric(actions: Mapping[KeyPath, Spec]) -> dict[KeyPath, Spec]:
-    """The actions that are numbers, as opposed to choices."""
-    return {path: spec for path, spec in actions.items() if is_numeric(spec)}
-
-
-def is_normal(spec: Spec) -> bool:
-    """Whether `NormalizeAction` would give the policy this very spec."""
-    return spec == ActionScale(spec).spec
-
-
-limits = action_bounds
 
 
 class ActionScale(nn.Module):

@@ -13,9 +13,8 @@ from rlkit._extras import missing, require
 from rlkit._seeding import seeded
 from rlkit.envs import EnvBase
 from rlkit.envs.adapters.gym_ids import registered_id
-from rlkit.envs.base import attribute_of
+from rlkit.envs.base import attribute_of, scoring
 from rlkit.envs.rollout import Policy
-from rlkit.envs.scoring import scoring
 from rlkit.training.runs.config import RunConfig
 
 _LONGEST = 1000  # Frames. A GIF is built in memory.
