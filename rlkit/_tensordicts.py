@@ -150,11 +150,6 @@ def read(td: TensorDictBase, key: Key) -> Tensor:
     return value
 
 
-def selected(td: TensorDictBase, paths: Sequence[KeyPath]) -> TensorDict:
-    """`td.select(*paths)`, for leaves."""
-    return rebuild({path: read(td, path) for path in paths}, frame_of(td))
-
-
 def holds(td: TensorDictBase, path: KeyPath) -> bool:
     """Whether `td` has an entry at `path`."""
     node: Any = td

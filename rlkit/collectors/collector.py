@@ -270,4 +270,4 @@ def _steps_per_batch(frames: int, env: EnvBase) -> int:
             f"frames_per_batch must be a multiple of the number of envs, {env.batch_size.numel()}, "
             f"but got {frames}."
         )
-    return steps
+    return int(steps)
