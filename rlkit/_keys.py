@@ -10,8 +10,6 @@ Key = str | tuple[str, ...]
 KeyPath = tuple[str, ...]
 """A key as the package holds it: always a tuple. The root is `()`."""
 
-Path = KeyPath
-
 
 def to_path(key: Key) -> KeyPath:
     """Spell a key as a flat tuple.

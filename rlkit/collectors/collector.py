@@ -13,6 +13,7 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from rlkit._numbers import whole
+from rlkit._timing import timed
 from rlkit.collectors.compiled import CompiledRunner, make_runner
 from rlkit.envs.arrays import any_true
 from rlkit.envs.base import EnvBase, check_is_env, stepper_of
@@ -102,6 +103,7 @@ class Collector:
     def __bool__(self) -> bool:
         return True
 
+    @timed("policy")
     def _collect(self) -> TensorDict:
         runner = self._current_runner()
         if not runner.in_control():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves
+from rlkit._timing import timed
 from rlkit.envs.base import EnvBase
 from rlkit.envs.contract import (
     is_checked,
@@ -99,6 +100,7 @@ class ArrayStepper(Stepper):
             self.current[path] = outcome[path]
         return outcome
 
+    @timed("simulator")
     def restart(self, mask: Mask, options: Any = None) -> None:
         """A reset that leaves its checked observations in the arrays, and `current` behind."""
         reset_with(self.simulator, mask, options)
@@ -111,6 +113,7 @@ class ArrayStepper(Stepper):
         if self.flat.masks:
             self._check_masks(np.False_ if mask is None else ~mask)
 
+    @timed("simulator")
     def simulate(self, actions: Mapping[KeyPath, NDArray[Any]], mask: Mask = None) -> bool:
         """A step that does the same with its outcome. Returns whether any episode has ended."""
         arrays = self.simulator.arrays

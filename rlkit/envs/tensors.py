@@ -12,6 +12,7 @@ from torch import Tensor
 from rlkit._keys import KeyPath
 from rlkit._plain import is_plain, same
 from rlkit._tensordicts import Leaves, align, flatten
+from rlkit._timing import timed
 from rlkit._tracing import is_tracing
 from rlkit.envs.contract import (
     check_takes_options,
@@ -113,6 +114,7 @@ class TensorStepper(Stepper):
     def undeclared(self) -> list[str]:
         return [self.name] if self.env.native is None and self.env.registered_state else []
 
+    @timed("simulator")
     def reset(self, mask: Tensor | None, options: Any = None) -> Leaves:
         if mask is None:
             self.settings.running, before = True, {}
@@ -129,6 +131,7 @@ class TensorStepper(Stepper):
             self._check_masks(observed, ~(self.all_rows() if mask is None else mask))
         return observed
 
+    @timed("simulator")
     def step(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
         inputs = {path: self.current[path] for path in self.flat.observed}
         for path, spec in self.flat.actions.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves
 from rlkit.graphs import backends, capture
 from rlkit.graphs.check import Outcome, check
@@ -40,7 +40,7 @@ class Compiler:
         watch: list[object],
         name: str,
         cudagraph: bool,
-        commit: Path | None,
+        commit: KeyPath | None,
     ) -> None:
         self._fn, self._watch, self._name, self._commit = fn, watch, name, commit
         self.cudagraph, self.compilations = cudagraph, 0

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from tensordict.nn.probabilistic import interaction_type
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves
 from rlkit._timing import timed
 from rlkit._tracing import is_tracing, rehearsing
@@ -62,7 +62,7 @@ class Graph:
         name: str = "the function",
         compile: bool | Literal["strict"] = True,
         cudagraph: bool = True,
-        commit: Path | None = None,
+        commit: KeyPath | None = None,
     ) -> None:
         if compile not in (False, True, "strict"):
             raise ValueError(f'compile must be False, True or "strict", but got {compile!r}.')
@@ -132,7 +132,7 @@ class Graph:
         self.calls += 1
         return outputs
 
-    def programs(self, keys: Iterable[Path], *static: Hashable) -> tuple[State, list[Program]]:
+    def programs(self, keys: Iterable[KeyPath], *static: Hashable) -> tuple[State, list[Program]]:
         """The state as it is now, and the programs that exist for it and for such a call.
 
         It is for a caller that runs them in a loop of its own, and adds to `calls`.
@@ -192,7 +192,7 @@ class Graph:
         return None
 
 
-def _key(keys: Iterable[Path], static: Hashable) -> Hashable:
+def _key(keys: Iterable[KeyPath], static: Hashable) -> Hashable:
     """All that selects a program, apart from the state and the layout of the inputs."""
     return (
         tuple(keys),

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rlkit._keys import Path
+from rlkit._keys import KeyPath
 from rlkit.graphs.binding import Binding, NoiseTapes
 from rlkit.graphs.cpu import runtime
 from rlkit.graphs.cpu.executable import Executable
@@ -22,7 +22,7 @@ from rlkit.graphs.cpu.ir import TYPES, Status
 from rlkit.graphs.program import Program
 from rlkit.graphs.state import State
 
-Tapes = dict[Path, NDArray[Any]]
+Tapes = dict[KeyPath, NDArray[Any]]
 
 _MOST_TURNS, _MOST_BYTES = 128, 1 << 24
 _MOST_WORK = 1 << 31  # Multiplications in one native call: about as long as Ctrl-C may wait.

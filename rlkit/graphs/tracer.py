@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from rlkit._keys import Path, show
+from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves
 from rlkit._tracing import tracing
 from rlkit.graphs.devices import relocate
@@ -40,7 +40,7 @@ class Trace:
     written: list[int]  # the arguments that change in place
     ties: list[tuple[int, int]]  # pairs that must be one tensor
     stores: list[tuple[int, int]]  # a slot, and what it is rebound to
-    outputs: dict[Path, int]
+    outputs: dict[KeyPath, int]
 
     def written_arguments(self) -> list[int]:
         """Where the tensors that change in place are among the graph's inputs."""
@@ -58,7 +58,7 @@ def trace(
     leaves: Leaves,
     state: State,
     walk: Callable[[], State],
-    commit: Path | None,
+    commit: KeyPath | None,
 ) -> Trace:
     """Trace `fn(leaves)`. It draws from the generators and leaves fakes in the slots: undo it."""
     recorder, slots = Recorder(), len(state.tensors)

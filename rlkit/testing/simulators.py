@@ -12,8 +12,6 @@ from rlkit.envs import EnvBase, Simulator, SimulatorEnv, check_env_specs
 from rlkit.envs.checks import check_partial_reset
 from rlkit.testing.conformance import assert_same, check_containers
 
-__all__ = ["check_simulator"]
-
 
 def check_simulator(
     make_simulator: Callable[[], Simulator],
