@@ -1,20 +1,20 @@
 """Store transitions, in buffers and datasets, and draw batches from them."""
 
-from rlkit.data.batching import Stack, minibatches
+from rlkit.data.batching import Stack, minibatches, random_batches
 from rlkit.data.buffers.buffer import ReplayBuffer
 from rlkit.data.buffers.list_storage import ListStorage
-from rlkit.data.buffers.ring import Ring
-from rlkit.data.buffers.sampler import Draw, Sampler
 from rlkit.data.buffers.samplers import (
+    Draw,
     PrioritizedSampler,
     RandomSampler,
+    Ring,
+    Sampler,
     SamplerWithoutReplacement,
     SliceSampler,
 )
 from rlkit.data.buffers.storages import LazyMemmapStorage, LazyTensorStorage, Storage
 from rlkit.data.datasets.audit.auditing import audit
-from rlkit.data.datasets.audit.findings import Finding
-from rlkit.data.datasets.drawing import random_batches
+from rlkit.data.datasets.audit.chunks import Finding
 from rlkit.data.datasets.files import from_episodes, load_dataset, save_dataset
 from rlkit.data.datasets.windows import Windows, label_episodes
 

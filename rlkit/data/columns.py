@@ -1,5 +1,6 @@
 """Transitions as columns: one tensor for each key, with the batch dimensions in front."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -94,3 +95,17 @@ def move(value: Any, device: torch.device) -> Any:
 def to_device(columns: Columns, device: torch.device) -> Columns:
     """Columns on `device`."""
     return {key: move(column, device) for key, column in columns.items()}
+
+
+def label(path: KeyPath) -> str:
+    """A column's name in a message."""
+    return show(path) if path else "the item"
+
+
+def column_bytes(columns: Mapping[KeyPath, Any], batch_dims: int, rows: int) -> dict[str, int]:
+    """The bytes that `rows` rows like these take, for each column that is a tensor."""
+    return {
+        label(path): rows * math.prod(column.shape[batch_dims:]) * column.itemsize
+        for path, column in columns.items()
+        if isinstance(column, Tensor)
+    }

@@ -1,14 +1,19 @@
-"""Whether one row continues another.
+"""Whether one row continues another, and how an episode that nothing continues is ended.
 
 Within an episode, a step starts at the observation that the step before it reached. That is the
 one sign which still holds where flags are missing and the episode ids of two writers collide.
 """
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from rlkit._keys import KeyPath
+from rlkit._keys import KeyPath, own_path, show
+from rlkit._tensordicts import Leaves, align
+from rlkit.data.columns import Columns, as_array
 
 IS_INIT: KeyPath = ("is_init",)
 EPISODE: KeyPath = ("episode",)
@@ -63,3 +68,66 @@ def is_out_of_order(breaks: int, running: int) -> bool:
     The rest may then follow each other by chance, as discrete observations often do.
     """
     return breaks >= _FEW_BREAKS and 2 * breaks > running
+
+
+def unflagged_starts(leaves: Leaves, running: Tensor, *more_ids: KeyPath) -> Tensor:
+    """Which of the `running` rows, of all but the last, are not continued by the following row.
+
+    That row has `is_init`, another id, or an observation that is not the one that was reached.
+    """
+
+    def rows(path: KeyPath) -> np.ndarray:
+        return as_array(leaves[path]).reshape(len(running) + 1, -1)
+
+    where = running.numpy(force=True)
+    given = flag(leaves, IS_INIT)
+    starts = np.zeros_like(where) if given is None else given[1:].numpy(force=True) & where
+    ids = [own_path(leaves, path) for path in (EPISODE, TRAJ_IDS, *more_ids)]
+    for path in filter(leaves.__contains__, ids):
+        starts |= (rows(path)[:-1] != rows(path)[1:]).any(1) & where
+    for path in observation_paths(tuple(leaves)):
+        now, after = leaves[path], leaves["next", *path]
+        if isinstance(now, Tensor) and now.shape == after.shape and now.numel():
+            starts |= differ(rows(("next", *path))[:-1], rows(path)[1:], where)
+    return torch.from_numpy(starts).to(running.device)
+
+
+def flag(leaves: Leaves, path: KeyPath) -> Tensor | None:
+    """A flag of the root as `[steps]` booleans, if it is there."""
+    values = leaves.get(path)
+    if values is not None and values.numel() != len(values):
+        raise ValueError(
+            f"{show(path)} has shape {tuple(values.shape[1:])} in each step, but the root has one "
+            "flag for each. Give the TensorDict a batch_size that covers envs and time."
+        )
+    return None if values is None else values.reshape(-1).to(torch.bool)
+
+
+def truncate(
+    rows: Columns, where: Tensor, flags: Sequence[KeyPath] = (DONE, TERMINATED, TRUNCATED)
+) -> Columns:
+    """Flat rows in which those `where` are truncated, with their members, unless they have ended.
+
+    `flags` are the keys of the root's "done", "terminated" and "truncated".
+    """
+    rows = dict(rows)
+    cut = _truncate_group(rows, where, *flags)
+    for group in {path[:-1] for path in rows if len(path) > 2 and path[0] == "next"}:
+        ended = _truncate_group(rows, cut, *((*group, name) for name in FLAGS))
+        if isinstance(active := rows.get((*group, "active")), Tensor):
+            rows[*group, "active"] = active.masked_fill(align(ended.to(active.device), active), 0)
+    return rows
+
+
+def _truncate_group(
+    rows: Columns, where: Tensor, done: KeyPath, terminated: KeyPath, truncated: KeyPath
+) -> Tensor:
+    """Set one group's flags, and return in which rows any was running."""
+    flags = {p: rows[p] for p in (done, terminated, truncated) if isinstance(rows.get(p), Tensor)}
+    if terminated not in flags and truncated not in flags:  # A lone "done" reads as a termination.
+        return torch.zeros_like(where)
+    running = ~torch.stack(torch.broadcast_tensors(*flags.values())).any(0).bool()
+    running &= align(where.to(running.device), running)
+    for path in flags.keys() - {terminated}:
+        rows[path] = rows[path].masked_fill(running, True)
+    return running[..., None].flatten(1).any(1)

@@ -1,7 +1,6 @@
 """The replay buffer: a storage and a sampler behind one lock."""
 
 import copy
-import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit._keys import Key, Keyed, KeyPath, own_path, show, to_paths
@@ -16,23 +16,26 @@ from rlkit._numbers import whole
 from rlkit._tensordicts import Frame, build
 from rlkit._timing import timed
 from rlkit.data.batching import Stack
-from rlkit.data.buffers import cuts
-from rlkit.data.buffers.batches import ITEM, of_data
-from rlkit.data.buffers.checks import check_priorities, check_slots, claim, fixed, to_torch_device
-from rlkit.data.buffers.episodes import EpisodeIndex
+from rlkit.data.buffers.batches import ITEM, Batch, Layout, RepeatedWrite, of_data, of_item
+from rlkit.data.buffers.checks import check_slots, claim, fixed, seeded, to_torch_device
+from rlkit.data.buffers.episodes import DEFAULT_KEYS, EpisodeIndex, RowKeys, last_steps
 from rlkit.data.buffers.frames import FrameStorage, without_frames
-from rlkit.data.buffers.keys import DEFAULT_KEYS, RowKeys
-from rlkit.data.buffers.layout import Layout
 from rlkit.data.buffers.list_storage import ListStorage, RaggedLayout
 from rlkit.data.buffers.n_step import NStep
 from rlkit.data.buffers.prefetch import Prefetcher, Sample
-from rlkit.data.buffers.ring import Ring
-from rlkit.data.buffers.sampler import Draw, Sampler, checked_draw, stacked
-from rlkit.data.buffers.samplers import BUILT_IN, RandomSampler
+from rlkit.data.buffers.priorities import AwaitedPriorities, check_priorities
+from rlkit.data.buffers.samplers import (
+    Draw,
+    RandomSampler,
+    Ring,
+    Sampler,
+    checked_draw,
+    stacked_draws,
+)
 from rlkit.data.buffers.state import SavedContents, check_settings, copy_state, view_contents
 from rlkit.data.buffers.storages import Storage
-from rlkit.data.buffers.writer import Writer
 from rlkit.data.columns import Columns, move, to_device
+from rlkit.data.continuity import FLAGS, truncate
 
 _CPU = torch.device("cpu")
 _ADJUSTABLE = ("batch_size", "transform", "n_step", "gamma", "device")
@@ -102,30 +105,23 @@ class ReplayBuffer(Keyed):
     ) -> None:
         sampler = RandomSampler() if sampler is None else sampler
         _check_parts(storage, sampler)
-        if seed is not None and not isinstance(seed, int | np.integer):
-            raise TypeError(f"seed must be an int, but got {type(seed).__name__}.")
         self.storage, self.sampler, self.seed = storage, sampler, seed
         self.store_once = _root_paths("store_once", store_once)
         self.prefetch = whole("prefetch", prefetch or 0, 0)
-        compared = continuity_keys
-        self.continuity_keys = (
-            None if compared is None else _root_paths("continuity_keys", compared)
-        )
+        if continuity_keys is not None:
+            continuity_keys = _root_paths("continuity_keys", continuity_keys)
+        self.continuity_keys = continuity_keys
         self._lock, self._closed = threading.RLock(), False
-        # Checking a draw takes a twentieth of a sample's time, which the built-in ones are spared.
-        built_in = type(sampler) in BUILT_IN
-        self._draw = sampler.draw if built_in else functools.partial(checked_draw, sampler)
-        self._ring = Ring(storage.max_size)
+        self._ring = ring = Ring(storage.max_size)
         self._layout = RaggedLayout() if isinstance(storage, ListStorage) else Layout()
-        once = self.store_once
-        self._rows = FrameStorage(storage, once, self._ring) if once else storage
-        self._writer = Writer(self._ring, self._rows, self._layout, sampler)
+        self._rows = FrameStorage(storage, self.store_once, ring) if self.store_once else storage
+        self._repeat = RepeatedWrite(self._rows)
+        self._episodes: EpisodeIndex | None = None
+        self._awaited = AwaitedPriorities(ring) if sampler.uses_priorities else None
         self._prefetcher = Prefetcher(self.prefetch) if self.prefetch else None
         self.set_keys(**({"traj_ids": sampler.traj_key} if sampler.traj_key else {}))
         self._configure(batch_size, transform, n_step, gamma, device)
-        self._rng = np.random.default_rng(
-            int(torch.randint(2**62, ())) if seed is None else int(seed) % 2**64
-        )
+        self._rng = seeded(seed)
         claim(storage, sampler)
         sampler.ring = self._ring
         sampler.setup()
@@ -133,9 +129,8 @@ class ReplayBuffer(Keyed):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _ADJUSTABLE:
             with self._lock:
-                self._configure(
-                    **{each: getattr(self, each) for each in _ADJUSTABLE} | {name: value}
-                )
+                settings = {each: getattr(self, each) for each in _ADJUSTABLE}
+                self._configure(**settings | {name: value})
         else:
             super().__setattr__(name, value)
 
@@ -152,22 +147,22 @@ class ReplayBuffer(Keyed):
         elif self.prefetch:
             raise ValueError("prefetch needs to know what to read ahead: give batch_size too.")
         device = self.storage.device if device is None else to_torch_device(device)
-        targets = None if gamma is None else NStep(n_step, gamma)
+        targets = None if gamma is None else NStep(self._ring, n_step, gamma)
         if targets and len(self):
-            if not self._writer.episodes:
+            if not self._episodes:
                 raise ValueError(
                     "The buffer has not kept track of episodes, so it cannot give n-step targets "
                     "for the rows that it holds. Give it gamma before the first write."
                 )
             targets.check(of_data(self[:1]), self._keys)
-        if (targets or self.sampler.needs_episodes) and not self._writer.episodes:
-            self._writer.episodes = EpisodeIndex(self._ring, self.continuity_keys)
+        if (targets or self.sampler.needs_episodes) and not self._episodes:
+            self._episodes = EpisodeIndex(self._ring, self.continuity_keys)
         if self._prefetcher:
             self._prefetcher.discard(self.sampler)
-        self._writer.targets = targets
+        self._targets = targets
         on_cpu = device == self.storage.device == _CPU
         self._moves_to = None if on_cpu else device
-        self._stackable = on_cpu and not (transform or self._prefetcher or self._writer.awaited)
+        self._stackable = on_cpu and not (transform or self._prefetcher or self._awaited)
         values = batch_size, transform, n_step, gamma, device
         vars(self).update(zip(_ADJUSTABLE, values, strict=True))
 
@@ -176,7 +171,7 @@ class ReplayBuffer(Keyed):
         if len(self):
             raise ValueError("The buffer has indexed its rows. Call set_keys before writing.")
         super().set_keys(**keys)
-        self._keys = self._writer.keys = RowKeys(self.key, self.sampler.traj_key)
+        self._keys = RowKeys(self.key, self.sampler.traj_key)
         return self
 
     def __len__(self) -> int:
@@ -187,9 +182,7 @@ class ReplayBuffer(Keyed):
     @timed("buffer")
     def add(self, item: Any) -> int:
         """Write one step, or one item of a `ListStorage`, and return its slot."""
-        with self._lock:
-            self._settle()
-            return self._writer.write(item, None, True).item()
+        return self._write(item, None, True).item()
 
     @timed("buffer")
     def extend(self, data: Any, keys: Key | Iterable[Key] | None = None) -> Tensor:
@@ -198,9 +191,53 @@ class ReplayBuffer(Keyed):
         A flat batch or a list is one env's steps in order, and `[*envs, time]` those of several.
         With `keys`, only those are stored. The batch's flags and ids still tell episodes apart.
         """
+        return torch.from_numpy(self._write(data, keys, False))
+
+    def _write(self, data: Any, keys: Any, one_item: bool) -> np.ndarray:
         with self._lock:
             self._settle()
-            return torch.from_numpy(self._writer.write(data, keys, False))
+            ring = self._ring
+            first = ring.written % ring.capacity
+            repeated = self._repeat.put(data, keys, one_item, first)
+            batch = repeated or (of_item(data) if one_item else of_data(data))
+            newest = ring.slots(first, count := batch.count)
+            slots = batch.as_given(batch.in_shape(newest))
+            if not count:
+                return slots
+            if not repeated:
+                self._store(batch, stored := batch if keys is None else batch.select(keys), newest)
+                if type(data) is TensorDict and not self._episodes:
+                    self._repeat.observe(stored, keys, first)
+            ring.written += count
+            ring.size, ring.num_envs = min(ring.written, ring.capacity), batch.envs
+            self.sampler.on_write(newest if count <= ring.capacity else newest[-ring.capacity :])
+            if self._awaited:
+                self._awaited.wrote(slots, batch)
+            return slots
+
+    def _store(self, batch: Batch, stored: Batch, slots: np.ndarray) -> None:
+        """Store that part of `batch`. All that can be refused comes before any change."""
+        ring, episodes = self._ring, self._episodes
+        if not stored.columns:
+            raise ValueError("The data holds no tensor, so there is nothing to store.")
+        if new_keys := not ring.size or type(self._layout) is RaggedLayout:
+            self._keys.check_free(stored, self.sampler.reserved_keys)
+            if self._targets:
+                self._targets.check(stored, self._keys)
+        if episodes:
+            links = episodes.find(batch, stored, self._keys)
+        if len(slots) > ring.capacity:
+            stored, slots = stored.newest(ring.capacity), slots[-ring.capacity :]
+        try:
+            self._rows.write(stored.in_shape(slots), self._layout.check(stored))
+        except BaseException:
+            if not ring.size:  # A first write that fails must fix no keys.
+                self._rows.clear()
+            raise
+        if new_keys:
+            self._layout.adopt(stored)
+        if episodes:
+            episodes.record(links)
 
     @timed("buffer")
     def update_priority(self, index: Any, priority: Any) -> None:
@@ -214,8 +251,8 @@ class ReplayBuffer(Keyed):
             self._settle(wait=False)
             slots = check_slots(index, self._ring.size, from_end=False)
             slots, priorities = slots.ravel(), check_priorities(priority, slots).ravel()
-            if (awaited := self._writer.awaited) and slots.size:
-                if (replaced := awaited.replaced(slots)) is not None:
+            if self._awaited and slots.size:
+                if (replaced := self._awaited.replaced(slots)) is not None:
                     slots, priorities = slots[~replaced], priorities[~replaced]
                 if slots.size:
                     self.sampler.update_priority(slots, priorities)
@@ -229,11 +266,15 @@ class ReplayBuffer(Keyed):
         with self._lock:
             self._settle()
             storage, paths = without_frames(self._rows, self._layout.paths)
-            slots = cuts.last_steps(storage, paths, self._ring, self._keys, traj_ids)
+            slots = last_steps(storage, paths, self._ring, self._keys, traj_ids)
+            flags = [self._keys[name] for name in FLAGS]
             for slot in slots:
-                cuts.truncate(storage, paths, self._keys, slot)
-            if self._writer.episodes:
-                self._writer.episodes.end(slots)
+                # An item of a list may be no step, but a whole episode or any other object.
+                if getattr(self[slot], "batch_size", None) == ():
+                    row = storage.read(np.array([slot]), paths)
+                    storage.write(np.array([slot]), truncate(row, torch.tensor([True]), flags))
+            if self._episodes:
+                self._episodes.end(slots)
 
     # Reading
 
@@ -262,12 +303,8 @@ class ReplayBuffer(Keyed):
             if not (self._stackable and size and self._ring.size) or ITEM in layout.paths:
                 return []
             count = max(1, min(most, _STACK_BYTES // (size * layout.row_bytes or 1)))
-            if type(self.sampler) is RandomSampler:  # The same rows, in one call.
-                draws = [Draw(self._draw(count * size, self._rng).slots.reshape(count, size))]
-            else:
-                draws = stacked([self._draw(size, self._rng) for _ in range(count)])
             stacks = []
-            for draw in draws:
+            for draw in stacked_draws(self.sampler, count, size, self._rng):
                 columns, shape = self._read(draw.slots), torch.Size(draw.slots.shape[1:])
                 frame = Frame(shape, tuple(layout.groups.items()), _CPU, _NAMES.get(len(shape)))
                 stacks.append(Stack(columns | self._extras(draw, columns)[1], frame))
@@ -292,21 +329,21 @@ class ReplayBuffer(Keyed):
             future, written = None, self._ring.written
             if self._prefetcher:
                 future, draw, written = self._prefetcher.next(
-                    functools.partial(self._draw, batch_size, self._rng),
+                    lambda: checked_draw(self.sampler, batch_size, self._rng),
                     lambda drawn: self._deliver(drawn, self._read(drawn.slots)),
                     written,
                 )
             else:
-                draw = self._draw(batch_size, self._rng)
+                draw = checked_draw(self.sampler, batch_size, self._rng)
                 columns = self._read(draw.slots)
-            if awaited := self._writer.awaited:
-                awaited.sampled(draw.slots, written)
+            if self._awaited:
+                self._awaited.sampled(draw.slots, written)
         # The move and the transform run outside the lock, so that they hold up no writer.
         return future.result() if future else self._deliver(draw, columns), draw.ends_epoch
 
     def _read(self, slots: np.ndarray) -> Columns:
-        if targets := self._writer.targets:
-            return targets.read(self._rows, self._layout.paths, self._ring, slots, self._keys)
+        if self._targets:
+            return self._targets.read(self._rows, self._layout.paths, slots, self._keys)
         return self._rows.read(slots, self._layout.paths)
 
     def _extras(self, draw: Draw, columns: Columns) -> tuple[dict[str, Tensor], Columns]:
@@ -377,7 +414,7 @@ class ReplayBuffer(Keyed):
             if self._prefetcher:
                 self._prefetcher.close()
             self._rows.clear()
-            self._writer.reset()
+            self._repeat = RepeatedWrite(self._rows)  # The old one holds on to the rows.
             self._ring.size, self._closed = 0, True
 
     def __enter__(self) -> Self:
@@ -394,7 +431,7 @@ class ReplayBuffer(Keyed):
             "storage": "list" if isinstance(self.storage, ListStorage) else "tensors",
             "sampler": type(self.sampler).__name__,
             **self.sampler.settings(),
-            "episodes indexed for slices or n_step": self._writer.episodes is not None,
+            "episodes indexed for slices or n_step": self._episodes is not None,
             "store_once": show(*self.store_once),
         }
 
@@ -405,9 +442,7 @@ class ReplayBuffer(Keyed):
             self._settle()
             yield {
                 "settings": self._settings(),
-                "contents": view_contents(
-                    self._ring, self._writer.episodes, self._rows, self._layout
-                ),
+                "contents": view_contents(self._ring, self._episodes, self._rows, self._layout),
                 "sampler": self.sampler.state_dict(),
                 "generator": self._rng.bit_generator.state,
                 "prefetched": self._prefetcher.state() if self._prefetcher else [],
@@ -431,10 +466,9 @@ class ReplayBuffer(Keyed):
         """Continue from a state of a buffer that was built the same way."""
         with self._lock:
             self.check_state(state)
-            self._writer.reset()
-            SavedContents(state).restore(
-                self._ring, self._writer.episodes, self._rows, self._layout
-            )
+            self._repeat = RepeatedWrite(self._rows)
+            SavedContents(state).restore(self._ring, self._episodes, self._rows, self._layout)
+            self._awaited = self._awaited and AwaitedPriorities(self._ring)
             self.sampler.load_state_dict(copy.deepcopy(state["sampler"]))
             self._rng.bit_generator.state = state["generator"]
             queue = self._prefetcher or Prefetcher(0)

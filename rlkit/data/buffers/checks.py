@@ -80,24 +80,9 @@ def check_slots(index: Any, size: int, *, from_end: bool) -> np.ndarray:
     return np.where(slots < 0, slots + size, slots)
 
 
-def check_priorities(priority: Any, slots: np.ndarray) -> np.ndarray:
-    """`priority` as float64, one for each slot."""
-    values = as_array(priority).astype(np.float64)
-    if not values.ndim:
-        values = np.full(slots.shape, values)
-    if values.shape != slots.shape:
-        raise ValueError(
-            f"The priorities have shape {values.shape} but the index has {slots.shape}. Give one "
-            "priority for each index: reduce or squeeze any further dimension."
-        )
-    # Both argmin and argmax stop at a NaN, which fails either comparison.
-    if (
-        values.size
-        and not 0 <= values.item(values.argmin()) <= values.item(values.argmax()) < np.inf
-    ):
-        bad = ~(np.isfinite(values) & (values >= 0))
-        raise ValueError(
-            f"The priority of index {slots[bad][0]} is {values[bad][0]}, but priorities must be "
-            "finite and not negative. Pass the absolute TD error. No priority was changed."
-        )
-    return values
+def seeded(seed: int | None) -> np.random.Generator:
+    """A generator of a part's own. Without a seed, one is drawn from torch's global generator."""
+    if seed is not None and not isinstance(seed, int | np.integer):
+        raise TypeError(f"seed must be an int, but got {type(seed).__name__}.")
+    drawn = int(torch.randint(2**62, ())) if seed is None else int(seed) % 2**64
+    return np.random.default_rng(drawn)

@@ -1,4 +1,4 @@
-"""Linking each new row to the row before it in its episode, for slices and n-step targets.
+"""The episodes in a buffer: the keys that mark them, and the link from each row to the next.
 
 Within a write, a row continues its env's previous row unless a flag, `is_init`, another episode id
 or a jump in the observations says otherwise. Between writes, several writers may take turns, so an
@@ -6,20 +6,25 @@ env's first row looks for its predecessor among the last rows of all recent writ
 """
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from rlkit._keys import KeyPath, show
+from rlkit._keys import Key, KeyPath, own_path, show, to_path
 from rlkit.data.buffers.batches import ITEM, Batch
-from rlkit.data.buffers.keys import RowKeys
 from rlkit.data.buffers.memory import zeros
-from rlkit.data.buffers.ring import Ring, kernels
+from rlkit.data.buffers.samplers import Ring, kernels
+from rlkit.data.buffers.storages import Storage
 from rlkit.data.columns import as_array
-from rlkit.data.continuity import FLAGS, differ, is_out_of_order, observation_paths
+from rlkit.data.continuity import FLAGS, TRAJ_IDS, differ, is_out_of_order, observation_paths
+
+_UNDER_NEXT = ("reward", *FLAGS, "discount")
+DEFAULT_KEYS: dict[str, Key] = {
+    **{name: name for name in (*_UNDER_NEXT, "is_init", "index", "priority_weight", "mask")},
+    "traj_ids": TRAJ_IDS,
+}
 
 _PATIENCE = 64  # For how many writes the last rows of a write wait to be continued.
 _PURPOSE = "Finding episodes for slices or n-step targets"
@@ -31,6 +36,47 @@ _WAY_OUT = (
 
 Signs = dict[KeyPath, tuple[np.ndarray, np.ndarray]]
 """For the ids and each observation, what rows start with and what they leave to a successor."""
+
+
+def _in_row(name: str, key: Key) -> KeyPath:
+    path = to_path(key)
+    return ("next", *path) if name in _UNDER_NEXT and path[0] != "next" else path
+
+
+class RowKeys(dict[str, KeyPath]):
+    """The full key in a row for each name that `set_keys` takes. Other names are root keys."""
+
+    def __init__(self, key: Callable[[str], KeyPath], traj_key: KeyPath | None) -> None:
+        super().__init__({name: _in_row(name, key(name)) for name in DEFAULT_KEYS})
+        # A default key may be absent, but a mistyped one would silently join episodes.
+        self._required = {
+            name: f"set_keys({name}=...)"
+            for name in (*FLAGS, "is_init", "traj_ids")
+            if self[name] != _in_row(name, DEFAULT_KEYS[name])
+        }
+        if traj_key:
+            self._required["traj_ids"] = "The sampler's traj_key"
+
+    def __missing__(self, name: str) -> KeyPath:
+        return (name,)
+
+    def check_steps(self, batch: Batch) -> None:
+        """Refuse rows in which episodes could not be found."""
+        for name, purpose in self._required.items():
+            batch.tensor(self[name], purpose)
+        if isinstance(batch.groups, np.ndarray) and any(() in g for g in batch.groups.flat):
+            raise ValueError("Slices and n-step targets need items that are single steps.")
+
+    def check_free(self, batch: Batch, names: Iterable[str]) -> None:
+        """Refuse rows with an entry that samples would overwrite with the one of this name."""
+        for name in names:
+            inner = self[name][1:] if name in _UNDER_NEXT else self[name]
+            if _in_row(name, own_path(batch.columns, inner)) in batch.columns:
+                rename = f", or choose another key with buffer.set_keys({name}=...)"
+                raise ValueError(
+                    f"The data holds {show(self[name])}, which samples would overwrite. "
+                    f"Rename it{rename if name in DEFAULT_KEYS else ''}."
+                )
 
 
 class Links(NamedTuple):
@@ -57,11 +103,12 @@ class EpisodeIndex:
 
     def find(self, batch: Batch, stored: Batch, keys: RowKeys) -> Links:
         """The links of the next write, of which `stored` is the part to keep."""
-        shape = math.prod(batch.shape[:-1]), math.prod(batch.shape[-1:]), -1
+        shape = batch.envs, batch.steps, -1
 
         def read(path: KeyPath) -> np.ndarray:
             return as_array(batch.tensor(path, _PURPOSE)).reshape(shape)
 
+        keys.check_steps(batch)
         flags = [read(keys[name]) for name in FLAGS if keys[name] in batch.columns]
         ids = read(keys["traj_ids"]) if keys["traj_ids"] in batch.columns else None
         if not flags and ids is None:
@@ -72,10 +119,10 @@ class EpisodeIndex:
         no = np.zeros((*shape[:2], 1), bool)
         running = _not_all(functools.reduce(np.logical_or, flags or [no]))
         joined = _not_all(read(keys["is_init"]) if keys["is_init"] in batch.columns else no)
-        if shape[1] > 1:
+        if batch.steps > 1:
             if len(batch.shape) == 1 and not joined.any() and running[:, :-1].all():
                 raise ValueError(
-                    f"All {shape[1]} rows of this flat batch start an episode, so it looks like "
+                    f"All {batch.steps} rows of this flat batch start an episode, so it looks like "
                     "one step of several envs, but a flat batch is one env's steps in order. "
                     "Write step.unsqueeze(-1)."
                 )
@@ -99,7 +146,7 @@ class EpisodeIndex:
         for path in observation_paths(tuple(stored.columns)):
             now, after = stored.columns[path], stored.columns["next", *path]
             alike = isinstance(now, Tensor) and now.dtype is after.dtype
-            if alike and now.numel() and after.numel():
+            if alike and now.numel() == after.numel() > 0:
                 found.append(path)
         return found
 
@@ -196,3 +243,17 @@ def _refuse_unmarked(batch: Batch, keys: RowKeys) -> None:
         f"{show(*batch.columns)}. Name the flags with buffer.set_keys(done=...), or an episode id "
         "with SliceSampler(traj_key=...)."
     )
+
+
+def last_steps(
+    storage: Storage, paths: list[KeyPath], ring: Ring, keys: RowKeys, traj_ids: Any
+) -> list[int]:
+    """The slots of the newest step of the episodes with these ids or, without ids, of each env."""
+    path = keys["traj_ids"]
+    if traj_ids is not None and path in paths:
+        slots = ring.by_age(np.arange(ring.size))
+        if isinstance(column := storage.read(slots, [path]).get(path), Tensor):
+            ids = as_array(column).reshape(ring.size, -1)[:, 0]
+            rows = np.flatnonzero(np.isin(ids, as_array(traj_ids)))
+            return slots[rows[np.unique(ids[rows], return_index=True)[1]]].tolist()
+    return ring.by_age(np.arange(min(ring.num_envs, ring.size))).tolist()

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from rlkit._keys import KeyPath, show
-from rlkit.data.buffers.batches import Batch
-from rlkit.data.buffers.layout import check_types
-from rlkit.data.buffers.memory import Block, raw
-from rlkit.data.buffers.ring import Ring, kernels
-from rlkit.data.buffers.storages import Storage, column_bytes
-from rlkit.data.columns import as_array, types_of
+from rlkit.data.buffers.batches import Batch, check_types
+from rlkit.data.buffers.memory import raw
+from rlkit.data.buffers.samplers import Ring, kernels
+from rlkit.data.buffers.storages import Block, Storage
+from rlkit.data.columns import as_array, column_bytes, types_of
 
 _MOST_FRAMES = 32
 _SMALLEST_FRAME = 16  # Bytes. The ids of smaller frames would outweigh the saving.
@@ -122,7 +121,7 @@ class FramePool:
         pair = {key: batch.tensor(key, "store_once") for key in (self.path, ("next", *self.path))}
         check_types(types_of(pair, len(batch.shape)), dict.fromkeys(pair, (self.shape, self.dtype)))
         now, after = (self._cut(batch.in_order(column)) for column in pair.values())
-        envs, slots = math.prod(batch.shape[:-1]), batch.in_order(slots)
+        envs, slots = batch.envs, batch.in_order(slots)
         known = np.full((envs, self.count), -1, np.int64)
         if envs <= ring.size:
             known[:] = self.ids[ring.slots(ring.written - envs, envs), 1]

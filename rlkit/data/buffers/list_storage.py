@@ -12,10 +12,9 @@ from torch import Tensor
 from rlkit._keys import ASIDE, KeyPath
 from rlkit._tensordicts import Groups, build
 from rlkit.data.buffers import memory
-from rlkit.data.buffers.batches import ABSENT, ITEM, Batch, collate, label, object_array, own_copy
-from rlkit.data.buffers.layout import Layout
-from rlkit.data.buffers.storages import Storage, column_bytes
-from rlkit.data.columns import Columns
+from rlkit.data.buffers.batches import ABSENT, ITEM, Batch, Layout, collate, object_array, own_copy
+from rlkit.data.buffers.storages import Storage
+from rlkit.data.columns import Columns, column_bytes, label
 
 _GROUPS: KeyPath = (ASIDE, "batch sizes")
 """The column with each row's `Groups`, which may differ like everything else."""

@@ -1,4 +1,4 @@
-"""Large blocks of rows in RAM, on a device or in a file, and whether there is room for them."""
+"""Large tensors in RAM or in a file, and whether there is room for them."""
 
 import errno
 import math
@@ -8,56 +8,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_IN_NUMPY = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.float32, torch.float64),
-}
-
-
-class Block:
-    """Rows of one shape and dtype. On the CPU NumPy moves them, several times faster than torch."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        # A dtype that NumPy lacks is moved as integers of its size.
-        self._bits = None if tensor.dtype in _IN_NUMPY else _BITS[tensor.itemsize]
-        self._array: np.ndarray | None = None
-        if tensor.is_cpu:
-            bits = tensor if self._bits is None else tensor.resolve_conj().view(self._bits)
-            self._array = bits.numpy(force=True)
-
-    def take(self, slots: np.ndarray) -> Tensor:
-        """A copy of the rows in `slots`, which has at least one dimension."""
-        if self._array is None:
-            return self.tensor[torch.as_tensor(slots, device=self.tensor.device)]
-        rows = torch.from_numpy(self._array.take(slots, 0))
-        return rows if self._bits is None else rows.view(self.tensor.dtype)
-
-    def stage(self, rows: Tensor) -> Any:
-        """The part of a write that can fail: bring `rows` into the form that `put` takes."""
-        if self._array is None:
-            # A device may have no room for a second copy of all its rows, as when they are loaded.
-            return rows.detach() if rows.nbytes > 1 << 28 else rows.detach().to(self.tensor.device)
-        if self._bits is not None:
-            rows = rows.resolve_conj().view(self._bits)
-        return rows.numpy(force=True)
-
-    def put(self, index: np.ndarray | slice, staged: Any) -> None:
-        """Overwrite the rows at `index`, which is an array of slots or a slice."""
-        if self._array is not None:
-            self._array[index] = staged
-        elif isinstance(index, np.ndarray):
-            device = self.tensor.device
-            self.tensor[torch.as_tensor(index, device=device)] = staged.to(device)
-        else:
-            self.tensor[index] = staged
 
 
 def raw(tensor: Tensor) -> memoryview:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from rlkit._keys import KeyPath, own_path, show
-from rlkit._numbers import whole
 from rlkit.data.buffers.batches import Batch
 from rlkit.data.buffers.checks import within
-from rlkit.data.buffers.keys import RowKeys
-from rlkit.data.buffers.ring import Ring
+from rlkit.data.buffers.episodes import RowKeys
+from rlkit.data.buffers.samplers import Ring
 from rlkit.data.buffers.storages import Storage
 from rlkit.data.columns import Columns, as_array
 from rlkit.data.continuity import FLAGS
@@ -44,8 +43,8 @@ def _roles(paths: tuple[KeyPath, ...], reward: KeyPath) -> _Roles:
 class NStep:
     """Replaces `"next"` with what follows up to `steps` steps of the same episode."""
 
-    def __init__(self, steps: int, gamma: float) -> None:
-        self._steps = whole("n_step", steps)
+    def __init__(self, ring: Ring, steps: int, gamma: float) -> None:
+        self._ring, self._steps = ring, steps
         self._powers = within("gamma", gamma, 0, 1) ** np.arange(self._steps + 1)
 
     def check(self, batch: Batch, keys: RowKeys) -> None:
@@ -58,16 +57,11 @@ class NStep:
         keys.check_free(batch, ["discount"])
 
     def read(
-        self,
-        storage: Storage,
-        paths: tuple[KeyPath, ...],
-        ring: Ring,
-        slots: np.ndarray,
-        keys: RowKeys,
+        self, storage: Storage, paths: tuple[KeyPath, ...], slots: np.ndarray, keys: RowKeys
     ) -> Columns:
         """Rows with summed rewards, the last step's `"next"` and the discount that it is due."""
         roles = _roles(paths, keys["reward"])
-        window, taken = ring.follow(slots, self._steps)
+        window, taken = self._ring.follow(slots, self._steps)
         along = storage.read(window, roles.every)
         # All members of a group share a row's discount, so the window closes when one of them
         # ends. Its target then has its true final observation, and the others' are just shorter.

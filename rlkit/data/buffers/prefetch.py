@@ -10,7 +10,7 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlkit._tensordicts import entries
-from rlkit.data.buffers.sampler import Draw, Sampler
+from rlkit.data.buffers.samplers import Draw, Sampler
 from rlkit.data.columns import as_array
 
 Sample = tuple[Any, dict[str, Tensor]]

@@ -1,19 +1,145 @@
-"""The built-in samplers."""
+"""Which rows a buffer draws. A sampler sees the order of the rows, and never their data."""
 
+import functools
+import importlib
+import itertools
 import sys
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rlkit._keys import Key, KeyPath, to_path
 from rlkit._numbers import whole
-from rlkit.data.buffers.checks import fixed, within
+from rlkit.data.buffers.checks import all_filled, fixed, within
 from rlkit.data.buffers.memory import zeros
-from rlkit.data.buffers.ring import kernels
-from rlkit.data.buffers.sampler import Draw, Sampler
-from rlkit.data.buffers.sum_tree import SumTree
 from rlkit.data.columns import as_array
+
+
+@functools.cache
+def kernels() -> Any:
+    """The compiled loops. A buffer that needs none never imports numba."""
+    return importlib.import_module("rlkit.data.buffers.kernels")
+
+
+class Ring:
+    """The order of a buffer's rows. A sampler reads it, and only the buffer changes it.
+
+    Rows are numbered as they arrive, step by step and within a step env by env, and row `n` lives
+    in slot `n % capacity`. So the filled slots are `0 .. size - 1`, and the oldest row goes first.
+
+    Attributes:
+        capacity: The number of slots.
+        size: The number of filled slots.
+        written: The number of rows that have ever been written.
+        num_envs: The number of envs in the latest write.
+        ahead: For each slot, how many rows later the episode's next step was written, or 0 if the
+            buffer does not hold it. It is empty unless the buffer keeps track of episodes.
+        behind: The same for the episode's previous step.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = self.written = 0
+        self.num_envs = 1
+        self.ahead = self.behind = np.zeros(0, np.int32)
+
+    def by_age(self, ages: np.ndarray) -> np.ndarray:
+        """The slots of rows by their age: 0 is the newest row, and `size - 1` the oldest."""
+        return (self.written - 1 - ages) % self.capacity
+
+    def slots(self, first: int, count: int) -> np.ndarray:
+        """The slots of `count` rows, from the row with the number `first` on."""
+        first %= self.capacity
+        slots = np.arange(first, first + count)
+        return slots if first + count <= self.capacity else slots % self.capacity
+
+    def follow(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The `[starts.size, length]` slots of the steps from each start on, and a mask.
+
+        Past the last step that the buffer holds of an episode, that step's slot is repeated and
+        the mask is false.
+        """
+        if not len(self.ahead):
+            raise ValueError(
+                "The buffer keeps no track of episodes, so rows cannot be followed. Set "
+                "needs_episodes = True in the sampler's class."
+            )
+        return kernels().follow(self.ahead, starts.ravel(), length)
+
+
+class Draw(NamedTuple):
+    """The rows that a sampler has chosen for one sample.
+
+    Attributes:
+        slots: A new int64 array of filled slots: `[rows]`, or `[sequences, time]`.
+        extras: Arrays of that shape to add to the sample, by name. Losses honour
+            `"priority_weight"` and `"mask"`.
+        ends_epoch: Whether iterating over the buffer stops after this sample.
+    """
+
+    slots: np.ndarray
+    extras: Mapping[str, np.ndarray] = MappingProxyType({})
+    ends_epoch: bool = False
+
+
+class Sampler(ABC):
+    """The interface of samplers. A subclass defines `draw`, and the other methods if it has state.
+
+    The buffer holds its lock during each call. `rlkit.testing.check_sampler` tests a subclass.
+
+    Attributes:
+        ring: The order of the buffer's rows. The buffer sets it, and then calls `setup`.
+        needs_episodes: Set it to have the buffer keep track of episodes, for `ring.follow`.
+        traj_key: A key of episode ids that the data must then have.
+        reserved_keys: Names of extras that the data may not hold. Others hide a stored key.
+    """
+
+    ring: Ring = fixed()
+    needs_episodes: bool = False
+    traj_key: KeyPath | None = None
+    reserved_keys: tuple[str, ...] = ()
+
+    @property
+    def uses_priorities(self) -> bool:
+        """Whether draws depend on `update_priority`, which a learner then calls after each."""
+        return type(self).update_priority is not Sampler.update_priority
+
+    @abstractmethod
+    def draw(self, batch_size: int, rng: np.random.Generator) -> Draw:
+        """Choose `batch_size` rows of a ring that is not empty, with no randomness but `rng`.
+
+        If there is nothing to draw yet, it raises a `ValueError` and changes nothing.
+        """
+
+    def setup(self) -> None:  # noqa: B027
+        """Allocate what depends on `ring.capacity`."""
+
+    def check_batch_size(self, batch_size: int) -> None:  # noqa: B027
+        """Raise a `ValueError` if this many rows can never be drawn."""
+
+    def on_write(self, slots: np.ndarray) -> None:  # noqa: B027
+        """Take note of new rows, whose slots come in the order of writing."""
+
+    def update_priority(self, slots: np.ndarray, priorities: np.ndarray) -> None:  # noqa: B027
+        """Take finite, non-negative float64 priorities for flat slots, which may repeat."""
+
+    def rewind(self, slots: np.ndarray) -> None:  # noqa: B027
+        """Return to the epoch a prefetched draw that is not delivered, and all draws since."""
+
+    def settings(self) -> dict[str, Any]:
+        """Plain values that must equal those of the sampler whose state this one loads."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that later draws depend on, as tensors, arrays and numbers. The buffer copies it."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Take a copy of what `state_dict` gave, after the ring has been restored."""
 
 
 class RandomSampler(Sampler):
@@ -72,6 +198,57 @@ class SamplerWithoutReplacement(Sampler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._size, self._drawn = self.ring.size, state["drawn"]
         self._order[: self._size] = as_array(state["order"])
+
+
+class SumTree:
+    """The float64 sum and the smallest of the positive `leaves`, for each subtree.
+
+    A negative leaf holds the mass of a row that cannot be drawn for now.
+
+    >>> tree = SumTree(500)
+    >>> tree.put(np.array([3, 7, 9]), np.array([1.0, 2.0, -5.0]))
+    >>> tree.total, tree.lowest, tree.find(np.array([0.0, 1.0, 3.0])).tolist()
+    (3.0, 1.0, [3, 7, 7])
+    """
+
+    def __init__(self, capacity: int) -> None:
+        fanout, starts, width = kernels().FANOUT, [0], max(capacity, 2)
+        while width > 1:
+            width = -(-width // fanout)
+            starts.append(starts[-1] + width * fanout)
+        self._levels = np.array(starts)  # Where each level starts, from the leaves to the root.
+        padded = zeros(starts[-1] + 1 + fanout, np.float64, "the priorities")
+        self._sums = padded[-padded.ctypes.data % 64 // 8 :][: starts[-1] + 1]  # On a cache line.
+        self._lows = np.full(len(self._sums) - starts[1], np.inf)
+        self.leaves = self._sums[:capacity]
+
+    @property
+    def total(self) -> float:
+        """The sum of the masses that can be drawn."""
+        return self._sums.item(-1)
+
+    @property
+    def lowest(self) -> float:
+        """The smallest mass that can be drawn."""
+        return self._lows.item(-1)
+
+    def put(self, slots: np.ndarray, leaves: np.ndarray | float) -> None:
+        """Set leaves, sign included."""
+        self.leaves[slots] = leaves
+        self.refresh(slots)
+
+    def reweigh(self, slots: np.ndarray, masses: np.ndarray) -> None:
+        """Change masses, but not which rows can be drawn. Of duplicates the largest counts."""
+        kernels().assign(self._sums, slots, masses)
+        self.refresh(slots)
+
+    def refresh(self, slots: np.ndarray) -> None:
+        """Update the sums above leaves that have changed."""
+        kernels().refresh(self._sums, self._lows, self._levels, slots)
+
+    def find(self, targets: np.ndarray) -> np.ndarray:
+        """The slots in which these cumulative masses fall."""
+        return kernels().descend(self._sums, self._levels, targets)
 
 
 class _TreeSampler(Sampler):
@@ -211,4 +388,43 @@ class SliceSampler(_TreeSampler):
         return {**super().settings(), "slice_len": self.slice_len, "pad": self.pad}
 
 
-BUILT_IN = (RandomSampler, SamplerWithoutReplacement, PrioritizedSampler, SliceSampler)
+_BUILT_IN = {RandomSampler, SamplerWithoutReplacement, PrioritizedSampler, SliceSampler}
+
+
+def checked_draw(sampler: Sampler, batch_size: int, rng: np.random.Generator) -> Draw:
+    """The sampler's next draw. A slot that was never filled would read as a row of noise."""
+    draw = sampler.draw(batch_size, rng)
+    if type(sampler) in _BUILT_IN:  # The checks would take a twentieth of a sample's time.
+        return draw
+    slots = draw.slots if type(draw) is Draw else None
+    if type(slots) is not np.ndarray or slots.dtype != np.int64 or not 0 < slots.ndim < 3:
+        raise TypeError(
+            f"{type(sampler).__name__}.draw must return Draw(slots) with an int64 NumPy array of "
+            f"one or two dimensions, but it returned {draw!r}."
+        )
+    if not (slots.size and all_filled(slots, sampler.ring.size)):
+        raise IndexError(
+            f"{type(sampler).__name__}.draw must choose among the filled slots, 0 to "
+            f"{sampler.ring.size - 1}, but it chose {slots}. ring.by_age turns ages into slots."
+        )
+    for key, extra in draw.extras.items():
+        if type(extra) is not np.ndarray or extra.shape != slots.shape:
+            raise TypeError(
+                f"{type(sampler).__name__}.draw must give {key!r} as a NumPy array of the slots' "
+                f"shape {slots.shape}, but it gave {extra!r}."
+            )
+        if extra.dtype == np.float64:  # NumPy's default would turn a whole loss into float64.
+            draw = draw._replace(extras={**draw.extras, key: extra.astype(np.float32)})
+    return draw
+
+
+def stacked_draws(sampler: Sampler, count: int, size: int, rng: np.random.Generator) -> list[Draw]:
+    """Draws along a new first dimension. Another shape, as at an epoch's end, starts anew."""
+    if type(sampler) is RandomSampler:  # The same rows, in one call.
+        return [Draw(sampler.draw(count * size, rng).slots.reshape(count, size))]
+    draws, stacks = [checked_draw(sampler, size, rng) for _ in range(count)], []
+    for _, group in itertools.groupby(draws, lambda draw: draw.slots.shape):
+        slots, extras, _ = zip(*group, strict=True)
+        named = {name: np.array([each[name] for each in extras]) for name in extras[0]}
+        stacks.append(Draw(np.array(slots), named))
+    return stacks

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from rlkit._keys import show
-from rlkit.data.buffers.batches import Batch
+from rlkit.data.buffers.batches import Batch, Layout
 from rlkit.data.buffers.episodes import EpisodeIndex
 from rlkit.data.buffers.frames import FramePool, FrameStorage, pool_bytes, without_frames
-from rlkit.data.buffers.layout import Layout
-from rlkit.data.buffers.ring import Ring
-from rlkit.data.buffers.storages import Storage, column_bytes
-from rlkit.data.columns import as_array
+from rlkit.data.buffers.samplers import Ring
+from rlkit.data.buffers.storages import Storage
+from rlkit.data.columns import as_array, column_bytes
 
 _PARTS = {"settings", "contents", "sampler", "generator", "prefetched", "batch_size"}
 
@@ -61,10 +60,8 @@ class SavedContents:
     def __init__(self, state: Mapping[str, Any]) -> None:
         contents, ring = state["contents"], Ring(state["settings"]["max_size"])
         ring.written, ring.num_envs = contents["ring"]["written"], contents["ring"]["lanes"]
-        ring.size, ring.ahead = (
-            min(ring.written, ring.capacity),
-            as_array(contents["ring"]["ahead"]),
-        )
+        ring.size = min(ring.written, ring.capacity)
+        ring.ahead = as_array(contents["ring"]["ahead"])
         self.ring, self._ring_state = ring, contents["ring"]
         self.parts: list[tuple[np.ndarray, Batch]] = []
         for part in contents["rows"]:

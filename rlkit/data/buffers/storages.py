@@ -1,7 +1,6 @@
 """Where a buffer keeps its rows. A storage knows slots and keys, and nothing of time."""
 
 import errno
-import math
 import os
 import shutil
 import tempfile
@@ -17,10 +16,14 @@ from torch import Tensor
 from rlkit._keys import KeyPath
 from rlkit._numbers import whole
 from rlkit.data.buffers import memory
-from rlkit.data.buffers.batches import label
 from rlkit.data.buffers.checks import fixed, to_torch_device
-from rlkit.data.buffers.memory import Block
-from rlkit.data.columns import types_of
+from rlkit.data.columns import column_bytes, types_of
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_IN_NUMPY = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.float32, torch.float64),
+}
 
 
 class Storage(ABC):
@@ -72,6 +75,45 @@ class Storage(ABC):
             return memory.empty(shape, dtype)
         with torch.inference_mode(False):
             return torch.empty(shape, dtype=dtype, device=self.device)
+
+
+class Block:
+    """Rows of one shape and dtype. On the CPU NumPy moves them, several times faster than torch."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        # A dtype that NumPy lacks is moved as integers of its size.
+        self._bits = None if tensor.dtype in _IN_NUMPY else _BITS[tensor.itemsize]
+        self._array: np.ndarray | None = None
+        if tensor.is_cpu:
+            bits = tensor if self._bits is None else tensor.resolve_conj().view(self._bits)
+            self._array = bits.numpy(force=True)
+
+    def take(self, slots: np.ndarray) -> Tensor:
+        """A copy of the rows in `slots`, which has at least one dimension."""
+        if self._array is None:
+            return self.tensor[torch.as_tensor(slots, device=self.tensor.device)]
+        rows = torch.from_numpy(self._array.take(slots, 0))
+        return rows if self._bits is None else rows.view(self.tensor.dtype)
+
+    def stage(self, rows: Tensor) -> Any:
+        """The part of a write that can fail: bring `rows` into the form that `put` takes."""
+        if self._array is None:
+            # A device may have no room for a second copy of all its rows, as when they are loaded.
+            return rows.detach() if rows.nbytes > 1 << 28 else rows.detach().to(self.tensor.device)
+        if self._bits is not None:
+            rows = rows.resolve_conj().view(self._bits)
+        return rows.numpy(force=True)
+
+    def put(self, index: Any, staged: Any) -> None:
+        """Overwrite the rows at `index`, which is an array of slots or a basic index."""
+        if self._array is not None:
+            self._array[index] = staged
+        elif isinstance(index, np.ndarray):
+            device = self.tensor.device
+            self.tensor[torch.as_tensor(index, device=device)] = staged.to(device)
+        else:
+            self.tensor[index] = staged
 
 
 class LazyTensorStorage(Storage):
@@ -135,19 +177,12 @@ class LazyMemmapStorage(LazyTensorStorage):
         return memory.empty(shape, dtype, self.scratch_dir)
 
 
-def column_bytes(columns: Mapping[KeyPath, Any], batch_dims: int, rows: int) -> dict[str, int]:
-    """The bytes that `rows` rows like these take, for each column that is a tensor."""
-    return {
-        label(path): rows * math.prod(column.shape[batch_dims:]) * column.itemsize
-        for path, column in columns.items()
-        if isinstance(column, Tensor)
-    }
-
-
-def _as_index(slots: np.ndarray) -> np.ndarray | slice:
+def _as_index(slots: np.ndarray) -> Any:
     """A slice if the slots are one rising run, since that is copied several times faster."""
     first, count = slots.item(0), slots.size
-    spans_run = slots.shape == (slots.item(-1) - first + 1,)
-    if count == 1 or (spans_run and (slots[1:] > slots[:-1]).all()):
-        return slice(first, first + count)
-    return slots
+    if count > 1 and slots.tobytes() != np.arange(first, first + count).tobytes():
+        return slots
+    run = slice(first, first + count)
+    if count == 1 or slots.shape[-1] == count:  # An assignment drops leading dimensions of 1.
+        return run
+    return (run, None) if slots.shape == (count, 1) else slots

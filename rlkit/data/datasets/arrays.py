@@ -1,23 +1,97 @@
-"""From arrays as people keep them to chunks of transitions."""
+"""From arrays as people name and keep them to chunks of transitions."""
 
 import math
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rlkit._keys import KeyPath, show
+from rlkit._keys import KeyPath, show, suggest
 from rlkit.data.continuity import DONE, FLAGS, IS_INIT, TERMINATED, TRUNCATED
-from rlkit.data.datasets.ends import Signs, compare_steps, settle_ends
-from rlkit.data.datasets.libraries import Entries
-from rlkit.data.datasets.options import LoadOptions
+from rlkit.data.datasets.ends import LoadOptions, Signs, compare_steps, settle_ends
 from rlkit.data.datasets.rows import Chunks, row_bytes, spans
-from rlkit.data.datasets.spellings import ROLES, find_roles, like_terminals, under
 
+# For each role, tiers of names. A later tier counts only if no name of an earlier one is there.
+_SPELLINGS = {
+    "observation": ["observations observation obs", "states state"],
+    "next_observation": [
+        "next_observations next_observation next_obs next/observation observations_next obs_next "
+        "new_obs obs2",
+        "next_states next_state",
+    ],
+    "action": ["actions action acts act"],
+    "reward": ["next/reward", "rewards reward rews rew"],
+    "cost": ["next/cost", "costs cost"],
+    "terminated": [
+        "next/terminated",
+        "terminals terminal terminations termination terminated terminateds",
+    ],
+    "truncated": [
+        "next/truncated",
+        "timeouts timeout truncations truncation truncated truncateds",
+    ],
+    "done": ["next/done", "dones done episode_terminals"],
+    "is_init": ["is_init episode_starts"],
+    "episode": ["episode episode_ids episode_id traj_ids", "collector/traj_ids"],
+    "source": ["source"],
+}
+_REQUIRED = ("observation", "action", "reward")
+# These may stand for terminations, though not plainly enough to be read as such.
+_LIKE_TERMINALS = re.compile(r"(.*[_/])?(term|done).*|masks?|discounts?", re.IGNORECASE)
 _MARKS = (*FLAGS, "is_init")
-_RESERVED = {*ROLES, "next"} - {"observation", "episode", "source", "cost"}
+_RESERVED = {*_SPELLINGS, "next"} - {"observation", "episode", "source", "cost"}
 _ONE_NUMBER = (*_MARKS, "reward", "cost", "episode", "source")
+
+
+def _under(name: str, names: Iterable[str]) -> list[str]:
+    """The entry `name`, or the entries of the group `name`."""
+    return [each for each in names if each == name or each.startswith(f"{name}/")]
+
+
+def _find_roles(names: list[str], keys: Mapping[str, str], where: str) -> dict[str, list[str]]:
+    """For each role that is filled, the entries or groups that are spelled like it.
+
+    `names` are paths joined by "/". `keys` overrules the spellings, and may add roles.
+    """
+    parts = [name.split("/") for name in names]
+    present = list(dict.fromkeys("/".join(each[:depth]) for each in parts for depth in (1, 2)))
+    tops = ", ".join(dict.fromkeys(each[0] for each in parts)) or "nothing"
+    for role, name in keys.items():
+        if not _under(name, names):
+            raise KeyError(
+                f"{where} has no {name!r}, which keys names for {role!r}."
+                f"{suggest(name, present)} It holds {tops}."
+            )
+    roles = {}
+    free = [name for name in present if name not in keys.values()]
+    for role, tiers in _SPELLINGS.items():
+        hits = ([name for name in free if name.lower() in tier.split()] for tier in tiers)
+        if found := next(filter(None, hits), None):
+            roles[role] = found
+    roles |= {role: [name] for role, name in keys.items()}
+    # Beside observations, states are a simulator's, and so are next states.
+    spelled = [roles.get(role, [""])[0].lower() for role in ("observation", "next_observation")]
+    if "state" in spelled[1] and "state" not in spelled[0] and "next_observation" not in keys:
+        del roles["next_observation"]
+    for role in _REQUIRED:
+        if role not in roles:
+            raise KeyError(
+                f"{where} has no {role}s. It holds {tops}. Name the entry, as in "
+                f"keys={{{role!r}: 'NAME'}}. A group for each episode goes to from_episodes."
+            )
+    return roles
+
+
+class Entries(NamedTuple):
+    """Arrays that are opened by name, and the words for their origin."""
+
+    names: list[str]
+    fetch: Callable[[str], Any]
+    where: str
+    one_episode: bool = False
 
 
 @dataclass
@@ -38,15 +112,10 @@ class StepArrays:
     """
 
     def __init__(self, entries: Entries, options: LoadOptions, *, typed: bool = False) -> None:
-        names, fetch, where, _ = entries
-        self.options, self.where, self.single, self.typed = (
-            options,
-            where,
-            entries.one_episode,
-            typed,
-        )
+        names, fetch, where, self.single = entries
+        self.options, self.where, self.typed = options, where, typed
         self.columns: list[Column] = []
-        for role, spelled in find_roles(names, options.keys, where).items():
+        for role, spelled in _find_roles(names, options.keys, where).items():
             if role in ("episode", "source") and role not in options.keys:
                 spelled = [n for n in spelled if n in names and not self._is_note(role, fetch(n))]
                 if not spelled:
@@ -83,7 +152,7 @@ class StepArrays:
 
     def _open(self, role: str, group: str, entries: Entries) -> list[Column]:
         columns = []
-        for name in under(group, entries.names):
+        for name in _under(group, entries.names):
             array, inner = entries.fetch(name), tuple(name[len(group) :].split("/")[1:])
             if array.dtype.kind not in "biuf" or array.shape is None:
                 raise ValueError(
@@ -97,7 +166,7 @@ class StepArrays:
                     + ("" if self.single else " For other layouts, use from_episodes.")
                 )
             path = (role, *inner)
-            if role.endswith("observation") and role in ROLES:
+            if role.endswith("observation") and role in _SPELLINGS:
                 if inner and inner[0] in _RESERVED:
                     raise ValueError(
                         f"{self.where} has the observation {name!r}, but a transition uses the "
@@ -123,7 +192,11 @@ class StepArrays:
             shape, role = column.array.shape, column.role
             if self.single and not shape and role in _MARKS:  # One flag tells of the episode's end.
                 column.array = np.append(np.zeros(steps - 1), column.array[()])
-            elif self.single and not shape and (role in ("episode", "source") or role not in ROLES):
+            elif (
+                self.single
+                and not shape
+                and (role in ("episode", "source") or role not in _SPELLINGS)
+            ):
                 column.array = np.broadcast_to(column.array, steps)
             elif not shape or (shape[0] != steps and role != "observation"):
                 raise ValueError(
@@ -174,7 +247,7 @@ class StepArrays:
             find_jumps=self._find_jumps if self.pairs else None,
             has_final_observations=bool(self.pairs) or spare_rows,
             one_episode=self.single,
-            unread=[name for name in like_terminals(names) if name not in used],
+            unread=[name for name in names if _LIKE_TERMINALS.fullmatch(name) and name not in used],
         )
 
     def _pair_observations(self) -> list[tuple[Column, Column]]:

@@ -16,7 +16,7 @@ from rlkit.data.buffers.buffer import ReplayBuffer
 from rlkit.data.continuity import EPISODE, IS_INIT
 from rlkit.data.datasets import format as own_format
 from rlkit.data.datasets import minari, sources
-from rlkit.data.datasets.options import EpisodeEnd, LoadOptions
+from rlkit.data.datasets.ends import EpisodeEnd, LoadOptions
 from rlkit.data.datasets.rows import Chunks, Scratch, check_disk, not_finite, row_bytes, spans
 from rlkit.data.datasets.saving import EpisodeWriter
 from rlkit.data.datasets.streams import of_tensordict, streams_of
@@ -91,7 +91,8 @@ def from_episodes(
             f"{type(episodes).__name__}. Pass a single episode as [episode]."
         )
     options = LoadOptions(keys or {}, max_episode_steps, episode_end, check, Scratch(scratch_dir))
-    return _gather(sources.episode_chunks(episodes, options), options, "the episodes")
+    each = (sources.episode_arrays(e, options, f"Episode {n}") for n, e in enumerate(episodes))
+    return _gather((chunk for arrays in each for chunk in arrays.chunks()), options, "the episodes")
 
 
 def save_dataset(
@@ -141,7 +142,7 @@ def save_dataset(
         if format == "minari":
             minari.write(folder, chunks, target.name)
         else:
-            own_format.write(folder, chunks, metadata or {})
+            own_format.write(folder, chunks, metadata)
 
 
 def convert(source: Path, options: LoadOptions) -> TensorDict:

@@ -14,7 +14,7 @@ from rlkit._keys import show
 from rlkit._tensordicts import Groups, Leaves
 from rlkit.data.columns import as_array
 from rlkit.data.continuity import DONE, TERMINATED, TRUNCATED
-from rlkit.data.datasets.options import LoadOptions
+from rlkit.data.datasets.ends import LoadOptions
 from rlkit.data.datasets.rows import Chunks
 from rlkit.data.datasets.sources import by_name, episode_arrays, unreadable
 from rlkit.specs import from_gymnasium

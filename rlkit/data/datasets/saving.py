@@ -10,9 +10,19 @@ from torch import Tensor
 from rlkit._keys import own_path, show
 from rlkit._tensordicts import Groups, Leaves
 from rlkit.data.columns import ColumnTypes, types_of
-from rlkit.data.continuity import DONE, EPISODE, IS_INIT, TERMINATED, TRUNCATED, is_out_of_order
+from rlkit.data.continuity import (
+    DONE,
+    EPISODE,
+    IS_INIT,
+    TERMINATED,
+    TRUNCATED,
+    flag,
+    is_out_of_order,
+    truncate,
+    unflagged_starts,
+)
 from rlkit.data.datasets.rows import check_alike, memory_budget, not_finite
-from rlkit.data.datasets.streams import Stream, flag, unflagged_starts
+from rlkit.data.datasets.streams import Stream
 
 
 def _with_flags(leaves: Leaves) -> Leaves:
@@ -40,20 +50,6 @@ def _starts(leaves: Leaves) -> Tensor:
     return running if is_out_of_order(int(starts.sum()), int(running.sum())) else starts
 
 
-def _cut(leaves: Leaves, where: Tensor) -> Leaves:
-    """Rows in which those `where` that have no flag are truncated, with their running members."""
-    cut = where & ~(leaves[DONE] | leaves[TERMINATED] | leaves[TRUNCATED])[:, 0]
-    leaves = dict(leaves)
-    for path in [path for path in leaves if path[0] == "next" and path[-1] == "truncated"]:
-        group, done = path[:-1], leaves.get((*path[:-1], "done"))
-        if done is not None and done.dtype == torch.bool:
-            running = ~done & cut.view(-1, *[1] * (done.ndim - 1))
-            leaves[path], leaves[*group, "done"] = leaves[path] | running, done | running
-            if len(group) > 1 and (*group, "active") in leaves:
-                leaves[*group, "active"] = leaves[*group, "active"] & ~running
-    return leaves
-
-
 def _part(leaves: Leaves, rows: slice, *, copy: bool = False) -> Leaves:
     return {path: leaf[rows].clone() if copy else leaf[rows] for path, leaf in leaves.items()}
 
@@ -71,7 +67,7 @@ class _Env:
         if self.last is not None:
             leaves = {path: torch.cat([self.last[path], leaf]) for path, leaf in leaves.items()}
         self.last = _part(leaves, slice(-1, None), copy=True)
-        rows = _cut(_part(leaves, slice(-1)), _starts(leaves))
+        rows = truncate(_part(leaves, slice(-1)), _starts(leaves))
         ends = rows[DONE][:, 0].nonzero()
         ready = []
         if alone or len(ends):
@@ -84,7 +80,7 @@ class _Env:
 
     def end(self) -> list[Leaves]:
         """Release everything, with the running episode cut."""
-        ready = [] if self.last is None else [*self.waiting, _cut(self.last, torch.tensor([True]))]
+        ready = [*self.waiting, truncate(self.last, torch.tensor([True]))] if self.last else []
         self.waiting, self.last, self.size = [], None, 0
         return ready
 

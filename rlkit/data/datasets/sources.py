@@ -1,11 +1,14 @@
-"""Opening .npz files, HDF5 files and episodes. Only the entries in use are read."""
+"""Opening .npz files, HDF5 files and episodes. Only the entries in use are read.
+
+The files of other libraries are recognised by their layout, and shown as plain arrays.
+"""
 
 import dataclasses
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,9 +18,8 @@ import torch
 
 from rlkit._extras import require
 from rlkit.data.columns import as_array
-from rlkit.data.datasets.arrays import StepArrays
-from rlkit.data.datasets.libraries import Entries, as_plain_arrays
-from rlkit.data.datasets.options import LoadOptions
+from rlkit.data.datasets.arrays import Entries, StepArrays
+from rlkit.data.datasets.ends import LoadOptions
 from rlkit.data.datasets.rows import Chunks, Scratch
 
 
@@ -32,11 +34,6 @@ def pickled(what: object) -> ValueError:
         f"{what} holds pickled objects, which rlkit never loads. If you trust the file, load it "
         "yourself and pass its arrays to from_episodes."
     )
-
-
-def _file_chunks(file: Entries, attributes: Mapping[str, Any], options: LoadOptions) -> Chunks:
-    for entries in as_plain_arrays(file, attributes):
-        yield from StepArrays(entries, options).chunks()
 
 
 def npz_chunks(file: Path, options: LoadOptions) -> Chunks:
@@ -160,7 +157,78 @@ def episode_arrays(
     return StepArrays(Entries(list(values), fetch, where, one_episode=True), options, typed=typed)
 
 
-def episode_chunks(episodes: Iterable[Any], options: LoadOptions) -> Chunks:
-    """The transitions of episodes, which are taken one at a time."""
-    for number, episode in enumerate(episodes):
-        yield from episode_arrays(episode, options, f"Episode {number}").chunks()
+def _file_chunks(file: Entries, attributes: Mapping[str, Any], options: LoadOptions) -> Chunks:
+    names, parts = set(file.names), [file]
+    if {"num_episodes", "actions_0"} <= names:
+        parts = list(_d3rlpy_episodes(file))
+    elif {"indices", "terminal", "acts"} <= names:
+        parts = [_imitation(file)]
+    elif "maxsize" in attributes and "_meta/act" in names:
+        parts = [_tianshou(file, attributes)]
+    for entries in parts:
+        yield from StepArrays(entries, options).chunks()
+
+
+def _d3rlpy_episodes(file: Entries) -> Iterator[Entries]:
+    """d3rlpy 2 has `observations_0`, `actions_0` and so on for each episode."""
+    numbered: dict[str, list[str]] = {}
+    for name in file.names:
+        stem, _, number = name.rpartition("_")
+        numbered.setdefault(number, []).append(stem)
+    for episode in range(int(file.fetch("num_episodes")[()])):
+
+        def fetch(name: str, episode: int = episode) -> Any:
+            return file.fetch(f"{name}_{episode}")
+
+        names = numbered.get(str(episode), [])
+        yield Entries(names, fetch, f"Episode {episode} of {file.where}", one_episode=True)
+
+
+def _imitation(file: Entries) -> Entries:
+    """imitation has the rows at which to split its arrays, and one flag for each episode."""
+    steps = file.fetch("acts").shape[0]
+    starts, terminal = (np.asarray(file.fetch(name)[:]) for name in ("indices", "terminal"))
+    ends = np.append(starts, steps).astype(np.int64) - 1
+    if terminal.shape != ends.shape or (np.diff(ends, prepend=-1) <= 0).any():
+        raise ValueError(
+            f"{file.where} has 'indices' and 'terminal' that do not split its {steps:,} steps into "
+            "episodes with one flag each. Pass its episodes to from_episodes."
+        )
+    flags = {"terminals": np.zeros(steps, bool), "timeouts": np.zeros(steps, bool)}
+    flags["terminals"][ends], flags["timeouts"][ends] = terminal, np.logical_not(terminal)
+    names = [name for name in file.names if name not in ("terminal", *flags)]
+    return Entries(
+        [*names, *flags], lambda n: flags[n] if n in flags else file.fetch(n), file.where
+    )
+
+
+class _Unrolled:
+    """The filled rows of a ring, oldest first. It is read by slices, like the array under it."""
+
+    def __init__(self, array: Any, size: int, oldest: int) -> None:
+        self._array, self._oldest = array, oldest
+        self.shape, self.dtype = (size, *array.shape[1:]), array.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        size = self.shape[0]
+        start, stop = (row + self._oldest for row in rows.indices(size)[:2])
+        older = self._array[min(start, size) : min(stop, size)]
+        return np.concatenate([older, self._array[max(0, start - size) : max(0, stop - size)]])
+
+
+def _tianshou(file: Entries, attributes: Mapping[str, Any]) -> Entries:
+    """Tianshou saves a buffer whole, under `_meta`, with the rows that it never filled."""
+    if "_size" not in attributes or "buffer_num" in attributes:
+        raise ValueError(
+            f"{file.where} holds the buffers of several envs, and does not say which rows are "
+            "filled. Load it with Tianshou, and pass its episodes to from_episodes."
+        )
+    size = int(attributes["_size"])
+    oldest = int(attributes.get("_index", 0)) if size == attributes["maxsize"] else 0
+    stored = [name for name in file.names if name.startswith("_meta/")]
+    short = [name.removeprefix("_meta/") for name in stored]
+
+    def fetch(name: str) -> _Unrolled:
+        return _Unrolled(file.fetch(f"_meta/{name.removeprefix('_meta/')}"), size, oldest)
+
+    return Entries([*short, *stored], fetch, file.where)

@@ -7,19 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 
-from rlkit._keys import KeyPath, own_path, show
 from rlkit._tensordicts import Groups, Leaves, groups_of
 from rlkit.data.buffers.batches import ITEM
 from rlkit.data.buffers.buffer import ReplayBuffer
-from rlkit.data.buffers.memory import Block
-from rlkit.data.buffers.ring import Ring
+from rlkit.data.buffers.samplers import Ring
 from rlkit.data.buffers.state import SavedContents, is_buffer_state
-from rlkit.data.columns import as_array, tensors, time_last
-from rlkit.data.continuity import EPISODE, IS_INIT, TRAJ_IDS, differ, observation_paths
+from rlkit.data.buffers.storages import Block
+from rlkit.data.columns import tensors, time_last
 from rlkit.data.datasets.rows import row_bytes, spans
 
 
@@ -116,36 +112,3 @@ def _slots_by_env(ring: Ring) -> list[np.ndarray]:
         previous = earlier
     order = np.argsort(previous, kind="stable")
     return np.split(slots[order], np.flatnonzero(np.diff(previous[order])) + 1)
-
-
-def unflagged_starts(leaves: Leaves, running: Tensor, *more_ids: KeyPath) -> Tensor:
-    """Which of the `running` rows, of all but the last, are not continued by the following row.
-
-    That row has `is_init`, another id, or an observation that is not the one that was reached.
-    """
-
-    def rows(path: KeyPath) -> np.ndarray:
-        return as_array(leaves[path]).reshape(len(running) + 1, -1)
-
-    where = running.numpy(force=True)
-    given = flag(leaves, IS_INIT)
-    starts = np.zeros_like(where) if given is None else given[1:].numpy(force=True) & where
-    ids = [own_path(leaves, path) for path in (EPISODE, TRAJ_IDS, *more_ids)]
-    for path in filter(leaves.__contains__, ids):
-        starts |= (rows(path)[:-1] != rows(path)[1:]).any(1) & where
-    for path in observation_paths(tuple(leaves)):
-        now, after = leaves[path], leaves["next", *path]
-        if isinstance(now, Tensor) and now.shape == after.shape and now.numel():
-            starts |= differ(rows(("next", *path))[:-1], rows(path)[1:], where)
-    return torch.from_numpy(starts).to(running.device)
-
-
-def flag(leaves: Leaves, path: KeyPath) -> Tensor | None:
-    """A flag of the root as `[steps]` booleans, if it is there."""
-    values = leaves.get(path)
-    if values is not None and values.numel() != len(values):
-        raise ValueError(
-            f"{show(path)} has shape {tuple(values.shape[1:])} in each step, but the root has one "
-            "flag for each. Give the TensorDict a batch_size that covers envs and time."
-        )
-    return None if values is None else values.reshape(-1).to(torch.bool)

@@ -11,12 +11,17 @@ from torch import Tensor
 from rlkit._keys import Key, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import build, flatten, groups_of, holds, own_key, read
-from rlkit.data.buffers.checks import claim, fixed, to_torch_device
-from rlkit.data.buffers.memory import Block
-from rlkit.data.buffers.storages import Storage
+from rlkit.data.buffers.checks import claim, fixed, seeded, to_torch_device
+from rlkit.data.buffers.storages import Block, Storage
 from rlkit.data.columns import tensors, to_device
-from rlkit.data.continuity import DONE, TERMINATED, TRUNCATED, is_out_of_order, observation_paths
-from rlkit.data.datasets.streams import unflagged_starts
+from rlkit.data.continuity import (
+    DONE,
+    TERMINATED,
+    TRUNCATED,
+    is_out_of_order,
+    observation_paths,
+    unflagged_starts,
+)
 from rlkit.returns import td1_return
 
 
@@ -162,9 +167,7 @@ class Windows:
         self._back = self.stride * np.arange(self.history, 0, -1)
         if history:
             self._observations = Block(read(data, observation_key).contiguous())
-        self._rng = np.random.default_rng(
-            int(torch.randint(2**62, ())) if seed is None else int(seed) % 2**64
-        )
+        self._rng = seeded(seed)
 
     def sample(self) -> TensorDict:
         """A batch of windows, each within one episode."""
@@ -225,7 +228,8 @@ def _ends(data: TensorDictBase) -> Tensor:
         raise ValueError(
             f"The rows are not in the order of time: after {lost:,} of {count:,} steps that end no "
             "episode comes another id, a start, or an observation other than the one under "
-            '"next". Pass the episodes one after another, not shuffled or interleaved.'
+            '"next". Pass the episodes one after another, not shuffled or interleaved. If you have '
+            'changed the observations, change those under "next" too, or leave them out.'
         )
     ends[:-1, 0] |= breaks
     ends[-1] = True

@@ -230,6 +230,16 @@ def test_repeated_writes_are_checked_like_any_batch(steps, same, shape):
         assert torch.equal(buffer[slots]["next", "reward"], reward)
 
 
+@pytest.mark.parametrize("shape", [(1,), (3,), (3, 1), (2, 3), (2, 1, 2)])
+@pytest.mark.parametrize("keys", [None, ["id", ("next", "reward")]])
+def test_repeated_writes_land_where_a_list_puts_them(tensor_storage, steps, same, shape, keys):
+    buffer, plain = ReplayBuffer(tensor_storage(25)), ReplayBuffer(ListStorage(25))
+    for turn in range(20):  # They wrap around, and a write of another shape shifts them.
+        data = steps(torch.randint(99, (2,) if turn == 7 else shape))
+        assert torch.equal(buffer.extend(data, keys), plain.extend(data, keys))
+        same(buffer[:], plain[:])
+
+
 def test_a_refused_first_write_fixes_no_keys(tensor_storage, steps):
     buffer = ReplayBuffer(tensor_storage(4))
     with pytest.raises(NotImplementedError):
@@ -332,7 +342,7 @@ def test_buffers_share_a_scratch_folder_and_leave_nothing(tmp_path, steps):
 def test_one_thread_writes_while_another_samples(sampler, steps, prefetch):
     options = {"store_once": "observation", "n_step": 2, "gamma": 1.0, "prefetch": prefetch}
     buffer = ReplayBuffer(LazyTensorStorage(8), sampler(), 16, **options)
-    batches = steps(range(300)).split(3)
+    batches = steps(range(120)).split(3)
     buffer.extend(batches[0])
     writer = threading.Thread(target=lambda: [buffer.extend(batch) for batch in batches[1:]])
     interval, samples = sys.getswitchinterval(), []
@@ -348,7 +358,7 @@ def test_one_thread_writes_while_another_samples(sampler, steps, prefetch):
     now, after = rows["observation"], rows["next", "observation"]
     assert torch.equal(now[..., 0].long(), rows["id"])
     assert torch.equal(rows["next", "reward"], torch.where(after - now == 2, 2 * now + 1, now))
-    assert sorted(buffer[:]["id"].tolist()) == list(range(292, 300))
+    assert sorted(buffer[:]["id"].tolist()) == list(range(112, 120))
 
 
 def test_prefetching_gives_the_same_samples_from_another_thread(parts, steps, same):

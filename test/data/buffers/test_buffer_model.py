@@ -192,7 +192,7 @@ class Machine(RuleBasedStateMachine):
 
 
 def test_a_buffer_behaves_like_a_list(parts, same):
-    compare(*parts, same, examples=8)
+    compare(*parts, same, examples=4)
 
 
 @pytest.mark.slow

@@ -159,3 +159,10 @@ def test_prefetched_tuples_and_dicts_are_saved(steps, same, tmp_path):
     found = second.sample()
     assert type(found) is tuple
     same(list(found), list(first.sample()))
+
+
+def test_truncating_leaves_the_whole_episodes_in_a_list_alone(steps, same):
+    buffer, episode = ReplayBuffer(ListStorage(4)), steps(range(5), terminated=[4])
+    buffer.add(episode)
+    buffer.truncate_episodes()
+    same(buffer[0], episode)

@@ -135,3 +135,11 @@ def test_a_state_of_the_first_release_goes_on_with_its_episodes(steps, next_id, 
     buffer.load_state_dict(between.state_dict())
     buffer.extend(data[2:])
     assert buffer.sample(3)["next", "reward"][1] == reward
+
+
+def test_a_name_that_means_another_thing_under_next_cuts_nothing(steps):
+    data = steps(range(6))
+    expected = targets([data])
+    data["info"], data["next", "info"] = torch.zeros(6, 2), torch.zeros(6, 3)
+    data["next", "info"] += 1
+    assert targets(data.split(2)) == expected

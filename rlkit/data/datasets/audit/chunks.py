@@ -1,13 +1,13 @@
-"""A chunk of one env's steps, with what the checks must know of the steps around it."""
+"""What the checks of an audit read, which is chunks of one env's steps, and what they report."""
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
-from rlkit._keys import KeyPath, own_path
+from rlkit._keys import Key, KeyPath, own_path, show, to_key
 from rlkit.data.columns import as_array
 from rlkit.data.continuity import (
     DONE,
@@ -16,9 +16,16 @@ from rlkit.data.continuity import (
     TERMINATED,
     TRAJ_IDS,
     TRUNCATED,
+    flag,
     observation_paths,
 )
-from rlkit.data.datasets.streams import Stream, flag
+from rlkit.data.datasets.streams import Stream
+
+Kind = Literal[
+    "continuity", "reset-leak", "filler", "flags", "time-limit", "identical", "non-finite", "action"
+]
+_KEPT_ROWS = 1000
+_SHOWN_ROWS = 5
 
 
 @dataclass
@@ -89,33 +96,47 @@ def chunks(streams: list[Stream]) -> Iterator[Chunk]:
             wholes = np.where(
                 began == 0, whole, (init if IS_INIT in leaves else end[rows - 1])[began]
             )
-            yield Chunk(
-                stream,
-                start,
-                size,
-                linked,
-                arrays,
-                end[:size],
-                cut[:size],
-                ages[:size],
-                wholes[:size],
-            )
+            own = (values[:size] for values in (end, cut, ages, wholes))
+            yield Chunk(stream, start, size, linked, arrays, *own)
             age, whole = ages[-1] - 1, wholes[-1]
 
 
-@functools.lru_cache(maxsize=64)
-def _weights(count: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)
+@dataclass(frozen=True)
+class Finding:
+    """One fault of one key. `str(finding)` is a line for people."""
+
+    kind: Kind
+    key: Key
+    rows: list[Any]
+    """Up to 1,000 indices: ints for a flat batch and a buffer's slots, and tuples otherwise."""
+    count: int
+    """How many rows have the fault."""
+    message: str
+
+    def __str__(self) -> str:
+        rows = ", ".join(map(str, self.rows[:_SHOWN_ROWS]))
+        more = f" and {self.count - _SHOWN_ROWS:,} more" if self.count > _SHOWN_ROWS else ""
+        where = f"row{'s' * (self.count > 1)} {rows}{more}"
+        return f"{self.kind}: {show(self.key)} at {where}: {self.message}"
 
 
-def mix(one: Any, other: Any) -> np.ndarray:
-    """A hash of two arrays of hashes, in which their order counts."""
-    mixed = (one * _weights(2)[0]) ^ other.astype(np.uint64)
-    return (mixed ^ (mixed >> np.uint64(29))) * _weights(2)[1]
+class Report:
+    """Gathers the rows of each fault."""
 
+    def __init__(self) -> None:
+        self._found: dict[tuple[Kind, KeyPath, str], Finding] = {}
 
-def digest(rows: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each row."""
-    content = np.ascontiguousarray(rows).view(np.uint8)
-    words = content if content.shape[1] % 4 else content.view(np.uint32)
-    return np.einsum("rw,w->r", words, _weights(words.shape[1]), dtype=np.uint64)
+    def add(
+        self, kind: Kind, path: KeyPath, message: str, stream: Stream, steps: np.ndarray
+    ) -> None:
+        """Note a fault at these steps of a stream, if there are any."""
+        if len(steps):
+            old = self._found.get((kind, path, message)) or Finding(kind, to_key(path), [], 0, "")
+            places = stream.index(steps[: _KEPT_ROWS - len(old.rows)]).tolist()
+            rows = old.rows + [each[0] if len(each) == 1 else tuple(each) for each in places]
+            count = old.count + len(steps)
+            self._found[kind, path, message] = replace(old, rows=rows, count=count, message=message)
+
+    def findings(self) -> list[Finding]:
+        """The faults so far."""
+        return [replace(each, rows=sorted(each.rows)) for each in self._found.values()]

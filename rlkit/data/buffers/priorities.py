@@ -1,18 +1,42 @@
-"""Priorities that arrive after their rows have been overwritten.
+"""Priorities on their way to a sampler: none may be invalid, or land on a row that is newer.
 
 An index is a plain tensor of slots, which callers clone, move and reshape, so it cannot carry the
 time at which it was drawn. The buffer remembers that instead, and knows an index by its values.
 """
 
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlkit.data.buffers.batches import Batch
-from rlkit.data.buffers.ring import Ring
+from rlkit.data.buffers.samplers import Ring
+from rlkit.data.columns import as_array
 
 _MOST_SAMPLES = 256
+
+
+def check_priorities(priority: Any, slots: np.ndarray) -> np.ndarray:
+    """`priority` as float64, one for each slot."""
+    values = as_array(priority).astype(np.float64)
+    if not values.ndim:
+        values = np.full(slots.shape, values)
+    if values.shape != slots.shape:
+        raise ValueError(
+            f"The priorities have shape {values.shape} but the index has {slots.shape}. Give one "
+            "priority for each index: reduce or squeeze any further dimension."
+        )
+    # Both argmin and argmax stop at a NaN, which fails either comparison.
+    if (
+        values.size
+        and not 0 <= values.item(values.argmin()) <= values.item(values.argmax()) < np.inf
+    ):
+        bad = ~(np.isfinite(values) & (values >= 0))
+        raise ValueError(
+            f"The priority of index {slots[bad][0]} is {values[bad][0]}, but priorities must be "
+            "finite and not negative. Pass the absolute TD error. No priority was changed."
+        )
+    return values
 
 
 class _Sample(NamedTuple):
@@ -36,10 +60,10 @@ class AwaitedPriorities:
         """Note a sample that was drawn when `written` rows had been written."""
         self._samples.append(_Sample(slots.tobytes(), written, set()))
 
-    def wrote(self, slots: np.ndarray, batch: Batch | None = None) -> None:
+    def wrote(self, slots: np.ndarray, batch: Batch) -> None:
         """Note a write. If it exceeds the capacity, its later rows replace its own earlier ones."""
         self._latest_write, self._never_stored = slots.tobytes(), None
-        if batch and (excess := slots.size - self._ring.capacity) > 0:
+        if (excess := slots.size - self._ring.capacity) > 0:
             earlier = batch.in_shape(np.arange(slots.size) < excess)
             self._never_stored = batch.as_given(earlier).ravel()
 
