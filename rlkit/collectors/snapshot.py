@@ -1,7 +1,8 @@
-"""A policy taken apart into its tensors and a description of everything else.
+"""A policy taken apart into its tensors and everything else, and put together in a worker.
 
 Pickle does the walking, so whatever an object would save is seen. Pickle knows code by its name
 alone, so the variables of the user's code are added: closures, globals and class attributes.
+The walk of `graphs.state` would not do: it stops at a library's objects, and compares by identity.
 """
 
 import copyreg
@@ -10,10 +11,9 @@ import pickle
 import random
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cache
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -23,8 +23,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from rlkit._workers.pickling import is_named
+from rlkit._workers.pickling import Pickler, is_named
 from rlkit.graphs.introspection import class_settings, imported_by, is_sealed, is_users, names_in
+
+Inherited = Mapping[int, object]
+"""Objects that both processes have, by their id in the parent."""
 
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _FUNCTION_PARTS = "__code__", "__defaults__", "__kwdefaults__", "__dict__"
@@ -87,18 +90,20 @@ class Snapshot(pickle.Pickler):
             self._dump_variables()
         self.structure = file.getvalue(), [(t.shape, t.dtype) for t in self.tensors]
 
-    def name_of(self, index: int) -> str:
-        """What an error calls one of the tensors."""
-        source = self.sources[index]
+    def named_values(self) -> Iterator[tuple[str, Any]]:
+        """The attributes of the modules, and the variables, by what an error calls them."""
         for module in self.modules:
             own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
             for name, value in (*own, *vars(module).items()):
-                if value is source:
-                    return f"{type(module).__name__}.{name}"
+                yield f"{type(module).__name__}.{name}", value
         for owner, key, value in self.variables:
-            if value is source:
-                return owner.__code__.co_freevars[key] if isinstance(key, int) else key
-        return f"a tensor of shape {tuple(source.shape)}"
+            yield owner.__code__.co_freevars[key] if isinstance(key, int) else key, value
+
+    def name_of(self, index: int) -> str:
+        """What an error calls one of the tensors."""
+        source = self.sources[index]
+        names = (name for name, value in self.named_values() if value is source)
+        return next(names, f"a tensor of shape {tuple(source.shape)}")
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -118,7 +123,7 @@ class Snapshot(pickle.Pickler):
                 held = {k: v for k, v in vars(value).items() if type(v) is not OrderedDict or v}
                 held.pop("_compiled_call_impl", None)
                 return _part, (kind,), held
-        if reduced := reduce_wrapper(value):
+        if reduced := _reduce_wrapper(value):
             return reduced
         if isinstance(value, _CODE):
             self.code[id(value)] = value
@@ -198,7 +203,59 @@ class Snapshot(pickle.Pickler):
             self._pending += [Variable(module, name, vars(module)[name]) for name in names]
 
 
-def reduce_wrapper(value: Any) -> tuple[Any, ...] | None:
+def pack(snapshot: Snapshot, inherited: Inherited) -> tuple[bytes, set[int]]:
+    """The policy pickled with numbers in place of its tensors, and the numbers that it lacks."""
+    packer = _Packer(file := io.BytesIO(), snapshot, inherited)
+    packer.dump((snapshot.policy, snapshot.variables))
+    return file.getvalue(), packer.left_out
+
+
+class _Packer(Pickler):
+    def __init__(self, file: io.BytesIO, snapshot: Snapshot, inherited: Inherited) -> None:
+        super().__init__(file)
+        self._indices = {id(source): index for index, source in enumerate(snapshot.sources)}
+        self._inherited = inherited
+        self.left_out = set(self._indices.values())
+
+    def persistent_id(self, value: Any) -> tuple[str, int, bool] | None:
+        if (index := self._indices.get(id(value))) is None:
+            return ("inherited", id(value), False) if id(value) in self._inherited else None
+        self.left_out.discard(index)
+        return type(value).__name__, index, type(value) is nn.Parameter and value.requires_grad
+
+    def reducer_override(self, value: Any) -> Any:
+        return _reduce_wrapper(value) or super().reducer_override(value)
+
+
+class Unpacked(pickle.Unpickler):
+    """The inverse of `pack`: a `policy` whose `sources`, by number, are copies of `contents`.
+
+    Keep it while the policy is in use. Its memo holds what the policy refers to only weakly.
+    """
+
+    def __init__(
+        self, pickled: bytes, contents: Mapping[Any, Tensor], inherited: Inherited, device: Any
+    ) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._contents, self._inherited, self._device = contents, inherited, device
+        self.sources: dict[int, Any] = {}
+        self.policy, variables = self.load()
+        for variable in variables:
+            variable.assign()
+
+    def persistent_load(self, reference: tuple[str, int, bool]) -> Any:
+        kind, key, requires_grad = reference
+        if kind == "inherited":
+            return self._inherited[key]
+        if key not in self.sources and kind == "ndarray":
+            self.sources[key] = self._contents[key].numpy().copy()
+        elif key not in self.sources:
+            own = self._contents[key].detach().to(self._device, copy=True)
+            self.sources[key] = nn.Parameter(own, requires_grad) if kind == "Parameter" else own
+        return self.sources[key]
+
+
+def _reduce_wrapper(value: Any) -> tuple[Any, ...] | None:
     """How to pickle the wrappers that refuse it, or that a worker has no use for."""
     if isinstance(value, nn.Module):
         if _is_compiled(value):
@@ -263,14 +320,10 @@ def _check_module(module: nn.Module) -> None:
         )
 
 
-@cache
-def _is_third_party_module(name: str) -> bool:
-    return not is_sealed(name) and name.partition(".")[0] != "rlkit"
-
-
 def _is_third_party(kind: type) -> bool:
     """Whether a class is neither rlkit's, nor torch's, NumPy's or of the standard library."""
-    return _is_third_party_module(str(kind.__module__))
+    module = str(kind.__module__)
+    return not is_sealed(module) and module.partition(".")[0] != "rlkit"
 
 
 def _class_variables(kind: type) -> list[str]:

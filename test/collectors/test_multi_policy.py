@@ -265,6 +265,15 @@ def test_objects_that_pickle_in_their_own_way_are_followed(make):
             holder.value.add_(1)
 
 
+class First(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, td):
+        return act(td, self.net(td["observation"])[0])
+
+
 @pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 @pytest.mark.parametrize(
     ("wrap", "compile"),
@@ -287,13 +296,10 @@ def test_wrapped_layers_act_as_they_do_here(wrap, compile):
     layer = nn.Linear(1, 2)  # Of rank one, so that spectral norm is exact after one iteration.
     net = wrap(layer)
 
-    def policy(td):
-        return act(td, net(td["observation"])[0])
-
-    with multi(1, dial, policy, frames_per_batch=3, compile=compile) as collector:
+    with multi(1, dial, First(net), frames_per_batch=3, compile=compile) as collector:
         for _ in range(5):
+            net(torch.ones(1))  # As an update would, it lets spectral norm iterate.
             batch = take(collector)
-            net(batch["observation"])
             torch.testing.assert_close(batch["action"], net(batch["observation"])[..., 0].detach())
             for weight in layer.parameters():
                 weight.data.add_(torch.rand_like(weight))
@@ -307,6 +313,10 @@ def by_assignment(self):
     self.shift = self.shift + 1
 
 
+def a_number(self):
+    self.scale += 1
+
+
 def a_weight(self):
     self.weight.data.mul_(2)
 
@@ -317,11 +327,12 @@ def a_weight(self):
         (in_place, "shift", False),
         (by_assignment, "shift", False),
         (a_weight, "weight", False),
+        (a_number, "scale", False),
         slow(in_place, "shift", "strict"),
         slow(by_assignment, "shift", "strict"),
     ],
 )
-def test_a_policy_that_carries_a_tensor_from_step_to_step_is_refused(change, name, compile):
+def test_a_policy_that_carries_a_value_from_step_to_step_is_refused(change, name, compile):
     class Restless(Constant):
         def forward(self, td):
             change(self)
@@ -398,24 +409,33 @@ def test_a_generator_that_is_made_on_first_use_does_not_repeat_its_draws():
     assert len(set(drawn)) == 8
 
 
-def test_a_workers_counter_runs_on_and_is_never_set_back_in_silence():
-    class Counting(Constant):
-        calls = 0
+def test_a_policy_that_keeps_a_history_is_refused_and_can_be_replaced():
+    seen = []
 
-        def forward(self, td):
-            self.calls += 1
-            return act(td, self.calls + self.weight[0])
+    def policy(td):
+        seen.append(td["observation"])
+        return act(td, len(seen))
 
-    policy = Counting()
     with multi(1, dial, policy, frames_per_batch=2) as collector:
-        for step in range(5):
-            assert actions(collector) == [102 * step + 2, 102 * step + 3]
-            policy.weight.data.add_(100)
-        policy.scale = 2.0
-        with pytest.raises(ValueError, match="such as a counter"):
+        with pytest.raises(ValueError, match="changes one of its values as it acts"):
             take(collector)
         collector.policy = Constant()
         assert actions(collector) == [1]
+
+
+def test_a_scratch_value_that_the_learner_writes_too_is_no_memory():
+    class Noting(Constant):
+        def forward(self, td):
+            self.last, self.rows = td["observation"] * self.weight, td.numel()
+            return super().forward(td)
+
+    policy = Noting()
+    with multi(1, dial, policy, frames_per_batch=2) as collector:
+        for step in range(1, 6):
+            batch = take(collector)
+            assert batch["action"].unique().tolist() == [step]
+            policy(batch[0, : 1 + step % 2])
+            policy.weight.data.add_(1)
 
 
 def test_a_changed_number_does_not_wait_for_the_queued_batches(tmp_path):
@@ -452,15 +472,7 @@ def test_batch_norm_acts_in_evaluation_mode():
     net = nn.Sequential(nn.Unflatten(0, (1, 1)), layer, nn.Flatten(0))
     expected = copy.deepcopy(net).eval()
 
-    class Policy(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.net = net
-
-        def forward(self, td):
-            return act(td, self.net(td["observation"])[0])
-
-    with multi(1, dial, Policy(), frames_per_batch=3) as collector:
+    with multi(1, dial, First(net), frames_per_batch=3) as collector:
         batch = take(collector)
     actions = torch.cat([expected(each) for each in batch["observation"][0]])
     torch.testing.assert_close(batch["action"][0], actions.detach())
