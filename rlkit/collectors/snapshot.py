@@ -76,12 +76,12 @@ class Snapshot(pickle.Pickler):
         self.policy = policy
         self.sources: list[Any] = []
         self.tensors: list[Tensor] = []
-        self.modules: list[nn.Module] = []
         self.generators: list[Any] = []
         self.variables: list[Variable] = []
         self.resources: list[Variable] = []
         self.code: dict[int, Any] = {}
         self.unpicklable: dict[int, Any] = {}
+        self._objects: list[Any] = []
         self._pending: list[Variable] = []
         self._names: dict[str, None] = {}  # All that the user's code spells.
         self._unread: dict[ModuleType, set[str]] = {}  # Of the user's modules, what is not pending.
@@ -91,11 +91,13 @@ class Snapshot(pickle.Pickler):
         self.structure = file.getvalue(), [(t.shape, t.dtype) for t in self.tensors]
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
-        """The attributes of the modules, and the variables, by what an error calls them."""
-        for module in self.modules:
-            own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
-            for name, value in (*own, *vars(module).items()):
-                yield f"{type(module).__name__}.{name}", value
+        """The attributes of the objects, and the variables, by what an error calls them."""
+        for each in self._objects:
+            named = {} if isinstance(each, _CODE) else dict(getattr(each, "__dict__", {}))
+            if isinstance(each, nn.Module):
+                named.update(each.named_parameters(recurse=False))
+                named.update(each.named_buffers(recurse=False))
+            yield from ((f"{type(each).__name__}.{name}", value) for name, value in named.items())
         for owner, key, value in self.variables:
             yield owner.__code__.co_freevars[key] if isinstance(key, int) else key, value
 
@@ -115,9 +117,9 @@ class Snapshot(pickle.Pickler):
             if tensor.__dict__:
                 self._pending.append(Variable(value, "__dict__", vars(value)))
             return _part, (kind.__name__, kind is nn.Parameter and value.requires_grad)
+        self._objects.append(value)
         if isinstance(value, nn.Module):
             _check_module(value)
-            self.modules.append(value)
             if kind.__getstate__ is nn.Module.__getstate__:
                 # Most of a module is empty tables of hooks, each of which would cost a call.
                 held = {k: v for k, v in vars(value).items() if type(v) is not OrderedDict or v}

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -251,8 +252,6 @@ class Replica:
         self._step = step = batch[..., -1].exclude("next", "collector").clone()
         step["is_init"].fill_(False)
         after_many = self._act(step)
-        # A tensor that the two copies share, as one in a fork's memory, would always look equal.
-        after_many.tensors = [tensor.detach().clone() for tensor in after_many.tensors]
         self._load(slot)
         if name := _difference(after_many, self._act(step)):
             self._load(slot)
@@ -278,13 +277,13 @@ class Replica:
 
     def _act(self, step: TensorDictBase) -> Snapshot:
         """Run the policy once, always with the same noise, and see what it holds then."""
+        self._follows_tensors = False  # It may make a cache of these weights.
         gpus = [self._device] if self._device.type == "cuda" else []
         with seeded(0, gpus), torch.no_grad(), acting(self.module):
             self.reseed()
             self.module(step.clone())
         after = Snapshot(self.module.policy)
         self._generators = after.generators  # It may make them on first use.
-        self._follows_tensors = False  # It may hold a cache of these weights.
         return after
 
     def _load(self, slot: Slot) -> None:
@@ -302,12 +301,19 @@ class Replica:
 def _difference(one: Snapshot, other: Snapshot) -> str | None:
     """The name of something in which two copies of a policy differ, if there is any."""
     if one.structure != other.structure:
-        others = dict(other.named_values())
-        for name, value in dict(one.named_values()).items():
-            if isinstance(value, int | float | str) and repr(value) != repr(others.get(name)):
+        others = {(name, _outline(value)) for name, value in other.named_values()}
+        for name, value in one.named_values():
+            if (name, _outline(value)) not in others:
                 return name
         return "one of its values"
     for index, tensors in enumerate(zip(one.tensors, other.tensors, strict=True)):
         if not is_equal(*tensors):
             return one.name_of(index)
     return None
+
+
+def _outline(value: object) -> object:
+    """What can be compared of a value without looking into it."""
+    if isinstance(value, list | dict | set | deque):
+        return len(value)
+    return repr(value) if isinstance(value, int | float | str) else None

@@ -417,7 +417,7 @@ def test_a_policy_that_keeps_a_history_is_refused_and_can_be_replaced():
         return act(td, len(seen))
 
     with multi(1, dial, policy, frames_per_batch=2) as collector:
-        with pytest.raises(ValueError, match="changes one of its values as it acts"):
+        with pytest.raises(ValueError, match="changes seen as it acts"):
             take(collector)
         collector.policy = Constant()
         assert actions(collector) == [1]
