@@ -17,8 +17,8 @@ MANIFEST = "checkpoint.json"
 FORMAT = "rlkit-checkpoint"
 VERSION = 1
 LOCK = "checkpoint.lock"
-# Tensors; a draft of them by safetensors; and a draft of the manifest by release 0.1.
-_WRITTEN = re.compile(r"rlkit-[0-9a-f]{16}\.(safetensors|pending)|\.tmp[0-9A-Za-z]{6}")
+# Tensors, and a draft of the manifest by release 0.1.
+_WRITTEN = re.compile(r"rlkit-[0-9a-f]{16}\.(safetensors|pending)")
 
 
 def new_file(folder: Path) -> Path:

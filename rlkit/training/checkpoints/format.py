@@ -1,30 +1,39 @@
 """Version 1 of the checkpoint format: a state as a JSON tree and a safetensors file."""
 
+import json
 import math
 import os
-import re
 import zlib
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
-from rlkit._disk import sync
-
-_CHUNK = 1 << 20  # Bytes. So much stays in the cache from the read to the checksum.
+_CHUNK = 1 << 20  # Bytes. So much stays in the cache from its copy to its checksum.
 _MAP_FROM = 32 << 20
 _DTYPES = {
-    *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
-    *(torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16),
-    *(torch.float16, torch.float32, torch.float64, torch.complex64),
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.complex64: "C64",
 }
 
 
@@ -115,34 +124,52 @@ def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """Write a new safetensors file, wait for the disk, and return the file's size and checksum.
 
-    Contiguous tensors on the CPU, such as a buffer's rows, are written from where they are.
+    The library's writer wants all tensors whole on the CPU, where a GPU's buffer may not fit.
     """
-    file.touch(exist_ok=False)
-    mode = file.stat().st_mode
-    try:
-        save_file(_apart(tensors), file)
-    except SafetensorError as error:  # It gives the system's error only as text.
-        if code := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
-        raise
-    file.chmod(mode)  # The library's file is private to its owner, whatever the umask says.
-    with ThreadPoolExecutor(1) as pool:  # The checksum is computed while the disk works.
-        synced = pool.submit(sync, file)
-        checksum = _checksum(file)
-        synced.result()
-    return {"bytes": file.stat().st_size, "crc32": checksum}
+    checksum = flushed = 0
+    with file.open("xb") as stream:
+        for data in _serialised(tensors):
+            checksum = zlib.crc32(data, checksum)
+            stream.write(data)
+            if stream.tell() - flushed > 8 * _CHUNK and hasattr(os, "posix_fadvise"):
+                with suppress(OSError):  # It starts the disk, so that fsync has little to wait for.
+                    os.posix_fadvise(stream.fileno(), flushed, 0, os.POSIX_FADV_DONTNEED)
+                flushed = stream.tell()
+        stream.flush()
+        os.fsync(stream.fileno())
+        return {"bytes": stream.tell(), "crc32": checksum}
 
 
-def _apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors as safetensors takes them: contiguous, and with a copy of any that overlaps."""
-    found = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    end = 0
-    for name, tensor in sorted(found.items(), key=lambda item: item[1].data_ptr()):
-        if tensor.data_ptr() < end or not tensor.numel():
-            found[name] = tensor.clone()
-        else:
-            end = tensor.data_ptr() + tensor.nbytes
-    return found
+def _serialised(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """The content of the file in parts, each of which is valid until the next is asked for."""
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # So that all are aligned.
+    layout, end = {}, 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        dtype, shape = _DTYPES[tensor.dtype], list(tensor.shape)
+        layout[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(layout).encode()
+    header += b" " * (-len(header) % 8)
+    yield len(header).to_bytes(8, "little") + header
+    # A private copy also keeps the checksum and the file in step if a thread edits a tensor.
+    chunk = torch.empty(_CHUNK, dtype=torch.uint8, device="cpu")
+    for name in names:
+        for piece in _pieces(tensors[name]):
+            raw = chunk[: piece.nbytes]
+            raw.view(piece.dtype).view(piece.shape).copy_(piece)
+            yield raw.numpy().data
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Views of at most `_CHUNK` bytes that cover a tensor in row-major order."""
+    if tensor.nbytes <= _CHUNK:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from _pieces(tensor[0])
+    else:
+        for part in tensor.split(max(1, _CHUNK * len(tensor) // tensor.nbytes)):
+            yield from _pieces(part)
 
 
 def _checksum(file: Path) -> int:

@@ -14,6 +14,7 @@ import copy
 import os
 import warnings
 import zlib
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -30,7 +31,9 @@ from rlkit.data import ReplayBuffer
 from rlkit.envs import EnvBase
 from rlkit.training.checkpoints import folder as folders
 from rlkit.training.checkpoints.format import decode, encode, read_tensors, write_tensors
-from rlkit.training.checkpoints.wrappers import match_wrappers
+
+# The attributes in which `torch.compile` and `DistributedDataParallel` hold their network.
+_WRAPPERS = frozenset({"_orig_mod", "module"})
 
 
 class _Generator:
@@ -244,9 +247,9 @@ def load(path: str | os.PathLike[str], **objects: Any) -> None:
         for name, value in objects.items():
             with _blaming(name, folder):
                 if name in before:
-                    states[name] = match_wrappers(states[name], before[name])
+                    states[name] = _match_wrappers(states[name], before[name])
                 elif isinstance(value, nn.Module | Collector):
-                    states[name] = match_wrappers(states[name], value.state_dict())
+                    states[name] = _match_wrappers(states[name], value.state_dict())
                 _verify(value, states[name], saved[name]["parameters"])
         for name in (*before, *sorted(verified, key=lambda name: _turn(objects[name]))):
             if name in before:
@@ -284,3 +287,33 @@ def _truncate_lost_episodes(objects: list[Any]) -> None:
             for buffer in objects:
                 if hasattr(buffer, "truncate_episodes"):
                     buffer.truncate_episodes(ids or None)
+
+
+def _match_wrappers(saved: Any, current: Any) -> Any:
+    """`saved`, with the keys that the weights have in `current`, the state that it is to replace.
+
+    Keys are renamed only where nothing but wrappers sets them apart. Any other difference is left
+    for `load_state_dict` to refuse.
+    """
+    if type(saved) in (list, tuple) and type(current) is type(saved) and len(saved) == len(current):
+        return type(saved)(map(_match_wrappers, saved, current))
+    if type(saved) not in (dict, OrderedDict) or not isinstance(current, dict):
+        return saved
+    names, like = {key: key for key in saved}, saved
+    if saved.keys() != current.keys() and all(type(key) is str for key in (*saved, *current)):
+        # The sort is stable, so keys that are equal without wrappers keep the network's order.
+        old, new = sorted(saved, key=_unwrapped), sorted(current, key=_unwrapped)
+        if list(map(_unwrapped, old)) == list(map(_unwrapped, new)):
+            names, like = dict(zip(old, new, strict=True)), current
+    matched = type(saved)(
+        (names[key], _match_wrappers(value, current.get(names[key])))
+        for key, value in saved.items()
+    )
+    if hasattr(saved, "_metadata") and hasattr(like, "_metadata"):  # The layers' versions, by key.
+        matched._metadata = like._metadata  # noqa: SLF001
+    return matched
+
+
+def _unwrapped(key: str) -> list[str]:
+    *path, name = key.split(".")
+    return [*(part for part in path if part not in _WRAPPERS), name]

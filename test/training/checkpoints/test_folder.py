@@ -135,7 +135,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path):
 def save_until(point, stop, folder, **objects):
     """Save, calling `stop` just before the call to the file system that has number `point`."""
     calls = iter(range(10**6))
-    names = {"mkdir", "serialize_file", "chmod", "write", "fsync", "replace", "unlink"}
+    names = {"mkdir", "flush", "write", "fsync", "replace", "unlink"}
 
     def watch(frame, event, function):
         if event == "c_call" and function.__name__ in names and next(calls) == point:
@@ -208,7 +208,6 @@ def test_a_save_stopped_at_any_point_leaves_one_whole_checkpoint(tmp_path, stopp
 def test_what_a_killed_first_save_left_can_be_saved_over(tmp_path):
     assert killed(4, tmp_path, box=Box(torch.ones(3)))
     assert contents(tmp_path)
-    (tmp_path / ".tmpAb3dEf").touch()  # A kill inside safetensors leaves such a file.
     save(tmp_path, box=Box(2))
     assert (loaded(tmp_path), len(contents(tmp_path))) == (2, 3)
 

@@ -216,17 +216,30 @@ def test_the_global_generators_of_version_1_load_without_those_of_numpy():
     assert draws[0][1] != draws[1][1]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_saving_a_million_transitions_takes_under_a_tenth_more_memory(tmp_path):
-    def megabytes(name):
-        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
-
+def a_million_transitions(device="cpu"):
     rows = 100_000
     after = {"observation": torch.ones(rows, 17), "reward": torch.ones(rows, 1)}
     data = {"observation": torch.ones(rows, 17), "action": torch.ones(rows, 6), "next": after}
-    buffer = ReplayBuffer(LazyTensorStorage(10 * rows), PrioritizedSampler())
+    buffer = ReplayBuffer(LazyTensorStorage(10 * rows, device=device), PrioritizedSampler())
     for _ in range(11):
         buffer.extend(TensorDict(data, [rows]))
+    return buffer
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    "make",
+    [
+        a_million_transitions,
+        pytest.param(lambda: a_million_transitions("cuda"), marks=pytest.mark.cuda, id="gpu"),
+        pytest.param(lambda: Box(torch.ones(1000).expand(42_000, -1)), id="strided"),
+    ],
+)
+def test_saving_takes_under_a_tenth_more_memory(make, tmp_path):
+    def megabytes(name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+    buffer = make()
     with ThreadPoolExecutor(1) as pool:
         sizes, task = [megabytes("VmRSS")], pool.submit(save, tmp_path, buffer=buffer)
         while not wait([task], timeout=0.005).done:

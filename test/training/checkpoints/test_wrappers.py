@@ -1,5 +1,7 @@
 """Networks under `torch.compile`, DistributedDataParallel, weight norm or spectral norm."""
 
+from itertools import product
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -78,8 +80,13 @@ def assert_round_trip(holder, saved_as, loaded_as, folder):
     assert second[1].num_batches_tracked == first[1].num_batches_tracked
 
 
-@pytest.mark.parametrize("holder", [plain, Loss, as_learner, as_collector])
-@pytest.mark.parametrize("wrap", [compiled, DistributedDataParallel, nested])
+@pytest.mark.parametrize(
+    ("holder", "wrap"),
+    [
+        *product([plain, Loss, as_collector], [compiled, DistributedDataParallel, nested]),
+        (as_learner, compiled),  # A learner refuses DistributedDataParallel.
+    ],
+)
 def test_a_wrapper_may_be_on_either_side(holder, wrap, tmp_path):
     for sides in [(wrap, plain), (plain, wrap), (wrap, compiled)]:
         assert_round_trip(holder, *sides, tmp_path)
