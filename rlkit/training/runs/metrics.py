@@ -1,5 +1,6 @@
 """Reading a table of metrics, as a run wrote it or as a spreadsheet saved it again."""
 
+import csv
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -46,9 +47,6 @@ def read_metrics(
 
 def _read_cells(path: Path, steps: Sequence[str]) -> tuple[list[str], dict[int, list[str]], str]:
     """The header, which is the first line to name a step; the lines under it; and the delimiter."""
-    import pyarrow as pa  # A new run reads no table, and does not wait for this import.
-    from pyarrow import csv
-
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     step = "|".join(map(re.escape, steps))
     pattern = rf'^(?:.*?({_DELIMITER}))??[ "]*(?:{step})[ "]*(?:({_DELIMITER})|$)'
@@ -58,22 +56,18 @@ def _read_cells(path: Path, steps: Sequence[str]) -> tuple[list[str], dict[int, 
             "saved it, save it again as CSV in UTF-8."
         )
     delimiter, title_lines = found[2] or found[1] or ",", text.count("\n", 0, found.start())
-    content = (re.sub(r" +$", "", text, flags=re.MULTILINE) + "\n").encode()
-    reading = csv.ReadOptions(
-        skip_rows=title_lines, autogenerate_column_names=True, use_threads=False
-    )
-    parsing = csv.ParseOptions(
-        delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
-    )
-    try:  # The header is read as a row, so every named column stays text.
-        table = csv.read_csv(pa.BufferReader(content), reading, parsing)
-    except pa.ArrowInvalid as error:
-        raise ValueError(f"{path} is not a table whose rows match its header. {error}") from None
-    header, *rows = (
-        ["" if cell is None else str(cell).strip().strip('"') for cell in row]
-        for row in zip(*table.to_pydict().values(), strict=True)
-    )
-    lines = {line: row for line, row in enumerate(rows, title_lines + 2) if row != header}
+    table = text[found.start() :].splitlines(keepends=True)
+    reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True)
+    header, lines = [cell.strip() for cell in next(reader)], {}
+    for row in reader:
+        line, cells = title_lines + reader.line_num, [cell.strip() for cell in row]
+        if any(cells[len(header) :]):
+            raise ValueError(
+                f"{path}, line {line} has {len(cells)} cells, but the header has {len(header)}. "
+                "Name the other columns, or remove them."
+            )
+        if cells != header:  # A spreadsheet may leave out the empty cells that end a row.
+            lines[line] = cells + [""] * (len(header) - len(cells))
     return header, lines, delimiter
 
 
@@ -88,19 +82,16 @@ def _readings(cell: str, marks: str) -> list[float]:
 
 
 def _decimal_marks(lines: dict[int, list[str]], delimiter: str) -> str:
-    """The file's decimal mark: that of the first cell that only one fits. Otherwise both may be."""
-    for cells in lines.values():
-        for cell in cells:
-            if len(fits := [mark for mark in ".," if _readings(cell, mark)]) == 1:
-                return fits[0]
-    return "." if delimiter == "," else ".,"
+    """The decimal marks that the file may use, as told by the cells that only one of them fits."""
+    cells = {cell for row in lines.values() for cell in row if "." in cell or "," in cell}
+    fits = {"".join(mark for mark in ".," if _readings(cell, mark)) for cell in cells}
+    return "".join(fits & {".", ","}) or ("." if delimiter == "," else ".,")
 
 
 def _number(cell: str, marks: str, where: str) -> float:
     readings = {repr(number): number for number in _readings(cell, marks)}
     if not readings:
-        mark = f" with the file's decimal mark {marks!r}" if _readings(cell, ".,") else ""
-        raise ValueError(f"{where} is {cell!r}, which is not a number{mark}. Correct or empty it.")
+        raise ValueError(f"{where} is {cell!r}, which is not a number. Correct or empty it.")
     if len(readings) > 1:
         raise ValueError(
             f"{where} is {cell!r}, which may be {' or '.join(sorted(readings))}. Save the file "

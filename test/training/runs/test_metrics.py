@@ -14,6 +14,8 @@ from rlkit.training.runs.metrics import read_metrics
         "Frames;x;note\n2.000;-1.234,5;good\n1.000;1,25E-01;\n",
         '"frames", "x",\n"1,000", .125,\n"2,000","-1,234.50",\n',
         "frames\tx\n1\u202f000\t0,125\n2 000\t−1 234,5\n",
+        "frames,x,note\n1000,0.125\n2000,-1234.5,,\n",
+        "frames;x\n1000;0.125\n2000;-1234,5\n",
     ],
 )
 def test_a_spreadsheets_dialect_gives_the_same_numbers(tmp_path, text):
@@ -26,9 +28,9 @@ def test_a_spreadsheets_dialect_gives_the_same_numbers(tmp_path, text):
     ("content", "message"),
     [
         (b"frames;x\n1;1,234\n", "line 2: x is '1,234', which may be 1.234 or 1234"),
-        (b"frames;x;a\n1;0.5;0,5\n", "line 2: a is '0,5', .* decimal mark '.'"),
+        (b"frames;x;a\n1;0.5;0,5\n2;1,234;\n", "line 3: x is '1,234', which may be"),
         (b"frames,x\n1,12-Mar\n", "line 2: x is '12-Mar', which is not a number"),
-        (b"frames,x\n1,0,5\n", "Row #2: Expected 2 columns, got 3"),
+        (b"frames,x\n1,0,5\n", "line 2 has 3 cells, but the header has 2"),
         (b"frames,x\n,5\n", "line 2: frames is empty"),
         (b"frames,x,x\n1,2,3\n", "two columns"),
         ("frames,x\n1,2\n".encode("utf-16"), "UTF-8"),
