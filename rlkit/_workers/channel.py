@@ -1,15 +1,11 @@
 """Messages between a parent and a worker, over a connection of `multiprocessing`."""
 
-import pickle
 import socket
 import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Any
-
-from rlkit._workers.pickling import dumps
 
 # The subjects of messages that are not the name of a method.
 START, SHARE, RESULT, ERROR = "<start>", "<share>", "<result>", "<error>"
@@ -35,13 +31,10 @@ def as_socket(connection: Connection) -> Iterator[socket.socket]:
 
 
 class Channel:
-    """One end of a pipe. A message is a subject and a pickled body, which may be empty.
+    """One end of a pipe. A message is a subject and a pickled body, which may be empty."""
 
-    `forked` says that this process is a copy of the one at the other end.
-    """
-
-    def __init__(self, connection: Connection, forked: bool = False) -> None:
-        self.connection, self._forked = connection, forked
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
         self._sent = self._received = ""  # The last subjects.
 
     def send(self, subject: str, body: bytes = b"") -> None:
@@ -71,11 +64,3 @@ class Channel:
         with as_socket(self.connection) as own:
             own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
             own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
-
-    def dumps(self, value: object) -> bytes:
-        """`value` as the body of a message."""
-        return dumps(value, self._forked)
-
-    def loads(self, body: bytes) -> Any:
-        """The inverse of `dumps` at the other end."""
-        return pickle.loads(body)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 import select
 import signal
 import sys
@@ -101,7 +102,7 @@ class Pool:
         """Call a method in all workers, or in some. Nothing is pickled for no `args` or a None."""
         workers = range(len(self._channels)) if workers is None else workers
         self.settle()
-        body = self._encode(method, args) if args else b""
+        body = _encode(method, args) if args else b""
         for index in workers:
             self._post(index, method, body)
         return self._results(workers)
@@ -109,7 +110,7 @@ class Pool:
     def scatter(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         """Call a method in all workers, each with an argument of its own."""
         self.settle()
-        bodies = [self._encode(method, (own,)) for own in arguments]
+        bodies = [_encode(method, (own,)) for own in arguments]
         for index, body in enumerate(bodies):
             self._post(index, method, body)
         return self.receive(range(len(bodies)))
@@ -127,7 +128,7 @@ class Pool:
     def send(self, index: int, method: str, *args: Any) -> None:
         """Start a method in a worker, after those that it was sent before."""
         self.check_open()
-        self._post(index, method, self._encode(method, args) if args else b"")
+        self._post(index, method, _encode(method, args) if args else b"")
 
     def send_memory(self, index: int, method: str, layout: Layout) -> dict[Any, NDArray[Any]]:
         """Make shared arrays, and `send` them to a method in one worker."""
@@ -162,7 +163,7 @@ class Pool:
         for index, subject, body in answers:
             if subject == ERROR:
                 raise self._remote_error(index, body)
-            results.append(self._channels[index].loads(body) if body else None)
+            results.append(pickle.loads(body) if body else None)
         return results
 
     def settle(self) -> None:
@@ -199,14 +200,6 @@ class Pool:
         self._timeout = timeout or math.inf
         for channel in self._channels:
             channel.set_timeout(timeout)
-
-    def _encode(self, method: str, args: tuple[Any, ...]) -> bytes:
-        try:
-            return self._channels[0].dumps(args)
-        except Exception as error:
-            raise TypeError(
-                f"The arguments of {method} cannot be sent to a worker process: {error}."
-            ) from error
 
     def _post(
         self, index: int, subject: str, body: bytes, memory: SharedArrays | None = None
@@ -275,10 +268,10 @@ class Pool:
 
     def _remote_error(self, index: int, body: bytes) -> BaseException:
         """The worker's error, of its own type if it can be rebuilt, saying where it came from."""
-        pickled, summary, notes, trace = self._channels[index].loads(body)
+        pickled, summary, notes, trace = pickle.loads(body)
         error: BaseException = RuntimeError(summary)
         with suppress(Exception):
-            error = self._channels[index].loads(pickled)
+            error = pickle.loads(pickled)
         origin = "\n".join([*notes, f"In {self._names[index]}:", trace])
         plain = type(error).__str__ is BaseException.__str__
         if plain and [type(argument) for argument in error.args] in ([], [str]):
@@ -309,6 +302,15 @@ def _check_options(timeout: float | None, start_method: str) -> None:
             f"start_method is one of {', '.join(START_METHODS)} on this system, "
             f"but got {start_method!r}."
         )
+
+
+def _encode(method: str, args: tuple[Any, ...]) -> bytes:
+    try:
+        return dumps(args)
+    except Exception as error:
+        raise TypeError(
+            f"The arguments of {method} cannot be sent to a worker process: {error}."
+        ) from error
 
 
 def _pack(builder: Builder) -> bytes:

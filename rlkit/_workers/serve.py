@@ -2,21 +2,24 @@
 
 import faulthandler
 import os
+import pickle
 import select
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlkit._seeding import get_globals, seed_globals, seed_simulators, seeded, set_globals  # noqa: F401
+from rlkit._seeding import seed_globals
 from rlkit._workers import shared
 from rlkit._workers.channel import ERROR, RESULT, SHARE, START, Channel
+from rlkit._workers.pickling import dumps
 from rlkit._workers.supervisor import outlive_sigterm
 
 NOWHERE = -1
@@ -36,7 +39,7 @@ def serve(connection: Connection, inherited: Builder | None = None) -> None:
     torch.set_grad_enabled(True)
     seed_globals(np.random.SeedSequence())
     faulthandler.enable(2)
-    worker = _Worker(Channel(connection, forked=inherited is not None), inherited)
+    worker = _Worker(Channel(connection), inherited)
     handle = connection.fileno()
     try:
         with suppress(EOFError, OSError):
@@ -68,6 +71,7 @@ def _stay_awake(handle: int, until: float) -> None:
 class _Worker:
     def __init__(self, channel: Channel, inherited: Builder | None) -> None:
         self.channel, self.inherited = channel, inherited
+        self.dumps = partial(dumps, forked=inherited is not None)
         self.target: Any = None
         self.position = memoryview(bytearray(8)).cast("q")
 
@@ -87,21 +91,21 @@ class _Worker:
 
     def run(self, subject: str, body: bytes) -> Any:
         if subject == START:
-            return self.start(*self.channel.loads(body))
+            return self.start(*pickle.loads(body))
         if subject == SHARE:
-            method, layout = self.channel.loads(body)
+            method, layout = pickle.loads(body)
             return getattr(self.target, method)(shared.receive(self.channel.connection, layout))
-        return getattr(self.target, subject)(*(self.channel.loads(body) if body else ()))
+        return getattr(self.target, subject)(*(pickle.loads(body) if body else ()))
 
     def start(self, index: int, layout: shared.Layout, dtype: torch.dtype, code: bytes) -> None:
         self.position = shared.receive(self.channel.connection, layout)[index].data
         torch.set_default_dtype(dtype)
-        build = self.inherited or self.channel.loads(code)
+        build = self.inherited or pickle.loads(code)
         self.target = build(self.note)
 
     def encode(self, subject: str, result: object) -> bytes:
         try:
-            return self.channel.dumps(result)
+            return self.dumps(result)
         except Exception as error:
             raise TypeError(
                 f"The result of {subject} cannot be sent from a worker process: {error}. "
@@ -115,5 +119,5 @@ class _Worker:
         summary = "".join(traceback.format_exception_only(error)).rstrip()
         pickled = b""
         with suppress(Exception):
-            pickled = self.channel.dumps(error)
-        return self.channel.dumps((pickled, summary, notes, trace))
+            pickled = self.dumps(error)
+        return self.dumps((pickled, summary, notes, trace))

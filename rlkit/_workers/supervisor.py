@@ -2,7 +2,7 @@
 
 It runs no user code, so it can end workers that are stuck, even after its parent was killed.
 It leads a session of its own: the terminal's Ctrl-C reaches only the parent, and the processes
-that workers start end with them.
+that workers start end with them. No process runs the user's program again.
 """
 
 import gc
@@ -14,19 +14,22 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from rlkit._workers.channel import as_socket, pipe
-from rlkit._workers.processes import Fork, adopt, launch, run_and_exit
 
 START_METHODS = ("spawn",) if sys.platform == "win32" else ("forkserver", "spawn", "fork")
 DEFAULT_START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 GRACE = 3.0
 """The seconds that workers get to close what they hold."""
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 Work = Callable[[int, Connection], None] | str
 """What a worker runs: a function of its index and its connection, which it gets by a fork, or the
@@ -44,15 +47,15 @@ class Supervisor:
         self.owner = os.getpid()
         ours, theirs = zip(*(pipe() for _ in range(n + 1)), strict=True)
         self.control, *self.connections = ours
-        self.process: subprocess.Popen[bytes] | Fork
+        self.process: subprocess.Popen[bytes] | _Fork
         try:
             if start_method == "fork":
                 run = partial(_supervise, self.owner, theirs, work)
-                self.process = Fork(run, unused=ours, new_session=True)
+                self.process = _Fork(run, unused=ours, new_session=True)
             else:
                 handles = [end.fileno() for end in theirs]
                 arguments = (self.owner, handles, start_method, work, list(preload))
-                self.process = launch(_run_supervisor, arguments, handles, new_session=True)
+                self.process = _launch(_run_supervisor, arguments, handles, new_session=True)
         except BaseException:
             _close(ours)
             raise
@@ -92,15 +95,15 @@ class Supervisor:
 def _run_supervisor(
     parent: int, handles: list[int], start_method: str, work: str, preload: list[str]
 ) -> None:
-    ends = [adopt(handle) for handle in handles]
+    ends = [_adopt(handle) for handle in handles]
     if start_method == "spawn":
-        run_and_exit(partial(_supervise, parent, ends, work))
+        _run_and_exit(partial(_supervise, parent, ends, work))
     _preload(parent, [work.partition(":")[0], *preload])
-    run_and_exit(partial(_supervise, parent, ends, lambda _, end: resolve_name(work)(end)))
+    _run_and_exit(partial(_supervise, parent, ends, lambda _, end: resolve_name(work)(end)))
 
 
 def _run_worker(work: str, handle: int) -> None:
-    run_and_exit(partial(resolve_name(work), adopt(handle)))
+    _run_and_exit(partial(resolve_name(work), _adopt(handle)))
 
 
 def _preload(parent: int, modules: list[str]) -> None:
@@ -143,7 +146,7 @@ def _supervise(parent: int, ends: Sequence[Connection], work: Work) -> None:
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     outlive_sigterm()
-    running: dict[int, subprocess.Popen[bytes] | Fork] = {}
+    running: dict[int, subprocess.Popen[bytes] | _Fork] = {}
 
     def report() -> None:
         for index, process in list(running.items()):
@@ -168,10 +171,10 @@ def _supervise(parent: int, ends: Sequence[Connection], work: Work) -> None:
     try:
         for index, end in enumerate(connections):
             if isinstance(work, str):
-                running[index] = launch(_run_worker, (work, end.fileno()), [end.fileno()])
+                running[index] = _launch(_run_worker, (work, end.fileno()), [end.fileno()])
             else:
                 others = [other for other in ends if other is not end]
-                running[index] = Fork(partial(work, index, end), unused=others)
+                running[index] = _Fork(partial(work, index, end), unused=others)
             end.close()
         while obey():
             report()
@@ -194,3 +197,103 @@ def _close(connections: Sequence[Connection], shut_down: bool = False) -> None:
             with suppress(OSError), as_socket(connection) as own:
                 own.shutdown(socket.SHUT_RDWR)
         connection.close()
+
+
+class _Fork:
+    """A forked process that runs `function`, with as much of `Popen`'s interface as is used."""
+
+    def __init__(
+        self,
+        function: Callable[[], None],
+        unused: Sequence[Connection],
+        new_session: bool = False,
+    ) -> None:
+        _flush()
+        self.returncode: int | None = None
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                gc.freeze()  # The parent's garbage may hold threads that do not exist here.
+                if new_session:
+                    os.setsid()
+                for connection in unused:
+                    connection.close()
+                _run_and_exit(function)
+            finally:
+                os._exit(1)
+
+    def poll(self, block: bool = False) -> int | None:
+        if self.returncode is None:
+            try:
+                pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
+            except ChildProcessError:  # The program ignores SIGCHLD, or reaps children itself.
+                pid, status = self.pid, 0
+            self.returncode = os.waitstatus_to_exitcode(status) if pid else None
+        return self.returncode
+
+    def wait(self) -> int | None:
+        return self.poll(block=True)
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+
+def _launch(
+    function: Callable[..., None],
+    arguments: tuple[Any, ...],
+    handles: list[int],
+    new_session: bool = False,
+) -> "subprocess.Popen[bytes]":
+    """Call a module's function in a new interpreter, which inherits `handles`."""
+    path = [*map(str, sys.path), str(Path(__file__).parents[2])]
+    code = (
+        f"import sys; sys.path[:] = {path!a}; sys.argv[:] = {sys.argv!a}; "
+        f"from {function.__module__} import {function.__name__} as run; run(*{arguments!a})"
+    )
+    options: dict[str, Any] = {"pass_fds": handles, "start_new_session": new_session}
+    if sys.platform == "win32":
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        options = {
+            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
+            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
+        }
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001, RUF100
+    command = [sys.executable, *(flag for flag in flags if flag != "-i"), "-c", code]
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, env={**_ONE_THREAD, **os.environ}, **options
+    )
+
+
+def _adopt(handle: int) -> Connection:
+    """The connection behind one of the `handles` of `_launch`, which goes to no further process."""
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, False)
+    else:
+        os.set_inheritable(handle, False)
+    return Connection(handle)
+
+
+def _run_and_exit(function: Callable[[], None]) -> None:
+    """Exit without the interpreter's clean-up, which after a fork would be the parent's."""
+    code = 1
+    try:
+        function()
+        code = 0
+    except SystemExit as request:
+        if isinstance(request.code, int | None):
+            code = request.code or 0
+        else:
+            print(request.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _flush()
+        os._exit(code)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()

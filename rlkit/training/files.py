@@ -1,5 +1,0 @@
-"""Naming files."""
-
-from rlkit._disk import unused_path
-
-unused = unused_path
