@@ -87,8 +87,8 @@ def _needs_registering(module: ModuleType) -> bool:
 
 def _class_at(base: type, address: int, name: str) -> type | None:
     """A class that is older than a fork has the same address on both sides of it."""
-    same = (k for k in type.__subclasses__(base) if (id(k), k.__qualname__) == (address, name))
-    return next(same, None)
+    kinds: list[type] = type.__subclasses__(base)
+    return next((k for k in kinds if (id(k), k.__qualname__) == (address, name)), None)
 
 
 def _make_class(address: tuple[type, int, str], make: Callable[..., type], arguments: Any) -> type:

@@ -14,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
+from functools import cache
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -81,7 +82,6 @@ class Snapshot(pickle.Pickler):
         self.resources: list[Variable] = []
         self.code: dict[int, Any] = {}
         self.unpicklable: dict[int, Any] = {}
-        self._objects: list[Any] = []
         self._pending: list[Variable] = []
         self._names: dict[str, None] = {}  # All that the user's code spells.
         self._unread: dict[ModuleType, set[str]] = {}  # Of the user's modules, what is not pending.
@@ -92,7 +92,7 @@ class Snapshot(pickle.Pickler):
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
         """The attributes of the objects, and the variables, by what an error calls them."""
-        for each in self._objects:
+        for _, each in sorted(self.memo.copy().values()):  # All that was pickled, in order.
             named = {} if isinstance(each, _CODE) else dict(getattr(each, "__dict__", {}))
             if isinstance(each, nn.Module):
                 named.update(each.named_parameters(recurse=False))
@@ -117,7 +117,6 @@ class Snapshot(pickle.Pickler):
             if tensor.__dict__:
                 self._pending.append(Variable(value, "__dict__", vars(value)))
             return _part, (kind.__name__, kind is nn.Parameter and value.requires_grad)
-        self._objects.append(value)
         if isinstance(value, nn.Module):
             _check_module(value)
             if kind.__getstate__ is nn.Module.__getstate__:
@@ -322,10 +321,14 @@ def _check_module(module: nn.Module) -> None:
         )
 
 
+@cache
+def _is_third_party_module(name: str) -> bool:
+    return not is_sealed(name) and name.partition(".")[0] != "rlkit"
+
+
 def _is_third_party(kind: type) -> bool:
     """Whether a class is neither rlkit's, nor torch's, NumPy's or of the standard library."""
-    module = str(kind.__module__)
-    return not is_sealed(module) and module.partition(".")[0] != "rlkit"
+    return _is_third_party_module(str(kind.__module__))
 
 
 def _class_variables(kind: type) -> list[str]:

@@ -211,6 +211,7 @@ class Replica:
         self.module = _Holder()
         self._inherited, self._device = inherited, device
         self._edition = Edition(-1, -1)
+        self._generators: list[Any] = []
         self._batches = 0  # Since the structure changed.
         self._step: TensorDictBase | None = None  # An input, once the policy has changed itself.
         self._follows_tensors = True  # Whether writing to its tensors brings it up to date.
@@ -291,7 +292,7 @@ class Replica:
         self._unpacked = unpacked = Unpacked(pickled, slot, self._inherited, self._device)
         self.module.hold(unpacked.policy)
         self._loaded = loaded = Snapshot(unpacked.policy)
-        self._generators: list[Any] = loaded.generators
+        self._generators = loaded.generators
         self._tensors = {i: torch.as_tensor(source) for i, source in unpacked.sources.items()}
         # A `__setstate__` may have kept copies of the tensors that it was given.
         given = set(map(id, unpacked.sources.values()))

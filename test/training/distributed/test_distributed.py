@@ -18,6 +18,7 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
+from rlkit.envs import make_env
 from rlkit.modules import MLP, Actor, StochasticActor, ValueOperator
 from rlkit.objectives import ClipPPOLoss, SoftUpdate, TD3Loss
 from rlkit.recipes import load_policy, ppo
@@ -38,13 +39,19 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _warm():
+    """The first use of these imports or compiles much. Done here, every fork inherits it."""
+    torch.optim.Adam(nn.Linear(1, 1).parameters())
+    make_env(PENDULUM, 2, "native").rollout(2)
+
+
 @pytest.fixture
 def job(tmp_path):
     """`job(work)` calls `work(rank)` in two processes, set up as torchrun does.
 
     It gives how each ended: with "ok", with a traceback, or with the signal that killed it.
     """
-    torch.optim.Adam(nn.Linear(1, 1).parameters())  # Its first use imports much: do that once.
 
     def run(work, ranks=2):
         port, reports = free_port(), [tmp_path / f"outcome-{rank}" for rank in range(ranks)]
