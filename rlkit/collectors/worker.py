@@ -293,7 +293,10 @@ class Replica:
         self.module.hold(unpacked.policy)
         self._loaded = loaded = Snapshot(unpacked.policy)
         self._generators = loaded.generators
-        self._tensors = {i: torch.as_tensor(source) for i, source in unpacked.sources.items()}
+        self._tensors = {
+            index: torch.from_numpy(source) if isinstance(source, np.ndarray) else source
+            for index, source in unpacked.sources.items()
+        }
         # A `__setstate__` may have kept copies of the tensors that it was given.
         given = set(map(id, unpacked.sources.values()))
         self._follows_tensors = given <= set(map(id, loaded.sources))
