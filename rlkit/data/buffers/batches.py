@@ -323,7 +323,7 @@ class RepeatedWrite:
             target = rows.swapaxes(1, 2).reshape(len(firsts), *(() if lone else shape))
             for name in path[:-1]:
                 node = node.setdefault(name, {})
-            node[path[-1]] = shape, column.dtype, target, lone
+            node[path[-1]] = tuple(shape), column.dtype, target, lone
 
     def put(self, data: Any, keys: Any, one_item: bool, first: int) -> Batch | None:
         """Write from the slot `first` on, if all is as expected. The result has only the shape."""
@@ -343,13 +343,16 @@ class RepeatedWrite:
                 value = values.get(name)
                 if type(value) is Tensor and type(expected) is tuple:
                     size, dtype, target, lone = expected
-                    if value.shape != size or value.dtype is not dtype:
-                        return None
-                    try:  # For a reward or a flag, `item` takes a third of the time.
-                        quick = lone and not value.is_sparse
-                        staged.append((target, value.item() if quick else value.numpy()))
+                    try:  # For a reward or a flag, `item` takes a third of the time of `numpy`.
+                        if lone and not value.is_sparse:
+                            content, found = value.item(), value.shape
+                        else:
+                            found = (content := value.numpy()).shape  # Quicker than torch's.
                     except (TypeError, RuntimeError):  # It needs a gradient, or is not in RAM.
                         return None
+                    if found != size or value.dtype is not dtype:
+                        return None
+                    staged.append((target, content))
                 elif type(value) is TensorDict and type(expected) is dict:
                     pending.append((expected, value))
                 else:

@@ -201,7 +201,7 @@ class ReplayBuffer(Keyed):
             repeated = self._repeat.put(data, keys, one_item, first)
             batch = repeated or (of_item(data) if one_item else of_data(data))
             newest = ring.slots(first, count := batch.count)
-            slots = batch.as_given(batch.in_shape(newest))
+            slots = newest if len(batch.shape) == 1 else batch.as_given(batch.in_shape(newest))
             if not count:
                 return slots
             if not repeated:
