@@ -13,13 +13,11 @@ from rlkit.modules.exploration import (
     EGreedyModule,
     OrnsteinUhlenbeckProcessModule,
 )
-from rlkit.modules.networks import MLP, ConvNet, DuelingHead, EnsembleMLP
-from rlkit.modules.operators import ValueOperator
+from rlkit.modules.networks import MLP, ConvNet, DuelingHead, EnsembleMLP, ValueOperator
+from rlkit.modules.offline import ActionPerturbation, BestSampleActor, ConditionalVAE
 from rlkit.modules.q_value import QValueActor
 from rlkit.modules.recurrent import GRUModule, LSTMModule
-from rlkit.modules.refinement import ActionPerturbation, BestSampleActor
 from rlkit.modules.schedulable import Schedulable
-from rlkit.modules.vae import ConditionalVAE
 
 __all__ = [
     "MLP",

@@ -13,10 +13,9 @@ from rlkit._keys import Key, KeyPath, aside, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import align, holds, read
 from rlkit.modules.actions import suffixed
-from rlkit.modules.networks import concatenate
-from rlkit.modules.operators import key_list
+from rlkit.modules.networks import concatenate, key_list
 from rlkit.modules.schedulable import Schedulable
-from rlkit.modules.sequences import StepOrder
+from rlkit.modules.sequences import run_starts
 
 
 class Recurrent(Schedulable, TensorDictModuleBase):
@@ -100,11 +99,11 @@ class Recurrent(Schedulable, TensorDictModuleBase):
         """The rows `[*batch]` that do not take over the state of the row before."""
         # The "next" of an n-step sample lies several steps ahead, so it says nothing of the order.
         n_step = holds(td, ("next", "discount")) or holds(td, aside(("next", "discount")))
-        order = StepOrder(td, time, None if n_step else [self._in], [self._out, *self._states])
-        jumps = order.jumps
-        if not holds(td, self._states[0]):  # With its own state, a row is right in any order.
-            jumps = order.checked_jumps(f"Without {show(self._states[0])}, {type(self).__name__}")
-        return is_init if jumps is None else is_init | jumps
+        inputs, state = None if n_step else [self._in], self._states[0]
+        # With its own state, a row is right in any order.
+        name = None if holds(td, state) else f"Without {show(state)}, {type(self).__name__}"
+        starts = run_starts(td, time, inputs, [self._out, *self._states], needed_by=name)
+        return is_init if starts is None else is_init | starts
 
     def _scan(
         self, cell: Any, gates: Tensor, stored: list[Tensor], restart: Tensor, time: int

@@ -6,6 +6,8 @@ exactly what the step before left under "next".
 """
 
 from collections.abc import Collection
+from functools import reduce
+from operator import or_
 
 import torch
 from tensordict import TensorDictBase
@@ -19,118 +21,110 @@ _NOT_OBSERVED = ("action", "reward", "cost", "done", "terminated", "truncated", 
 _PROBES = 16
 
 
-class StepOrder:
-    """Compares each row of `batch` with the next one along `time_dim`.
+def run_starts(
+    batch: TensorDictBase,
+    time: int,
+    inputs: Collection[KeyPath] | None,
+    computed: Collection[KeyPath],
+    *,
+    needed_by: str | None = None,
+    ended: Tensor | None = None,
+) -> Tensor | None:
+    """The rows `[*batch]` that do not continue the one before, or None if nothing shows any.
 
     Args:
+        time: The dimension along which rows are compared.
         inputs: The keys to compare if no entry is called "observation". If "next" has none of them
             either, all that it shares with the root is compared. None compares episodes' numbers
             alone.
         computed: Keys that are never compared, since a network wrote them.
-
-    Attributes:
-        starts: `[*batch]`, true where "is_init" is. None if the batch lacks it.
-        jumps: `[*batch]`, true for a row that does not continue the one before. None if nothing
-            in the batch could show that.
+        needed_by: If given, rows that cannot be runs of steps raise an error with this name.
+        ended: The rows `[*batch]` that nothing need follow, by default by the root's "done".
     """
+    shape, leaves = batch.batch_size, flatten(batch)
+    starts, links = _flags(leaves, ("is_init",), shape), shape[time] - 1
+    if links < 1 or not shape.numel():
+        return starts
+    pairs = [(leaves[key], leaves["next", *key]) for key in _observed(leaves, inputs, computed)]
+    if (ids := leaves.get(("collector", "traj_ids"))) is not None:
+        pairs.append((ids, ids))
+    if not pairs:
+        return starts
+    differences = []
+    for now, after in pairs:
+        differ = now.narrow(time, 1, links) != after.narrow(time, 0, links)
+        differences.append(differ.flatten(len(shape)).any(-1) if now.ndim > len(shape) else differ)
+    jumps = reduce(or_, differences)
+    readable = not (is_tracing() or jumps.is_meta)
+    if readable and not (jumps if starts is None else jumps > starts.narrow(time, 1, links)).any():
+        return starts  # As in any one collector's batch. The rest costs as much as the estimate.
 
-    def __init__(
-        self,
-        batch: TensorDictBase,
-        time_dim: int,
-        inputs: Collection[KeyPath] | None,
-        computed: Collection[KeyPath],
-    ) -> None:
-        self._shape, self._time = batch.batch_size, time_dim
-        self._leaves = leaves = flatten(batch)
-        self.starts = self._flags(("is_init",))
-        self.jumps: Tensor | None = None
-        if self._shape[time_dim] < 2 or not self._shape.numel():
-            return
-        ids = leaves.get(("collector", "traj_ids"))
-        jumps = None if ids is None else self._differ(ids, ids)
-        # A flat batch with no name for time may be a random sample of any size.
-        may_be_sample = batch.ndim == 1 and "time" not in batch.names
-        may_be_sample = may_be_sample and (ids is not None or self.starts is not None)
-        for key in [] if inputs is None else _observed(leaves, inputs, computed):
-            now, after = leaves[key], leaves["next", *key]
-            differ = self._differ(now, after)
-            if not may_be_sample:
-                differ = differ & self._recurs(now, after)
-            jumps = differ if jumps is None else jumps | differ
-        if jumps is not None:
-            self.jumps = torch.cat(
-                [torch.zeros_like(jumps.narrow(time_dim, 0, 1)), jumps], time_dim
-            )
-
-    def checked_jumps(self, who: str, ended: Tensor | None = None) -> Tensor | None:
-        """`jumps`, unless there are so many that the rows cannot be runs of steps.
-
-        `ended[*batch]` marks the rows that nothing need follow, by default by the root's "done".
-        """
-        if self.jumps is None:
-            return None
-        ended = self._flags(("next", "done")) if ended is None else ended
-        expected = torch.ones_like(self._later(self.jumps))
-        if ended is not None:
-            expected = expected & ~self._earlier(ended)
-        if self.starts is not None:
-            expected = expected & ~self._later(self.starts)
-        if ("next", "mask") not in self._leaves and (real := self._flags(("mask",))) is not None:
-            expected = expected & self._later(real)
+    # A flat batch with no name for time may be a random sample of any size.
+    may_be_sample = batch.ndim == 1 and "time" not in batch.names
+    if not (may_be_sample and (ids is not None or starts is not None)):
+        telling = zip(differences, pairs, strict=True)
+        jumps = reduce(
+            or_,
+            [d if now is ids else d & _recurs(now, after, shape) for d, (now, after) in telling],
+        )
+    if needed_by is not None:
+        ended = _flags(leaves, ("next", "done"), shape) if ended is None else ended
+        expected = torch.ones_like(jumps) if ended is None else ~ended.narrow(time, 0, links)
+        if starts is not None:
+            expected = expected & ~starts.narrow(time, 1, links)
+        real = _flags(leaves, ("mask",), shape)
+        if real is not None and ("next", "mask") not in leaves:
+            expected = expected & real.narrow(time, 1, links)
         # Runs of two steps, laid end to end, break every second link. A lone break is a seam.
-        broken, links = (self._later(self.jumps) & expected).sum(), expected.sum()
-        unordered = (3 * broken > 2 * links) & (broken > 1)
-        if is_tracing() or unordered.is_meta:
+        broken, count = (jumps & expected).sum(), expected.sum()
+        unordered = (3 * broken > 2 * count) & (broken > 1)
+        if not readable:
             # Compiled code cannot branch on a value, but it does refuse an index out of range.
-            return self.jumps.unsqueeze(0).index_select(0, unordered.long().reshape(1))[0]
-        if unordered:
+            jumps = jumps.unsqueeze(0).index_select(0, unordered.long().reshape(1))[0]
+        elif unordered:
             raise ValueError(
-                f"{who} needs consecutive steps along dimension {self._time} of the batch "
-                f"{tuple(self._shape)}, but {int(broken)} of {int(links)} steps there are not "
+                f"{needed_by} needs consecutive steps along dimension {time} of the batch "
+                f"{tuple(shape)}, but {int(broken)} of {int(count)} steps there are not "
                 "followed by their next step. Shuffle after the estimator, or in runs with "
                 'minibatches(seq_len=); if time is another dimension, name it "time".'
             )
-        return self.jumps
+    jumps = torch.cat([torch.zeros_like(jumps.narrow(time, 0, 1)), jumps], time)
+    return jumps if starts is None else jumps | starts
 
-    def _flags(self, key: KeyPath) -> Tensor | None:
-        flags = self._leaves.get(key)
-        fits = isinstance(flags, Tensor) and flags.numel() == self._shape.numel()
-        return flags.reshape(self._shape).bool() if flags is not None and fits else None
 
-    def _earlier(self, x: Tensor) -> Tensor:
-        return x.narrow(self._time, 0, self._shape[self._time] - 1)
+def _flags(leaves: Leaves, key: KeyPath, shape: torch.Size) -> Tensor | None:
+    flags = leaves.get(key)
+    if isinstance(flags, Tensor) and flags.numel() == shape.numel():
+        return flags.reshape(shape).bool()
+    return None
 
-    def _later(self, x: Tensor) -> Tensor:
-        return x.narrow(self._time, 1, self._shape[self._time] - 1)
 
-    def _differ(self, now: Tensor, after: Tensor) -> Tensor:
-        differ, rank = self._later(now) != self._earlier(after), len(self._shape)
-        return differ.flatten(rank).any(-1) if differ.ndim > rank else differ
+def _recurs(now: Tensor, after: Tensor, shape: torch.Size) -> Tensor:
+    """Whether any of a few next observations begins like some row's observation.
 
-    def _recurs(self, now: Tensor, after: Tensor) -> Tensor:
-        """Whether any of a few next observations begins like some row's observation.
-
-        If none does, the two were made up or augmented apart, and say nothing about the order.
-        """
-        rows = self._shape.numel()
-        now, after = now.reshape(rows, -1)[:, 0], after.reshape(rows, -1)[:, 0]
-        stride = max(1, rows // _PROBES)
-        # The second set of probes is for a stride that meets only the last steps of runs.
-        probes = torch.cat([after[::stride], after[1::stride]])
-        return (now == probes.unsqueeze(-1)).any()
+    If none does, the two were made up or augmented apart, and say nothing about the order.
+    """
+    rows = shape.numel()
+    now, after = now.reshape(rows, -1)[:, 0], after.reshape(rows, -1)[:, 0]
+    stride = max(1, rows // _PROBES)
+    # The second set of probes is for a stride that meets only the last steps of runs.
+    probes = torch.cat([after[::stride], after[1::stride]])
+    return (now == probes.unsqueeze(-1)).any()
 
 
 def _observed(
-    leaves: Leaves, inputs: Collection[KeyPath], computed: Collection[KeyPath]
+    leaves: Leaves, inputs: Collection[KeyPath] | None, computed: Collection[KeyPath]
 ) -> list[KeyPath]:
     """The keys of observations that both the root and "next" hold."""
+    if inputs is None:
+        return []
     shared = [
         key
         for key, now in leaves.items()
         if key[-1] not in _NOT_OBSERVED
         and key not in computed
-        and _comparable(now, leaves.get(("next", *key)))
+        and ("next", *key) in leaves
+        and _comparable(now, leaves["next", *key])
     ]
     named = [key for key in shared if key[-1] == "observation"]
     return named or [key for key in shared if key in inputs] or shared

@@ -1,12 +1,10 @@
 """Losses, estimators and target updaters, and the toolkit that they are written with."""
 
 from rlkit.objectives.a2c import A2CLoss, ReinforceLoss
-from rlkit.objectives.base import DISTANCES, LossModule, distance
+from rlkit.objectives.base import DISTANCES, LossModule, OffPolicyLoss, PolicyGradientLoss, distance
 from rlkit.objectives.bc import BCLoss, TD3BCLoss
 from rlkit.objectives.bear import BEARLoss
-from rlkit.objectives.calls import act, call, network_inputs, state_value
 from rlkit.objectives.cql import CQLLoss, DiscreteCQLLoss
-from rlkit.objectives.critics import ActionValues, Critics
 from rlkit.objectives.diffuser import DecisionDiffuserLoss
 from rlkit.objectives.dqn import DistributionalDQNLoss, DQNLoss, QRDQNLoss
 from rlkit.objectives.estimators import (
@@ -18,18 +16,25 @@ from rlkit.objectives.estimators import (
     VTrace,
 )
 from rlkit.objectives.iql import IQLLoss
-from rlkit.objectives.lagrangian import PPOLagrangianLoss
-from rlkit.objectives.multipliers import GradientMultiplier, PIDMultiplier
-from rlkit.objectives.networks import bounds_of, head_of, output_key
-from rlkit.objectives.off_policy import OffPolicyLoss
+from rlkit.objectives.lagrangian import GradientMultiplier, PIDMultiplier, PPOLagrangianLoss
 from rlkit.objectives.plas import PLASLoss
-from rlkit.objectives.policy import Policy
-from rlkit.objectives.policy_gradient import PolicyGradientLoss
 from rlkit.objectives.ppo import ClipPPOLoss, KLPENPPOLoss
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.sac import DiscreteSACLoss, REDQLoss, SACLoss
 from rlkit.objectives.targets import EMAUpdate, HardUpdate, SoftUpdate, TargetUpdater
 from rlkit.objectives.td3 import DDPGLoss, TD3Loss
+from rlkit.objectives.toolkit import (
+    ActionValues,
+    Critics,
+    Policy,
+    act,
+    call,
+    head_of,
+    network_inputs,
+    output_key,
+    state_value,
+)
+from rlkit.objectives.wiring import bounds_of
 
 __all__ = [
     "DISTANCES",

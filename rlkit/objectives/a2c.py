@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from rlkit.objectives.policy import Policy
-from rlkit.objectives.policy_gradient import PolicyGradientLoss
+from rlkit.objectives.base import PolicyGradientLoss
 from rlkit.objectives.rows import Rows
+from rlkit.objectives.toolkit import Policy
 
 
 class A2CLoss(PolicyGradientLoss):

@@ -1,22 +1,35 @@
-"""What every loss shares: networks, targets, phases and outputs."""
+"""What every loss shares, and the two bases for learning from replay and from fresh rollouts."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlkit._keys import Key, Keyed
-from rlkit._tensordicts import unchecked, write
+from rlkit._keys import Key, Keyed, aside
+from rlkit._tensordicts import align, holds, unchecked, write
 from rlkit.modules import Schedulable
-from rlkit.objectives.networks import actor_keys, check_memories, check_trainable, frozen_copy
-from rlkit.objectives.rows import Rows
+from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
+from rlkit.objectives.toolkit import Critics, Policy, output_key, state_value
+from rlkit.objectives.wiring import actor_keys, check_memories, check_trainable, frozen_copy
 
 _TARGETS_DUE = 100  # Updates after which targets that have not moved are taken for a mistake.
+_DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {
+    "l2": torch.square,
+    "l1": torch.abs,
+    "smooth_l1": lambda error: F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none"),
+}
+DISTANCES = tuple(_DISTANCES)
+"""The names that `distance` takes."""
+
+
+def distance(error: Tensor, name: str) -> Tensor:
+    """The squared ("l2"), absolute ("l1") or Huber ("smooth_l1") error, element by element."""
+    return _DISTANCES[name](error)
 
 
 class LossModule(Keyed, Schedulable):
@@ -55,7 +68,8 @@ class LossModule(Keyed, Schedulable):
     def add_networks(self, **networks: nn.Module) -> None:
         """Hold these TensorDict modules under these names, after checking that they can learn."""
         for name, network in networks.items():
-            check_trainable(name, network)
+            for member in network if isinstance(network, Critics) else [network]:
+                check_trainable(name if member is network else "critic", member)
             setattr(self, name, network)
         trained = {k: v for k, v in self.named_children() if k not in self._targets.values()}
         check_memories(trained.get(self._actor_name or ""), trained.values())
@@ -187,21 +201,154 @@ class LossModule(Keyed, Schedulable):
             )
 
 
+class OffPolicyLoss(LossModule):
+    """Learns from replayed transitions, and reports each one's absolute error as "td_error".
+
+    A subclass registers its networks with `add_actor`, `add_networks` and `add_targets`. Its
+    `forward` makes `Rows(self, batch)`, calls `td_target` and `td_loss`, and returns
+    `self.outputs(rows, td_error, loss=...)`. It then handles time limits, n-step discounts,
+    priority weights, padding and groups of agents. `rlkit.testing.check_loss` checks it.
+
+    Args:
+        gamma: The discount. A ("next", "discount") `[*batch, 1]`, as n-step samples have, replaces
+            it.
+        loss_function: How `td_loss` measures an error: "l2", "l1" or "smooth_l1" (Huber).
+    """
+
+    default_keys: ClassVar[dict[str, Key]] = {
+        "action": "action",
+        "priority": "td_error",
+        "priority_weight": "priority_weight",
+        **STEP_KEYS,
+        **ROW_KEYS,
+    }
+    gamma: Tensor
+    loss_function: str
+
+    def __init__(self, *, gamma: float = 0.99, loss_function: str = "l2") -> None:
+        super().__init__()
+        self.register_settings(gamma=gamma, at_most=1)
+        self.register_option("loss_function", loss_function, DISTANCES)
+
+    def td_target(self, rows: Rows, next_value: Tensor) -> Tensor:
+        """`r + γ next_value`, or `r` alone after a termination, for `next_value[*rows, ...]`."""
+        reward, ended = rows.read("reward", at_next=True), rows.flag("terminated")
+        discount = rows.discount(self.gamma)
+        if next_value.shape[: reward.ndim] != reward.shape:
+            raise ValueError(
+                f"next_value has shape {tuple(next_value.shape)}, but needs one that starts with "
+                f"the rows' {tuple(rows.shape)}."
+            )
+        if next_value.ndim > reward.ndim:
+            reward, ended, discount = (align(x, next_value) for x in (reward, ended, discount))
+        target = torch.where(ended, reward, torch.addcmul(reward, discount, next_value))
+        return rows.zero_ignored(target)
+
+    def td_loss(self, rows: Rows, values: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The term that moves `values` to `target[*rows]`, and each row's absolute error.
+
+        `values` is `[*rows]` or `[*rows, critics]`. The term is summed over critics and weighted by
+        "priority_weight", and the error is averaged over critics.
+        """
+        values = values.unsqueeze(-1) if values.shape == rows.shape else values
+        if target.shape != rows.shape or values.shape[:-1] != rows.shape:
+            raise ValueError(
+                f"The values have shape {tuple(values.shape)} and the target "
+                f"{tuple(target.shape)}, but the rows are {tuple(rows.shape)}. Only the values "
+                "may add a dimension, of critics. Drop a trailing singleton with squeeze(-1)."
+            )
+        error = rows.zero_ignored(values - target.unsqueeze(-1))
+        loss = rows.weighted_mean(distance(error, self.loss_function).sum(-1))
+        return loss, error.detach().abs().mean(-1)
+
+
+class PolicyGradientLoss(LossModule):
+    """Reads the "advantage" and "value_target" that an estimator such as `GAE` wrote.
+
+    A subclass writes `objective`. This class adds "loss_critic" and "loss_entropy", and reports
+    "entropy". The actor's dropout and batch norm behave as they did when it acted, so the first
+    ratio is 1. `rlkit.testing.check_loss` checks a subclass.
+
+    Args:
+        actor: A stochastic actor.
+        critic: A module that writes the value of a state, or None.
+        normalize_advantage: Standardise the advantages of each batch.
+        entropy_coeff: The weight of the entropy bonus.
+        critic_coeff: The weight of the critic's term.
+        loss_critic_type: How that term measures an error: "l2", "l1" or "smooth_l1" (Huber).
+    """
+
+    default_keys: ClassVar[dict[str, Key]] = {
+        "advantage": "advantage",
+        "value_target": "value_target",
+        "value": "state_value",
+        "action": "action",
+        "sample_log_prob": "action_log_prob",
+        **STEP_KEYS,  # Not read, but accepted so that one set of keys serves the estimator too.
+        **ROW_KEYS,
+    }
+    actor: nn.Module
+    critic: nn.Module | None
+    entropy_coeff: Tensor
+    critic_coeff: Tensor
+    loss_critic_type: str
+    _critic_term = "loss_critic"
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module | None,
+        *,
+        normalize_advantage: bool = False,
+        entropy_coeff: float = 0.01,
+        critic_coeff: float = 1.0,
+        loss_critic_type: str = "l2",
+    ) -> None:
+        super().__init__()
+        self.add_actor(actor, stochastic=True)
+        self.critic = None
+        if critic is not None:
+            self.add_networks(critic=critic)
+        self.set_keys(value=output_key(critic, "state_value"))
+        self.normalize_advantage = normalize_advantage
+        self.register_settings(entropy_coeff=entropy_coeff, critic_coeff=critic_coeff)
+        self.register_option("loss_critic_type", loss_critic_type, DISTANCES)
+
+    def forward(self, batch: TensorDictBase) -> TensorDict:
+        rows = Rows(self, batch)
+        policy = Policy(self.actor, rows, as_acting=True)
+        terms = self.objective(rows, policy, self.advantage(rows))
+        entropy = rows.mean(policy.entropy())
+        if self.critic is not None:
+            errors = self.value_errors(rows, state_value(self.critic, rows))
+            terms[self._critic_term] = self.critic_coeff * rows.mean(errors)
+        loss_entropy = -self.entropy_coeff * entropy
+        return self.outputs(rows, **terms, loss_entropy=loss_entropy, entropy=entropy)
+
+    def objective(self, rows: Rows, policy: Policy, advantage: Tensor) -> dict[str, Tensor]:
+        """The actor's term, whose name starts with "loss", and any figures to report."""
+        raise NotImplementedError
+
+    def advantage(self, rows: Rows) -> Tensor:
+        """The advantage `[*rows]` that `objective` gets."""
+        advice = "pass the batch through an estimator such as GAE first"
+        advantage = rows.read("advantage", advice=advice)
+        return rows.standardize(advantage) if self.normalize_advantage else advantage
+
+    def value_errors(self, rows: Rows, value: Tensor) -> Tensor:
+        """How far each row's `value` is from its "value_target"."""
+        return distance(value - rows.read("value_target"), self.loss_critic_type)
+
+    def old_value(self, rows: Rows) -> Tensor:
+        """The value `[*rows]` that the estimator stored."""
+        # Not `rows.read`: an estimator without a network has values under "next" too, which would
+        # make them look like an observation.
+        key = self.key("value")
+        key = aside(key) if holds(rows.batch, aside(key)) else key
+        return rows.zero_ignored(rows.squeeze(rows.get(key).detach(), key))
+
+
 def _losses_within(module: nn.Module) -> Iterator[LossModule]:
     """The outermost losses among the submodules of `module`."""
     for child in module.children():
         yield from [child] if isinstance(child, LossModule) else _losses_within(child)
-
-
-_DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {
-    "l2": torch.square,
-    "l1": torch.abs,
-    "smooth_l1": lambda error: F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none"),
-}
-DISTANCES = tuple(_DISTANCES)
-"""The names that `distance` takes."""
-
-
-def distance(error: Tensor, name: str) -> Tensor:
-    """The squared ("l2"), absolute ("l1") or Huber ("smooth_l1") error, element by element."""
-    return _DISTANCES[name](error)

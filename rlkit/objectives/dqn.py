@@ -7,11 +7,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit.modules import QValueActor
-from rlkit.objectives.base import distance
-from rlkit.objectives.critics import ActionValues
-from rlkit.objectives.networks import head_of, output_key
-from rlkit.objectives.off_policy import OffPolicyLoss
+from rlkit.objectives.base import OffPolicyLoss, distance
 from rlkit.objectives.rows import Rows
+from rlkit.objectives.toolkit import ActionValues, head_of, output_key
 
 
 class QLearningLoss(OffPolicyLoss):

@@ -10,11 +10,11 @@ from rlkit import returns
 from rlkit._keys import Key, Keyed, to_paths
 from rlkit._tensordicts import align, holds, read
 from rlkit.modules import Schedulable
-from rlkit.modules.sequences import StepOrder
-from rlkit.objectives.calls import call, network_inputs
-from rlkit.objectives.networks import actor_keys, check_callable, check_memories, output_key
-from rlkit.objectives.policy import Policy
+from rlkit.modules.networks import store
+from rlkit.modules.sequences import run_starts
 from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
+from rlkit.objectives.toolkit import Policy, call, network_inputs, output_key
+from rlkit.objectives.wiring import actor_keys, check_callable, check_memories
 
 
 class ValueEstimator(Keyed, Schedulable):
@@ -77,10 +77,12 @@ class ValueEstimator(Keyed, Schedulable):
                 f"{type(self).__name__} needs a batch whose last dimension is time, "
                 "but its batch size is empty. Set batch_size=[envs, time]."
             )
-        time_dim = batch.names.index("time") if "time" in batch.names else batch.ndim - 1
+        dims = batch.names
+        time_dim = dims.index("time") if "time" in dims else len(dims) - 1
         key, reward = self.key("value"), read(batch, ("next", *self.key("reward")))
         value, next_value = self._values(rows, reward)
-        rows = Rows(self, batch, names, like=(value, reward))
+        if max(value.ndim, reward.ndim) > len(rows.shape) + 1:
+            rows = Rows(self, batch, names, like=(value, reward))
         columns = {
             "reward": rows.read("reward", at_next=True),
             "value": rows.zero_ignored(rows.squeeze(value, key)),
@@ -93,12 +95,12 @@ class ValueEstimator(Keyed, Schedulable):
         gamma = align(rows.discount(self.gamma), steps["reward"])
         results = self.estimate(gamma=gamma, time_dim=time_dim, **steps)
         for name, result in zip(("advantage", "value_target"), results, strict=True):
-            batch.set(rows.key(name), rows.zero_ignored(rows.check_shape(result, name, 1)))
+            store(batch, rows.key(name), rows.zero_ignored(rows.check_shape(result, name, 1)))
         if (mask := rows.key("mask")) != self.key("mask") and not holds(batch, mask):
             # Once "next" is dropped, a loss could take an observation called "mask" for padding.
             # This entry takes the padding's place, in a shape that masks nothing.
             batch.set(mask, steps["done"].new_ones((*batch.batch_size, 1)))
-        return batch if self.value_network is None else batch.set(rows.key("value"), value)
+        return batch if self.value_network is None else store(batch, rows.key("value"), value)
 
     def _values(self, rows: Rows, reward: Tensor) -> tuple[Tensor, Tensor]:
         batch, critic, key = rows.batch, self.value_network, self.key("value")
@@ -115,12 +117,10 @@ class ValueEstimator(Keyed, Schedulable):
         if rows.valid is not None:
             done = done | ~rows.valid.roll(-1, time_dim)
         inputs = to_paths(list(getattr(self.value_network, "in_keys", ())))
-        order = StepOrder(rows.batch, time_dim, inputs, computed=[self.key("value")])
         ended = done.flatten(rank).all(-1) if done.ndim > rank else done
-        for starts in order.starts, order.checked_jumps(type(self).__name__, ended):
-            if starts is not None:
-                done = done | align(starts.roll(-1, time_dim), done)
-        return done
+        computed, name = [self.key("value")], type(self).__name__
+        starts = run_starts(rows.batch, time_dim, inputs, computed, needed_by=name, ended=ended)
+        return done if starts is None else done | align(starts.roll(-1, time_dim), done)
 
 
 class GAE(ValueEstimator):

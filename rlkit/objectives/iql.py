@@ -7,12 +7,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit.objectives.calls import state_value
-from rlkit.objectives.critics import Critics
-from rlkit.objectives.networks import output_key
-from rlkit.objectives.off_policy import OffPolicyLoss
-from rlkit.objectives.policy import Policy
+from rlkit.objectives.base import OffPolicyLoss
 from rlkit.objectives.rows import Rows
+from rlkit.objectives.toolkit import Critics, Policy, output_key, state_value
 
 
 class IQLLoss(OffPolicyLoss):

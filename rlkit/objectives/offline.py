@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.modules import ConditionalVAE
-from rlkit.objectives.off_policy import OffPolicyLoss
+from rlkit.objectives.base import OffPolicyLoss
 from rlkit.objectives.rows import Rows
 
 

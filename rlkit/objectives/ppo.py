@@ -6,9 +6,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit.objectives.policy import Policy
-from rlkit.objectives.policy_gradient import PolicyGradientLoss
+from rlkit.objectives.base import PolicyGradientLoss
 from rlkit.objectives.rows import Rows
+from rlkit.objectives.toolkit import Policy
 
 
 class ClipPPOLoss(PolicyGradientLoss):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlkit._keys import ASIDE, Key, Keyed, KeyPath, show, to_path
 from rlkit._tensordicts import align, entries, flatten, groups_of, holds, own_key, read
-from rlkit.modules.operators import repeated
+from rlkit.modules.networks import scratch
 
 ROW_KEYS: dict[str, Key] = {"active": "active", "mask": "mask"}
 STEP_KEYS: dict[str, Key] = {name: name for name in ("reward", "done", "terminated", "discount")}
@@ -55,11 +55,11 @@ class Rows:
         self.owner, self.batch = owner, batch
         self.shape = batch.batch_size
         self._group: KeyPath = ()
-        root = entries(batch)
-        self._is_plain = ASIDE not in root  # No entry at the root has been displaced.
+        self._root = root = entries(batch)
         self._next = entries(root["next"]) if "next" in root else {}
         for name in names:
-            self._enter_groups(self.declared(name))
+            if len(key := self.declared(name)) > 1:
+                self._enter_groups(key)
         for column in like:
             if column.ndim - 1 > len(self.shape) and column.shape[-1] == 1:
                 self._enter_group_of(column.shape[:-1])
@@ -109,7 +109,8 @@ class Rows:
 
     def locate(self, key: Key) -> KeyPath:
         """`key`, or the one in the group "rlkit" beside it if an observation has displaced it."""
-        if type(key) is tuple and len(key) == 1 and self._is_plain and key[0] not in self._next:
+        displaced = ASIDE in self._root or key[0] in self._next
+        if type(key) is tuple and len(key) == 1 and not displaced:
             return key  # The usual case, which every eager update meets a dozen times.
         return own_key(self.batch, to_path(key))
 
@@ -147,7 +148,7 @@ class Rows:
         """The stored discount `[*rows]` of an n-step sample, or else `gamma`."""
         if self.optional("discount", at_next=True) is not None:
             return self.read("discount", at_next=True)
-        if holds(self.batch, ("steps_to_next_obs",)):
+        if "steps_to_next_obs" in self._root:
             raise ValueError(
                 'The batch holds "steps_to_next_obs", as TorchRL\'s n-step samples do, but no '
                 '("next", "discount"). Sample from rlkit\'s ReplayBuffer(n_step=). Or store '
@@ -209,7 +210,7 @@ class Rows:
 
     def repeat(self, n: int) -> "Rows":
         """The same rows `n` times along a new first dimension, to score `n` actions in each."""
-        return Rows(self.owner, repeated(self.batch, n))
+        return Rows(self.owner, scratch(self.batch, repeats=n))
 
     def zero_ignored(self, x: Tensor) -> Tensor:
         """`x[*rows, ...]` with zeros in the rows that are ignored, whatever they held."""

@@ -9,11 +9,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit.modules import ActionBounds, MaskedCategorical, StochasticActor
-from rlkit.objectives.critics import Critics
-from rlkit.objectives.networks import head_of
-from rlkit.objectives.off_policy import OffPolicyLoss
-from rlkit.objectives.policy import Policy
+from rlkit.objectives.base import OffPolicyLoss
 from rlkit.objectives.rows import Rows
+from rlkit.objectives.toolkit import Critics, Policy, head_of
 from rlkit.specs import Bounded, Categorical, OneHot, Spec, Unbounded
 
 

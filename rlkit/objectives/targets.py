@@ -144,21 +144,6 @@ class EMAUpdate(SoftUpdate):
         super().move(weights, buffers)
 
 
-class Adopted:
-    """Steps an updater that a `Learner` was not given, until its owner steps it by hand."""
-
-    def __init__(self, updater: TargetUpdater) -> None:
-        self.updater = updater
-        updater.adopted_at = count_updates(updater.loss)
-
-    def step(self) -> None:
-        updater = self.updater
-        if (adopted_at := updater.adopted_at) is not None:
-            updater.adopted_at = None
-            updater.step()
-            updater.adopted_at = adopted_at
-
-
 class TargetGroup(NamedTuple):
     """Targets that move whenever all of `losses` let them."""
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlkit._keys import KeyPath, show
+from rlkit._modes import copy_of
 from rlkit._tensordicts import Leaves, align, flatten
 from rlkit.graphs import Compiled
 from rlkit.modules import MLP, Normal, QValueActor, StochasticActor, ValueOperator
@@ -28,11 +29,10 @@ from rlkit.objectives import (
     SoftUpdate,
     ValueEstimator,
 )
-from rlkit.objectives.networks import copy_of
 from rlkit.objectives.targets import losses_in
 from rlkit.specs import Bounded, Categorical, Spec
 from rlkit.training import Learner
-from rlkit.training.learner.outputs import check_outputs, terms_of
+from rlkit.training.learner.update import check_outputs, terms_of
 
 _SAMPLES = 40_000
 

@@ -13,9 +13,8 @@ from rlkit._numbers import whole
 from rlkit._tensordicts import align, read
 from rlkit.modules.actions import suffixed
 from rlkit.modules.diffusion.gaussian import WarmStart
-from rlkit.modules.diffusion.labels import Condition, Query
-from rlkit.modules.diffusion.model import DecisionDiffuser
-from rlkit.modules.operators import key_list
+from rlkit.modules.diffusion.model import Condition, DecisionDiffuser, Query
+from rlkit.modules.networks import key_list
 from rlkit.modules.schedulable import Schedulable
 
 

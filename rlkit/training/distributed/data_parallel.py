@@ -22,8 +22,14 @@ from rlkit.training.distributed.ranks import (
 )
 from rlkit.training.distributed.summing import AllReduce
 from rlkit.training.learner.learner import Learner
-from rlkit.training.learner.outputs import ADVICE, FINITE, NORM, all_finite, raise_unless_finite
-from rlkit.training.learner.update import Update
+from rlkit.training.learner.update import (
+    ADVICE,
+    FINITE,
+    NORM,
+    Update,
+    all_finite,
+    raise_unless_finite,
+)
 
 _MESSAGE = ("_message",)
 

@@ -1,4 +1,4 @@
-"""`Learner`: loss, backward, clipping, optimiser and targets as one step."""
+"""`Learner`: loss, backward, clipping, optimiser and targets as one step, and its saved state."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -9,21 +9,20 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rlkit._keys import show
 from rlkit._numbers import whole
-from rlkit._tensordicts import build, flatten, frame_of, read, write
+from rlkit._tensordicts import Leaves, build, flatten, frame_of, read, write
 from rlkit._timing import timed
 from rlkit.data import ReplayBuffer, Stack
 from rlkit.data.batching import minibatch_stacks
-from rlkit.objectives.targets import Adopted
+from rlkit.objectives import LossModule
 from rlkit.training.learner.loops import run_updates
-from rlkit.training.learner.optimizer_state import check_like, optimizer_state, to_torch_format
-from rlkit.training.learner.outputs import priorities_in
 from rlkit.training.learner.update import Update
-from rlkit.training.learner.wiring import check_types, take_updater
 
 _REWARD = ("next", "reward")
 _NO_BATCH = torch.Size()
 _STACK_BYTES = 1 << 22  # Batches are gathered ahead up to this size, which stays in the caches.
+_ADVICE = "Build the learner with the same networks and optimiser as the one that was saved."
 
 
 class Learner:
@@ -68,10 +67,9 @@ class Learner:
         cudagraph: bool = True,
     ) -> None:
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        check_types(loss, optimizers, target_updater)
-        updater = take_updater(loss, target_updater)
+        _check_types(loss, optimizers, target_updater)
         self._update = self._update_type(
-            loss, optimizers, updater, compile=compile, cudagraph=cudagraph
+            loss, optimizers, target_updater, compile=compile, cudagraph=cudagraph
         )
         self._optimizer, self._compile, self._cudagraph = optimizer, compile, cudagraph
         self._first_rates = [[float(g["lr"]) for g in each.param_groups] for each in optimizers]
@@ -92,8 +90,7 @@ class Learner:
     @property
     def target_updater(self) -> Any:
         """What moves the targets, or None."""
-        updater = self._update.target_updater
-        return updater.updater if isinstance(updater, Adopted) else updater
+        return self._update.target_updater
 
     @property
     def compile(self) -> bool | Literal["strict"]:
@@ -213,7 +210,7 @@ class Learner:
             write(sample, _REWARD, read(sample, _REWARD) * reward_scale)
         outputs = self.step(sample)
         if buffer.sampler.uses_priorities:
-            priorities = priorities_in(flatten(outputs), self._update.phases.losses)
+            priorities = _priorities_in(flatten(outputs), self._update.phases.losses)
             buffer.update_priority(drawn["index"], priorities)
         return outputs
 
@@ -234,7 +231,7 @@ class Learner:
             {
                 "updates": self.updates,
                 "loss": dict(self.loss.state_dict()),
-                "optimizers": [optimizer_state(each) for each in self._update.optimizers],
+                "optimizers": [_optimizer_state(each) for each in self._update.optimizers],
                 "target_updater": dict(updater_state()),
             }
         )
@@ -242,9 +239,9 @@ class Learner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over what `state_dict` gave. If it does not fit, raise and change nothing."""
         before = self.state_dict()
-        if isinstance(self._update.target_updater, Adopted) and not state.get("target_updater"):
+        if self._update.adopted and not state.get("target_updater"):
             state = {**state, "target_updater": before["target_updater"]}  # Saved apart, if at all.
-        check_like(state, before | {"optimizers": [None] * len(before["optimizers"])}, "state")
+        _check_like(state, before | {"optimizers": [None] * len(before["optimizers"])}, "state")
         try:
             self._load(copy.deepcopy(state))
         except Exception:
@@ -253,10 +250,106 @@ class Learner:
 
     def _load(self, state: Mapping[str, Any]) -> None:
         optimizers = self._update.optimizers
-        converted = list(map(to_torch_format, state["optimizers"], optimizers))
+        converted = list(map(_to_torch_format, state["optimizers"], optimizers))
         self.loss.load_state_dict(state["loss"])
         for optimizer, saved in zip(optimizers, converted, strict=True):
             optimizer.load_state_dict(saved)
         if hasattr(self.target_updater, "load_state_dict"):
             self.target_updater.load_state_dict(state["target_updater"])
         self.updates = int(state["updates"])
+
+
+def _check_types(loss: Any, optimizers: Sequence[Any], updater: Any) -> None:
+    """Raise for a part that is not what its name says."""
+    if not isinstance(loss, nn.Module):
+        raise TypeError(f"loss must be an nn.Module, but got a {type(loss).__name__}.")
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise TypeError(
+            f"optimizer must be a torch optimiser or a list of them, but got {optimizers!r}. "
+            "Pass, for example, torch.optim.Adam(loss.parameters())."
+        )
+    if updater is not None and not callable(getattr(updater, "step", None)):
+        raise TypeError(f"target_updater needs a step() method, which {updater!r} lacks.")
+
+
+def _priorities_in(outputs: Leaves, losses: list[LossModule]) -> Tensor:
+    """The TD errors among `outputs`: those at the root, or else the mean of the nested ones."""
+    keys = [loss.key("priority") for loss in losses if "priority" in loss.default_keys]
+    keys.append(("td_error",))
+    for key in keys:
+        if key in outputs:
+            return outputs[key]
+    nested = [value for path, value in outputs.items() if any(path[-len(k) :] == k for k in keys)]
+    if not nested:
+        raise KeyError(
+            'A prioritized buffer needs the loss to return "td_error", with a priority for each '
+            f"row, but it returns {show(*outputs)}."
+        )
+    return torch.stack(nested).mean(0)
+
+
+def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
+    """`optimizer.state_dict()` with strings for keys and lists for tuples."""
+    saved = optimizer.state_dict()
+    return {
+        "type": type(optimizer).__name__,
+        "state": {str(index): dict(state) for index, state in saved["state"].items()},
+        "param_groups": [
+            {
+                key: list(value) if isinstance(value, tuple) else value
+                for key, value in group.items()
+            }
+            for group in saved["param_groups"]
+        ],
+    }
+
+
+def _to_torch_format(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """The inverse of `_optimizer_state`. Raises unless the state is one of such an optimiser."""
+    groups = optimizer.param_groups
+    _check_like(
+        saved, {"type": None, "state": None, "param_groups": [None] * len(groups)}, "optimizer"
+    )
+    theirs = saved["type"], [len(group["params"]) for group in saved["param_groups"]]
+    ours = type(optimizer).__name__, [len(group["params"]) for group in groups]
+    if theirs != ours:
+        raise ValueError(
+            "The saved optimiser is {} with groups of {} parameters, but this one is {} with {}. "
+            "{}".format(*theirs, *ours, _ADVICE)
+        )
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    for index, state in saved["state"].items():
+        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "momentum_buffer"):
+            if state.get(name) is not None:
+                _check_like(state[name], parameters[int(index)], f"optimizer.state.{index}.{name}")
+    return {
+        "state": {int(index): dict(state) for index, state in saved["state"].items()},
+        "param_groups": [
+            {
+                key: tuple(new) if isinstance(old.get(key), tuple) else new
+                for key, new in group.items()
+            }
+            for group, old in zip(saved["param_groups"], groups, strict=True)
+        ],
+    }
+
+
+def _check_like(saved: Any, expected: Any, name: str) -> None:
+    """Raise unless `saved` has the keys, lengths and shapes of `expected`. None fits anything."""
+    if isinstance(expected, Mapping):
+        keys = set(saved) if isinstance(saved, Mapping) else set()
+        if keys != set(expected):
+            missing, extra = sorted(set(expected) - keys), sorted(keys - set(expected))
+            raise ValueError(f"The saved {name} lacks {missing} and adds {extra}. {_ADVICE}")
+        for key, value in expected.items():
+            _check_like(saved[key], value, f"{name}.{key}")
+    elif isinstance(expected, list | Tensor):
+        got, wanted = _describe(saved), _describe(expected)
+        if got != wanted:
+            raise ValueError(f"The saved {name} is {got}, but {wanted} is needed. {_ADVICE}")
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    return f"a list of {len(value)}" if isinstance(value, list) else repr(value)

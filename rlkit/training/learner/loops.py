@@ -9,8 +9,7 @@ from rlkit._tensordicts import Leaves
 from rlkit.data import Stack
 from rlkit.graphs.loops import Call, Loop, Part, most_turns, tape
 from rlkit.graphs.program import Program
-from rlkit.training.learner.outputs import FINITE, raise_unless_finite
-from rlkit.training.learner.update import Update
+from rlkit.training.learner.update import FINITE, Update, raise_unless_finite
 
 
 class _UpdateLoop(NamedTuple):

@@ -1,5 +1,6 @@
 """One update: loss, gradients, clipping, optimiser and targets, eagerly or as a graph."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
@@ -11,26 +12,18 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rlkit._keys import show
+from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves, flatten, frame_of, rebuild
 from rlkit._tracing import is_rehearsing, is_tracing
 from rlkit.graphs import Graph
 from rlkit.graphs.adam import AdamStep, Gradients, gradient_norm
-from rlkit.training.learner.outputs import (
-    ADVICE,
-    FINITE,
-    NORM,
-    all_finite,
-    check_outputs,
-    first_not_finite,
-    raise_unless_finite,
-    terms_of,
-)
-from rlkit.training.learner.phases import Phases
-from rlkit.training.learner.wiring import check_wiring
+from rlkit.objectives import LossModule, TargetUpdater
+from rlkit.objectives.targets import count_updates, losses_in, target_groups
 
 _GRADIENT = "_gradient"
 _CHECK_EVERY = 100  # Updates between the looks that are too slow for each: at the wiring, at a GPU.
+NORM, FINITE = ("grad_norm",), ("_finite",)
+ADVICE = "Look for NaN or infinity in the batch, or lower the learning rate."
 
 
 class Update:
@@ -41,6 +34,8 @@ class Update:
 
     Attributes:
         count: How many updates have been applied.
+        adopted: Whether the target updater was not given, but found on the loss. It is then stepped
+            only until its owner does so by hand, which clears its `adopted_at`.
         graphs: Its graphs. The first one calls the loss.
         all_adam: Whether every optimiser is plain Adam, which a graph can step.
     """
@@ -54,7 +49,9 @@ class Update:
         compile: bool | Literal["strict"],
         cudagraph: bool,
     ) -> None:
-        self.loss, self.optimizers, self.target_updater = loss, optimizers, target_updater
+        self.loss, self.optimizers = loss, optimizers
+        self.target_updater = _built_on(loss) if target_updater is None else target_updater
+        self.adopted = self.target_updater is not target_updater
         self.max_grad_norm: float | None = None
         self.count = 0
         self.all_adam = False
@@ -63,6 +60,12 @@ class Update:
         self._groups: list[list[Tensor]] = []  # Graphs watch this list, so it changes in place.
         self._unchecked: list[tuple[Tensor, Leaves]] = []
         self._inspect()
+        if isinstance(self.target_updater, TargetUpdater):
+            updater = self.target_updater
+            updater.adopted_at = count_updates(updater.loss) if self.adopted else None
+        if self.target_updater is not None:
+            for each in self.phases.losses:
+                each.check_targets = False
         self.graphs = self.make_graphs(compile=compile, cudagraph=cudagraph)
 
     def make_graphs(self, **options: Any) -> list[Graph]:
@@ -226,24 +229,154 @@ class Update:
         skipped = [outputs for finite, outputs in unchecked if not finite]
         self.count -= len(skipped)
         raise FloatingPointError(
-            f"{show(first_not_finite(skipped[0]) or NORM)} was not finite, and {len(skipped)} of "
+            f"{show(_first_not_finite(skipped[0]) or NORM)} was not finite, and {len(skipped)} of "
             f"the last {len(unchecked)} updates were skipped. {ADVICE}"
         )
 
     def _move_targets(self) -> None:
-        if self.target_updater is not None:
-            with torch.no_grad():
-                self.target_updater.step()
+        updater = self.target_updater
+        with torch.no_grad():
+            if updater is not None and not self.adopted:
+                updater.step()
+            elif self.adopted and (adopted_at := updater.adopted_at) is not None:
+                updater.adopted_at = None  # Or it would take this step for its owner's.
+                updater.step()
+                updater.adopted_at = adopted_at
 
     def _inspect(self) -> None:
         """Check the parts as they are now, and find the loss's phases and buffers."""
-        check_wiring(self.loss, self.optimizers, self.target_updater)
+        _check_wiring(self.loss, self.optimizers, self.target_updater)
         self.phases = Phases(self.loss)
         self._buffers = [
             (module, name)
             for module in self.loss.modules()
             for name, _ in module.named_buffers(recurse=False)
         ]
+
+
+class Phases:
+    """The phases of a loss and of those that it holds. Any module may have its own `advance()`."""
+
+    def __init__(self, loss: nn.Module) -> None:
+        self.losses = losses_in(loss)
+        # `torch.compile` passes both attributes on from the loss that it wraps.
+        advance: Any = getattr(loss, "advance", None)
+        is_own = not isinstance(getattr(advance, "__self__", None), LossModule)
+        self._own_advance = advance if is_own else None
+        self._phased: list[Any] = [*self.losses, *[loss] * (is_own and hasattr(loss, "phase"))]
+
+    def now(self) -> Hashable:
+        """A value that differs between any two phases."""
+        return tuple([each.phase for each in self._phased])
+
+    def advance(self) -> None:
+        """Count an update once in each loss, whether or not its holder passes the call on."""
+        before = [loss.updates for loss in self.losses]
+        if self._own_advance is not None:
+            self._own_advance()
+        for loss, updates in zip(self.losses, before, strict=True):
+            if loss.updates == updates:
+                loss.advance()
+
+    @property
+    def only_count(self) -> bool:
+        """Whether `advance` runs no code of a user's, which might change anything."""
+        methods = (getattr(loss.advance, "__func__", None) for loss in self.losses)
+        return self._own_advance is None and all(each is LossModule.advance for each in methods)
+
+    def unchanged_for(self, most: int) -> int:
+        """How many updates from now on, up to `most`, have the present phases."""
+        for loss in self.losses:
+            most = loss.updates_in_phase(most)
+        return most
+
+
+def terms_of(outputs: Leaves) -> list[KeyPath]:
+    """The keys of the entries to minimise."""
+    return [key for key in outputs if key[0].startswith("loss") or key[-1].startswith("loss")]
+
+
+def all_finite(outputs: Leaves) -> Tensor:
+    """Whether all terms and the gradient are finite, with no value read on the host."""
+    return torch.stack([outputs[key].isfinite() for key in (*terms_of(outputs), NORM)]).all()
+
+
+def _first_not_finite(outputs: Leaves) -> KeyPath | None:
+    """The key of the first term that is not finite, or else of such a gradient, or None."""
+    return next((k for k in (*terms_of(outputs), NORM) if not math.isfinite(outputs[k])), None)
+
+
+def raise_unless_finite(outputs: Leaves) -> None:
+    """Raise an error that names the first term that is not finite, or else the gradient."""
+    if key := _first_not_finite(outputs):
+        culprit = show(key)
+        if key == NORM:
+            culprit = f"The norm of the gradient of {show(*terms_of(outputs))}"
+        value = float(outputs[key])
+        raise FloatingPointError(f"{culprit} is {value}, so nothing was updated. {ADVICE}")
+
+
+def check_outputs(returned: object) -> Leaves:
+    """The tensors that a loss returned, if there are scalar terms among them."""
+    if not isinstance(returned, TensorDictBase | dict):
+        raise TypeError(
+            f"A loss returns a TensorDict, but this one returned a {type(returned).__name__}. "
+            "Return TensorDict(loss=value)."
+        )
+    outputs = {key: value for key, value in flatten(returned).items() if isinstance(value, Tensor)}
+    terms = terms_of(outputs)
+    if not terms:
+        raise KeyError(
+            f'The loss returned {show(*outputs)}, but no entry whose name starts with "loss". '
+            "Those are the terms to minimise."
+        )
+    for key in terms:
+        if outputs[key].ndim:
+            raise ValueError(
+                f"{show(key)} has shape {tuple(outputs[key].shape)}, but a term to minimise is a "
+                'scalar. Take its mean, or give it a name that does not start with "loss".'
+            )
+    return outputs
+
+
+def _check_wiring(loss: nn.Module, optimizers: Sequence[Optimizer], updater: Any) -> None:
+    """Raise for a weight that would not be trained, or a target that would not follow it."""
+    for name, module in loss.named_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise TypeError(
+                f"{name or 'The loss'} is a DistributedDataParallel, which averages gradients in "
+                "backward(). A Learner never calls that, so each rank would train apart. Take the "
+                "wrapper off, and use a DataParallelLearner."
+            )
+    named = dict(loss.named_parameters())
+    if lazy := [name for name, p in named.items() if nn.parameter.is_lazy(p)]:
+        raise ValueError(
+            f"{', '.join(lazy)} belong to lazy layers that have not been initialised. Run the "
+            "networks on one batch before building the loss and the optimiser."
+        )
+    pairs = [pair for each in losses_in(loss) for pair in each.target_pairs()]
+    moved = {p for _, target in pairs for p in target.parameters()}
+    moved |= {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    if missed := [name for name, p in named.items() if p.requires_grad and p not in moved]:
+        raise ValueError(
+            f"The optimiser does not hold {', '.join(missed)}, which would not be trained. Build "
+            "it from loss.parameters(), or freeze them with requires_grad_(False)."
+        )
+    if isinstance(updater, TargetUpdater):
+        followed = {(id(online), id(target)) for online, target in updater.weights}
+        needed = (pair for group in target_groups(loss) for pair in group.weights)
+        if any((id(online), id(target)) not in followed for online, target in needed):
+            raise ValueError(
+                f"This {type(updater).__name__} does not move all targets of the "
+                f"{type(loss).__name__}. Build it on the loss that the Learner gets, after any "
+                "change of its networks."
+            )
+
+
+def _built_on(loss: nn.Module) -> TargetUpdater | None:
+    """The updater that was last built on all losses with targets, if that is one and the same."""
+    built = {each.last_updater for each in losses_in(loss) if each.target_pairs()}
+    return built.pop() if len(built) == 1 else None
 
 
 def _step(optimizer: Optimizer, gradients: Gradients) -> None:

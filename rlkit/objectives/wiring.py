@@ -1,46 +1,22 @@
-"""What a loss finds out about the networks that it is given, and what it demands of them."""
+"""What a loss's constructor finds out about its networks, and what it demands of them."""
 
 from collections.abc import Iterable
-from copy import deepcopy
 from typing import Any, TypeVar
 
 from tensordict.nn import CompositeDistribution, TensorDictSequential
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from rlkit._keys import Key, KeyPath, show, to_path
+from rlkit._keys import Key, KeyPath, show
+from rlkit._modes import copy_of
 from rlkit.modules import ActionBounds, ConvNet, QValueActor, StochasticActor
 from rlkit.modules.actions import action_leaves, is_continuous
-from rlkit.modules.exploration import Exploration
-from rlkit.modules.operators import Operator
 from rlkit.modules.recurrent import Recurrent
+from rlkit.objectives.toolkit import head_of, out_keys, output_key, stages_of
 from rlkit.specs import Composite, Spec
 
 ModuleType = TypeVar("ModuleType", bound=nn.Module)
 _POWER_ITERATIONS = 15  # As many as the newer spectral norm starts with.
-
-
-def stages_of(module: Any) -> list[Any]:
-    """The modules of a chain, but for exploration. One that gives a distribution stays whole."""
-    if isinstance(module, Operator):  # The usual case, on every eager call.
-        return [module]
-    module = vars(module).get("_modules", {}).get("_orig_mod", module)  # Under `torch.compile`.
-    if isinstance(module, TensorDictSequential) and not hasattr(type(module), "get_dist"):
-        inner = module.module
-        listed = inner.values() if isinstance(inner, nn.ModuleDict) else inner
-        return [stage for each in listed for stage in stages_of(each)]
-    return [] if isinstance(module, Exploration) else [module]
-
-
-def head_of(actor: nn.Module) -> Any:
-    """The module of a chain that chooses the action, as a `StochasticActor` or `QValueActor` does.
-
-    That is the last one that gives a distribution or scores actions, or else the last of all.
-    Exploration modules do not count.
-    """
-    stages = stages_of(actor)
-    heads = [each for each in stages if isinstance(each, QValueActor) or hasattr(each, "get_dist")]
-    return (heads or stages)[-1]
 
 
 def bounds_of(actor: nn.Module, action_spec: Spec | Composite | None = None) -> ActionBounds:
@@ -61,17 +37,6 @@ def bounds_of(actor: nn.Module, action_spec: Spec | Composite | None = None) -> 
         )
     weight = next(actor.parameters(), None)
     return ActionBounds(leaves[0]).to(None if weight is None else weight.device)
-
-
-def out_keys(module: Any) -> list[KeyPath]:
-    """The keys that a module says it writes."""
-    return [to_path(key) for key in getattr(module, "out_keys", ())]
-
-
-def output_key(module: nn.Module | None, default: Key) -> KeyPath:
-    """Where a module writes its result: at `default`, or else at its last output."""
-    keys = [key for key in out_keys(module) if key[0] != "next"]
-    return to_path(default) if not keys or to_path(default) in keys else keys[-1]
 
 
 def actor_keys(actor: nn.Module, stochastic: bool | None, who: str) -> dict[str, Key]:
@@ -176,16 +141,6 @@ def _memories(network: nn.Module, writers: dict[KeyPath, nn.Module]) -> dict[Key
                     "start from the other's. Give each its own state_key, or share one module."
                 )
     return writers
-
-
-def copy_of(module: ModuleType) -> ModuleType:
-    """A deep copy, also under torch's older weight and spectral norms.
-
-    Those leave a computed weight on their layer, which `deepcopy` refuses.
-    """
-    values = [value for layer in module.modules() for value in vars(layer).values()]
-    computed = [value for value in values if isinstance(value, Tensor) and not value.is_leaf]
-    return deepcopy(module, {id(value): value.detach().clone() for value in computed})
 
 
 def frozen_copy(module: ModuleType) -> ModuleType:
