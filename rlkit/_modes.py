@@ -21,18 +21,18 @@ def training_layers(network: object) -> list[nn.Module]:
     A method stands for the module that it belongs to.
     """
     network = getattr(network, "__self__", network)
-    layers, walked = [network] if isinstance(network, nn.Module) else [], 0
-    while walked < len(layers):  # `modules()` spends most of its time on names.
-        layers += [each for each in layers[walked]._modules.values() if each is not None]  # noqa: SLF001
-        walked += 1
-    return [layer for layer in layers if layer.training and _differs_in_training(layer)]
-
-
-def _differs_in_training(layer: nn.Module) -> bool:
-    if isinstance(layer, nn.RNNBase):
-        return bool(layer.dropout)
-    # The older spectral norm is a hook, which reads the mode of the layer that holds its vectors.
-    return isinstance(layer, _DIFFER_IN_TRAINING) or "weight_u" in layer._buffers  # noqa: SLF001
+    pending: list[nn.Module | None] = [network] if isinstance(network, nn.Module) else []
+    found = []
+    # Every eager update comes here, so no call is made for each layer, as in `modules()`.
+    while pending:
+        if (layer := pending.pop()) is None:
+            continue
+        pending += layer._modules.values()  # noqa: SLF001
+        # The older spectral norm is a hook, which reads the mode of the layer with its vectors.
+        differs = isinstance(layer, _DIFFER_IN_TRAINING) or "weight_u" in layer._buffers  # noqa: SLF001
+        if layer.training and (differs or (isinstance(layer, nn.RNNBase) and layer.dropout)):
+            found.append(layer)
+    return found
 
 
 @contextmanager

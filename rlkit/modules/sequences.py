@@ -62,11 +62,10 @@ def run_starts(
     # A flat batch with no name for time may be a random sample of any size.
     may_be_sample = batch.ndim == 1 and "time" not in batch.names
     if not (may_be_sample and (ids is not None or starts is not None)):
-        telling = zip(differences, pairs, strict=True)
-        jumps = reduce(
-            or_,
-            [d if now is ids else d & _recurs(now, after, shape) for d, (now, after) in telling],
-        )
+        for place, (now, after) in enumerate(pairs):
+            if now is not ids:
+                differences[place] = differences[place] & _recurs(now, after, shape)
+        jumps = reduce(or_, differences)
     if needed_by is not None:
         ended = _flags(leaves, ("next", "done"), shape) if ended is None else ended
         expected = torch.ones_like(jumps) if ended is None else ~ended.narrow(time, 0, links)

@@ -19,6 +19,8 @@ from rlkit._modes import acting, training_layers
 from rlkit._tensordicts import holds, read
 from rlkit._tracing import is_tracing
 from rlkit.modules import (
+    Actor,
+    ValueOperator,
     Distribution,
     EnsembleMLP,
     Normal,
@@ -43,7 +45,8 @@ def act(
 
     `inputs` are `network_inputs` to call it on, if other networks are to read what it writes.
     """
-    inputs = network_inputs(actor, rows, at_next=at_next) if inputs is None else inputs
+    if inputs is None:
+        inputs = _inputs(actor, rows, at_next)
     stages = stages_of(actor)
     with _mode(actor, at_next):
         inputs = _run(stages, inputs)
@@ -56,8 +59,7 @@ def state_value(
     """V(s) as `[*rows]`: what `critic` writes at the loss's key `name`, or else last."""
     declared = name in rows.owner.default_keys
     key = rows.owner.key(name) if declared else output_key(critic, "state_value")
-    inputs = network_inputs(critic, rows, at_next=at_next)
-    return rows.squeeze(call(critic, inputs, key, frozen=at_next), key)
+    return rows.squeeze(call(critic, _inputs(critic, rows, at_next), key, frozen=at_next), key)
 
 
 def network_inputs(network: nn.Module, rows: Rows, *, at_next: bool = False) -> TensorDict:
@@ -159,10 +161,7 @@ class Policy:
         if not stages:
             raise TypeError(f"A Policy needs a stochastic actor, not a {type(actor).__name__}.")
         self._head, self._rows, self._key = stages[-1], rows, rows.declared("action")
-        if type(actor) is StochasticActor:  # It writes nothing, so the batch needs no copy.
-            inputs: Any = read(rows.batch, ("next",)) if at_next else rows.batch
-        else:
-            inputs = network_inputs(actor, rows, at_next=at_next)
+        inputs = _inputs(actor, rows, at_next)
         with _mode(actor, at_next or as_acting):
             self.dist = self._head.get_dist(_run(stages[:-1], inputs))
 
@@ -294,7 +293,7 @@ class Critics(nn.ModuleList):
         given = {rows.declared("action"): action} if isinstance(action, Tensor) else action or {}
         columns, usual_key = [], rows.declared("state_action_value")
         for critic, members in zip(self, self._members, strict=True):
-            inputs = network_inputs(critic, rows, at_next=at_next)
+            inputs = _inputs(critic, rows, at_next)
             for key, value in given.items():
                 store(inputs, to_path(key), value)
             if given and frozen:
@@ -370,7 +369,7 @@ def _scores(
     network: nn.Module, rows: Rows, at_next: bool
 ) -> tuple[Tensor, TensorDictBase, KeyPath]:
     """The raw scores of a `QValueActor` or of another module, its inputs, and the scores' key."""
-    inputs: TensorDictBase = network_inputs(network, rows, at_next=at_next)
+    inputs = _inputs(network, rows, at_next)
     stages, key = stages_of(network), rows.declared("action_value")
     for place, stage in enumerate(stages):
         if isinstance(stage, QValueActor):
@@ -401,6 +400,18 @@ def _check_reads(critic: nn.Module, actions: list[KeyPath]) -> None:
 def _ensemble_size(critic: nn.Module) -> int:
     """The size of the ensemble inside `critic`, or 0."""
     return next((m.num_members for m in critic.modules() if isinstance(m, EnsembleMLP)), 0)
+
+
+def _inputs(network: nn.Module, rows: Rows, at_next: bool) -> TensorDictBase:
+    """As `network_inputs`, but with no more copied than a built-in module may write to.
+
+    The whole copy costs a small network a tenth of its eager call.
+    """
+    kind = type(network)
+    if kind not in (Actor, ValueOperator, StochasticActor, QValueActor):
+        return network_inputs(network, rows, at_next=at_next)
+    batch: Any = read(rows.batch, ("next",)) if at_next else rows.batch
+    return scratch(batch, named=False, shared="next")
 
 
 def _mode(network: nn.Module, as_acting: bool) -> AbstractContextManager[None]:
