@@ -388,15 +388,17 @@ def store(td: TensorDictBase, key: KeyPath, value: Tensor) -> TensorDictBase:
     return td
 
 
-def scratch(td: TensorDictBase, *, repeats: int | None = None, named: bool = True) -> TensorDict:
+def scratch(
+    td: TensorDictBase, *, repeats: int | None = None, named: bool = True, shared: str = ""
+) -> TensorDict:
     """A copy of `td` that shares its tensors, for a module to write into.
 
     With `repeats`, it holds `td` that many times along a new first dimension. Only the root keeps
-    its "time", without which a recurrent module takes one step.
+    its "time", without which a recurrent module takes one step. The group `shared` is not copied.
     """
     content = dict(entries(td))
     for name, value in list(content.items()):
-        if type(value) is not Tensor and isinstance(value, TensorDictBase):
+        if type(value) is not Tensor and name != shared and isinstance(value, TensorDictBase):
             content[name] = scratch(value, repeats=repeats, named=False)
         elif repeats is not None and isinstance(value, Tensor):
             content[name] = value.expand(repeats, *value.shape)

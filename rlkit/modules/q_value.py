@@ -6,10 +6,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key
+from rlkit._keys import Key, to_path
 from rlkit.modules.actions import MaskKey, single_choice, suffixed
 from rlkit.modules.distributions import choose, to_one_hot
-from rlkit.modules.networks import Keys, Operator
+from rlkit.modules.networks import Keys, Operator, store
 from rlkit.specs import Composite, OneHot, Spec
 
 
@@ -76,7 +76,7 @@ class QValueActor(Operator):
         action = to_one_hot(index, self._leaf.n) if isinstance(self._leaf, OneHot) else index
         results = action.to(self._leaf.dtype), values, best.unsqueeze(-1)
         for key, result in zip(self.out_keys_source, results, strict=True):
-            td.set(key, result)
+            store(td, to_path(key), result)
         return td
 
     def scores(self, td: TensorDictBase) -> Tensor:

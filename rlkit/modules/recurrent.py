@@ -102,7 +102,8 @@ class Recurrent(Schedulable, TensorDictModuleBase):
         inputs, state = None if n_step else [self._in], self._states[0]
         # With its own state, a row is right in any order.
         name = None if holds(td, state) else f"Without {show(state)}, {type(self).__name__}"
-        starts = run_starts(td, time, inputs, [self._out, *self._states], needed_by=name)
+        computed = [self._out, *self._states]
+        starts = run_starts(td, time, inputs, computed, needed_by=name, augmented=True)
         return is_init if starts is None else is_init | starts
 
     def _scan(

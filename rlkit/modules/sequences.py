@@ -29,6 +29,7 @@ def run_starts(
     *,
     needed_by: str | None = None,
     ended: Tensor | None = None,
+    augmented: bool = False,
 ) -> Tensor | None:
     """The rows `[*batch]` that do not continue the one before, or None if nothing shows any.
 
@@ -40,6 +41,8 @@ def run_starts(
         computed: Keys that are never compared, since a network wrote them.
         needed_by: If given, rows that cannot be runs of steps raise an error with this name.
         ended: The rows `[*batch]` that nothing need follow, by default by the root's "done".
+        augmented: Images may have been shifted or cropped apart from their next ones. They then
+            count only if a third of them agree, since a first pixel recurs all the same.
     """
     shape, leaves = batch.batch_size, flatten(batch)
     starts, links = _flags(leaves, ("is_init",), shape), shape[time] - 1
@@ -63,8 +66,11 @@ def run_starts(
     may_be_sample = batch.ndim == 1 and "time" not in batch.names
     if not (may_be_sample and (ids is not None or starts is not None)):
         for place, (now, after) in enumerate(pairs):
-            if now is not ids:
-                differences[place] = differences[place] & _recurs(now, after, shape)
+            differ = differences[place]
+            if augmented and now.ndim >= len(shape) + 3:
+                differences[place] = differ & (3 * differ.sum() <= 2 * differ.numel())
+            elif now is not ids:
+                differences[place] = differ & _recurs(now, after, shape)
         jumps = reduce(or_, differences)
     if needed_by is not None:
         ended = _flags(leaves, ("next", "done"), shape) if ended is None else ended

@@ -13,7 +13,7 @@ from rlkit.modules import Schedulable
 from rlkit.modules.networks import store
 from rlkit.modules.sequences import run_starts
 from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
-from rlkit.objectives.toolkit import Policy, call, network_inputs, output_key
+from rlkit.objectives.toolkit import Policy, output_key, values_now_and_next
 from rlkit.objectives.wiring import actor_keys, check_callable, check_memories
 
 
@@ -105,8 +105,7 @@ class ValueEstimator(Keyed, Schedulable):
     def _values(self, rows: Rows, reward: Tensor) -> tuple[Tensor, Tensor]:
         batch, critic, key = rows.batch, self.value_network, self.key("value")
         if critic is not None:
-            now, after = (network_inputs(critic, rows, at_next=later) for later in (False, True))
-            return call(critic, now, key, frozen=True), call(critic, after, key, frozen=True)
+            return values_now_and_next(critic, rows, key)
         if not (holds(batch, key) or holds(batch, ("next", *key))):
             return torch.zeros_like(reward), torch.zeros_like(reward)
         return read(batch, key), read(batch, ("next", *key))

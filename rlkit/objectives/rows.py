@@ -116,11 +116,13 @@ class Rows:
 
     def get(self, key: Key, advice: str | None = None) -> Tensor:
         """The entry at `key`, as it is stored. The error for a missing one gives the `advice`."""
-        if advice is not None and not holds(self.batch, to_path(key)):
-            raise KeyError(
-                f"{show(key)} is missing: {advice}. The data holds {show(*flatten(self.batch))}."
-            )
-        return read(self.batch, key)
+        try:
+            return read(self.batch, key)
+        except KeyError:
+            if advice is None:
+                raise
+            held = show(*flatten(self.batch))
+            raise KeyError(f"{show(key)} is missing: {advice}. The data holds {held}.") from None
 
     def optional(self, name: str, *, at_next: bool = False) -> Tensor | None:
         """The entry `name` as it is stored, or None. Once renamed, it must be there."""

@@ -14,19 +14,19 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
 
-from rlkit._keys import Key, KeyPath, aside, show, to_key, to_path, to_paths
+from rlkit._keys import Key, KeyPath, aside, show, to_path, to_paths
 from rlkit._modes import acting, training_layers
 from rlkit._tensordicts import holds, read
 from rlkit._tracing import is_tracing
 from rlkit.modules import (
     Actor,
-    ValueOperator,
     Distribution,
     EnsembleMLP,
     Normal,
     QValueActor,
     StochasticActor,
     TanhNormal,
+    ValueOperator,
 )
 from rlkit.modules.actions import MaskKey
 from rlkit.modules.distributions import pick
@@ -62,6 +62,13 @@ def state_value(
     return rows.squeeze(call(critic, _inputs(critic, rows, at_next), key, frozen=at_next), key)
 
 
+def values_now_and_next(critic: nn.Module, rows: Rows, key: KeyPath) -> tuple[Tensor, Tensor]:
+    """What `critic` writes at `key` as when it acts, for each row's state and for its next."""
+    now, after = _inputs(critic, rows, False), _inputs(critic, rows, True)
+    with _mode(critic, True):
+        return call(critic, now, key), call(critic, after, key)
+
+
 def network_inputs(network: nn.Module, rows: Rows, *, at_next: bool = False) -> TensorDict:
     """A TensorDict to call `network` on, which shares the batch's tensors and may be written to."""
     batch, inputs = rows.batch, None
@@ -83,7 +90,8 @@ def call(network: nn.Module, inputs: TensorDictBase, key: Key, *, frozen: bool =
     weights, and dropout and batch norm behave as they do when it acts.
     """
     written = getattr(network, "out_keys", ())
-    if written and to_key(key) not in written and to_path(key) not in to_paths(written):
+    name = key[0] if type(key) is tuple and len(key) == 1 else key  # As `out_keys` spell it.
+    if written and name not in written and to_path(key) not in to_paths(written):
         raise KeyError(
             f"{show(key)} is not among the outputs of {type(network).__name__}, which writes "
             f"{show(*written)}. Make its out_keys and set_keys agree."
@@ -161,7 +169,7 @@ class Policy:
         if not stages:
             raise TypeError(f"A Policy needs a stochastic actor, not a {type(actor).__name__}.")
         self._head, self._rows, self._key = stages[-1], rows, rows.declared("action")
-        inputs = _inputs(actor, rows, at_next)
+        inputs = _inputs(actor, rows, at_next, writes=False)
         with _mode(actor, at_next or as_acting):
             self.dist = self._head.get_dist(_run(stages[:-1], inputs))
 
@@ -242,7 +250,7 @@ class Policy:
     def _summed(self, x: Tensor, leading: int = 0) -> Tensor:
         """Sum over the action dimensions that a bare `torch.distributions.Normal` leaves."""
         rank = leading + len(self._rows.shape)
-        if isinstance(self._head, StochasticActor) or x.ndim <= rank:
+        if x.ndim <= rank or isinstance(self._head, StochasticActor):
             return x
         return x.flatten(rank).sum(-1)
 
@@ -258,15 +266,17 @@ class Critics(nn.ModuleList):
         listed = list(critics) if isinstance(critics, Sequence | nn.ModuleList) else [critics]
         if not listed:
             raise ValueError("The list of critics is empty. Pass at least one.")
-        super().__init__(listed)
         owners: dict[frozenset[int], int] = {}
         for place, critic in enumerate(listed):
+            if not isinstance(critic, nn.Module):
+                raise TypeError(f"A critic is a TensorDict module, not a {type(critic).__name__}.")
             weights = frozenset(map(id, critic.parameters())) or frozenset([id(critic)])
             if owners.setdefault(weights, place) != place:
                 raise ValueError(
                     f"Critics {owners[weights]} and {place} are one network listed twice. "
                     "Build each anew, as in [make_critic() for _ in range(2)]."
                 )
+        super().__init__(listed)
         self._members = [_ensemble_size(critic) for critic in listed]
         self.count = sum(members or 1 for members in self._members)
 
@@ -290,12 +300,15 @@ class Critics(nn.ModuleList):
             first: Use the first critic alone.
             atoms: Each critic gives this many numbers, and the result is `[*rows, critics, atoms]`.
         """
-        given = {rows.declared("action"): action} if isinstance(action, Tensor) else action or {}
+        if isinstance(action, Tensor):
+            given = {rows.declared("action"): action}
+        else:
+            given = {to_path(key): value for key, value in action.items()} if action else {}
         columns, usual_key = [], rows.declared("state_action_value")
         for critic, members in zip(self, self._members, strict=True):
             inputs = _inputs(critic, rows, at_next)
             for key, value in given.items():
-                store(inputs, to_path(key), value)
+                store(inputs, key, value)
             if given and frozen:
                 _check_reads(critic, list(given))
             key = output_key(critic, usual_key)
@@ -369,7 +382,7 @@ def _scores(
     network: nn.Module, rows: Rows, at_next: bool
 ) -> tuple[Tensor, TensorDictBase, KeyPath]:
     """The raw scores of a `QValueActor` or of another module, its inputs, and the scores' key."""
-    inputs = _inputs(network, rows, at_next)
+    inputs = _inputs(network, rows, at_next, writes=not isinstance(network, QValueActor))
     stages, key = stages_of(network), rows.declared("action_value")
     for place, stage in enumerate(stages):
         if isinstance(stage, QValueActor):
@@ -402,16 +415,15 @@ def _ensemble_size(critic: nn.Module) -> int:
     return next((m.num_members for m in critic.modules() if isinstance(m, EnsembleMLP)), 0)
 
 
-def _inputs(network: nn.Module, rows: Rows, at_next: bool) -> TensorDictBase:
-    """As `network_inputs`, but with no more copied than a built-in module may write to.
+def _inputs(network: nn.Module, rows: Rows, at_next: bool, writes: bool = True) -> TensorDictBase:
+    """As `network_inputs`, whose copy is a good part of a small network's eager call.
 
-    The whole copy costs a small network a tenth of its eager call.
+    A built-in module never writes under "next", and `get_dist` and `scores` write nothing at all.
     """
-    kind = type(network)
-    if kind not in (Actor, ValueOperator, StochasticActor, QValueActor):
+    if type(network) not in (Actor, ValueOperator, StochasticActor, QValueActor):
         return network_inputs(network, rows, at_next=at_next)
     batch: Any = read(rows.batch, ("next",)) if at_next else rows.batch
-    return scratch(batch, named=False, shared="next")
+    return scratch(batch, named=False, shared="next") if writes else batch
 
 
 def _mode(network: nn.Module, as_acting: bool) -> AbstractContextManager[None]:

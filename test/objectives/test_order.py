@@ -154,6 +154,22 @@ def test_gradients_still_flow_back_through_a_sequence_in_order():
     assert gradient[0, -4].any()
 
 
+@pytest.mark.parametrize("stored", [False, True])
+def test_augmented_images_do_not_cut_a_sequence_but_a_seam_does(stored):
+    memory, frames = GRUModule(3, 4, in_key="code"), torch.rand(2, 7, 1, 4, 4)
+    frames[..., 0, :] = 0  # A flat background, which a shift leaves as it is.
+    batch = TensorDict(code=torch.randn(2, 6, 3), batch_size=[2, 6], names=[None, "time"])
+    batch["is_init"] = torch.zeros(2, 6, 1, dtype=torch.bool)
+    if stored:
+        batch["recurrent_state"] = torch.randn(2, 6, 1, 4)
+    expected = memory(batch.clone())["features"]
+    batch["pixels"], batch["next", "pixels"] = frames[:, :-1], frames[:, 1:].roll(1, -1)
+    assert_close(memory(batch.clone())["features"], expected)
+    batch["next", "pixels"] = frames[:, 1:]
+    joined = batch.reshape(-1).refine_names("time")
+    assert_close(memory(joined)["features"], expected.flatten(0, 1))
+
+
 def test_no_network_may_read_the_state_of_another():
     def critic(*memories, out="state_value"):
         return TensorDictSequential(*memories, ValueOperator(MLP(3, 1, []), out_keys=[out]))

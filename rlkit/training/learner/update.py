@@ -17,6 +17,7 @@ from rlkit._tensordicts import Leaves, flatten, frame_of, rebuild
 from rlkit._tracing import is_rehearsing, is_tracing
 from rlkit.graphs import Graph
 from rlkit.graphs.adam import AdamStep, Gradients, gradient_norm
+from rlkit.modules import ActionBounds
 from rlkit.objectives import LossModule, TargetUpdater
 from rlkit.objectives.targets import count_updates, losses_in, target_groups
 
@@ -234,11 +235,12 @@ class Update:
         )
 
     def _move_targets(self) -> None:
-        updater = self.target_updater
+        if (updater := self.target_updater) is None:
+            return
         with torch.no_grad():
-            if updater is not None and not self.adopted:
+            if not self.adopted:
                 updater.step()
-            elif self.adopted and (adopted_at := updater.adopted_at) is not None:
+            elif (adopted_at := updater.adopted_at) is not None:
                 updater.adopted_at = None  # Or it would take this step for its owner's.
                 updater.step()
                 updater.adopted_at = adopted_at
@@ -250,6 +252,7 @@ class Update:
         self._buffers = [
             (module, name)
             for module in self.loss.modules()
+            if not isinstance(module, ActionBounds)  # They never change, and each copy takes time.
             for name, _ in module.named_buffers(recurse=False)
         ]
 
