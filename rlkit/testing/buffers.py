@@ -24,6 +24,14 @@ def _require(holds: object, message: str) -> None:
         raise AssertionError(message)
 
 
+def _check_maker(make: object, example: str) -> None:
+    if not callable(make):
+        raise TypeError(
+            f"The check needs several fresh parts, so it takes a class or a function that makes "
+            f"one, as in {example}, but got a {type(make).__name__} object."
+        )
+
+
 @contextmanager
 def _trying(what: str) -> Iterator[None]:
     """Report a refusal by the buffer or by a checkpoint as a failed check."""
@@ -65,6 +73,7 @@ def check_sampler(make_sampler: Callable[[], Sampler], *, batch_size: int = 16) 
     >>> from rlkit.data import PrioritizedSampler
     >>> check_sampler(PrioritizedSampler)
     """
+    _check_maker(make_sampler, "check_sampler(lambda: MySampler(...))")
 
     def filled(**options: Any) -> ReplayBuffer:
         storage = LazyTensorStorage(131)
@@ -126,6 +135,7 @@ def check_storage(make_storage: Callable[[int], Storage], *, tolerance: float = 
     >>> from rlkit.data import LazyMemmapStorage
     >>> check_storage(LazyMemmapStorage)
     """
+    _check_maker(make_storage, "check_storage(lambda max_size: MyStorage(max_size, ...))")
 
     def compare(found: Mapping[KeyPath, Tensor], expected: TensorDict, what: str) -> None:
         wanted = flatten(expected)

@@ -334,6 +334,8 @@ class RepeatedWrite:
             return None
         if count > 1 and len(shape) > 1 and "time" in data.names[:-1]:
             return None
+        content: Any
+        found: tuple[int, ...]
         staged, pending = [], [(self._tree, data)]
         for tree, node in pending:
             values = entries(node)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from rlkit.data import Draw, ReplayBuffer, Sampler, Storage, audit
+from rlkit.data import Draw, LazyTensorStorage, RandomSampler, ReplayBuffer, Sampler, Storage, audit
 from rlkit.objectives import LossModule
 from rlkit.testing import check_sampler, check_storage
 from rlkit.training import Learner
@@ -180,3 +180,9 @@ def test_a_learner_replays_parts_of_a_user_as_a_plain_loop_would(steps, sampler)
     for sample in itertools.islice(buffer, 6):
         buffer.update_priority(sample["index"], learner.step(sample)["td_error"])
     assert replayed.weight == looped.weight != 0
+
+
+def test_the_checks_ask_for_a_maker_when_given_a_part():
+    for check, part in [(check_sampler, RandomSampler()), (check_storage, LazyTensorStorage(4))]:
+        with pytest.raises(TypeError, match="a class or a function"):
+            check(part)
