@@ -32,7 +32,7 @@ def run(arguments: list[str]) -> None:
     else:
         raise ValueError(f"Name an env after the algorithm: rlkit train {algorithm} CartPole-v1.")
     default = _resumed(algorithm, env, flags) or recipe.defaults(env)
-    config = parse(recipe.Config, flags, f"rlkit train {algorithm} {env}", default=default)
+    config = parse(type(default), flags, f"rlkit train {algorithm} {env}", default=default)
     if "--wrappers" not in flags:  # They keep the mark of the run folder that named them.
         config.wrappers = default.wrappers
     summary = recipe.train(config)

@@ -22,6 +22,8 @@ class Compiled:
     [2.0, 2.0]
     """
 
+    __slots__ = ("_module", "graph")  # So that assigning one of the module's settings here raises.
+
     def __init__(
         self, module: Callable[[Any], Any], *, compile: bool | Literal["strict"] = True
     ) -> None:

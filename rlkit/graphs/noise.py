@@ -113,7 +113,8 @@ def uniform_sources(draws: Sequence[Draw]) -> list[torch.Generator] | None:
 
 def identity_of(generator: Any) -> int:
     """The same for all Python objects of one generator. None stands for the global one."""
-    return int((generator or torch.default_generator)._cdata)
+    generator = generator or torch.default_generator
+    return int(generator._cdata)
 
 
 def _copying(make: Callable[[], Tensor]) -> Draw:

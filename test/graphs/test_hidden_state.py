@@ -202,6 +202,11 @@ def test_code_that_writes_a_wrong_weight_is_caught(error, monkeypatch):
     assert not weight.any()
 
 
+def test_a_setting_cannot_be_assigned_to_the_wrapper_of_an_estimator():
+    with pytest.raises(AttributeError, match="lmbda"):
+        Compiled(GAE(gamma=0.9, lmbda=0.8, value_network=None)).lmbda = 0
+
+
 def test_a_compiled_estimator_follows_its_network_and_its_settings():
     def batch():
         torch.manual_seed(0)

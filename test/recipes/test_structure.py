@@ -141,6 +141,19 @@ def test_a_users_own_setting_may_hold_any_number():
     assert [Own(env="Pendulum-v1", bonus=x).bonus for x in (0.0, -1.0)] == [0, -1]
 
 
+def test_a_default_that_a_dataclass_would_ignore_is_refused():
+    class Plain(sac.Config):
+        batch_size: int = 17
+
+    @dataclass(kw_only=True)
+    class Untyped(sac.Config):
+        batch_size = 17
+
+    for kind in Plain, Untyped:
+        with pytest.raises(TypeError, match=f"{kind.__name__}.batch_size would be ignored"):
+            kind(env="Pendulum-v1")
+
+
 SIGNED = {
     "log_std_init", "target_entropy", "v_min", "v_max", "lagrange_thresh", "reward_shift",
     "termination_reward", "target_return", "target_cost",

@@ -266,7 +266,7 @@ def learn_from_dataset(run: Run, loss: LossModule, policy: nn.Module) -> dict[st
     config: Any = run.config
     has_targets = bool(loss.target_pairs())
     needed = OfflineValueConfig if has_targets else OfflineConfig
-    if not isinstance(config, needed):
+    if not isinstance(run.config, needed):
         raise TypeError(f"The run needs an {needed.__name__}, but has a {type(config).__name__}.")
     data = config.load_transitions()
     _check_action(policy, config.action_spec)

@@ -107,6 +107,7 @@ class RunConfig:
         self.env_kwargs = _as_stored(self.env_kwargs)
         if self.cost_key is not None and self.speed_limit is not None:
             raise ValueError("cost_key and speed_limit both give the cost. Set one to None.")
+        _check_declared(type(self))
         for each in fields(self):
             _check_choice(each.name, getattr(self, each.name), each.type)
         self.check_positive("max_episode_steps", "num_workers", "frame_stack", "threads")
@@ -187,6 +188,19 @@ class RunConfig:
         self.backend = env.backend  # type: ignore[assignment]
         self.raw_specs = self.raw_specs or env.specs
         return env
+
+
+def _check_declared(kind: type[RunConfig]) -> None:
+    """Refuse a default that a subclass sets in a way that dataclasses ignore."""
+    names = {each.name for each in fields(kind)}
+    for base in kind.__mro__:
+        own = vars(base)
+        declared = base.__annotations__ if "__dataclass_fields__" in own else ()
+        if ignored := sorted(name for name in names & own.keys() if name not in declared):
+            raise TypeError(
+                f"{base.__name__}.{ignored[0]} would be ignored. Put @dataclass(kw_only=True) on "
+                f"the class, and give the setting a type, as in {ignored[0]}: int = 1."
+            )
 
 
 def _without_module(env: str) -> str:

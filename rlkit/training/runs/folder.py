@@ -28,6 +28,7 @@ from rlkit.training.distributed.ranks import (
 )
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.history import History
+from rlkit.training.runs.origin import Origin
 
 FORMAT_VERSION = 1
 CONFIG, SPECS, METRICS, SUMMARY = "config.json", "env.json", "metrics.csv", "summary.json"
@@ -57,6 +58,7 @@ class SavedRun:
         algorithm: The name of the recipe.
         settings: The settings in `config.json`.
         world_size: How many ranks trained the run.
+        origin: The names of the user's own config class and loop, if the run had any.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -68,6 +70,7 @@ class SavedRun:
         try:
             content = json.loads(path.read_bytes())
             version, algorithm = content.pop("format_version"), content.pop("algorithm")
+            self.origin = Origin(**content.pop("origin", {}))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not the config of an rlkit run: {error!r}.") from error
         if version != FORMAT_VERSION:
@@ -170,8 +173,8 @@ def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
 class RunFolder:
     """Only rank 0 reads and writes it, apart from each other rank's own checkpoints."""
 
-    def __init__(self, path: Path, config: RunConfig) -> None:
-        self.path, self._config = path, config
+    def __init__(self, path: Path, config: RunConfig, origin: Origin) -> None:
+        self.path, self._config, self._origin = path, config, origin
 
     def inspect(self) -> Start:
         """Raise on every rank unless the run may use the folder. It changes nothing."""
@@ -190,6 +193,7 @@ class RunFolder:
                 f"Choose another --out{other}."
             )
         saved = SavedRun(path)
+        self._origin.check_resumes(saved.origin, path)
         if saved.world_size != world_size():
             raise ValueError(
                 f"The run in {path} has {saved.world_size} rank(s), each with its own envs, but "
@@ -260,6 +264,8 @@ class RunFolder:
         (self.path / SUMMARY).unlink(missing_ok=True)
         header = {"format_version": FORMAT_VERSION, "rlkit_version": __version__}
         settings = {**header, "world_size": world_size(), **settings_of(self._config)}
+        if any(self._origin):
+            settings["origin"] = self._origin._asdict()
         write_json(self.path / CONFIG, settings)
         if self._config.raw_specs is not None:
             write_json(self.path / SPECS, describe(self._config.raw_specs))

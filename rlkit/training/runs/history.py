@@ -42,6 +42,7 @@ class History:
         compiled: Whether the last process that did any training ran compiled.
         outputs: Those of the latest update, which stay tensors until a row needs them.
         extra: The recipe's own numbers for the next row.
+        behaviour: For a run of the user's own code, a sample of what its saved policy does.
     """
 
     def __init__(self) -> None:
@@ -55,6 +56,7 @@ class History:
         self.compiled = True
         self.outputs: Metrics = {}
         self.extra: Mapping[str, Any] = {}
+        self.behaviour: dict[str, Any] | None = None
         self._earlier_compile_seconds = 0.0
         self._origin = time.perf_counter()
 
@@ -106,7 +108,7 @@ class History:
         self.recent = (self.recent + ended)[-_RECENT:]
 
     def state_dict(self) -> dict[str, Any]:
-        """All of it, as JSON values."""
+        """All of it, as JSON values and tensors."""
         return {
             **{name: copy.copy(getattr(self, name)) for name in _STATE},
             **self.episodes.state_dict(),
@@ -114,6 +116,7 @@ class History:
             "extra": scalars(self.extra),
             "train_seconds": self.train_seconds,
             "compile_seconds": self.compile_seconds,
+            "behaviour": self.behaviour,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

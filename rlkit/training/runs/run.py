@@ -3,10 +3,11 @@
 import math
 import re
 import shlex
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -27,6 +28,7 @@ from rlkit.training.runs.folder import RunFolder
 from rlkit.training.runs.history import History
 from rlkit.training.runs.interrupts import Interrupts
 from rlkit.training.runs.loggers import Logger, Metrics
+from rlkit.training.runs.origin import Origin, sample_behaviour
 from rlkit.training.runs.reporter import Reporter, say
 from rlkit.training.runs.scores import means, play
 
@@ -53,6 +55,8 @@ class Run:
                 "or use ppo or sac."
             )
         self.config = config
+        caller = sys._getframe(1).f_globals.get("__name__", "__main__")  # noqa: SLF001
+        self._origin = Origin.of(config, loop=caller)
         name = re.sub(r"[^\w.]+", "-", f"{config.algorithm}-{config.env}-{config.seed}")
         self.folder = Path(config.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
         self._reporter = Reporter(config, loggers)
@@ -67,7 +71,7 @@ class Run:
         with ExitStack() as stack:
             stack.enter_context(ranks.join(config.device))
             self.folder = Path(ranks.gather_json(str(self.folder))[0])
-            self._files = RunFolder(self.folder, config)
+            self._files = RunFolder(self.folder, config, self._origin)
             self._start = self._files.inspect()
             for name, value in self._start.settings.items():
                 setattr(config, name, tuple(value) if isinstance(value, list) else value)
@@ -295,6 +299,10 @@ class Run:
         if self._history.done > self._first_done:
             compiled = (parts[name].compiled for name in ("collector", "learner") if name in parts)
             self._history.compiled = all(compiled)
+        self._history.behaviour = None
+        if any(self._origin) and self.config.raw_specs is not None:
+            with suppress(Exception):  # A policy that refuses made-up observations is still saved.
+                self._history.behaviour = sample_behaviour(parts["policy"], self.config.raw_specs)
         self._files.save(self._history, parts)
         return parts["policy"]
 
@@ -303,10 +311,13 @@ class Run:
         command = ["rlkit", "train", config.algorithm, config.env, "--out", str(self.folder)]
         command += ["--wrappers", *config.wrappers] if config.wrappers else []
         how = " under the same torchrun command" if ranks.world_size() > 1 else ""
-        say(
-            f"saved after {history.done:,} {history.unit}. To continue, run this{how} (from "
-            f"Python, pass resume=True):\n  {shlex.join(command)} --resume"
-        )
+        if self._origin.has_command:
+            advice = (
+                f"run this{how} (from Python, pass resume=True):\n  {shlex.join(command)} --resume"
+            )
+        else:
+            advice = f"run your code again{how}, with resume=True and out={str(self.folder)!r}."
+        say(f"saved after {history.done:,} {history.unit}. To continue, {advice}")
         self._interrupts.deliver(signal)
 
     # After the loop.
