@@ -51,13 +51,7 @@ def describe(env: EnvBase, *, whole: bool) -> Description:
         type(each).__name__ if transforms.has_statistics(each) else transforms.describe(each)
         for each, _ in chain
     ]
-    basics = (
-        stepper_of(env).name,
-        env.specs,
-        tuple(env.batch_size),
-        env.backend,
-        env.training,
-    )
+    basics = stepper_of(env).name, env.specs, tuple(env.batch_size), env.backend, env.training
     sent = chain if whole and not flaw else []
     return Description(*basics, MomentSync(env).moments, settings, sent, flaw)
 

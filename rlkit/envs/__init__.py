@@ -23,16 +23,20 @@ from rlkit.envs.tasks.circle import PointCircleEnv
 from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
 from rlkit.envs.tasks.navigation import NavigationEnv
 from rlkit.envs.tasks.ring import RingEnv
-from rlkit.envs.transforms.actions import ActionMask, ClipAction, FrameSkip, RescaleAction
+from rlkit.envs.transforms.actions import (
+    ActionMask,
+    ClipAction,
+    FrameSkip,
+    NormalizeAction,
+    RescaleAction,
+)
 from rlkit.envs.transforms.base import Compose, Transform
 from rlkit.envs.transforms.env import TransformedEnv
 from rlkit.envs.transforms.episode import RewardSum, StepCounter
 from rlkit.envs.transforms.images import GrayScale, Resize, ToTensorImage
-from rlkit.envs.transforms.keys import Exclude, Select
+from rlkit.envs.transforms.keys import Exclude, Rename, Select
 from rlkit.envs.transforms.maps import MapTransform
-from rlkit.envs.transforms.rename import Rename
 from rlkit.envs.transforms.shapes import CatFrames, CatTensors, FlattenObservation
-from rlkit.envs.transforms.unit_actions import NormalizeAction
 from rlkit.envs.transforms.values import DTypeCast, ObservationNorm, RewardClipping, RewardScaling
 from rlkit.envs.transforms.vecnorm import VecNorm
 

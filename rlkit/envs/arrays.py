@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,16 +14,8 @@ from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves
 from rlkit._timing import timed
 from rlkit.envs.base import EnvBase
-from rlkit.envs.contract import (
-    is_checked,
-    out_of_range,
-    take_action,
-    unusable,
-    usable,
-    with_slack,
-)
-from rlkit.envs.flags import ROOT_FLAGS, settle_arrays
-from rlkit.envs.layout import DONE, IS_INIT, TERMINATED, TRUNCATED
+from rlkit.envs.contract import is_checked, out_of_range, take_action, unusable, usable, with_slack
+from rlkit.envs.layout import DONE, IS_INIT, ROOT_FLAGS, TERMINATED, TRUNCATED, settle_arrays
 from rlkit.envs.simulator import Container, Mask, Simulator, allocate, reset_with
 from rlkit.envs.stepper import Placed, Stepper
 from rlkit.specs import Bounded, Categorical, Spec
@@ -277,25 +270,17 @@ def _finite(values: NDArray[Any]) -> bool:
 def _range_test(spec: Spec) -> Callable[[NDArray[Any]], bool]:
     """`spec.in_range(...).all()`, in NumPy for the common specs, where it is much cheaper."""
     if isinstance(spec, Categorical):
-        return _Between(np.array(0), np.array(spec.n - 1))
+        return partial(_between, np.array(0), np.array(spec.n - 1))
     if isinstance(spec, Bounded) and (spec.high - spec.low).isfinite().all():
-        return _Between(spec.low.numpy(), spec.high.numpy())
-    return _InSpec(spec)
+        return partial(_between, spec.low.numpy(), spec.high.numpy())
+    return partial(_in_spec, spec)
 
 
-class _Between:
-    def __init__(self, low: NDArray[Any], high: NDArray[Any]) -> None:
-        self.low, self.high = low, high
-
-    def __call__(self, values: NDArray[Any]) -> bool:
-        if values.size == 1:
-            return self.low.item() <= values.item() <= self.high.item()
-        return 0 not in (values >= self.low).tobytes() and 0 not in (values <= self.high).tobytes()
+def _between(low: NDArray[Any], high: NDArray[Any], values: NDArray[Any]) -> bool:
+    if values.size == 1:
+        return low.item() <= values.item() <= high.item()
+    return 0 not in (values >= low).tobytes() and 0 not in (values <= high).tobytes()
 
 
-class _InSpec:
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-
-    def __call__(self, values: NDArray[Any]) -> bool:
-        return bool(self.spec.in_range(torch.from_numpy(values)).all())
+def _in_spec(spec: Spec, values: NDArray[Any]) -> bool:
+    return bool(spec.in_range(torch.from_numpy(values)).all())

@@ -19,7 +19,7 @@ from rlkit.envs.stepper import Stepper
 from rlkit.envs.tensors import Settings, TensorStepper
 from rlkit.envs.transforms.vecnorm import VecNorm
 from rlkit.specs import Composite, Spec
-from rlkit.specs.base import Shape, to_size
+from rlkit.specs.leaves import Shape, to_size
 
 Outputs = TensorDictBase | Mapping[Any, Any]
 

@@ -17,7 +17,7 @@ from rlkit._keys import KeyPath, show, to_path
 from rlkit.envs.contract import check_takes_options
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.stepper import Placed
-from rlkit.specs.base import Shape, to_size
+from rlkit.specs.leaves import Shape, to_size
 from rlkit.specs.spaces import numpy_dtype
 
 Mask = NDArray[np.bool_] | None

@@ -24,8 +24,7 @@ from rlkit.envs.contract import (
     usable,
     with_slack,
 )
-from rlkit.envs.flags import settle_flags, starting_flags
-from rlkit.envs.layout import DONE, EnvSpecs
+from rlkit.envs.layout import DONE, EnvSpecs, settle_flags, starting_flags
 from rlkit.envs.state import Stateful, check_shapes, merge, only_rows
 from rlkit.envs.stepper import Stepper
 from rlkit.specs import Composite, Spec

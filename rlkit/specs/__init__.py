@@ -1,10 +1,19 @@
 """Immutable descriptions of the tensors of one env, without its batch dimensions."""
 
-from rlkit.specs.base import Spec
 from rlkit.specs.choices import choice_counts
 from rlkit.specs.composite import Composite
-from rlkit.specs.leaves import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
-from rlkit.specs.ranges import action_bounds, bounds, is_numeric
+from rlkit.specs.leaves import (
+    Binary,
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    OneHot,
+    Spec,
+    Unbounded,
+    action_bounds,
+    bounds,
+    is_numeric,
+)
 from rlkit.specs.spaces import from_gymnasium, to_gymnasium
 
 __all__ = [

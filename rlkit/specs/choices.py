@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from rlkit._keys import KeyPath, show
-from rlkit.specs.base import Spec
-from rlkit.specs.leaves import Binary, Categorical, MultiCategorical, OneHot
+from rlkit.specs.leaves import Binary, Categorical, MultiCategorical, OneHot, Spec
 
 MASK = "action_mask"
 

@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 
 from rlkit._keys import Key, KeyPath, show, to_path
 from rlkit._tensordicts import build, flatten, read
-from rlkit.specs.base import Device, Immutable, Shape, Spec, to_size
+from rlkit.specs.leaves import Device, Immutable, Shape, Spec, to_size
 
 
 class Composite(Immutable):

@@ -5,9 +5,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from rlkit.specs.base import Spec
 from rlkit.specs.composite import Composite
-from rlkit.specs.leaves import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
+from rlkit.specs.leaves import (
+    Binary,
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    OneHot,
+    Spec,
+    Unbounded,
+)
 
 if TYPE_CHECKING:
     from gymnasium import Space

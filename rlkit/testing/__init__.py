@@ -2,7 +2,13 @@
 
 from rlkit.testing.buffers import check_sampler, check_storage
 from rlkit.testing.checkpoints import check_checkpoint
-from rlkit.testing.conformance import assert_same, check_containers, check_rollout, check_transform
+from rlkit.testing.conformance import (
+    assert_same,
+    check_containers,
+    check_rollout,
+    check_simulator,
+    check_transform,
+)
 from rlkit.testing.counting import CountingEnv, CountingGymEnv
 from rlkit.testing.objectives import (
     check_distribution,
@@ -10,7 +16,6 @@ from rlkit.testing.objectives import (
     check_loss,
     check_target_updater,
 )
-from rlkit.testing.simulators import check_simulator
 
 __all__ = [
     "CountingEnv",

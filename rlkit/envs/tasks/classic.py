@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlkit.envs.tasks.timed import TimedEnv
 from rlkit.specs import Bounded, Categorical, Unbounded
-from rlkit.specs.base import Shape
+from rlkit.specs.leaves import Shape
 
 
 class CartPoleEnv(TimedEnv):

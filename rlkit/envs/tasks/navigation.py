@@ -8,7 +8,7 @@ from rlkit._keys import Key
 from rlkit._numbers import whole
 from rlkit.envs.tasks.timed import TimedEnv
 from rlkit.specs import Bounded, Composite, Spec, Unbounded
-from rlkit.specs.base import Shape
+from rlkit.specs.leaves import Shape
 
 
 class NavigationEnv(TimedEnv):

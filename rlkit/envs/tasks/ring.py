@@ -9,7 +9,7 @@ from torch import Tensor
 from rlkit._numbers import whole
 from rlkit.envs.tasks.timed import TimedEnv
 from rlkit.specs import Bounded, Unbounded
-from rlkit.specs.base import Shape
+from rlkit.specs.leaves import Shape
 
 
 class RingEnv(TimedEnv):

@@ -1,26 +1,17 @@
 """Transforms of images. Their `in_keys` default to `"pixels"`."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from rlkit._keys import KeyPath
 from rlkit.envs.transforms.maps import Keys, MonotonicMap, as_float
 from rlkit.specs import Spec, bounds
-from rlkit.specs.ranges import between
+from rlkit.specs.leaves import between
 
 
-class _ImageMap(MonotonicMap):
-    def _default_keys(
-        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
-    ) -> list[KeyPath]:
-        return [("pixels",)]
-
-
-class ToTensorImage(_ImageMap):
+class ToTensorImage(MonotonicMap):
     """Turns `[..., height, width, channels]` into `[..., channels, height, width]` of `dtype`.
 
     Whole numbers that become floats are divided by 255, so `dtype=torch.uint8` only moves the
@@ -34,6 +25,7 @@ class ToTensorImage(_ImageMap):
     """
 
     trusted = True
+    _usual_keys = ("pixels",)
 
     def __init__(
         self,
@@ -53,10 +45,11 @@ class ToTensorImage(_ImageMap):
         return image / 255 if image.is_floating_point() > value.is_floating_point() else image
 
 
-class GrayScale(_ImageMap):
+class GrayScale(MonotonicMap):
     """Turns RGB `[..., 3, height, width]` into its luma, `[..., 1, height, width]`."""
 
     trusted = True
+    _usual_keys = ("pixels",)
 
     def map(self, value: Tensor) -> Tensor:
         if value.shape[-3:-2] != (3,):
@@ -69,10 +62,11 @@ class GrayScale(_ImageMap):
         return _like(blue + 0.299 * (red - blue) + 0.587 * (green - blue), value)
 
 
-class Resize(_ImageMap):
+class Resize(MonotonicMap):
     """Resizes the last two dimensions to `[h, w]`, or to a square. It keeps the dtype."""
 
     trusted = True
+    _usual_keys = ("pixels",)
 
     def __init__(
         self,

@@ -19,13 +19,7 @@ from rlkit.envs.rollout import Policy
 from rlkit.envs.state import merge, resize
 from rlkit.envs.stepper import Placed
 from rlkit.envs.transforms.actions import repeats_of
-from rlkit.envs.transforms.base import (
-    Compose,
-    Transform,
-    is_learning,
-    is_trusted,
-    seed_transforms,
-)
+from rlkit.envs.transforms.base import Compose, Transform, is_learning, is_trusted, seed_transforms
 
 STATE = "transform_state"
 

@@ -11,13 +11,16 @@ from rlkit._tensordicts import flatten, own_key
 from rlkit.envs.layout import EnvSpecs, is_cost
 from rlkit.envs.transforms.base import Transform, is_trusted
 from rlkit.specs import Spec, Unbounded, bounds
-from rlkit.specs.ranges import between
+from rlkit.specs.leaves import between
 
 Keys = Iterable[Key] | None
 
 
 class KeyedTransform(Transform):
     """A transform that reads `in_keys` and writes `out_keys`, which default to the same keys."""
+
+    # Without `in_keys`, it takes the first of these that is there. "reward" means every reward.
+    _usual_keys: tuple[str, ...] = ("observation",)
 
     def __init__(self, in_keys: Keys = None, out_keys: Keys = None) -> None:
         super().__init__()
@@ -33,7 +36,10 @@ class KeyedTransform(Transform):
         self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
     ) -> list[KeyPath]:
         """The keys to use if none were given. `entries` are specs, or a sample's tensors."""
-        return [("observation",)]
+        if self._usual_keys == ("reward",):
+            return list(rewards)
+        present = [(name,) for name in self._usual_keys if (name,) in entries]
+        return present[:1] or [self._usual_keys[-1:]]
 
     def _pair(self, in_keys: list[KeyPath]) -> list[tuple[KeyPath, KeyPath]]:
         out_keys = self.out_keys or in_keys

@@ -1,8 +1,8 @@
 """Transforms that flatten observations, or join them across keys or across time."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 from functools import reduce
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from tensordict import TensorDictBase
@@ -14,24 +14,15 @@ from rlkit._tensordicts import Groups, Leaves, flatten, groups_of, read, write
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.base import Transform, needs_env
 from rlkit.envs.transforms.keys import rebuild
-from rlkit.envs.transforms.maps import (
-    KeyedTransform,
-    Keys,
-    MonotonicMap,
-    require_keys,
-)
+from rlkit.envs.transforms.maps import KeyedTransform, Keys, MonotonicMap, require_keys
 from rlkit.specs import Binary, Categorical, MultiCategorical, Spec, Unbounded, bounds, is_numeric
-from rlkit.specs.ranges import between
+from rlkit.specs.leaves import between
 
 
 def _from_the_end(name: str, dim: int) -> int:
     if not isinstance(dim, int) or dim >= 0:
         raise ValueError(f"{name} must be negative, so that it fits any batch, but got {dim!r}.")
     return dim
-
-
-def _pixels_or_observation(entries: Collection[KeyPath]) -> list[KeyPath]:
-    return [("pixels",) if ("pixels",) in entries else ("observation",)]
 
 
 class FlattenObservation(MonotonicMap):
@@ -41,6 +32,7 @@ class FlattenObservation(MonotonicMap):
     """
 
     trusted = True
+    _usual_keys = ("pixels", "observation")
 
     def __init__(
         self, first_dim: int, last_dim: int = -1, in_keys: Keys = None, out_keys: Keys = None
@@ -51,11 +43,6 @@ class FlattenObservation(MonotonicMap):
 
     def map(self, value: Tensor) -> Tensor:
         return value.flatten(self.first_dim, self.last_dim)
-
-    def _default_keys(
-        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
-    ) -> list[KeyPath]:
-        return _pixels_or_observation(entries)
 
 
 class CatFrames(KeyedTransform):
@@ -74,6 +61,7 @@ class CatFrames(KeyedTransform):
 
     native = True
     trusted = True
+    _usual_keys = ("pixels", "observation")
 
     def __init__(
         self,
@@ -92,11 +80,6 @@ class CatFrames(KeyedTransform):
         self.N, self.dim = whole("N", N), _from_the_end("dim", dim)
         self.padding, self.padding_value = padding, padding_value
         self.keep_categories = keep_categories
-
-    def _default_keys(
-        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
-    ) -> list[KeyPath]:
-        return _pixels_or_observation(entries)
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
         require_keys(self, self.in_keys or (), specs.observation.leaves())
@@ -185,9 +168,7 @@ class CatTensors(Transform):
             raise ValueError(f"CatTensors would overwrite {show(self.out_key)}. Give another key.")
         parts = {path: bounds(observations[path]) for path in keys}
         low, high = (
-            self._cat(
-                keys, {path: pair[side] for path, pair in parts.items()}, 0, specs.flat.groups
-            )
+            self._cat(keys, {p: pair[side] for p, pair in parts.items()}, 0, specs.flat.groups)
             for side in (0, 1)
         )
         dtype = reduce(torch.promote_types, (observations[path].dtype for path in keys))

@@ -9,17 +9,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import KeyPath
-from rlkit.envs.layout import EnvSpecs
-from rlkit.envs.transforms.keys import FLAG_NAMES
-from rlkit.envs.transforms.maps import (
-    Keys,
-    MapTransform,
-    MonotonicMap,
-    as_float,
-    sample_entries,
-)
+from rlkit.envs.layout import FLAG_NAMES, EnvSpecs
+from rlkit.envs.transforms.maps import Keys, MapTransform, MonotonicMap, as_float, sample_entries
 from rlkit.specs import Bounded, Spec, Unbounded, bounds
-from rlkit.specs.ranges import between
+from rlkit.specs.leaves import between
 
 
 class _Affine(MonotonicMap):
@@ -83,6 +76,8 @@ class RewardScaling(_Affine):
     By default it scales every reward.
     """
 
+    _usual_keys = ("reward",)
+
     def __init__(
         self,
         loc: Any = 0.0,
@@ -94,16 +89,12 @@ class RewardScaling(_Affine):
     ) -> None:
         super().__init__(loc, scale, in_keys, out_keys, standard_normal)
 
-    def _default_keys(
-        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
-    ) -> list[KeyPath]:
-        return list(rewards)
-
 
 class RewardClipping(MonotonicMap):
     """Clips rewards to `[clamp_min, clamp_max]`, by default every one. Either may be None."""
 
     trusted = True
+    _usual_keys = ("reward",)
 
     def __init__(
         self,
@@ -123,11 +114,6 @@ class RewardClipping(MonotonicMap):
 
     def map(self, value: Tensor) -> Tensor:
         return value.clamp(self.clamp_min, self.clamp_max)
-
-    def _default_keys(
-        self, entries: Mapping[KeyPath, Any], rewards: Collection[KeyPath]
-    ) -> list[KeyPath]:
-        return list(rewards)
 
 
 class DTypeCast(MapTransform):

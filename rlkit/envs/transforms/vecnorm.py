@@ -49,9 +49,8 @@ class VecNorm(Transform):
         self.moments = nn.ModuleDict()  # By position in `in_keys`, once the shapes are known.
         self._observations: dict[KeyPath, RunningMoments] = {}
         self._rewards: dict[KeyPath, tuple[str, RunningMoments]] = {}
-        self._teams: dict[
-            KeyPath, tuple[str, KeyPath]
-        ] = {}  # The state of who has left, and "active".
+        # For a key in a done group: the state that says who has left, and the group's "active".
+        self._teams: dict[KeyPath, tuple[str, KeyPath]] = {}
         self.scales_rewards = True  # `evaluate` turns it off.
         self.register_load_state_dict_pre_hook(_adopt_shapes)
 
@@ -104,9 +103,7 @@ class VecNorm(Transform):
         return specs
 
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
-        for name, _ in self._rewards.values():
-            setattr(self, name, torch.zeros_like(getattr(self, name)))
-        for name, _ in self._teams.values():
+        for name, _ in (*self._rewards.values(), *self._teams.values()):
             setattr(self, name, torch.zeros_like(getattr(self, name)))
         return self._standardise(td, mask)
 
