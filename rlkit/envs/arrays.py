@@ -96,10 +96,13 @@ class ArrayStepper(Stepper):
     @timed("simulator")
     def restart(self, mask: Mask, options: Any = None) -> None:
         """A reset that leaves its checked observations in the arrays, and `current` behind."""
-        reset_with(self.simulator, mask, options)
-        arrays = self.simulator.arrays
+        arrays, rows = self.simulator.arrays, ... if mask is None else mask
         for group in self.specs.done_groups:
-            arrays[group.path("active")][... if mask is None else mask] = True
+            for path in group.flags:  # The root's end set them, so the simulator may never do.
+                arrays[path][rows] = False
+        reset_with(self.simulator, mask, options)
+        for group in self.specs.done_groups:
+            arrays[group.path("active")][rows] = True
         for path, passes in self.passes.items():
             if path in self.flat.observed and not passes(arrays[path]):
                 raise self._unusable(path)

@@ -82,6 +82,15 @@ def test_modes_are_put_back_after_an_error():
     assert all(layer.training for layer in actor.modules())
 
 
+def test_a_shared_policy_trains_with_whatever_holds_it_but_its_transforms_do_not():
+    env = TransformedEnv(pendulum(), VecNorm())
+    actor = noisy_actor(env).eval()
+    shared, frozen = (InferencePolicy(actor, env, frozen=each) for each in (False, True))
+    nn.ModuleList([shared, frozen]).train()
+    assert all(layer.training for layer in actor.modules())
+    assert not any(part.training for part in (*shared.transform.modules(), *frozen.modules()))
+
+
 def all_at_once(net):
     parametrizations.weight_norm(net[0]), parametrizations.spectral_norm(net[1])
     nn.utils.weight_norm(net[2]), nn.utils.spectral_norm(net[3])

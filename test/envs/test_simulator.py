@@ -271,3 +271,26 @@ def test_a_recipe_trains_on_the_class(tmp_path):
     summary = sac.train(sac.defaults(SavedDrift, out=str(tmp_path / "run"), **small, **quiet))
     assert summary["eval_length"] == 4
     assert abs(load_policy(tmp_path / "run")[0].predict([0.5])).item() <= 1
+
+
+class Pair(Simulator):
+    """Two agents who are never terminated. Only the root is truncated, after two steps."""
+
+    def __init__(self):
+        seen = Composite(agents=Composite(observation=Unbounded((2, 1)), shape=2))
+        super().__init__(EnvSpecs.of(seen, Categorical(2), done_groups=["agents"]))
+
+    def reset(self, mask):
+        self.arrays["agents", "observation"] = 0
+
+    def step(self, mask):
+        self.arrays["agents", "observation"] += 1
+        self.arrays["agents", "terminated"] = False
+        self.arrays["truncated"] = self.arrays["agents", "observation"][0] == 2
+
+
+@pytest.mark.parametrize("make", [lambda: SimulatorEnv(Pair()), lambda: make_env(Pair, 1)])
+def test_members_that_ended_with_the_root_take_part_in_the_next_episode(make):
+    data = make().rollout(4, break_when_any_done=False).reshape(-1)
+    assert data["next", "agents", "truncated"][..., 0].T.tolist() == [[0, 1, 0, 1]] * 2
+    assert data["agents", "active"].all()

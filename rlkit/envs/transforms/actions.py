@@ -49,6 +49,9 @@ class ClipAction(Transform):
             write(td, path, spec.project(read(td, path)))
         return td
 
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        return super().forward(data)  # Actions that an env has taken are within its bounds.
+
 
 class RescaleAction(Transform):
     """Lets the policy act from `low` to `high`, by default in every finitely bounded float action.
@@ -224,10 +227,15 @@ class NormalizeAction(Transform):
         scale.set_bounds(low.where(low.isfinite(), lowest), high.where(high.isfinite(), highest))
 
     def transform_specs(self, specs: EnvSpecs) -> EnvSpecs:
-        if not self._scales:
-            actions = specs.flat.actions.items()
-            self._scales = {path: self._scale(spec) for path, spec in actions if is_numeric(spec)}
-            self.scales.extend(self._scales.values())
+        numeric = {path: spec for path, spec in specs.flat.actions.items() if is_numeric(spec)}
+        if numeric != (held := {path: scale.inner for path, scale in self._scales.items()}):
+            if held and self.from_data:
+                raise ValueError(
+                    f"This NormalizeAction holds bounds for the actions {held}, but the env has "
+                    f"{numeric}. Make a new one, and fit it."
+                )
+            self._scales = {path: self._scale(spec) for path, spec in numeric.items()}
+            self.scales = nn.ModuleList(self._scales.values())
         outside = {path: scale.spec for path, scale in self._scales.items()}
         return specs.replace(action=specs.flat.nest({**specs.flat.actions, **outside}))
 

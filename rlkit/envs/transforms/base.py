@@ -69,15 +69,20 @@ class Transform(Stateful):
         """A frozen copy to go with a trained policy, or None if a policy has no use for it."""
         return copy.deepcopy(self).eval()
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Only a `forward` that is as new as the `on_action` knows what that does to actions.
+        if not _declared(self, "forward", "on_action"):
+            raise ValueError(
+                f"{type(self).__name__}.on_action cannot be undone on stored actions, so it only "
+                "works in an env."
+            )
+        return super().__call__(*args, **kwargs)
+
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         """Apply a stateless transform to a copy of stored transitions, such as a replay sample."""
         name = type(self).__name__
         if self.registered_state:
             raise needs_env(self)
-        if not is_trusted(self, "on_action"):
-            raise ValueError(
-                f"{name}.on_action cannot be undone on stored actions, so it only works in an env."
-            )
         data = data.copy()
         after: Any = data.pop("next", None)
         everywhere = torch.ones(data.batch_size, dtype=torch.bool, device=data.device)
@@ -153,7 +158,11 @@ def is_trusted(transform: Transform, hook: str) -> bool:
     """Whether a hook is covered by `trusted = True`, or is left as `Transform` has it."""
     if hasattr(Transform, hook) and not overrides(transform, hook):
         return True
-    return bool(declared(map(vars, (transform, *type(transform).__mro__)), "trusted", {hook}))
+    return _declared(transform, "trusted", hook)
+
+
+def _declared(transform: Transform, name: str, hook: str) -> bool:
+    return bool(declared(map(vars, (transform, *type(transform).__mro__)), name, {hook}))
 
 
 def call_hook(transform: Transform, name: str, td: TensorDictBase, *args: Any) -> Any:

@@ -62,6 +62,11 @@ class Segment(nn.Module):
         self.steps_differ = not all(is_trusted(member, "on_step") for member in self.transform)
         self._from_rewards = self._made_from_rewards() if self.steps_differ else []
 
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.transform.eval()
+        return self
+
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         given, flat = flatten(td), self.specs.flat
         raw = {path: given[path] for path in flat.observed if path in given}
@@ -176,12 +181,13 @@ class InferencePolicy(Segment):
         super().__init__(policy, stepper_of(env).transforms(), env.specs, 0)
         self._required = self.specs.observation.exclude(*self.specs.reported).leaves()
         self._predictor = Predictor(self, self.specs)
+        self._frozen = frozen
         if frozen:
             self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
-        """It stays in evaluation mode, whatever holds it."""
-        return super().train(False)
+        """The transforms and a frozen policy stay in evaluation mode, whatever holds them."""
+        return super().train(mode and not self._frozen)
 
     def predict(self, observation: Any, info: Any = None) -> Any:
         """An action of the env's own space for one of its own observations.

@@ -1,5 +1,6 @@
 """Each transform against an answer that was reached another way."""
 
+import copy
 import math
 
 import gymnasium
@@ -22,6 +23,7 @@ from rlkit.envs import (
     GrayScale,
     GymEnv,
     MapTransform,
+    NormalizeAction,
     ObservationNorm,
     Rename,
     RescaleAction,
@@ -31,9 +33,11 @@ from rlkit.envs import (
     Select,
     StepCounter,
     ToTensorImage,
+    Transform,
     TransformedEnv,
 )
 from rlkit.specs import Binary, Bounded, Composite, MultiCategorical, OneHot, Unbounded
+from rlkit.testing import CountingEnv
 
 VIEW, GRID, LEVEL = ("agents", "view"), ("sensors", "grid"), ("sensors", "level")
 FLAGS = ["done", "terminated", "truncated"]
@@ -348,3 +352,38 @@ def test_n_step_sums_may_be_scaled_but_not_shifted_or_clipped():
     for transform in (RewardScaling(loc=1.0), RewardClipping(-1, 1)):
         with pytest.raises(ValueError, match="n-step sum"):
             transform(sample)
+
+
+def test_normalize_action_takes_the_bounds_of_the_env_that_it_joins():
+    def reaching(high):
+        return CountingEnv(echo=True, action_spec=Bounded(0.0, high, 1))
+
+    def highest_reward(high, transform):
+        env = TransformedEnv(reaching(high), copy.deepcopy(transform))
+        return env.rollout(1, lambda td: td.set("action", torch.ones(1)))["next", "reward"].item()
+
+    plain, fitted = NormalizeAction(), NormalizeAction(from_data=True)
+    TransformedEnv(reaching(torch.inf), plain), TransformedEnv(reaching(torch.inf), fitted)
+    fitted.fit(torch.zeros(1), torch.full((1,), 3.0))
+    assert highest_reward(5.0, plain) == 1 + 5
+    assert highest_reward(torch.inf, fitted) == 1 + 3
+    with pytest.raises(ValueError, match="Make a new one"):
+        highest_reward(5.0, fitted)
+
+
+@pytest.mark.parametrize("parent", [Transform, ClipAction, RescaleAction, RewardScaling])
+def test_an_on_action_refuses_samples_even_if_it_is_trusted(parent):
+    class Halve(parent):
+        trusted = True
+
+        def on_action(self, td):
+            return td.set("action", td["action"] / 2)
+
+    class Undone(Halve):
+        def forward(self, data):
+            return data.copy().set("action", data["action"] * 2)
+
+    data = GymEnv("Pendulum-v1").rollout(2)
+    with pytest.raises(ValueError, match="cannot be undone"):
+        Compose(Halve())(data)
+    assert Undone()(data)["action"].equal(2 * data["action"])
