@@ -15,6 +15,7 @@ from rlkit.data.continuity import (
     EPISODE,
     IS_INIT,
     TERMINATED,
+    TRAJ_IDS,
     TRUNCATED,
     flag,
     is_out_of_order,
@@ -46,8 +47,17 @@ def _starts(leaves: Leaves) -> Tensor:
     """For all rows but the first, whether anything but a flag says that an episode starts."""
     running = ~leaves[DONE][:-1, 0]
     starts = unflagged_starts(leaves, running, ("source",))
-    # Among shuffled rows, one that seems to continue another does so by chance.
-    return running if is_out_of_order(int(starts.sum()), int(running.sum())) else starts
+    if not is_out_of_order(int(starts.sum()), int(running.sum())):
+        return starts
+    # The observations may differ on purpose, as when only the root's were normalised. Then the
+    # ids hold from row to row, or `is_init` follows every end, which shuffled rows do not manage.
+    marks = {path: leaf for path, leaf in leaves.items() if path[0] != "next"}
+    declared, given = unflagged_starts(marks, running, ("source",)), flag(leaves, IS_INIT)
+    has_ids = any(own_path(leaves, path) in leaves for path in (EPISODE, TRAJ_IDS))
+    follows_ends = given is not None and not running.all() and given[1:].equal(~running)
+    if follows_ends or (has_ids and not is_out_of_order(int(declared.sum()), int(running.sum()))):
+        return declared
+    return running  # Among shuffled rows, one that seems to continue another does so by chance.
 
 
 def _part(leaves: Leaves, rows: slice, *, copy: bool = False) -> Leaves:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 from rlkit.collectors import Collector
 from rlkit.data import (
@@ -129,6 +130,16 @@ def test_returns_and_windows_never_run_from_one_collector_into_another(turns):
     returns = label_episodes(data, gamma=1)["return_to_go"][::4]
     torch.testing.assert_close(returns, data["next", "reward"].view(6, 4, 1).sum(1))
     assert Windows(data, 4, 99).sample()["index"][:, 0].unique().tolist() == [*range(0, 24, 4)]
+
+
+@pytest.mark.parametrize("sign", ["is_init", "episode"])
+def test_episodes_whose_root_observations_were_changed_are_saved_whole(tmp_path, sign):
+    ends = torch.arange(60)[:, None] % 20 == 19
+    after = {"observation": torch.randn(60, 2), "reward": torch.ones(60, 1), "terminated": ends}
+    signs = {"is_init": ends.roll(1), "episode": torch.arange(60) // 20}
+    steps = {"observation": torch.randn(60, 2), "action": torch.zeros(60, 1), "next": after}
+    save_dataset(TensorDict(steps | {sign: signs[sign]}, [60]), tmp_path / "data")
+    assert load_dataset(tmp_path / "data")["next", "done"].equal(ends)
 
 
 def test_shuffled_rows_are_saved_as_single_steps_and_give_no_returns(tmp_path):
