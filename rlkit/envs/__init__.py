@@ -1,10 +1,9 @@
 """Envs, batches of them, and transforms."""
 
 from rlkit._moments import RunningMoments
-from rlkit.envs.adapters.as_gymnasium import as_gymnasium
-from rlkit.envs.adapters.costs import VelocityCost
 from rlkit.envs.adapters.envpool import EnvPoolEnv
-from rlkit.envs.adapters.gym import GymEnv
+from rlkit.envs.adapters.gym import GymEnv, as_gymnasium
+from rlkit.envs.adapters.infos import VelocityCost
 from rlkit.envs.adapters.pettingzoo import PettingZooEnv
 from rlkit.envs.arrays import SimulatorEnv
 from rlkit.envs.base import EnvBase

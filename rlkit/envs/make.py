@@ -1,27 +1,36 @@
 """A batch of envs from an id, a class or a function."""
 
+import copy
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import torch
 
 from rlkit._extras import installed
-from rlkit._keys import suggest
+from rlkit._keys import ASIDE, suggest
 from rlkit._numbers import whole
-from rlkit.envs.adapters.envpool import EnvPoolEnv, envpool_ids
-from rlkit.envs.adapters.envpool_twins import pool_stands_in
-from rlkit.envs.adapters.gym_ids import registered_id, unknown_id
+from rlkit.envs.adapters.envpool import EnvPoolEnv, envpool_ids, pool_stands_in
+from rlkit.envs.adapters.gym import GymEnv
 from rlkit.envs.adapters.infos import SUCCESS
-from rlkit.envs.base import EnvBase
-from rlkit.envs.blueprint import READING, Blueprint, find_env, find_wrapper
-from rlkit.envs.names import env_name
+from rlkit.envs.adapters.pettingzoo import PettingZooEnv
+from rlkit.envs.arrays import SimulatorEnv
+from rlkit.envs.base import EnvBase, stepper_of
+from rlkit.envs.names import env_name, find, find_env, make_registered, registered_id, unknown_id
 from rlkit.envs.parallel import ParallelEnv
 from rlkit.envs.serial import SerialEnv
+from rlkit.envs.simulator import Simulator
 from rlkit.envs.tasks import TASKS
+from rlkit.envs.transforms.base import is_learning
+from rlkit.envs.transforms.env import TransformedEnv
+from rlkit.envs.transforms.episode import StepCounter
 
 Backend = Literal["auto", "envpool", "gymnasium", "native"]
+
+_READING = ("info_keys", "info_metrics", "from_pixels", "cost", "masks", "float_dtype")
+"""The options that say what an adapter reads from its simulator."""
 
 
 def make_env(
@@ -59,14 +68,16 @@ def make_env(
             f"The backends are {', '.join(get_args(Backend))}."
         )
     name, num_envs = env_name(env_id), whole("num_envs", num_envs)
-    reading = {key: options.pop(key) for key in READING if key in options}
+    reading = {key: options.pop(key) for key in _READING if key in options}
+    for key in {"info_keys", "info_metrics"} & reading.keys():
+        reading[key] = [reading[key]] if isinstance(reading[key], str) else reading[key]
     limit, render_mode = options.pop("max_episode_steps", None), options.pop("render_mode", None)
     plan = Blueprint(
         name,
         find_env(name),
         {**options, **(env_kwargs or {})},
         limit,
-        [find_wrapper(env_name(wrapper)) for wrapper in wrappers],
+        [find(env_name(wrapper)) for wrapper in wrappers],
         render_mode or ("rgb_array" if reading.get("from_pixels") else None),
         reading,
     )
@@ -93,6 +104,135 @@ def make_env(
     return env
 
 
+@dataclass(frozen=True)
+class Blueprint:
+    """An env by its `source`, which is an id of Gymnasium's or something to call."""
+
+    name: str
+    source: Any
+    kwargs: dict[str, Any]
+    limit: int | None
+    wrappers: list[Callable[[Any], Any]]
+    render_mode: str | None
+    reading: dict[str, Any]
+
+    def with_limit(self) -> dict[str, Any]:
+        """The keywords for a constructor that takes the time limit too."""
+        return self.kwargs | ({} if self.limit is None else {"max_episode_steps": self.limit})
+
+    def logged(self) -> list[str]:
+        """The `info_metrics`, less the one that every evaluation looks for."""
+        return [name for name in self.reading.get("info_metrics", ()) if name != SUCCESS]
+
+    def is_rlkits(self) -> bool:
+        """Whether the source is a class that is written for rlkit."""
+        return isinstance(self.source, type) and issubclass(self.source, EnvBase | Simulator)
+
+    def _takes(self, keyword: str) -> bool:
+        return keyword in inspect.signature(self.source).parameters
+
+    def takes_batch(self) -> bool:
+        """Whether one object can be the whole batch."""
+        return self.is_rlkits() and self._takes("batch_size")
+
+    def make(self, **more: Any) -> EnvBase:
+        """A new env. `more` goes to the constructor."""
+        import gymnasium
+
+        from rlkit.envs.adapters.gym_simulator import pass_cost_on
+
+        env, limit = self._construct(more)
+        env = SimulatorEnv(env) if isinstance(env, Simulator) else env
+        if isinstance(env, EnvBase):
+            return self._limited(self._own(env, batched=bool(more)), limit)
+        if isinstance(env, gymnasium.Env):
+            env = pass_cost_on(env) if self.reading.get("cost") in (True, "cost") else env
+            env = gymnasium.wrappers.TimeLimit(env, limit) if limit else env
+            return GymEnv(self._wrapped(env), **self.reading)
+        if hasattr(env, "possible_agents"):
+            return self._limited(PettingZooEnv(self._wrapped(env), **self.reading), limit)
+        raise TypeError(
+            f"{self.name} must make one env: a gymnasium.Env, a PettingZoo ParallelEnv or an rlkit "
+            f"EnvBase or Simulator. It made a {type(env).__name__}."
+        )
+
+    def _construct(self, more: dict[str, Any]) -> tuple[Any, int | None]:
+        """The env, and the time limit if it is still to be applied."""
+        limited = isinstance(self.source, str) or (
+            self.is_rlkits() and self._takes("max_episode_steps")
+        )
+        kwargs = self.with_limit() if limited else self.kwargs
+        # An env may change a list that it is given, which the next one must not see.
+        kwargs = {k: copy.deepcopy(v) if type(v) in (list, dict) else v for k, v in kwargs.items()}
+        rendering = {"render_mode": self.render_mode} if self.render_mode else {}
+        if isinstance(self.source, str):
+            return make_registered(self.source, **rendering | kwargs), None
+        if self.is_rlkits() and "float_dtype" in self.reading:
+            kwargs["float_dtype"] = self.reading["float_dtype"]
+        signature = inspect.signature(self.source)
+        open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        told = self._takes("render_mode") or (open_ended and not self.is_rlkits())
+        kwargs = (rendering if told else {}) | kwargs | more
+        try:
+            signature.bind(**kwargs)
+        except TypeError as error:
+            odd = next((key for key in kwargs if key not in signature.parameters), "")
+            raise TypeError(
+                f"{self.name} cannot be made with the keywords {kwargs}: {error}."
+                f"{suggest(odd, signature.parameters)} It takes {signature}. Give them with "
+                "--env-kwargs, or from Python env_kwargs=."
+            ) from None
+        try:
+            env = self.source(**kwargs)
+        except Exception as error:
+            error.add_note(f"It happened while {self.name} was made with the keywords {kwargs}.")
+            raise
+        if rendering and not told and hasattr(env, "unwrapped"):
+            env.unwrapped.render_mode = self.render_mode
+        return env, None if limited or self.limit == -1 else self.limit
+
+    def _wrapped(self, env: Any) -> Any:
+        for wrapper in self.wrappers:
+            try:
+                env = wrapper(env)
+            except Exception as error:
+                error.add_note(
+                    f"It happened while {getattr(wrapper, '__name__', wrapper)} wrapped "
+                    f"{self.name}. A wrapper is called with the env alone: for one that takes "
+                    "more, name a function of your own that passes it."
+                )
+                raise
+        return env
+
+    def _own(self, env: EnvBase, *, batched: bool) -> EnvBase:
+        """An rlkit env, if all that was asked for applies to it."""
+        asked = {**self.reading, "info_metrics": self.logged(), "wrappers": self.wrappers}
+        if odd := [key for key in asked if asked[key] and key not in ("masks", "float_dtype")]:
+            raise ValueError(
+                f"{self.name} is a native task, which has no info to take a cost or metrics from, "
+                f"takes no wrappers and renders no pixels. Leave out {odd[0]}=, or the flag that "
+                "sets it, such as --cost-key or --speed-limit."
+            )
+        if env.batch_size and not batched:
+            raise ValueError(
+                f"{self.name} makes a batch of {tuple(env.batch_size)} envs. Make one, or name a "
+                "class that takes batch_size."
+            )
+        if any(is_learning(transform) for transform, _ in stepper_of(env).transforms()):
+            raise ValueError(
+                f"{self.name} keeps running statistics, which the envs of an evaluation would "
+                "lack. Take its VecNorm out: recipes normalise by themselves."
+            )
+        return env
+
+    def _limited(self, env: EnvBase, limit: int | None) -> EnvBase:
+        if limit:
+            env = TransformedEnv(env, StepCounter(limit, out_key=(ASIDE, "step_count")))
+            env.time_limit = limit
+        stepper_of(env).hides_transforms = True
+        return env
+
+
 def _choose(plan: Blueprint, num_workers: int | None) -> Backend:
     import gymnasium
 
@@ -117,10 +257,9 @@ def _choose(plan: Blueprint, num_workers: int | None) -> Backend:
 def _compared(plan: Blueprint) -> dict[str, Any]:
     """The options that could tell EnvPool's task from Gymnasium's. No twin has a mask."""
     options = {**plan.reading, **plan.with_limit()}
-    logged = [name for name in options.pop("info_metrics", ()) if name != SUCCESS]
-    if logged:
+    if logged := plan.logged():
         options["info_keys"] = [*options.get("info_keys", ()), *logged]
-    return {name: value for name, value in options.items() if name != "masks"}
+    return {name: value for name, value in options.items() if name not in ("masks", "info_metrics")}
 
 
 def _pool(plan: Blueprint, num_envs: int, device: Any, num_workers: int | None) -> EnvBase:

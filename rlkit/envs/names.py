@@ -1,6 +1,8 @@
-"""`module:Name` as the name of an env or a wrapper, and what a run folder may name by itself."""
+"""Finding an env or a wrapper by its id or `module:Name`, and what a run folder may name."""
 
 import importlib
+import pkgutil
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +12,20 @@ from types import ModuleType
 from typing import Any, Self
 
 from rlkit._errors import explain
+from rlkit._extras import installed, missing, require
 from rlkit._keys import suggest
+from rlkit.envs.base import EnvBase
+from rlkit.envs.simulator import Simulator
+
+# The module that registers ids of this form, and what to install for it.
+_PACKAGES = {
+    r"ALE/|\w+NoFrameskip-v": ("ale_py", "ale-py"),
+    r"MiniGrid-|BabyAI-": ("minigrid", "minigrid"),
+    r"Fetch|Hand(Reach|Manipulate)|AdroitHand|(Point|Ant)Maze_|FrankaKitchen": (
+        "gymnasium_robotics",
+        "gymnasium-robotics",
+    ),
+}
 
 
 class Name(str):
@@ -83,8 +98,8 @@ def _is_local(top: str) -> bool:
     return Path(f"{top}.py").is_file() or Path(top).is_dir()
 
 
-def find(name: str, kinds: Callable[[], tuple[type, ...]]) -> Callable[..., Any]:
-    """What `name` stands for. From a run folder, that is a class among `kinds`, or local code."""
+def find(name: str) -> Callable[..., Any]:
+    """What `name` stands for. From a run folder, that is an env or wrapper class, or local code."""
     if (target := getattr(name, "target", None)) is not None:
         return target
     module, _, attribute = name.partition(":")
@@ -106,11 +121,19 @@ def find(name: str, kinds: Callable[[], tuple[type, ...]]) -> Callable[..., Any]
     found = attrgetter(attribute)(home)
     if not callable(found) or hasattr(type(found), "step"):
         raise TypeError(f"{name} is a {type(found).__name__}. Name a class or a function.")
-    if getattr(name, "folder", None) is not None:
-        known = isinstance(found, type) and issubclass(found, kinds())
-        if not (known or _is_defined_here(found)):
-            raise _refused(name)
+    is_stored = getattr(name, "folder", None) is not None
+    if is_stored and not (_is_env_class(found) or _is_defined_here(found)):
+        raise _refused(name)
     return found
+
+
+def _is_env_class(found: Any) -> bool:
+    """Wrappers are envs too."""
+    import gymnasium
+
+    zoo = sys.modules.get("pettingzoo")  # A subclass of its classes would have imported it.
+    kinds = (EnvBase, Simulator, gymnasium.Env, *([zoo.ParallelEnv] if zoo else []))
+    return isinstance(found, type) and issubclass(found, kinds)
 
 
 def _has(module: str, attribute: str) -> bool:
@@ -136,3 +159,82 @@ def _refused(name: Any) -> PermissionError:
         f"If you trust this, name it again: --env {name} or --wrappers {name}, or from Python "
         "env= or wrappers=."
     )
+
+
+def find_env(name: str) -> str | Callable[..., Any]:
+    """The class or function that `name` stands for, or else the name, which is an id."""
+    import gymnasium
+
+    if name.startswith("mpe2/"):
+        package = require("mpe2", name, "marl")
+        known = [f"mpe2/{m.name}" for m in pkgutil.iter_modules(package.__path__) if "_v" in m.name]
+        if name not in known:
+            raise ValueError(f"There is no env {name}. There are {', '.join(known)}.")
+        return import_module(name.replace("/", "."), name).parallel_env
+    module, _, rest = name.rpartition(":")
+    if getattr(name, "target", None) is None and not name.startswith("<"):
+        if not module:
+            return name
+        registered = registered_id(name)
+        # Gymnasium takes "module:Plant" for "Plant-v0", but a class called CartPole is no id.
+        entry = gymnasium.registry[registered].entry_point if registered else None
+        home = getattr(entry, "__module__", None) or str(entry).partition(":")[0]
+        if registered and (not hasattr(sys.modules[module], rest) or home == module):
+            return name
+    return find(name)
+
+
+def registered_id(env_id: str) -> str | None:
+    """The id under which Gymnasium has this env, once the module that registers it is imported."""
+    import gymnasium
+
+    module, _, name = env_id.rpartition(":")
+    if module and module != "__main__":
+        import_module(module, env_id)
+    for pattern, (package, _) in _PACKAGES.items() if name not in gymnasium.registry else ():
+        if re.match(pattern, name) and installed(package):
+            importlib.import_module(package)
+    versions = [spec for spec in gymnasium.registry.values() if module and _stem(spec) == name]
+    if name not in gymnasium.registry and versions:
+        return str(max(versions, key=lambda spec: spec.version or 0).id)
+    return name if name in gymnasium.registry else None
+
+
+def _stem(spec: Any) -> str:
+    return f"{spec.namespace}/{spec.name}" if spec.namespace else spec.name
+
+
+def make_registered(env_id: str, /, **options: Any) -> Any:
+    """`gymnasium.make`, with errors that name the way out."""
+    import gymnasium
+
+    name = registered_id(env_id) or env_id.rpartition(":")[2]
+    try:
+        return gymnasium.make(name, **options)
+    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
+        raise unknown_id(name, "Gymnasium", list(gymnasium.registry)) from error
+    except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+        entry_point = str(getattr(gymnasium.registry.get(name), "entry_point", ""))
+        for extra in ("mujoco", "box2d"):
+            if entry_point.startswith(f"gymnasium.envs.{extra}"):
+                raise missing(env_id, f"gymnasium[{extra}]", extra) from error
+        raise ImportError(f"{env_id} needs a package that is not installed: {error}") from error
+    except gymnasium.error.Error as error:
+        raise ValueError(f"Gymnasium cannot make {env_id!r}: {error}") from error
+    except Exception as error:
+        error.add_note(
+            f"It happened while {env_id} was made with the keywords {options}, which --env-kwargs "
+            "or env_kwargs= sets."
+        )
+        raise
+
+
+def unknown_id(env_id: str, where: str, known: list[str]) -> ValueError:
+    """The error for an env id that nobody has."""
+    message = f"There is no env {env_id!r} in {where}.{suggest(env_id, known)}"
+    for pattern, (module, package) in _PACKAGES.items():
+        if re.match(pattern, env_id) and not installed(module):
+            return ValueError(f"{message} Such ids come with `pip install {package}`.")
+    if not installed("envpool"):
+        message += " Atari and dm_control tasks come with EnvPool: `pip install envpool`."
+    return ValueError(f"{message} Name an env of your own as module:Name.")

@@ -81,7 +81,7 @@ class Predictor:
                         "This policy was trained with an action mask. Pass the env's info, or "
                         f'predict(observation, {{"{MASK}": env.action_masks()}}).'
                     )
-                reader = MaskReader(self._space(group), choices.width, _WHO, None)
+                reader = MaskReader(self._space(group), choices.width, _WHO)
                 array[...] = reader.read(observation, info).reshape(array.shape)
                 if not group and not choices.offers_array(array, ()).all():
                     raise choices.error(_WHO)

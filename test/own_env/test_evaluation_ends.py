@@ -1,7 +1,6 @@
 """An evaluation ends on an env with no time limit, and cuts no episode that would end."""
 
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -10,8 +9,8 @@ from rlkit.collectors import evaluate
 from rlkit.envs import GymEnv
 from rlkit.recipes import load_policy
 from rlkit.testing import CountingEnv, CountingGymEnv
+from rlkit.training import SavedRun
 from rlkit.training.runs import scores
-from rlkit.training.runs.folder import read_longest
 
 ENDLESS = 10**9
 
@@ -56,7 +55,8 @@ def test_the_cap_lies_far_above_the_longest_episode_of_training(train):
     summary = train("ppo", Tiring)
     Tiring.training = False
     policy, config = load_policy(summary["out"], env=Tiring)
-    assert scores.play(config, policy, 1, 0, read_longest(Path(summary["out"])))["length"] == 130
+    longest = SavedRun(summary["out"]).longest_episode()
+    assert scores.play(config, policy, 1, 0, longest)["length"] == 130
 
 
 def test_a_declared_time_limit_is_never_undercut(train):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Arrays = Mapping[KeyPath, NDArray[Any]]
 
+REWARD: KeyPath = ("reward",)
 TAKEN = ("action", "reward", "done", "terminated", "truncated", "is_init", "next", "collector")
 """The keys that every transition needs for itself."""
 OBSERVED = "observed_"

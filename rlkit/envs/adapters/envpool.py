@@ -3,8 +3,8 @@
 import os
 import secrets
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +12,11 @@ import torch
 from rlkit._extras import require
 from rlkit._keys import suggest
 from rlkit._numbers import whole
-from rlkit.envs.adapters.codec import Codec, observation_codec
-from rlkit.envs.adapters.costs import Cost, Costs
-from rlkit.envs.adapters.gym_ids import unknown_id
-from rlkit.envs.adapters.gym_simulator import REWARD
-from rlkit.envs.adapters.infos import InfoKeys, Infos, Metrics
+from rlkit.envs.adapters.codec import REWARD, Codec, observation_codec
+from rlkit.envs.adapters.infos import Cost, Costs, InfoKeys, Infos, Metrics, VelocityCost
 from rlkit.envs.arrays import SimulatorEnv, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs, Foreign
+from rlkit.envs.names import unknown_id
 from rlkit.envs.seeds import later_seed, spawn_seeds
 from rlkit.envs.serial import check_count
 from rlkit.envs.simulator import Arrays, Mask, Simulator, check_saved_from
@@ -77,14 +75,13 @@ class EnvPoolEnv(SimulatorEnv):
             self.set_seed(seed)
 
 
+def _envpool(module: str = "envpool") -> Any:
+    return require(module, "EnvPoolEnv", "envpool")
+
+
 def envpool_ids() -> list[str]:
     """The ids that EnvPool knows."""
-    return require("envpool", "EnvPoolEnv", "envpool").list_all_envs()
-
-
-def pool_options(env_id: str) -> set[str]:
-    """The options that an EnvPool task takes."""
-    return set(require("envpool", "EnvPoolEnv", "envpool").make_spec(env_id).config._asdict())
+    return _envpool().list_all_envs()
 
 
 class PoolSimulator(Simulator):
@@ -100,32 +97,19 @@ class PoolSimulator(Simulator):
         float_dtype: torch.dtype,
         options: dict[str, Any],
     ) -> None:
-        if env_id not in envpool_ids():
-            raise unknown_id(env_id, "EnvPool", envpool_ids())
         num_envs = whole("num_envs", num_envs)
-        if options.get("batch_size", num_envs) != num_envs:
-            raise ValueError("EnvPoolEnv steps all its envs together, so it takes no batch_size.")
-        if options.get("num_threads", 0) < 0:
-            raise ValueError(f"num_threads cannot be negative, but got {options['num_threads']}.")
+        _check_options(env_id, num_envs, options)
         self.name, self.options = env_id, options
         self.pool: Any = None
         self.seeds: list[int] | None = spawn_seeds(secrets.randbits(63), num_envs)
         self.used_seeds, self.calls = self.seeds, 0
         self.ended, self.truncated = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
 
-        if odd := options.keys() - (known := pool_options(env_id)):
-            name = odd.pop()
-            raise TypeError(f"EnvPool's {env_id} has no option {name!r}.{suggest(name, known)}")
-        if "xml_file" in options:
-            raise ValueError(
-                f"EnvPool's {env_id} loads only the models that come with it, not "
-                f'xml_file={options["xml_file"]!r}. Use backend="gymnasium".'
-            )
         asked = options.pop("max_episode_steps", None)
-        spec: Any = require("envpool", "EnvPoolEnv", "envpool").make_spec(env_id, **options)
+        spec = _envpool().make_spec(env_id, **options)
         if spec.config.max_num_players != 1:
             raise ValueError(f"{env_id} has several players, which EnvPoolEnv does not support.")
-        family = _family(env_id)
+        family = _envpool("envpool.registration").registry.specs[env_id][0]  # The task's package.
         if num_envs <= 256 and family in _CHEAP:
             options.setdefault("num_threads", 1)
         self.time_limit, options["max_episode_steps"] = _limits(
@@ -151,10 +135,9 @@ class PoolSimulator(Simulator):
         super().__init__(specs, num_envs, env_id)
 
     def _make(self, num_envs: int, seeds: list[int]) -> Any:
-        envpool = require("envpool", "EnvPoolEnv", "envpool")
         options = {**self.options, "num_envs": num_envs, "batch_size": num_envs, "seed": seeds}
         with warnings.catch_warnings(action="ignore"):
-            pool = envpool.make_gymnasium(self.name, **options)
+            pool = _envpool().make_gymnasium(self.name, **options)
             pool.observation_space  # noqa: B018  # Built on first use, with the same warning.
         return pool
 
@@ -195,7 +178,8 @@ class PoolSimulator(Simulator):
         if self.rewards_only_ends:  # Shows a goal that was reached on the last step.
             terminated |= reward != 0
         self._observe(observation, info, ids)
-        self.costs.write(self.arrays, (), info, ids)
+        if self.costs.source:
+            self.costs.write(self.arrays, (), info, ids)
         rows = ... if ids is None else ids
         for array, values in zip(self.results, (reward, terminated, truncated), strict=True):
             array[rows] = values
@@ -203,8 +187,10 @@ class PoolSimulator(Simulator):
 
     def _observe(self, observation: Any, info: Any, ids: Any) -> None:
         self.observation.write(self.arrays, observation, ids)
-        self.infos.write(self.arrays, info, ids)
-        self.metrics.write_batch(self.arrays, info, ids)
+        if self.infos.paths:
+            self.infos.write(self.arrays, info, ids)
+        if self.metrics.paths:
+            self.metrics.write_batch(self.arrays, info, ids)
 
     def _live_pool(self) -> Any:
         if self.pid != os.getpid():
@@ -241,9 +227,21 @@ class PoolSimulator(Simulator):
         self.pool = None
 
 
-def _family(env_id: str) -> str:
-    """The package of EnvPool's that a task comes from."""
-    return require("envpool.registration", "EnvPoolEnv", "envpool").registry.specs[env_id][0]
+def _check_options(env_id: str, num_envs: int, options: Mapping[str, Any]) -> None:
+    if env_id not in envpool_ids():
+        raise unknown_id(env_id, "EnvPool", envpool_ids())
+    if options.get("batch_size", num_envs) != num_envs:
+        raise ValueError("EnvPoolEnv steps all its envs together, so it takes no batch_size.")
+    if options.get("num_threads", 0) < 0:
+        raise ValueError(f"num_threads cannot be negative, but got {options['num_threads']}.")
+    known = _envpool().make_spec(env_id).config._fields
+    if odd := [name for name in options if name not in known]:
+        raise TypeError(f"EnvPool's {env_id} has no option {odd[0]!r}.{suggest(odd[0], known)}")
+    if "xml_file" in options:
+        raise ValueError(
+            f"EnvPool's {env_id} loads only the models that come with it, not "
+            f'xml_file={options["xml_file"]!r}. Use backend="gymnasium".'
+        )
 
 
 def _limits(family: str, asked: Any, default: int) -> tuple[int | None, int]:
@@ -283,3 +281,90 @@ def _take(action: Any, ids: Any) -> Any:
     return (
         {k: _take(v, ids) for k, v in action.items()} if isinstance(action, dict) else action[ids]
     )
+
+
+class Twin(NamedTuple):
+    """A Gymnasium task for which EnvPool's simulator of the same name may stand in.
+
+    A matching name proves nothing: EnvPool's Humanoid-v4 observes no contact forces, and its
+    Pendulum swings by other equations. The tests compare the two on everything in `TWINS`.
+    """
+
+    entry_point: str
+    time_limit: int | None
+    infos: tuple[str, ...] = ()  # The entries of `info` that are the same.
+
+
+def _classic(module: str, name: str, time_limit: int) -> Twin:
+    return Twin(f"gymnasium.envs.classic_control.{module}:{name}Env", time_limit)
+
+
+def _mujoco(module: str, name: str, *infos: str) -> Twin:
+    return Twin(f"gymnasium.envs.mujoco.{module}:{name}Env", 1000, infos)
+
+
+# Positions are left out: at a reset EnvPool reports zero, and Gymnasium's v5 the true one.
+TWINS = {
+    "Acrobot-v1": _classic("acrobot", "Acrobot", 500),
+    "CartPole-v0": _classic("cartpole", "CartPole", 200),
+    "CartPole-v1": _classic("cartpole", "CartPole", 500),
+    "MountainCar-v0": _classic("mountain_car", "MountainCar", 200),
+    "MountainCarContinuous-v0": _classic("continuous_mountain_car", "Continuous_MountainCar", 999),
+    "CliffWalking-v1": Twin("gymnasium.envs.toy_text.cliffwalking:CliffWalkingEnv", None),
+    "HalfCheetah-v4": _mujoco("half_cheetah_v4", "HalfCheetah", "x_velocity", "reward_ctrl"),
+    "HalfCheetah-v5": _mujoco("half_cheetah_v5", "HalfCheetah", "x_velocity", "reward_ctrl"),
+    "Hopper-v4": _mujoco("hopper_v4", "Hopper", "x_velocity"),
+    "Hopper-v5": _mujoco("hopper_v5", "Hopper", "x_velocity"),
+    "InvertedDoublePendulum-v4": _mujoco("inverted_double_pendulum_v4", "InvertedDoublePendulum"),
+    "InvertedDoublePendulum-v5": _mujoco("inverted_double_pendulum_v5", "InvertedDoublePendulum"),
+    "InvertedPendulum-v4": _mujoco("inverted_pendulum_v4", "InvertedPendulum"),
+    "InvertedPendulum-v5": _mujoco("inverted_pendulum_v5", "InvertedPendulum"),
+    "Reacher-v4": Twin("gymnasium.envs.mujoco.reacher_v4:ReacherEnv", 50),
+    "Reacher-v5": Twin("gymnasium.envs.mujoco.reacher_v5:ReacherEnv", 50),
+    "Swimmer-v4": _mujoco("swimmer_v4", "Swimmer", "x_velocity", "y_velocity", "reward_ctrl"),
+    "Swimmer-v5": _mujoco("swimmer_v5", "Swimmer", "x_velocity", "y_velocity", "reward_ctrl"),
+    "Walker2d-v4": _mujoco("walker2d_v4", "Walker2d", "x_velocity"),
+    "Walker2d-v5": _mujoco("walker2d_v5", "Walker2d", "x_velocity"),
+}
+
+
+def pool_stands_in(env_id: str, options: Mapping[str, Any]) -> bool:
+    """Whether `EnvPoolEnv` gives the task that `GymEnv` would. EnvPool need not be installed.
+
+    >>> pool_stands_in("CartPole-v1", {"max_episode_steps": 100})
+    True
+    >>> pool_stands_in("CartPole-v1", {"sutton_barto_reward": True})
+    False
+    """
+    import gymnasium
+
+    twin, spec = TWINS.get(env_id), gymnasium.registry.get(env_id)
+    if twin is None or spec is None:
+        return False
+    untouched = (
+        spec.entry_point == twin.entry_point
+        and spec.max_episode_steps == twin.time_limit
+        and not spec.kwargs
+        and not spec.additional_wrappers
+    )
+    return untouched and all(_is_equal(twin, name, value) for name, value in options.items())
+
+
+def _is_equal(twin: Twin, option: str, value: Any) -> bool:
+    """Whether an option does the same on both backends."""
+    match option, value:
+        case ("max_episode_steps", None) | ("cost", None | False) | ("from_pixels", False):
+            return True
+        case "num_threads", _:  # It changes only the speed.
+            return True
+        case "max_episode_steps", int():
+            return not isinstance(value, bool) and (value > 0 or value == -1)
+        case "float_dtype", _:
+            return value is torch.float32  # EnvPool's rewards have no more digits than that.
+        case "cost" | "info_keys", str():
+            return value in twin.infos
+        case "cost", _:  # Any other function may read any entry of `info`.
+            return type(value) is VelocityCost and "x_velocity" in twin.infos
+        case "info_keys", list() | tuple() | Mapping():  # Looking would use up an iterator.
+            return all(name in twin.infos for name in value)
+    return False

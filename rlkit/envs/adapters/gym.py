@@ -1,16 +1,20 @@
-"""Gymnasium envs."""
+"""Gymnasium envs in rlkit, and rlkit envs in Gymnasium.
+
+The files `gym_*.py` do the work. They import Gymnasium, so they are loaded on first use.
+"""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from rlkit._keys import show
 from rlkit._tracing import is_tracing
-from rlkit.envs.adapters.costs import Cost
-from rlkit.envs.adapters.gym_ids import make_registered
-from rlkit.envs.adapters.gym_simulator import GymSimulator, Reading
-from rlkit.envs.adapters.infos import InfoKeys
+from rlkit.envs.adapters.infos import Cost, InfoKeys
 from rlkit.envs.arrays import SimulatorEnv
+from rlkit.envs.base import EnvBase
+from rlkit.envs.layout import COST
+from rlkit.envs.names import make_registered
 
 if TYPE_CHECKING:
     import gymnasium
@@ -51,7 +55,7 @@ class GymEnv(SimulatorEnv):
     ) -> None:
         import gymnasium
 
-        from rlkit.envs.adapters.gym_cost import pass_cost_on
+        from rlkit.envs.adapters.gym_simulator import GymSimulator, Reading, pass_cost_on
         from rlkit.envs.adapters.gym_vector import vector_simulator
 
         if isinstance(env, str):
@@ -74,4 +78,35 @@ class GymEnv(SimulatorEnv):
         """The Gymnasium env inside."""
         if is_tracing():  # A graph would keep whatever it read there.
             raise RuntimeError("the simulator is read through gym_env")
-        return cast(GymSimulator, self.simulator).env
+        return cast(Any, self.simulator).env
+
+
+def as_gymnasium(env: EnvBase) -> Any:
+    """`env` as a `gymnasium.Env`, or a batch as a `VectorEnv` that resets in the same step.
+
+    Observations are a `Dict` unless `"observation"` is the only one, and likewise actions. The
+    env must have a single reward. A cost goes into `info`. It renders if the simulator has a
+    `render_mode`. Closing the result closes `env`.
+
+    >>> from rlkit.envs import CartPoleEnv
+    >>> gym_env = as_gymnasium(CartPoleEnv())
+    >>> observation, info = gym_env.reset(seed=0)
+    >>> gym_env.step(gym_env.action_space.sample())[1:]
+    (1.0, False, False, {})
+    """
+    from rlkit.envs.adapters.gym_views import GymView, VectorView
+
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"Expected an rlkit env, not a {type(env).__name__}.")
+    rewards = {path: spec for path, spec in env.specs.reward.leaves().items() if path != COST}
+    if (count := sum(spec.shape.numel() for spec in rewards.values())) != 1:
+        raise ValueError(
+            f"A Gymnasium env has one reward a step, but this env has {count}, in "
+            f"{show(*rewards)}. Add a transform that sums them or drops the others."
+        )
+    if len(env.batch_size) > 1:
+        raise ValueError(
+            f"A Gymnasium vector env has one batch dimension, but this env has the batch size "
+            f"{tuple(env.batch_size)}."
+        )
+    return VectorView(env) if env.batch_size else GymView(env)

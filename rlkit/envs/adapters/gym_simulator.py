@@ -4,30 +4,23 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 import torch
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from rlkit._extras import missing
-from rlkit.envs.adapters.codec import Codec, leaf_spaces, observation_codec, put
-from rlkit.envs.adapters.costs import Cost, Costs
-from rlkit.envs.adapters.infos import InfoKeys, Infos, Metrics
-from rlkit.envs.adapters.layers import Layer, layers_of
-from rlkit.envs.adapters.masks import (
-    MaskReader,
-    check_mask_size,
-    declares_mask,
-    late_mask,
-    mask_width,
-    shows_mask,
-)
-from rlkit.envs.adapters.tape import Tape
+from rlkit.envs.adapters.codec import REWARD, Codec, leaf_spaces, observation_codec, put
+from rlkit.envs.adapters.infos import Cost, Costs, InfoKeys, Infos, Metrics
+from rlkit.envs.adapters.masks import MaskReader, declares_mask, late_mask, mask_width, shows_mask
+from rlkit.envs.adapters.tape import Layer, TapedSimulator, layers_of
 from rlkit.envs.contract import at_step
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs, Foreign
-from rlkit.envs.simulator import Arrays, Mask, Simulator
+from rlkit.envs.simulator import Arrays, Mask
 from rlkit.specs import Binary, Bounded, Composite
 from rlkit.specs.choices import MASK, Choices, choice_counts
 
-REWARD, PIXELS = ("reward",), ("pixels",)
+PIXELS = ("pixels",)
 
 
 class Reading(NamedTuple):
@@ -41,47 +34,38 @@ class Reading(NamedTuple):
     float_dtype: torch.dtype
 
 
-class GymSimulator(Simulator):
+class GymSimulator(TapedSimulator):
     """One Gymnasium env."""
 
     batch_size: tuple[int, ...] = ()
 
     def __init__(self, env: Any, reading: Reading) -> None:
         self.env, self.from_pixels, dtype = env, reading.from_pixels, reading.float_dtype
-        self.name = getattr(env.spec, "id", None) or type(env.unwrapped).__name__
-        self.pending_seed: Any = None
-        self.tape = Tape(self.name, self._layers(), self._find, int(np.prod(self.batch_size)))
+        self.name = name = getattr(env.spec, "id", None) or type(env.unwrapped).__name__
         observation_space, action_space = map(self._space, ("observation_space", "action_space"))
-        self.action = Codec(action_space, ("action",), dtype, self.name)
-        self.infos = Infos(reading.info_keys, self.name)
-        self.metrics = Metrics(reading.info_metrics, self.name)
-        self.costs = Costs(reading.cost, self.name)
+        self.action = Codec(action_space, ("action",), dtype, name)
+        self.infos = Infos(reading.info_keys, name)
+        self.metrics = Metrics(reading.info_metrics, name)
+        self.costs = Costs(reading.cost, name)
 
-        width = mask_width(self.action.spec) if reading.masks else 0
-        named = declares_mask(observation_space) or MASK in self.infos.paths
-        self.mask = self._find_mask(observation_space, width) if width and not named else None
-        self.expects_no_mask = bool(width) and not named and self.mask is None
-        self.observation = observation_codec(
-            observation_space,
-            dtype,
-            self.name,
-            ["cost"] if self.costs else [],
-            [(MASK,)] if self.mask else [],
-        )
-        is_one_array = ("observation",) in [r[0] for r in self.observation.routes if not r[1]]
-        self.unwraps = bool(self.mask) and is_one_array
+        self.mask = MaskReader(action_space, mask_width(self.action.spec), name)
+        wants_mask = reading.masks and self.mask.width > 0
+        # A mask that the space or `info_keys` lists is an observation like any other.
+        seeks = wants_mask and not (declares_mask(observation_space) or MASK in self.infos.paths)
+        self.asks_for_mask = seeks and self._has_action_masks()
+        self.found_mask = self.asks_for_mask or (seeks and self._gives_mask(observation_space))
+        self.expects_no_mask = seeks and not self.found_mask
+
+        taken, skipped = ["cost"] if self.costs else [], [(MASK,)] if self.found_mask else []
+        self.observation = observation_codec(observation_space, dtype, name, taken, skipped)
         observed = self._observed(dtype)
-        if width and MASK in observed:
-            check_mask_size(observed[MASK].shape.numel(), width, action_space, self.name)
-        specs = EnvSpecs(
-            observed,
-            self.action.spec,
-            self.costs.rewards(dtype),
-            foreign=Foreign(action_space, found_mask=bool(self.mask)),
-        )
-        super().__init__(specs, self.batch_size, self.name)
-        stock = (x.part for x in self.tape.layers if x.name == "TimeLimit" and x.fields)
-        self.time_limit = min((each._max_episode_steps for each in stock), default=None)  # noqa: SLF001
+        if wants_mask and MASK in observed:
+            self.mask.check_size(observed[MASK].shape.numel())
+        foreign = Foreign(action_space, found_mask=self.found_mask)
+        specs = EnvSpecs(observed, self.action.spec, self.costs.rewards(dtype), foreign=foreign)
+        super().__init__(specs, self._layers(), self.observation.spec.leaves())
+        limits = [layer.part for layer in self.layers if type(layer.part) is TimeLimit]
+        self.time_limit = min((each._max_episode_steps for each in limits), default=None)  # noqa: SLF001
 
     def _layers(self) -> list[Layer]:
         return layers_of(self.env)
@@ -94,30 +78,25 @@ class GymSimulator(Simulator):
             )
         return space
 
-    def _find_mask(self, observation_space: Any, width: int) -> MaskReader | None:
-        """Where the env gives a mask that is not one array of its observation space."""
-        method = self._mask_method()
-        nested = any(indices[:1] == (MASK,) for indices in leaf_spaces(observation_space))
-        if not (nested or method or shows_mask(*self._glance())):
-            return None
-        return MaskReader(self.action.space, width, self.name, method)
+    def _has_action_masks(self) -> bool:
+        return self.env.has_wrapper_attr("action_masks")
 
-    def _mask_method(self) -> Any:
-        if not self.env.has_wrapper_attr("action_masks"):
-            return None
-        found = self._find("action_masks")
-        return found if callable(found) else lambda: self._find("action_masks")
+    def _action_masks(self) -> Any:
+        found = self.find("action_masks")
+        return found() if callable(found) else found
 
-    def _glance(self) -> tuple[Any, Any]:
-        """The result of a reset that leaves the env's random stream where it was."""
+    def _gives_mask(self, observation_space: Any) -> bool:
+        """Whether the observation has a nested mask, or a reset shows one."""
         base = self.env.unwrapped
+        if any(indices[:1] == (MASK,) for indices in leaf_spaces(observation_space)):
+            return True
         if type(base).__module__.startswith(("gymnasium.envs.classic_control.", "ale_py.")):
-            return None, None  # They have no mask.
+            return False
         before = copy.deepcopy(vars(base).get("_np_random"))
         result = self._reset_env(None)
-        if before is not None:
+        if before is not None:  # The env's random stream stays where it was.
             base.np_random.bit_generator.state = before.bit_generator.state
-        return result
+        return shows_mask(*result)
 
     def _observed(self, dtype: torch.dtype) -> Composite:
         observed = self.observation.spec
@@ -132,7 +111,7 @@ class GymSimulator(Simulator):
                     f'from_pixels needs {self.name} made with render_mode="rgb_array".'
                 )
             observed = observed.set(PIXELS, Bounded(0, 255, self.render().shape[-3:], torch.uint8))
-        if self.mask:
+        if self.found_mask:
             observed = observed.set(MASK, Binary(self.mask.width))
         return self.metrics.extend(observed)
 
@@ -141,23 +120,19 @@ class GymSimulator(Simulator):
         leaves, batch = self.action.spec.leaves(), torch.Size(self.batch_size)
         actions = {path: spec.project(spec.zero(batch)) for path, spec in leaves.items()}
         discrete = {path: spec for path, spec in leaves.items() if choice_counts(spec)}
-        if discrete and (self.mask or shows_mask(observation, info)):
-            choices = Choices((MASK,), discrete, ())
-            reader = self.mask or MaskReader(self.action.space, choices.width, self.name, None)
-            legal = torch.tensor(self._read_mask(reader, observation, info, False))
-            actions |= choices.best(legal.float(), batch)
+        if discrete and (self.found_mask or shows_mask(observation, info)):
+            legal = torch.tensor(self._read_mask(observation, info, False))
+            actions |= Choices((MASK,), discrete, ()).best(legal.float(), batch)
         return self.action.reader({path: value.numpy() for path, value in actions.items()})()
 
-    def _read_mask(self, reader: MaskReader, observation: Any, info: Any, ended: Any) -> Any:
-        return reader.read(observation, info, ended=ended)
+    def _read_mask(self, observation: Any, info: Any, ended: Any) -> Any:
+        if self.asks_for_mask and not shows_mask(observation):
+            info = {MASK: self._action_masks()}
+        return self.mask.read(observation, info, ended=ended)
 
     def bind(self, arrays: Arrays) -> None:
         super().bind(arrays)
         self.read_action = self.action.reader(arrays)
-        self.tape.bind(
-            [arrays[path] for path in self.specs.flat.actions],
-            [arrays[path] for path in self.observation.spec.leaves()],
-        )
         self.reward, self.terminated, self.truncated = (
             arrays[path][..., 0] for path in (REWARD, TERMINATED, TRUNCATED)
         )
@@ -172,7 +147,7 @@ class GymSimulator(Simulator):
         return result
 
     def reset(self, mask: Mask, options: Any = None) -> None:
-        self.tape.reset(self.pending_seed, options)
+        self.record_reset(options)
         try:
             observation, info = self._reset_env(self.pending_seed, copy.copy(options))
             self.pending_seed = None
@@ -184,11 +159,12 @@ class GymSimulator(Simulator):
             raise
 
     def step(self, mask: Mask) -> None:
-        self.tape.step()
+        self.record_step()
         try:
             result = self.env.step(self.read_action())
             if len(result) != 5 or self.costs.source:
-                result = self.costs.take(self.arrays, result)
+                result, sixth = self.costs.split(result)
+                self.costs.write(self.arrays, sixth, result[-1])
             observation, reward, terminated, truncated, info = result
             if isinstance(reward, float | int):
                 self.reward[()] = reward
@@ -198,16 +174,16 @@ class GymSimulator(Simulator):
             self.truncated[()] = truncated = bool(truncated)
             self.observe(observation, info, terminated or truncated)
         except Exception as error:
-            error.add_note(f"It happened in {self.name}{at_step(self.tape.steps)}.")
+            error.add_note(f"It happened in {self.name}{at_step(self.steps)}.")
             self.costs.explain(error)
             raise
 
     def observe(self, observation: Any, info: Any, ended: Any) -> None:
         """Write everything that is observed."""
-        if self.mask is not None:
-            self.arrays[MASK,][...] = self._read_mask(self.mask, observation, info, ended)
+        if self.found_mask:
+            self.arrays[MASK,][...] = self._read_mask(observation, info, ended)
             # As in PettingZoo, the space may describe only the "observation" beside the mask.
-            if self.unwraps and shows_mask(observation):
+            if self.observation.root and shows_mask(observation):
                 observation = observation["observation"]
         elif self.expects_no_mask and info and MASK in info:
             raise late_mask(self.name)
@@ -228,8 +204,6 @@ class GymSimulator(Simulator):
 
     def render(self) -> Any:
         """The current frame, or frames."""
-        import gymnasium
-
         try:
             return np.asarray(self.env.render())
         except gymnasium.error.DependencyNotInstalled as error:
@@ -237,36 +211,40 @@ class GymSimulator(Simulator):
                 f"Rendering {self.name}", "gymnasium[classic-control]", "video"
             ) from error
 
-    def seed(self, seed: int) -> None:
-        self.pending_seed = seed
-
-    def episode_step(self, row: tuple[int, ...]) -> int | None:
-        return self.tape.steps
-
-    def attribute(self, name: str) -> Any:
-        found = self._find(name)
-        return self.tape.setter(name) if name.startswith("set") and callable(found) else found
-
-    def _find(self, name: str) -> Any:
+    def find(self, name: str) -> Any:
         return self.env.get_wrapper_attr(name)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.tape.state_dict(self.pending_seed)
-
-    def check_state(self, state: Any) -> None:
-        self.tape.check_state(state)
-
     def load_state_dict(self, state: Any) -> str | None:
-        def reset(seed: Any, options: Any, mask: Mask) -> None:
-            self.pending_seed = seed
-            self.reset(mask, options)
-
         from_pixels, self.from_pixels = self.from_pixels, False  # The last frame was saved.
         try:
-            lost, self.pending_seed = self.tape.load_state_dict(state, reset, self.step)
+            return super().load_state_dict(state)
         finally:
             self.from_pixels = from_pixels
-        return lost
 
-    def close(self) -> None:
-        self.env.close()
+
+class CostInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Moves the cost of a step of six values to `info["cost"]`. It has no state."""
+
+    def step(self, action: Any) -> Any:
+        step: Any = self.env.step(action)
+        if len(step) != 6:
+            return step
+        observation, reward, cost, terminated, truncated, info = step
+        return observation, reward, terminated, truncated, {**info, "cost": cost}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+def pass_cost_on(env: Any) -> Any:
+    """A newly made `env`, in which a sixth value gets through wrappers that take only five."""
+    wrapper, inner = None, env
+    while type(inner) in (OrderEnforcing, PassiveEnvChecker, TimeLimit):
+        wrapper, inner = inner, inner.env
+    if wrapper is None:
+        return CostInInfo(env)
+    wrapper.env = CostInInfo(inner)
+    return env

@@ -8,11 +8,9 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from rlkit.envs.adapters import first_release
-from rlkit.envs.adapters.codec import leaf_spaces, put
-from rlkit.envs.adapters.gym_simulator import REWARD, GymSimulator, Reading
-from rlkit.envs.adapters.layers import Layer, RemoteLayer
-from rlkit.envs.adapters.masks import MaskReader
+from rlkit.envs.adapters.codec import REWARD, leaf_spaces, put
+from rlkit.envs.adapters.gym_simulator import GymSimulator, Reading
+from rlkit.envs.adapters.tape import Layer, RemoteLayer, is_first_release
 from rlkit.envs.arrays import SimulatorEnv, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED
 from rlkit.envs.seeds import later_seed, spawn_seeds
@@ -59,12 +57,12 @@ class SyncMembers(Members):
         return getattr(self.env, name)
 
     def check_state(self, state: Any) -> None:
-        if not first_release.wrote(state):
+        if not is_first_release(state):
             super().check_state(state)
 
     def load_state_dict(self, state: Any) -> str | None:
         self.ended[:] = False
-        if not first_release.wrote(state):
+        if not is_first_release(state):
             return super().load_state_dict(state)
         if state["seed"] is not None:
             self.seed(later_seed(state["seed"][0], state["earlier"] + state["steps"]))
@@ -110,27 +108,28 @@ class VectorSimulator(GymSimulator):
     def _layers(self) -> list[Layer]:
         return [RemoteLayer(self.env)]
 
-    def _mask_method(self) -> Any:
+    def _has_action_masks(self) -> bool:
         base = self.env.unwrapped
-        if hasattr(base, "env_fns") and all(base.call("has_wrapper_attr", "action_masks")):
-            return partial(base.call, "action_masks")
-        return getattr(base, "action_masks", None)
+        return hasattr(base, "action_masks") or (
+            hasattr(base, "env_fns") and all(base.call("has_wrapper_attr", "action_masks"))
+        )
 
-    def _read_mask(self, reader: MaskReader, observation: Any, info: Any, ended: Any) -> Any:
-        if reader.method is not None:
-            info = {MASK: list(reader.method())}
-        alone = MaskReader(reader.space, reader.width, reader.who, None)
-        masks = np.empty((*self.batch_size, reader.width), bool)
+    def _read_mask(self, observation: Any, info: Any, ended: Any) -> Any:
+        if self.asks_for_mask:
+            base = self.env.unwrapped
+            method = getattr(base, "action_masks", None) or partial(base.call, "action_masks")
+            info = {MASK: list(method())}
+        masks = np.empty((*self.batch_size, self.mask.width), bool)
         for row, over in enumerate(np.broadcast_to(ended, self.batch_size)):
             given = [_mask_of_member(source, row) for source in (observation, info)]
-            masks[row] = alone.read(*given, ended=over)
+            masks[row] = self.mask.read(*given, ended=over)
         return masks
 
     def _write_metrics(self, info: Any) -> None:
         self.metrics.write_batch(self.arrays, info)
 
     def reset(self, mask: Mask, options: Any = None) -> None:
-        self.tape.reset(self.pending_seed if mask is None else None, options, mask)
+        self.record_reset(options, mask)
         if mask is None:
             options = None if options is None else dict(options)
             observation, info = self._reset_env(self.pending_seed, options)
@@ -151,7 +150,7 @@ class VectorSimulator(GymSimulator):
         for owner, name, before in kept:
             getattr(owner, name)[~mask] = before[~mask]
         before = {path: self.arrays[path].copy() for path in self.observed}
-        self.observe(observation, info, ~mask if self.mask else False)
+        self.observe(observation, info, ~mask if self.found_mask else False)
         others = ~mask & ~self.ended
         for path in self.observation.spec.leaves():
             if not np.array_equal(before[path][others], self.arrays[path][others]):
@@ -163,17 +162,17 @@ class VectorSimulator(GymSimulator):
 
     def step(self, mask: Mask) -> None:
         refuse_ended(self.name, self.ended if mask is None else self.ended & mask)
-        self.tape.step(mask)
+        self.record_step(mask)
         if self.ended.any() and not self.same_step:  # A vector env steps all its members or none.
             self._reset_rows(self.ended.copy())
-        observation, reward, *cost, terminated, truncated, info = self.env.step(self.read_action())
+        result, sixth = self.costs.split(self.env.step(self.read_action()))
+        observation, reward, terminated, truncated, info = result
         put(self.reward, reward, self.name, REWARD)
         put(self.terminated, terminated, self.name, TERMINATED)
         put(self.truncated, truncated, self.name, TRUNCATED)
         self.ended = self.terminated | self.truncated
         of_step = _with_final(info, self.ended)
-        if cost or self.costs:
-            self.costs.write(self.arrays, cost, of_step)
+        self.costs.write(self.arrays, sixth, of_step)
         final = self._final(info) if self.ended.any() else None
         self.observe(observation, info, self.ended if final is None else False)
         if final is None:
@@ -182,10 +181,9 @@ class VectorSimulator(GymSimulator):
         for row in np.flatnonzero(self.ended).tolist():
             own = {path: array[row, ...] for path, array in self.arrays.items()}
             self.observation.write(own, _of_member(final, row))
-            if self.mask is not None:  # A method would already show the next episode's.
-                reader = MaskReader(self.mask.space, self.mask.width, self.name, None)
+            if self.found_mask:  # A method would already show the next episode's.
                 last = _mask_of_member(info.get("final_info"), row)
-                own[MASK,][...] = reader.read(_of_member(final, row), last, ended=True)
+                own[MASK,][...] = self.mask.read(_of_member(final, row), last, ended=True)
         self.infos.write(self.arrays, of_step)
         self._write_metrics(of_step)
 
@@ -211,10 +209,7 @@ class VectorSimulator(GymSimulator):
         takes_list = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         self.pending_seed = spawn_seeds(seed, self.env.num_envs) if takes_list else seed
 
-    def episode_step(self, row: tuple[int, ...]) -> None:
-        return None
-
-    def _find(self, name: str) -> Any:
+    def find(self, name: str) -> Any:
         return getattr(self.env, name)
 
 

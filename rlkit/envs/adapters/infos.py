@@ -1,7 +1,9 @@
-"""What is taken from a simulator's `info`: further observations, and numbers to log."""
+"""What is taken from a simulator's `info`: further observations, numbers to log, and a cost."""
 
+import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,14 @@ import torch
 
 from rlkit._keys import Key, KeyPath, show, suggest, to_path
 from rlkit.envs.adapters.codec import TAKEN, Arrays, put
-from rlkit.envs.layout import METRICS
+from rlkit.envs.layout import COST, METRICS
 from rlkit.specs import Composite, Spec, Unbounded
 
 InfoKeys = Iterable[str] | Mapping[str, Key | Spec]
+Cost = bool | str | Callable[[Mapping[str, Any]], Any] | None
 
 SUCCESS = "is_success"
+_SIXTH = "If a cost follows the reward, as in Safety-Gymnasium, pass cost=True, or --cost-key cost."
 
 
 class Infos:
@@ -137,3 +141,72 @@ class Metrics:
                 f"info[{name!r}] of {self.who} is {values[0]!r}, but only numbers can be logged. "
                 "Leave it out of --info-metrics."
             ) from None
+
+
+@dataclass(frozen=True)
+class VelocityCost:
+    """For `cost=`: 1 on each step of a MuJoCo task whose speed over the ground is above `limit`.
+
+    >>> VelocityCost(3.2)({"x_velocity": -3.5}).item()
+    1.0
+    """
+
+    limit: float
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.limit < math.inf:
+            raise ValueError(f"A speed limit is zero or more, but got {self.limit}.")
+
+    def __call__(self, info: Mapping[str, Any]) -> Any:
+        speed = np.hypot(info["x_velocity"], info.get("y_velocity", 0.0))
+        return (speed > self.limit).astype(np.float32)
+
+
+class Costs:
+    """Writes each step's cost, from `info` or a sixth value. It is false if there is no cost."""
+
+    def __init__(self, cost: Cost, who: str) -> None:
+        if not (cost is None or isinstance(cost, bool | str) or callable(cost)):
+            raise TypeError(
+                f"cost is True, False, a key of info or a function of info, but got {cost!r}."
+            )
+        self.source, self.who = cost, who
+
+    def __bool__(self) -> bool:
+        return self.source not in (None, False)
+
+    def rewards(self, dtype: torch.dtype) -> Composite:
+        """The reward spec."""
+        return Composite(dict.fromkeys(["reward", "cost"][: 1 + bool(self)], Unbounded(1, dtype)))
+
+    def explain(self, error: Exception) -> None:
+        """Add the way out to what Gymnasium's wrappers raise for a step of six values."""
+        if any(text in str(error) for text in ("(expected 5", "number of elements returned: 6")):
+            error.add_note(_SIXTH)
+
+    def split(self, step: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Gymnasium's five values of a step, and a list of the sixth if there is one."""
+        if len(step) != 5 and (len(step) != 6 or self.source is None):
+            raise ValueError(
+                f"A step of {self.who} returned {len(step)} values. Gymnasium's has five: "
+                "observation, reward, terminated, truncated and info."
+                + (f" {_SIXTH}" if len(step) == 6 else "")
+            )
+        observation, reward, *sixth, terminated, truncated, info = step
+        return (observation, reward, terminated, truncated, info), sixth
+
+    def write(self, arrays: Arrays, sixth: Sequence[Any], info: Any, rows: Any = None) -> None:
+        """Write the cost, if there is one."""
+        if self:
+            value = sixth[0] if sixth and self.source in (True, "cost") else self._from(info)
+            put(arrays[COST][..., 0], value, self.who, COST, rows)
+
+    def _from(self, info: Any) -> Any:
+        source = self.source
+        try:
+            return source(info) if callable(source) else info["cost" if source is True else source]
+        except KeyError as error:
+            raise KeyError(
+                f"The cost needs info[{error}], but a step of {self.who} has {list(info)}."
+                f"{suggest(str(error.args[0]), map(str, info))}"
+            ) from error

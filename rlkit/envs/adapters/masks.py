@@ -1,6 +1,6 @@
 """Action masks as simulators give them, made into one flat `"action_mask"`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,15 @@ def shows_mask(*sources: Any) -> bool:
     return any(isinstance(source, Mapping) and MASK in source for source in sources)
 
 
-def flat_mask(mask: Any, space: Any) -> Any:
+def _flat_mask(mask: Any, space: Any) -> Any:
     """A mask of any nesting as one row, in the order of the action `space`."""
     parts: Any = getattr(space, "spaces", None)
     if isinstance(mask, Mapping) and isinstance(parts, Mapping):
-        pieces = [flat_mask(mask.get(name), part) for name, part in parts.items()]
+        pieces = [_flat_mask(mask.get(name), part) for name, part in parts.items()]
     elif isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
         listed = list(parts.values() if isinstance(parts, Mapping) else parts or ())
         listed = listed if len(listed) == len(mask) else [None] * len(mask)
-        pieces = list(map(flat_mask, mask, listed))
+        pieces = list(map(_flat_mask, mask, listed))
     elif mask is None:  # Gymnasium's way to say that all is allowed.
         return np.ones(sum(map(_width, leaf_spaces(space).values())), bool)
     else:
@@ -51,28 +51,26 @@ def mask_width(actions: Composite) -> int:
     return sum(sum(choice_counts(spec)) for spec in actions.leaves().values())
 
 
-def check_mask_size(size: int, width: int, space: Any, who: str) -> None:
-    """Refuse a mask that has not one entry for each choice."""
-    if size != width:
-        raise ValueError(
-            f'"{MASK}" from {who} has {size} entries, but the action {space} has {width} choices. '
-            "A mask has an entry for each choice of each discrete action, in turn, and two for a "
-            f"bit: whether it may be 0, and whether it may be 1. {_OFF}"
-        )
-
-
 class MaskReader:
-    """Finds the mask of one agent in its observation or its `info`, or else asks `method`."""
+    """Reads one agent's mask for the action `space`, which has `width` choices."""
 
-    def __init__(self, space: Any, width: int, who: str, method: Callable[[], Any] | None) -> None:
-        self.space, self.width, self.who, self.method = space, width, who, method
+    def __init__(self, space: Any, width: int, who: str) -> None:
+        self.space, self.width, self.who = space, width, who
+
+    def check_size(self, size: int) -> None:
+        """Refuse a mask that has not one entry for each choice."""
+        if size != self.width:
+            raise ValueError(
+                f'"{MASK}" from {self.who} has {size} entries, but the action {self.space} has '
+                f"{self.width} choices. A mask has an entry for each choice of each discrete "
+                "action, in turn, and two for a bit: whether it may be 0, and whether it may be "
+                f"1. {_OFF}"
+            )
 
     def read(self, observation: Any, info: Any, *, ended: bool = False) -> Any:
         """The flat mask. Once the episode has `ended` it may be absent, and then allows all."""
         if shows_mask(observation):
             mask = observation[MASK]
-        elif self.method is not None:
-            mask = self.method()
         elif shows_mask(info):
             mask = info[MASK]
         elif ended:
@@ -82,8 +80,8 @@ class MaskReader:
                 f'{self.who} gave an "{MASK}" at its first reset, but none now. Give one with '
                 "every observation."
             )
-        flat = flat_mask(mask, self.space)
-        check_mask_size(flat.size, self.width, self.space, self.who)
+        flat = _flat_mask(mask, self.space)
+        self.check_size(flat.size)
         if flat.dtype != bool and (flat.dtype.kind not in "iuf" or not (flat >= 0).all()):
             raise ValueError(
                 f'"{MASK}" from {self.who} is {mask!r}, but a mask holds 1 for each legal choice '

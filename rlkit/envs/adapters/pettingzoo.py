@@ -2,32 +2,25 @@
 
 import re
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from rlkit._extras import require
 from rlkit._tracing import is_tracing
-from rlkit.envs.adapters.codec import Codec, observation_codec, put
+from rlkit.envs.adapters.codec import REWARD, Codec, observation_codec, put
 from rlkit.envs.adapters.infos import Metrics
-from rlkit.envs.adapters.layers import layers_of
-from rlkit.envs.adapters.masks import (
-    MaskReader,
-    declares_mask,
-    late_mask,
-    mask_width,
-    shows_mask,
-)
-from rlkit.envs.adapters.tape import Tape
+from rlkit.envs.adapters.masks import MaskReader, declares_mask, late_mask, mask_width, shows_mask
+from rlkit.envs.adapters.tape import TapedSimulator, layers_of
 from rlkit.envs.arrays import SimulatorEnv
 from rlkit.envs.contract import at_step
 from rlkit.envs.layout import TERMINATED, TRUNCATED, DoneGroup, EnvSpecs, Foreign
-from rlkit.envs.simulator import Arrays, Mask, Simulator
+from rlkit.envs.simulator import Arrays, Mask
 from rlkit.specs import Binary, Bounded, Categorical, Composite, MultiCategorical, Unbounded
 from rlkit.specs.choices import choice_counts
 
-ACTION, MASK, REWARD, STATE = ("action",), ("action_mask",), ("reward",), ("state",)
+ACTION, MASK, STATE = ("action",), ("action_mask",), ("state",)
 
 
 class PettingZooEnv(SimulatorEnv):
@@ -61,21 +54,23 @@ class PettingZooEnv(SimulatorEnv):
             )
         simulator = ZooSimulator(env, group_map, return_state, info_metrics, masks, float_dtype)
         super().__init__(simulator, device)
-        self._zoo, self.group_map = simulator, simulator.group_map
+        self.group_map = simulator.group_map
 
     @property
     def pettingzoo_env(self) -> Any:
         """The PettingZoo env inside."""
         if is_tracing():  # A graph would keep whatever it read there.
             raise RuntimeError("the simulator is read through pettingzoo_env")
-        return self._zoo.env
+        return cast(ZooSimulator, self.simulator).env
 
     def extra_repr(self) -> str:
         return f"{self.simulator.name}, group_map={self.group_map}"
 
 
-class ZooSimulator(Simulator):
+class ZooSimulator(TapedSimulator):
     """One parallel env. The rows of an agent that has left keep its observation and its flags."""
+
+    batch_size = ()
 
     def __init__(
         self,
@@ -89,7 +84,7 @@ class ZooSimulator(Simulator):
         from gymnasium import spaces
 
         name = getattr(env, "metadata", {}).get("name", type(env.unwrapped).__name__)
-        self.env, self.tape = env, Tape(name, layers_of(env), self._find)
+        self.env, self.name = env, name
         first = env.reset()
         self.group_map = _group_agents(getattr(env, "possible_agents", env.agents), group_map)
         groups = [_Group(env, *each, first, masks, float_dtype) for each in self.group_map.items()]
@@ -105,27 +100,26 @@ class ZooSimulator(Simulator):
             {(g.key, *path): (g.key, *MASK) for g in groups for path in g.masked},
             foreign=Foreign(action_space, self.group_map),
         )
-        super().__init__(specs, (), name)
-        self.present: set[Any] = set()  # Who was among the env's `agents` after the last step.
-        self.pending_seed: int | None = None
+        compared = [(group.key, *path) for group in groups for path in group.observed.leaves()]
+        super().__init__(specs, layers_of(env), compared)
 
     def bind(self, arrays: Arrays) -> None:
         super().bind(arrays)
         for group in self.groups:
             group.bind(arrays)
         self.flags = [group.arrays[key] for group in self.groups for key in (TERMINATED, TRUNCATED)]
-        self.tape.bind(
-            [group.arrays[path] for group in self.groups for path in group.actions.leaves()],
-            [group.arrays[path] for group in self.groups for path in group.observed.leaves()],
-        )
+        self.readers = {
+            agent: group.action.reader(row)
+            for group in self.groups
+            for agent, row in group.rows.items()
+        }
 
     def reset(self, mask: Mask, options: Any = None) -> None:
-        self.tape.reset(self.pending_seed, options)
+        self.record_reset(options)
         given = {} if options is None else {"options": options}
         observations, infos = self.env.reset(seed=self.pending_seed, **given)
         self.pending_seed = None
-        self.present = {agent for agents in self.group_map.values() for agent in agents}
-        self._refuse_latecomers(self.present.symmetric_difference(self.env.agents))
+        self._refuse_latecomers(self.readers.keys() ^ self.env.agents)
         for flags in self.flags:
             flags[...] = False
         for group in self.groups:
@@ -134,20 +128,18 @@ class ZooSimulator(Simulator):
         self._observe_root(infos)
 
     def step(self, mask: Mask) -> None:
-        self.tape.step()
+        self.record_step()
         try:
             self._step()
         except Exception as error:
-            error.add_note(f"It happened in {self.name}{at_step(self.tape.steps)}.")
+            error.add_note(f"It happened in {self.name}{at_step(self.steps)}.")
             raise
 
     def _step(self) -> None:
-        env = self.env
-        readers = {agent: read for group in self.groups for agent, read in group.readers.items()}
-        results = env.step({agent: readers[agent]() for agent in env.agents})
+        env, playing = self.env, list(self.env.agents)
+        results = env.step({agent: self.readers[agent]() for agent in playing})
         observations, rewards, terminations, truncations, infos = results
-        self._refuse_latecomers(set(env.agents) - self.present)
-        self.present = set(env.agents)
+        self._refuse_latecomers(set(env.agents).difference(playing))
         for group in self.groups:
             group.arrays[REWARD][...] = 0
             for agent, row in group.rows.items():
@@ -182,39 +174,20 @@ class ZooSimulator(Simulator):
                 "Agents may leave early, but all of possible_agents must be there at each reset."
             )
 
-    def seed(self, seed: int) -> None:
-        self.pending_seed = seed
-
-    def close(self) -> None:
-        self.env.close()
-
-    def attribute(self, name: str) -> Any:
-        found = self._find(name)
-        return self.tape.setter(name) if name.startswith("set") and callable(found) else found
-
-    def _find(self, name: str) -> Any:
+    def find(self, name: str) -> Any:
         return getattr(self.env if hasattr(self.env, name) else self.env.unwrapped, name)
 
-    def episode_step(self, row: tuple[int, ...]) -> int | None:
-        return self.tape.steps
-
     def state_dict(self) -> dict[str, Any]:
-        return self.tape.state_dict(self.pending_seed) | {"flags": self.flags}
+        return super().state_dict() | {"flags": self.flags}
 
     def check_state(self, state: Any) -> None:
-        self.tape.check_state(_unwrapped(state))
+        super().check_state(_unwrapped(state))
 
     def load_state_dict(self, state: Any) -> str | None:
-        def reset(seed: int | None, options: Any, mask: Mask) -> None:
-            self.pending_seed = seed
-            self.reset(mask, options)
-
-        state = _unwrapped(state)
-        lost, self.pending_seed = self.tape.load_state_dict(state, reset, self.step)
+        lost = super().load_state_dict(state := _unwrapped(state))
         # Release 0.1 saved no flags, but its episodes go on only by a replay, which sets them.
         for flags, saved in zip(self.flags, () if lost else state.get("flags", ()), strict=False):
             flags[...] = saved
-        self.present = set(getattr(self.env, "agents", ()))
         return lost
 
 
@@ -246,17 +219,15 @@ class _Group:
                         f"has {space(first)} and {agent!r} has {space(agent)}. Put them in "
                         "different groups with group_map."
                     )
-        seen, self.action = (
-            env.observation_space(first),
-            Codec(env.action_space(first), ACTION, float_dtype, who),
-        )
+        seen = env.observation_space(first)
+        self.action = Codec(env.action_space(first), ACTION, float_dtype, who)
         choices = [path for path, spec in self.action.spec.leaves().items() if choice_counts(spec)]
         # Without `masks`, only that of a lone `Discrete` action is found.
         wanted = bool(choices) and (masks or isinstance(self.action.spec[ACTION], Categorical))
         given = [part.get(agent) for part in (reset if masks else reset[1:]) for agent in agents]
         self.masked = choices if wanted and (declares_mask(seen) or shows_mask(*given)) else []
         self.expects_no_mask = masks and bool(choices) and not self.masked
-        self.mask = MaskReader(self.action.space, mask_width(self.action.spec), who, None)
+        self.mask = MaskReader(self.action.space, mask_width(self.action.spec), who)
         skip = [MASK] if self.masked and not declares_mask(seen) else []
         self.observation = observation_codec(seen, float_dtype, who, ["active"], skip)
         observed = self.observation.spec
@@ -268,13 +239,12 @@ class _Group:
         self.rewards = _stack(Composite(reward=Unbounded(1, float_dtype)), len(agents))
 
     def bind(self, arrays: Arrays) -> None:
-        """Take the group's arrays, each agent's `rows` of them and the `readers` of its action."""
+        """Take the group's arrays, and each agent's `rows` of them."""
         self.arrays = {path[1:]: array for path, array in arrays.items() if path[0] == self.key}
         self.rows = {
             agent: {path: array[index, ...] for path, array in self.arrays.items()}
             for index, agent in enumerate(self.agents)
         }
-        self.readers = {agent: self.action.reader(row) for agent, row in self.rows.items()}
 
     def observe(self, agent: Any, observations: Any, infos: Any, ended: bool = False) -> None:
         """Write what an agent sees."""

@@ -12,8 +12,8 @@ from rlkit._disk import unused_path
 from rlkit._extras import missing, require
 from rlkit._seeding import seeded
 from rlkit.envs import EnvBase
-from rlkit.envs.adapters.gym_ids import registered_id
 from rlkit.envs.base import attribute_of, scoring
+from rlkit.envs.names import registered_id
 from rlkit.envs.rollout import Policy
 from rlkit.training.runs.config import RunConfig
 
