@@ -98,8 +98,16 @@ def _is_local(top: str) -> bool:
     return Path(f"{top}.py").is_file() or Path(top).is_dir()
 
 
-def find(name: str) -> Callable[..., Any]:
-    """What `name` stands for. From a run folder, that is an env or wrapper class, or local code."""
+def _env_classes() -> tuple[type, ...]:
+    """Those of envs and of wrappers, which are envs too."""
+    import gymnasium
+
+    zoo = sys.modules.get("pettingzoo")  # A subclass of its classes would have imported it.
+    return EnvBase, Simulator, gymnasium.Env, *([zoo.ParallelEnv] if zoo else [])
+
+
+def find(name: str, kinds: Callable[[], tuple[type, ...]] = _env_classes) -> Callable[..., Any]:
+    """What `name` stands for. From a run folder, that is a class among `kinds`, or local code."""
     if (target := getattr(name, "target", None)) is not None:
         return target
     module, _, attribute = name.partition(":")
@@ -121,19 +129,11 @@ def find(name: str) -> Callable[..., Any]:
     found = attrgetter(attribute)(home)
     if not callable(found) or hasattr(type(found), "step"):
         raise TypeError(f"{name} is a {type(found).__name__}. Name a class or a function.")
-    is_stored = getattr(name, "folder", None) is not None
-    if is_stored and not (_is_env_class(found) or _is_defined_here(found)):
-        raise _refused(name)
+    if getattr(name, "folder", None) is not None:
+        known = isinstance(found, type) and issubclass(found, kinds())
+        if not (known or _is_defined_here(found)):
+            raise _refused(name)
     return found
-
-
-def _is_env_class(found: Any) -> bool:
-    """Wrappers are envs too."""
-    import gymnasium
-
-    zoo = sys.modules.get("pettingzoo")  # A subclass of its classes would have imported it.
-    kinds = (EnvBase, Simulator, gymnasium.Env, *([zoo.ParallelEnv] if zoo else []))
-    return isinstance(found, type) and issubclass(found, kinds)
 
 
 def _has(module: str, attribute: str) -> bool:
