@@ -308,7 +308,7 @@ def assert_compiled_equals_eager(build, shared=None, **compiled):
     )
 
 
-@quick("ClipPPOLoss", "CQLLoss")
+@quick("ClipPPOLoss", "DistributionalDQNLoss")
 def test_a_compiled_learner_equals_an_eager_one(name, make_case):
     assert_compiled_equals_eager(lambda: make_case(name, warmup=2))
 
