@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -50,9 +51,13 @@ class DoneGroup:
 
     def path(self, name: str) -> KeyPath:
         """The full key of `"done"`, `"terminated"`, `"truncated"` or `"active"`."""
-        return (*to_path(self.key), getattr(self, name))
+        return (*self._prefix, getattr(self, name))
 
-    @property
+    @cached_property  # Every step asks for these keys many times.
+    def _prefix(self) -> KeyPath:
+        return to_path(self.key)
+
+    @cached_property
     def flags(self) -> tuple[KeyPath, KeyPath, KeyPath]:
         """The full keys of done, terminated and truncated."""
         return self.path("done"), self.path("terminated"), self.path("truncated")

@@ -1,7 +1,7 @@
 """The one loop of policy, step and reset, behind `rollout`, `Collector` and `evaluate`."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from itertools import count
 from typing import Any
 
@@ -37,7 +37,6 @@ class Runner:
     def __init__(self, env: Stepper, reset: Callable[[], object], policy: Policy | None) -> None:
         check_is_policy(policy)
         _check_reads_masks(env.specs, policy)
-        _check_memories(policy)
         self.env, self.reset, self.policy = env, reset, policy
         self.id = next(_RUNNER_IDS)
         self.carried: Leaves = {}
@@ -140,7 +139,7 @@ class Runner:
         assert self.policy is not None
         given = {path: value.clone() for path, value in root.items()}  # It may work in place.
         td = build(given, self.env.batch_size, self.groups, self.env.device)
-        result = self.policy(td)
+        result = self.policy(td) if self.known else _first_call(self.policy, td)
         result = td if result is None else result
         if not isinstance(result, TensorDictBase):
             raise TypeError(
@@ -234,17 +233,27 @@ def _check_reads_masks(specs: EnvSpecs, policy: object) -> None:
             )
 
 
-def _check_memories(policy: object) -> None:
-    """Two recurrent modules under one key would each be handed the state of the later."""
-    taken = set()
-    for module in policy.modules() if isinstance(policy, nn.Module) else ():
+def _first_call(policy: Policy, td: TensorDictBase) -> Any:
+    """`policy(td)`, unless two of its modules keep a memory under one key.
+
+    Each would be handed the state of the later. One that does not run, such as a target, is free.
+    """
+    writers: dict[KeyPath, nn.Module] = {}
+
+    def claim(module: nn.Module, *_: object) -> None:
         for key in _memories(module):
-            if key in taken:
+            if writers.setdefault(key, module) is not module:
                 raise ValueError(
                     f"Two recurrent modules keep their state at {show(key)}. Give each its own "
                     "state_key."
                 )
-            taken.add(key)
+
+    owner = getattr(policy, "__self__", policy)  # A module's method may be the policy.
+    recurrent = list(filter(_memories, owner.modules())) if isinstance(owner, nn.Module) else []
+    with ExitStack() as hooks:
+        for module in recurrent if len(recurrent) > 1 else ():
+            hooks.enter_context(module.register_forward_pre_hook(claim))
+        return policy(td)
 
 
 def _memories(module: nn.Module) -> set[KeyPath]:

@@ -87,7 +87,7 @@ class CountingEnv(EnvBase):
         if self.root_flags:
             outcome["truncated" if self.truncate else "terminated",] = (left <= 0).unsqueeze(-1)
         for group in self.specs.done_groups:
-            shape = self.done_spec[group.path("done")].shape
+            shape = self.specs.flat.flags[group.path("done")].shape
             early = torch.arange(shape.numel(), device=self.device).view(shape)
             # True on one step only: keeping it set is the base class's job.
             ends = (self.limit.view(*self.batch_size, *[1] * len(shape)) - early).clamp_min(1)

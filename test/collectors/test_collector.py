@@ -367,4 +367,19 @@ def test_a_random_start_runs_in_the_policys_graphs_and_equals_eager(backend, nat
 def test_two_memories_under_one_key_are_refused():
     twice = TensorDictSequential(GRUModule(1, 1), GRUModule(1, 1))
     with pytest.raises(ValueError, match="Give each its own state_key"):
-        Collector(counting(True), twice, frames_per_batch=2)
+        next(iter(Collector(counting(True), twice, frames_per_batch=2)))
+
+
+def test_a_copy_of_a_memory_that_does_not_run_is_not_refused():
+    class Agent(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.online, self.target = GRUModule(1, 1), GRUModule(1, 1)
+
+        def forward(self, td):
+            return self.online(td).set("action", torch.zeros(td.shape, dtype=torch.int64))
+
+    agent = Agent()
+    expected = CountingEnv(9).rollout(3, lambda td: agent(td))
+    assert_same(CountingEnv(9).rollout(3, agent), expected)
+    assert not agent.online._forward_pre_hooks

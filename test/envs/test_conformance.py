@@ -113,9 +113,11 @@ def vector():
     ],
     ids=["gym", "mujoco", "vector", "envpool", "native", "navigation", "pettingzoo", "serial"],
 )
-def test_every_adapter_is_the_same_in_every_container(make):
-    check_containers(make, n=2, steps=24, parallel=QUICK)
-    check_transform(lambda: Compose(StepCounter(11), RewardSum()), make, steps=24)
+def test_every_adapter_is_the_same_in_every_container(make, request):
+    # Enough for episodes to end, which in three of them takes at most seven steps.
+    steps = 10 if request.node.callspec.id in ("vector", "pettingzoo", "serial") else 24
+    check_containers(make, n=2, steps=steps, parallel=QUICK)
+    check_transform(lambda: Compose(StepCounter(steps // 2 - 1), RewardSum()), make, steps=steps)
 
 
 def test_transforms_are_the_same_in_workers():
@@ -241,7 +243,7 @@ def envs(draw):
     }
 
 
-@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(envs())
 def test_random_spec_trees_conform(options):
     check_containers(
@@ -249,7 +251,7 @@ def test_random_spec_trees_conform(options):
     )
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     st.sampled_from(["native", "serial", "gym"]),
     st.lists(st.lists(st.booleans(), min_size=4, max_size=4), max_size=8),

@@ -16,7 +16,7 @@ from rlkit.envs.transforms.maps import require_keys, sample_entries
 from rlkit.specs import Composite, Spec
 
 
-def rebuild(like: TensorDictBase, leaves: Leaves, groups: Groups) -> TensorDictBase:
+def build_like(like: TensorDictBase, leaves: Leaves, groups: Groups) -> TensorDictBase:
     """A TensorDict of `leaves` with the batch, device and names of `like`, and no empty group."""
     names = like.names
     return build(leaves, like.batch_size, groups, like.device, names if any(names) else None)
@@ -47,7 +47,7 @@ class _Drop(Transform):
 
     def _drop(self, td: TensorDictBase, dropped: Collection[KeyPath]) -> TensorDictBase:
         kept = {path: value for path, value in flatten(td).items() if path not in dropped}
-        return rebuild(td, kept, groups_of(td))
+        return build_like(td, kept, groups_of(td))
 
     def _without(self, specs: EnvSpecs, dropped: list[KeyPath]) -> EnvSpecs:
         outside = specs.replace(
@@ -155,7 +155,7 @@ class Rename(Transform):
     def on_step(self, next_td: TensorDictBase) -> TensorDictBase:
         if self._plan is None:
             return self.forward(next_td)
-        return rebuild(next_td, self._plan.move(flatten(next_td), next_td), self._plan.groups)
+        return build_like(next_td, self._plan.move(flatten(next_td), next_td), self._plan.groups)
 
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
         return self.on_step(td)
@@ -163,7 +163,7 @@ class Rename(Transform):
     def on_action(self, td: TensorDictBase) -> TensorDictBase:
         assert self.input_specs is not None
         leaves = {self._back[p]: value for p, value in flatten(td).items() if p in self._back}
-        return rebuild(td, leaves, self.input_specs.flat.groups)
+        return build_like(td, leaves, self.input_specs.flat.groups)
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         entries, known = sample_entries(data), self.input_specs
@@ -186,7 +186,7 @@ class Rename(Transform):
                     f"{show(path)} would have shape {tuple(value.shape)}, which does not start "
                     f"with the shape of its group, {shape}."
                 )
-        return rebuild(data, moved, groups)
+        return build_like(data, moved, groups)
 
     def extra_repr(self) -> str:
         return f"{show(*self.in_keys)} -> {show(*self.out_keys)}"

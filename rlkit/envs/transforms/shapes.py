@@ -13,7 +13,7 @@ from rlkit._numbers import whole
 from rlkit._tensordicts import Groups, Leaves, flatten, groups_of, read, write
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.base import Transform, needs_env
-from rlkit.envs.transforms.keys import rebuild
+from rlkit.envs.transforms.keys import build_like
 from rlkit.envs.transforms.maps import KeyedTransform, Keys, MonotonicMap, require_keys
 from rlkit.specs import Binary, Categorical, MultiCategorical, Spec, Unbounded, bounds, is_numeric
 from rlkit.specs.leaves import between
@@ -199,7 +199,7 @@ class CatTensors(Transform):
         groups = groups_of(next_td) if self.input_specs is None else self.input_specs.flat.groups
         joined = self._cat(self._keys, leaves, next_td.ndim, groups)
         kept = {p: value for p, value in leaves.items() if not (self.del_keys and p in self._keys)}
-        return rebuild(next_td, {**kept, self.out_key: joined}, groups)
+        return build_like(next_td, {**kept, self.out_key: joined}, groups)
 
     def on_reset(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
         return self.on_step(td)

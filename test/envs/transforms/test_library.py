@@ -135,7 +135,7 @@ def test_a_batch_equals_envs_alone_inside_and_outside(wrap, World, run, assert_s
     assert_same(run(SerialEnv(3, [lambda make=make: wrap(make()) for make in members])), alone)
 
 
-@quick_with("ObservationNorm", "CatTensors", "images", "ActionMask", "user's", "chain")
+@quick_with("images", "ActionMask", "user's", "chain")
 def test_compiled_equals_eager(wrap, World, reacting, assert_same):
     batches = []
     for compile in (False, "strict"):
