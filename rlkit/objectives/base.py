@@ -1,5 +1,6 @@
 """What every loss shares, and the two bases for learning from replay and from fresh rollouts."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import takewhile
@@ -134,7 +135,15 @@ class LossModule(Keyed, Schedulable):
 
         `td_error[*rows]` becomes one priority for each step, under the loss's key "priority".
         """
-        content = {k: v if k.startswith("loss") else v.detach() for k, v in entries.items()}
+        content = {}
+        for name, value in entries.items():
+            is_term = name.startswith("loss")
+            if not is_term and name.endswith("loss") and value.requires_grad:
+                raise ValueError(
+                    f'"{name}" would not be minimised. To train on it, start its name with "loss". '
+                    "To only report it, detach it."
+                )
+            content[name] = value if is_term else value.detach()
         result = unchecked(content, torch.Size())
         if td_error is not None:
             write(result, rows.declared("priority", "td_error"), rows.per_step(td_error.detach()))
@@ -171,12 +180,25 @@ class LossModule(Keyed, Schedulable):
                 f"The phase of a {kind.__name__} follows from its count of updates, so the next "
                 "update would undo this. Override phase_at(updates)."
             )
+        # A wrapper's own methods, such as its constructor, may give it attributes of any name.
+        is_new = "_modules" in vars(self) and name[0] != "_" and not hasattr(self, name)
+        is_new = is_new and not isinstance(value, nn.Module)
+        if is_new and sys._getframe(1).f_locals.get("self") is not self:  # noqa: SLF001
+            self._refuse_inner_setting(name)
         super().__setattr__(name, value)
         if isinstance(value, nn.Module):
             self._inner = None
         if scheduled:
             with suppress(AttributeError):  # The constructor has yet to set what phase_at reads.
                 self._count(self.updates)
+
+    def _refuse_inner_setting(self, name: str) -> None:
+        for path, loss in self.named_modules():
+            if isinstance(loss, LossModule) and hasattr(loss, name):
+                raise AttributeError(
+                    f"Assigning to {name} would have no effect on this {type(self).__name__}. It "
+                    f"belongs to the {type(loss).__name__} within: assign to loss.{path}.{name}."
+                )
 
     def _count(self, updates: int) -> None:
         # nn.Module's own assignment is slow for something that runs on every update.

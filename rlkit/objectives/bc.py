@@ -103,7 +103,8 @@ class TD3BCLoss(TD3Loss):
     def _actor_terms(self, rows: Rows, action: Tensor) -> dict[str, Tensor]:
         error, q = _action_error(rows, action, "l2"), self._first_q(rows, action)
         lmbd = self.alpha / rows.mean(q.detach().abs()).maximum(self.min_q_scale)
-        return {"loss_actor": error - lmbd * rows.mean(q), "bc_loss": error, "lmbd": lmbd}
+        loss_actor = error - lmbd * rows.mean(q)
+        return {"loss_actor": loss_actor, "bc_loss": error.detach(), "lmbd": lmbd}
 
 
 def _action_error(rows: Rows, action: Tensor, loss_function: str) -> Tensor:

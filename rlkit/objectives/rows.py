@@ -133,6 +133,8 @@ class Rows:
     def read(self, name: str, *, at_next: bool = False, advice: str | None = None) -> Tensor:
         """The stored `[*rows, 1]` entry `name` as a constant `[*rows]`, zero in ignored rows."""
         key = ("next",) * at_next + self.key(name)
+        if key[0] not in self._root and key[0] in self._next:
+            advice = 'it is under "next", so pass at_next=True'
         return self.zero_ignored(self.squeeze(self.get(key, advice).detach(), key))
 
     def flag(self, name: str) -> Tensor:
@@ -220,6 +222,12 @@ class Rows:
 
     def mean(self, x: Tensor) -> Tensor:
         """The mean of `x[*rows]` over the rows that count, and 0 if none does."""
+        if x.shape != self.shape and x.shape != (*self.shape, 1):
+            raise ValueError(
+                f"A mean needs one number per row, {tuple(self.shape)}, but got {tuple(x.shape)}. "
+                "If a network's [*rows, 1] was broadcast with a [*rows], squeeze(-1) it first. "
+                "Sum or average any other last dimension."
+            )
         if self.valid is None:
             return x.mean()
         return self.zero_ignored(x).sum() / self.valid.sum().clamp_min(1)

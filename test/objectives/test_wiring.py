@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
 from rlkit.modules import MLP, StochasticActor, ValueOperator
-from rlkit.objectives import ClipPPOLoss, HardUpdate, LossModule, SACLoss, SoftUpdate
+from rlkit.objectives import ClipPPOLoss, HardUpdate, LossModule, Rows, SACLoss, SoftUpdate
 from rlkit.specs import Bounded
 from rlkit.training import Learner
 
@@ -203,3 +203,39 @@ def test_each_of_two_wrapped_losses_rests_its_targets_by_its_own_phase(make_case
     assert [bool((next(x.target_critics.parameters()) == 7).all()) for x in both] == [False, True]
     with pytest.raises(ValueError, match="one counter"):
         HardUpdate(both)
+
+
+def test_a_setting_of_the_inner_loss_cannot_be_assigned_to_its_wrapper(make_case):
+    class Discounting(Wrapper):
+        def __init__(self, inner):
+            super().__init__(inner)
+            self.gamma = 0.5
+
+    loss = Discounting(make_case("TD3Loss").loss)
+    loss.gamma, loss.note = 0.25, "its own"
+    with pytest.raises(AttributeError, match=r"TD3Loss within.*loss\.inner\.actor_delay"):
+        loss.actor_delay = 3
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_term_under_the_wrong_name_is_refused(make_case, compile):
+    class Auxiliary(Wrapper):
+        def forward(self, batch):
+            return self.inner(batch).set("aux_loss", self.head(batch["observation"]).mean())
+
+    case = make_case("BCLoss")
+    loss, batch = Auxiliary(case.loss), case.batch(4)
+    loss.head = nn.Linear(3, 1)
+    with pytest.raises(ValueError, match=r'"aux_loss".*start its name with "loss"'):
+        learner_of(loss, compile=compile).step(batch)
+    with pytest.raises(ValueError, match=r'"aux_loss".*start its name with "loss"'):
+        loss.outputs(Rows(loss, batch), aux_loss=loss.head.bias.sum())
+
+
+def test_rows_refuse_a_broadcast_and_point_to_next(make_case):
+    case = make_case("DQNLoss")
+    rows = Rows(case.loss, case.batch(4))
+    with pytest.raises(ValueError, match=r"one number per row, \(4,\), but got \(4, 4\)"):
+        rows.mean(torch.zeros(4, 1) - rows.read("reward", at_next=True))
+    with pytest.raises(KeyError, match="at_next=True"):
+        rows.read("reward")

@@ -179,6 +179,8 @@ class Update:
             total = sum(rest, first)
         found: Sequence[Tensor | None] = []
         if total.requires_grad and parameters:
+            if not self.count and not is_tracing():
+                _check_reports(outputs, total, parameters)
             found = torch.autograd.grad(total, parameters, allow_unused=True)
         gradients = {p: g for p, g in zip(parameters, found, strict=False) if g is not None}
         if not gradients:
@@ -297,6 +299,24 @@ class Phases:
 def terms_of(outputs: Leaves) -> list[KeyPath]:
     """The keys of the entries to minimise."""
     return [key for key in outputs if key[0].startswith("loss") or key[-1].startswith("loss")]
+
+
+def _check_reports(outputs: Leaves, total: Tensor, parameters: list[Tensor]) -> None:
+    """Refuse an output that was meant as a term: no term reaches some of its weights."""
+
+    def reached(value: Tensor) -> set[int]:
+        found = torch.autograd.grad(value, parameters, retain_graph=True, allow_unused=True)
+        return {place for place, gradient in enumerate(found) if gradient is not None}
+
+    terms = terms_of(outputs)
+    reports = [k for k, v in outputs.items() if k not in terms and v.requires_grad and not v.ndim]
+    trained = reached(total) if reports else set()
+    for key in reports:
+        if reached(outputs[key]) - trained:
+            raise ValueError(
+                f"{show(key)} would not be minimised, and no term trains some of its weights. To "
+                'train on it, start its name with "loss". To only report it, detach it.'
+            )
 
 
 def all_finite(outputs: Leaves) -> Tensor:
