@@ -34,6 +34,7 @@ from rlkit.envs.base import scoring
 from rlkit.modules import (
     MLP,
     Actor,
+    Distribution,
     EGreedyModule,
     GRUModule,
     LSTMModule,
@@ -42,7 +43,7 @@ from rlkit.modules import (
     StochasticActor,
 )
 from rlkit.recipes import load_policy
-from rlkit.training.export.files import export_policy
+from rlkit.training import export_policy
 
 # Knows a file only by its description, and replays the recorded steps in three batch sizes.
 CONSUMER = """
@@ -306,6 +307,39 @@ def test_a_policy_may_draw_noise(ending, tmp_path):
     file = tmp_path / f"a.{ending}"
     export_policy(torque(lambda seen: torch.rand_like(seen[:, :1])), file, pendulums())
     assert file.exists()
+
+
+class Beta(Distribution):
+    """torch checks the arguments of its distributions, which reads their values."""
+
+    num_params = 2
+
+    def __init__(self, a, b, low, high):
+        self.unit = torch.distributions.Beta(1 + a.exp(), 1 + b.exp())
+        self.low, self.span = low, high - low
+
+    def draw(self, random=True):
+        action = self.low + self.span * (self.unit.rsample() if random else self.unit.mean)
+        return action, self.log_prob(action)
+
+    def log_prob(self, action):
+        return (self.unit.log_prob((action - self.low) / self.span) - self.span.log()).sum(-1)
+
+
+@pytest.mark.parametrize("ending", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_a_policy_may_use_the_distributions_of_torch(ending, tmp_path):
+    if ending == "onnx":
+        pytest.importorskip("onnxscript")
+    env, net, seen = pendulums(), MLP(3, 2, []), torch.randn(4, 3)
+    file = tmp_path / f"a.{ending}"
+    described = export_policy(StochasticActor(net, env.action_spec, Beta), file, env)
+    assert [port["name"] for port in described["inputs"]] == ["observation"]
+    if ending == "pt2":
+        a, b = (1 + net(seen).exp()).chunk(2, -1)
+        found = torch.export.load(file).module()(observation=seen)["action"]
+        torch.testing.assert_close(found, 4 * a / (a + b) - 2)
+    with pytest.raises(ValueError, match="concentration"):
+        torch.distributions.Beta(-1.0, 1.0)
 
 
 def test_an_existing_file_is_replaced_only_on_request(tmp_path):

@@ -1,3 +1,4 @@
+import copy
 import math
 import sys
 from functools import partial
@@ -11,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rlkit.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv, check_env_specs, make_env
 from rlkit.specs import Unbounded
-from rlkit.testing import CountingGymEnv, assert_same, check_rollout
+from rlkit.testing import CountingEnv, CountingGymEnv, assert_same, check_rollout
 
 
 class Echo(gym.Env):
@@ -211,3 +212,27 @@ def test_vector_wrappers_that_cannot_work_are_refused_at_once(wrapper, mode):
 def test_an_id_that_names_a_file_is_told_to_name_its_module():
     with pytest.raises(ValueError, match=r"Name its module, without \.py"):
         GymEnv("mine.py:Pick-v0")
+
+
+def test_a_copy_reads_the_masks_of_its_own_env():
+    class Turns(Echo):
+        action_masks = (1, 0)
+
+        def step(self, action):
+            self.action_masks = self.action_masks[::-1]
+            return super().step(action)
+
+    env = GymEnv(Turns(spaces.Discrete(2)))
+    assert copy.deepcopy(env).rollout(4)["action"].tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("kind", [CountingEnv, CountingGymEnv])
+def test_a_time_limit_of_minus_one_is_none_for_every_kind_of_env(kind):
+    env = make_env(kind, max_episode_steps=-1, length=5)
+    assert env.rollout(9).shape == (1, 5)
+
+
+def test_one_metric_may_be_named_without_a_list():
+    assert make_env("Navigation-v0", info_metrics="is_success").backend == "native"
+    with pytest.raises(ValueError, match="Leave out info_metrics="):
+        make_env("Navigation-v0", info_metrics="error")

@@ -35,8 +35,7 @@ from rlkit.envs import (
     check_env_specs,
 )
 from rlkit.specs import Bounded, Composite
-from rlkit.training import load, save
-from rlkit.training.export.files import export_policy
+from rlkit.training import export_policy, load, save
 
 VIEW, GRID, LEVEL = ("agents", "view"), ("sensors", "grid"), ("sensors", "level")
 FLAGS = ["done", "terminated", "truncated"]

@@ -1,1 +1,0 @@
-"""A policy in one file that runs without rlkit."""
