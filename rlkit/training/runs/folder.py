@@ -309,7 +309,3 @@ class RunFolder:
 
     def _own_checkpoint(self, number: int) -> Path:
         return self.path / (f"ranks/{rank()}-{number}" if rank() else CHECKPOINT)
-
-
-def read_longest(folder: Path) -> int:
-    return SavedRun(folder).longest_episode()
