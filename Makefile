@@ -35,6 +35,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/circles.py
 
 notebooks: .venv/.dev  ## Write each tutorial's notebook from its script
 	$(BIN)/python tutorials/build.py write

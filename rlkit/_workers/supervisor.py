@@ -259,7 +259,7 @@ def _launch(
             "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
             "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
         }
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001, RUF100
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001
     command = [sys.executable, *(flag for flag in flags if flag != "-i"), "-c", code]
     return subprocess.Popen(
         command, stdin=subprocess.DEVNULL, env={**_ONE_THREAD, **os.environ}, **options

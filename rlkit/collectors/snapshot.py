@@ -304,7 +304,7 @@ def _is_compiled(module: nn.Module) -> bool:
 
 
 def _check_module(module: nn.Module) -> None:
-    if _is_compiled(module) and (module._forward_hooks or module._forward_pre_hooks):  # noqa: SLF001, RUF100
+    if _is_compiled(module) and (module._forward_hooks or module._forward_pre_hooks):  # noqa: SLF001
         raise TypeError(
             "The policy has a hook on a wrapper of torch.compile, which workers do not use. "
             "Register it on the module inside."
