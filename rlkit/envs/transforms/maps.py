@@ -38,7 +38,7 @@ class KeyedTransform(Transform):
         """The keys to use if none were given. `entries` are specs, or a sample's tensors."""
         if self._usual_keys == ("reward",):
             return list(rewards)
-        present = [(name,) for name in self._usual_keys if (name,) in entries]
+        present: list[KeyPath] = [(name,) for name in self._usual_keys if (name,) in entries]
         return present[:1] or [self._usual_keys[-1:]]
 
     def _pair(self, in_keys: list[KeyPath]) -> list[tuple[KeyPath, KeyPath]]:
