@@ -127,7 +127,7 @@ class CompiledRunner(Runner):
 
     def _policy_chunk(self, steps: int, stop_at_end: bool) -> Leaves:
         if self.known and not stop_at_end:
-            root = self.env.root() | self.carried
+            root = {path: self.env.current[path] for path in self.env.flat.root} | self.carried
             if not (self.loop and self.loop.fits(root)):
                 # There is no loop until single steps have compiled its programs.
                 loop = make_loop(self.env, self.graphs, root)
