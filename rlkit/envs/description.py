@@ -59,6 +59,7 @@ def describe(env: EnvSpecs) -> dict[str, Any]:
         "action_space": foreign and _from_space(foreign.action_space),
         "agents": foreign and foreign.agents,
         "found_mask": foreign and foreign.found_mask,
+        "from_info": foreign and list(foreign.from_info.items()),
     }
 
 
@@ -68,14 +69,17 @@ def specs_from(described: dict[str, Any]) -> EnvSpecs:
         DoneGroup(**each | {"key": tuple(each["key"]), "shape": tuple(each["shape"])})
         for each in described["done_groups"]
     ]
-    space = described["action_space"]
+    foreign = None
+    if space := described["action_space"]:
+        from_info = {tuple(path): name for path, name in described.get("from_info", ())}
+        foreign = Foreign(_to_space(space), described["agents"], described["found_mask"], from_info)
     return EnvSpecs(
         _to_spec(described["observation"]),
         _to_spec(described["action"]),
         _to_spec(described["reward"]),
         done_groups=tuple(groups),
         action_masks={tuple(action): tuple(mask) for action, mask in described["action_masks"]},
-        foreign=space and Foreign(_to_space(space), described["agents"], described["found_mask"]),
+        foreign=foreign,
     )
 
 

@@ -68,11 +68,13 @@ class Foreign:
     """How a simulator itself takes actions: its Gymnasium space, or a `Dict` of each group's.
 
     `found_mask` tells that the mask is not from the simulator's observation space.
+    `from_info` has the name in `info` of each observation that is lifted from there.
     """
 
     action_space: Any
     agents: Mapping[str, list[Any]] | None = None
     found_mask: bool = False
+    from_info: Mapping[KeyPath, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

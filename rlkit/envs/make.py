@@ -84,6 +84,8 @@ def make_env(
     if backend == "auto":
         backend = _choose(plan, num_workers)
         print(f"rlkit: {name} runs on the {backend} backend.", file=sys.stderr)
+        if backend == "gymnasium" and _is_gymnasiums(name):
+            plan.kwargs.pop("num_threads", None)  # It was meant for EnvPool, and sets only speed.
     if backend == "native" and isinstance(plan.source, str):
         if name not in TASKS:
             raise ValueError(f"There is no native task {name!r}. There are {', '.join(TASKS)}.")
@@ -150,7 +152,7 @@ class Blueprint:
             env = gymnasium.wrappers.TimeLimit(env, limit) if limit else env
             return GymEnv(self._wrapped(env), **self.reading)
         if hasattr(env, "possible_agents"):
-            return self._limited(PettingZooEnv(self._wrapped(env), **self.reading), limit)
+            return self._limited(self._pettingzoo(env), limit)
         raise TypeError(
             f"{self.name} must make one env: a gymnasium.Env, a PettingZoo ParallelEnv or an rlkit "
             f"EnvBase or Simulator. It made a {type(env).__name__}."
@@ -204,6 +206,15 @@ class Blueprint:
                 raise
         return env
 
+    def _pettingzoo(self, env: Any) -> EnvBase:
+        reading = dict(self.reading)
+        if odd := [key for key in ("info_keys", "from_pixels", "cost") if reading.pop(key, None)]:
+            raise ValueError(
+                f"{self.name} is a PettingZoo env, for which there is no {odd[0]}=. Leave it out, "
+                "or the flag that sets it, such as --cost-key or --speed-limit."
+            )
+        return PettingZooEnv(self._wrapped(env), **reading)
+
     def _own(self, env: EnvBase, *, batched: bool) -> EnvBase:
         """An rlkit env, if all that was asked for applies to it."""
         asked = {**self.reading, "info_metrics": self.logged(), "wrappers": self.wrappers}
@@ -252,6 +263,13 @@ def _choose(plan: Blueprint, num_workers: int | None) -> Backend:
     if name in (pooled_ids := envpool_ids() if installed("envpool") else []):
         return "envpool"
     raise unknown_id(name, "any installed backend", [*gymnasium.registry, *pooled_ids, *TASKS])
+
+
+def _is_gymnasiums(name: str) -> bool:
+    import gymnasium
+
+    entry_point = getattr(gymnasium.registry.get(name), "entry_point", "")
+    return str(entry_point).startswith("gymnasium.envs.")
 
 
 def _compared(plan: Blueprint) -> dict[str, Any]:

@@ -31,6 +31,7 @@ class Predictor:
     def __init__(self, policy: Policy, specs: EnvSpecs) -> None:
         self.policy, self.specs = policy, specs
         self.agents = specs.foreign.agents if specs.foreign else None
+        self.from_info = specs.foreign.from_info if specs.foreign else {}
         self.groups = dict(specs.flat.groups)
         self.carried: Leaves | None = None
 
@@ -39,7 +40,7 @@ class Predictor:
         self.carried = None
 
     def predict(self, observation: Any, info: Any = None) -> Any:
-        """The action that `evaluate` would take. `info` is needed if the mask is in it."""
+        """The action that `evaluate` would take. `info` is needed for a mask or `info_keys`."""
         specs = self.specs
         arrays = {
             path: np.zeros(spec.shape, numpy_dtype(spec.dtype))
@@ -71,10 +72,8 @@ class Predictor:
     ) -> None:
         """Fill one agent's `arrays`, whose keys are those within `group`."""
         for path, array in arrays.items():
-            spec, choices = (
-                self.specs.flat.observed[*group, *path],
-                self.specs.flat.masks.get((*group, *path)),
-            )
+            spec = self.specs.flat.observed[*group, *path]
+            choices = self.specs.flat.masks.get((*group, *path))
             if choices is not None and path == (MASK,):
                 if not shows_mask(observation, info):
                     raise KeyError(
@@ -85,6 +84,10 @@ class Predictor:
                 array[...] = reader.read(observation, info).reshape(array.shape)
                 if not group and not choices.offers_array(array, ()).all():
                     raise choices.error(_WHO)
+            elif path in self.from_info and info is not None:
+                # An entry that is absent stays zero, as it was in training.
+                if (value := info.get(self.from_info[path])) is not None:
+                    _write(array, value, spec, path, 0)
             else:
                 _write(array, _entry(observation, info, path), spec, path, len(group))
 

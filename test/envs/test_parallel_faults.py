@@ -131,7 +131,7 @@ def die_with_a_child():
         (die_with_a_child, RuntimeError, "exit code 9"),
         (partial(signal.raise_signal, signal.SIGKILL), RuntimeError, r"SIGKILL \(exit code -9\)"),
         (lambda: ctypes.PyDLL(None).sleep(600), TimeoutError, "timeout of 1 s"),
-        (partial(signal.raise_signal, signal.SIGSTOP), TimeoutError, "timeout of 1 s"),
+        slow(partial(signal.raise_signal, signal.SIGSTOP), TimeoutError, "timeout of 1 s"),
     ],
     ids=["exit", "exit 0", "child", "kill", "hang", "stop"],
 )

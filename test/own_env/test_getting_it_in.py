@@ -146,7 +146,7 @@ def test_what_the_user_registered_wins(name, monkeypatch, train):
     ("name", "module"),
     [
         ("LunarLander-v3", "Box2D"),
-        ("ALE/Pong-v5", "ale_py"),
+        pytest.param("ALE/Pong-v5", "ale_py", marks=pytest.mark.slow),
         ("PointMaze_UMaze-v3", "gymnasium_robotics"),
     ],
 )

@@ -67,7 +67,11 @@ def weights(summary):
 
 @pytest.mark.parametrize(
     ("algorithm", "changes"),
-    [("ppo", {}), ("sac", {"n_step": 2, "prioritized": True}), ("td3", {})],
+    [
+        ("ppo", {}),
+        ("sac", {"n_step": 2, "prioritized": True}),
+        pytest.param("td3", {}, marks=pytest.mark.slow),
+    ],
 )
 def test_units_and_names_leave_the_first_updates_equal(algorithm, changes, train):
     run = partial(train, algorithm, Tank, lr=1e-2, adam_eps=1e-4, **changes)
@@ -127,9 +131,14 @@ BOXES = {
 }
 
 
-@pytest.mark.parametrize("name", BOXES)
 @pytest.mark.parametrize(
-    "algorithm", ["ppo", "sac", pytest.param("td3", marks=pytest.mark.slow), "iql"]
+    ("algorithm", "name"),
+    [
+        pytest.param(algorithm, name, marks=[] if quick else [pytest.mark.slow])
+        for algorithm in ("ppo", "sac", "td3", "iql")
+        for name in BOXES
+        for quick in [algorithm == "ppo" or (algorithm != "td3" and name in ("whole", "mixed"))]
+    ],
 )
 def test_any_box_gets_actions_of_its_own(algorithm, name, train):
     make, more = partial(Probe, VECTOR, BOXES[name]), {}

@@ -207,8 +207,8 @@ def distributional():
     return sensors, env, actor, ["arm_angle", "arm_speed"]
 
 
-QUICK = [normalised, masked, recurrent]
-MORE = [pixels, agents, clipped, noisy, skipping, several_actions, distributional]
+QUICK = [normalised, masked]
+MORE = [recurrent, pixels, agents, clipped, noisy, skipping, several_actions, distributional]
 
 
 def play(env, policy):

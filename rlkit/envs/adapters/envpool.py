@@ -130,7 +130,7 @@ class PoolSimulator(Simulator):
             self.metrics.extend(observed),
             self.action.spec,
             self.costs.rewards(float_dtype),
-            foreign=Foreign(self.action.space),
+            foreign=Foreign(self.action.space, from_info=self.infos.names),
         )
         super().__init__(specs, num_envs, env_id)
 

@@ -61,7 +61,7 @@ class GymSimulator(TapedSimulator):
         observed = self._observed(dtype)
         if wants_mask and MASK in observed:
             self.mask.check_size(observed[MASK].shape.numel())
-        foreign = Foreign(action_space, found_mask=self.found_mask)
+        foreign = Foreign(action_space, found_mask=self.found_mask, from_info=self.infos.names)
         specs = EnvSpecs(observed, self.action.spec, self.costs.rewards(dtype), foreign=foreign)
         super().__init__(specs, self._layers(), self.observation.spec.leaves())
         limits = [layer.part for layer in self.layers if type(layer.part) is TimeLimit]

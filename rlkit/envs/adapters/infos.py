@@ -31,7 +31,7 @@ class Infos:
         )
         self.given = {name: spec for name, spec in named.items() if isinstance(spec, Spec)}
         self.paths = {n: to_path(n if isinstance(key, Spec) else key) for n, key in named.items()}
-        self.who = who
+        self.names, self.who = {path: name for name, path in self.paths.items()}, who
         self.unseen: set[str] = set()  # Those whose spec is a guess, until they first come.
 
     def extend(

@@ -1,4 +1,5 @@
 import copy
+import json
 import math
 import sys
 from functools import partial
@@ -10,7 +11,16 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from rlkit.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv, check_env_specs, make_env
+from rlkit.envs import (
+    GymEnv,
+    Predictor,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    check_env_specs,
+    make_env,
+)
+from rlkit.envs.description import describe, specs_from
 from rlkit.specs import Unbounded
 from rlkit.testing import CountingEnv, CountingGymEnv, assert_same, check_rollout
 
@@ -236,3 +246,22 @@ def test_one_metric_may_be_named_without_a_list():
     assert make_env("Navigation-v0", info_metrics="is_success").backend == "native"
     with pytest.raises(ValueError, match="Leave out info_metrics="):
         make_env("Navigation-v0", info_metrics="error")
+
+
+def test_threads_for_envpool_do_not_stop_a_task_that_gymnasium_runs():
+    assert make_env("Pendulum-v1", 2, num_threads=1).backend == "gymnasium"
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_predict_lifts_entries_of_info_as_the_env_does(stored):
+    def policy(td):
+        return td.set("action", td["last"])
+
+    env = GymEnv(CountingGymEnv(), info_keys={"action": "last"})
+    specs = specs_from(json.loads(json.dumps(describe(env.specs)))) if stored else env.specs
+    predictor, raw = Predictor(policy, specs), CountingGymEnv()
+    assert predictor.predict(*raw.reset()) == env.reset()["last"] == 0
+    observation, *_, info = raw.step(1)
+    assert predictor.predict(observation, info) == 1
+    with pytest.raises(KeyError, match='needs "last"'):
+        predictor.predict(observation)

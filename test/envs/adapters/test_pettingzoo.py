@@ -13,6 +13,7 @@ from rlkit.envs import (
     SerialEnv,
     TransformedEnv,
     check_env_specs,
+    make_env,
     spawn_seeds,
 )
 from rlkit.modules import MLP, StochasticActor
@@ -171,6 +172,12 @@ def test_group_map_sets_names_and_order():
 def test_bad_groups_are_refused(group_map, message):
     with pytest.raises(ValueError, match=message):
         PettingZooEnv(mpe("simple_speaker_listener_v4"), group_map=group_map)
+
+
+def test_make_env_names_the_options_that_only_gymnasium_has():
+    assert make_env(Leavers, cost=None, from_pixels=False).batch_size == (1,)
+    with pytest.raises(ValueError, match="PettingZoo env, for which there is no cost="):
+        make_env(Leavers, cost="price")
 
 
 def test_the_turn_based_api_is_refused():

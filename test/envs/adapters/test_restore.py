@@ -218,7 +218,10 @@ def test_a_simulator_goes_on_bit_for_bit(name, tmp_path):
     check_resume(ENVS[name], tmp_path)
 
 
-@pytest.mark.parametrize("name", ["CartPole", "vector SAME_STEP", "async", "speaker"])
+@pytest.mark.parametrize(
+    "name",
+    ["CartPole", "vector SAME_STEP", pytest.param("async", marks=pytest.mark.slow), "speaker"],
+)
 def test_so_does_one_that_was_never_seeded(name, tmp_path):
     check_resume(ENVS[name], tmp_path, seed=None)
 
