@@ -148,16 +148,11 @@ class Workers(Container):
     def reset(self, mask: Mask, options: Any = None) -> None:
         if mask is not None:
             self._refuse_interrupted()
-        self._drive(
-            "restart", mask, self.specs.flat.observed, *([] if options is None else [options])
-        )
+        self._drive("restart", mask, *([] if options is None else [options]))
 
     def step(self, mask: Mask) -> None:
         self._refuse_interrupted()
-        if self.arrays is not self.shared:
-            for path in self.specs.flat.actions:
-                self.shared[path][...] = self.arrays[path]
-        self._drive("advance", mask, self.specs.flat.outcome)
+        self._drive("advance", mask)
 
     def _refuse_interrupted(self) -> None:
         if self.interrupted and not self.pool.closed:
@@ -166,18 +161,19 @@ class Workers(Container):
                 "some of its envs may have made it. Reset all of them first."
             )
 
-    def _drive(self, method: str, mask: Mask, written: Iterable[Any], *options: Any) -> None:
+    def _drive(self, method: str, mask: Mask, *options: Any) -> None:
         self.interrupted = True
+        nested = self.arrays is not self.shared  # A container around this one has its own arrays.
+        if nested:
+            _copy(self.arrays, self.shared)
         if mask is None:
             self.pool.call(method, *options)
         else:
             self.mask[...] = mask
             needed = [index for index, own in enumerate(self.rows) if any_true(mask[own])]
             self.pool.call(f"{method}_masked", *options, workers=needed)
-        if self.arrays is not self.shared:  # A container around this one has arrays of its own.
-            rows = ... if mask is None else mask
-            for path in written:
-                self.arrays[path][rows] = self.shared[path][rows]
+        if nested:
+            _copy(self.shared, self.arrays)
         self.interrupted = False
 
     def seed(self, seed: int) -> None:
@@ -219,6 +215,7 @@ class Workers(Container):
         check_count(state, self.batch_size[0])
         self.interrupted = True
         lost = self.pool.scatter("load_state_dict", [state[own] for own in self.rows])
+        _copy(self.shared, self.arrays)
         self.interrupted = False
         return next(filter(None, lost), None)
 
@@ -308,6 +305,11 @@ class _Noted(list[Any]):
         for index, item in enumerate(super().__iter__(), self.first):
             self.note(index)
             yield item
+
+
+def _copy(source: Arrays, target: Arrays) -> None:
+    for path, array in source.items():
+        target[path] = array
 
 
 def _label(rows: slice) -> str:

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from rlkit.collectors import Collector
 from rlkit.envs import (
     CatFrames,
+    ParallelEnv,
     PettingZooEnv,
     SerialEnv,
     TransformedEnv,
@@ -229,11 +230,17 @@ class SavedLeavers(Leavers):
         self.agents, self.time = state["agents"], state["time"]
 
 
-def test_an_agent_that_has_left_stays_out_after_a_load():
-    saved, loaded = (SerialEnv(1, lambda: PettingZooEnv(SavedLeavers())) for _ in range(2))
-    _, root = saved.step_and_maybe_reset(saved.rand_action(saved.reset()))
-    loaded.load_state_dict(saved.state_dict())
-    after = loaded.step(loaded.rand_action(root))["next", "p"]
+@pytest.mark.parametrize("in_a_worker", [False, True])
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_an_agent_that_has_left_stays_out_after_a_load(in_a_worker):
+    def make():
+        return PettingZooEnv(SavedLeavers())
+
+    member = (lambda: ParallelEnv(1, make, start_method="fork")) if in_a_worker else make
+    with SerialEnv(1, member) as saved, SerialEnv(1, member) as loaded:
+        _, root = saved.step_and_maybe_reset(saved.rand_action(saved.reset()))
+        loaded.load_state_dict(saved.state_dict())
+        after = loaded.step(loaded.rand_action(root))["next", "p"]
     assert after["terminated"].flatten().tolist() == [True, True, False]
     assert after["reward"].flatten().tolist() == [0, 1, 1]
     assert after["observation"].flatten().tolist() == [2, 3, 3]
