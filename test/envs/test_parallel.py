@@ -259,12 +259,10 @@ def test_global_generators_differ_between_workers_and_repeat_from_a_seed_or_a_st
 
 
 def test_nothing_is_pickled_in_steps_and_resets(monkeypatch):
-    from rlkit._workers.channel import Channel
-
     with forked(3, cartpole) as env:
         env.set_seed(0)
-        for name in ("dumps", "loads"):
-            monkeypatch.setattr(Channel, name, lambda *_: pytest.fail("Something was pickled."))
+        for name in ("rlkit._workers.pool.dumps", "pickle.loads"):
+            monkeypatch.setattr(name, lambda *_: pytest.fail("Something was pickled."))
         assert env.rollout(60, break_when_any_done=False)["next", "done"].any()
         with pytest.raises(pytest.fail.Exception):
             env.call("gravity")
