@@ -181,6 +181,8 @@ def next_root(env: Stepper, outcome: Leaves, carried: Leaves, native: bool) -> L
         root = env.reset(mask)
         carried = {p: value.masked_fill(align(mask, value), 0) for p, value in carried.items()}
     else:
+        if env.source.native:  # Its episodes must not depend on what its transforms declare.
+            env.source.reset(done.squeeze(-1))
         root = {path: outcome[path] for path in env.flat.observed}
     root[IS_INIT] = done
     root.update(carried)

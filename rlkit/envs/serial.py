@@ -254,8 +254,8 @@ class TensorSimulator(Simulator):
         stepper = self.stepper
         # Alone, a native env draws reset noise between any two steps, so it must here as well.
         # A step with a mask repeats the one before, with no reset in between.
-        if mask is None and stepper.native and not self.just_reset:
-            stepper.reset(~stepper.all_rows())
+        if mask is None and stepper.source.native and not self.just_reset:
+            (stepper if stepper.native else stepper.source).reset(~stepper.all_rows())
         self._write(stepper.step(dict(self.actions), self._mask(mask)))
         self.just_reset = False
 

@@ -302,3 +302,19 @@ def test_the_inference_policy_explains_wrong_inputs():
         policy(TensorDict(observation=torch.zeros(6)))
     with pytest.raises(KeyError, match='"action" is missing'):
         policy(TensorDict(observation=torch.zeros(3)))
+
+
+def test_a_native_envs_episodes_do_not_depend_on_what_a_transform_declares():
+    class Undeclared(Transform):
+        def on_reset(self, td, mask):
+            return td
+
+    def make():
+        return CountingEnv((2, 5))
+
+    bare, wrapped = make(), TransformedEnv(make(), Undeclared())
+    for env in bare, wrapped:
+        env.set_seed(0)
+    expected, found = (env.rollout(30, break_when_any_done=False) for env in (bare, wrapped))
+    assert found["next", "done"].equal(expected["next", "done"])
+    check_transform(Undeclared)
