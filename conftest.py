@@ -1,5 +1,6 @@
 """Settings shared by the tests, the doctests and the benchmarks."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -28,6 +29,10 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("cuda"):  # A fallback would let a test pass without its subject.
             for fallback in ("No CUDA graph", ".* cannot be compiled"):
                 item.add_marker(pytest.mark.filterwarnings(f"error:{fallback}"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks all that torch and pytest have loaded.
 
 
 def pytest_runtest_setup(item):

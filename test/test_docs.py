@@ -31,7 +31,7 @@ TINY = {
     "frames": "32", "num_envs": "2", "steps": "8", "epochs": "1", "minibatch_size": "16",
     "init_random_frames": "16", "batch_size": "8", "buffer_size": "64", "updates": "2",
     "hidden_sizes": "8", "eval_episodes": "1", "curve_points": "0", "widths": "8",
-    "sample_steps": "1",
+    "sample_steps": "1", "max_episode_steps": "50",
 }  # fmt: skip
 COSTLY = {"diffuser", "onnx", "wandb"}  # Each takes seconds, however small the run.
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,7 +9,7 @@ from rlkit.data import save_dataset
 from rlkit.envs import CartPoleEnv, PendulumEnv, RingEnv
 from rlkit.recipes import load_policy
 from rlkit.recipes.common.registry import ALGORITHMS, find_recipe
-from rlkit.training.runs.scores import score
+from rlkit.training.runs.scores import play
 
 ONLINE = {"frames": 96, "num_envs": 2, "steps": 8, "hidden_sizes": (8,), "backend": "gymnasium"}
 EPOCHS = ONLINE | {"epochs": 2, "minibatch_size": 8}
@@ -24,7 +24,7 @@ CASES = [
     ("ppo", "CartPole-v1", EPOCHS | {"recurrent": "lstm", "seq_len": 2}),
     ("ppo-lag", "PointCircle-v0", EPOCHS | NATIVE),
     ("mappo", "Navigation-v0", EPOCHS | NATIVE),
-    ("impala", "CartPole-v1", ONLINE),
+    ("impala", "CartPole-v1", ONLINE | {"start_method": "fork"}),
     ("dqn", "CartPole-v1", REPLAY | {"prioritized": True, "dueling": True}),
     ("dqn", "Pong-v5", REPLAY | {"backend": "envpool", "save_buffer": True, "buffer_size": 200}),
     ("sac", "CartPole-v1", REPLAY | NATIVE),
@@ -58,6 +58,8 @@ def config_of(algorithm, env, settings, folder):
     if "updates" in settings:
         settings = settings | {"dataset": dataset(env, folder / "data"), "curve_points": 1}
     quiet = {"eval_episodes": 1, "progress": False, "out": str(folder / "run")}
+    if env in ("CartPole-v1", "Pendulum-v1"):
+        quiet["max_episode_steps"] = 20
     return find_recipe(algorithm).defaults(env, **settings, **quiet)
 
 
@@ -77,6 +79,7 @@ def test_compiled_and_eager_runs_learn_the_same_weights(
         return torch.cat([each.flatten() for each in load_policy(run.out)[0].parameters()])
 
     monkeypatch.setattr("rlkit.training.runs.run.plot_curve", lambda *arguments: None)
+    monkeypatch.setattr("rlkit.recipes.diffuser.plot_plans", lambda *arguments: None)
     config = config_of(algorithm, env, settings, tmp_path)
     eager, compiled, slower = weights(False), weights(True), weights(False, lr=config.lr / 2)
     assert torch.dist(compiled, eager) < 0.02 * torch.dist(slower, eager)
@@ -85,6 +88,7 @@ def test_compiled_and_eager_runs_learn_the_same_weights(
 @pytest.mark.cuda
 @each_of(CASES)
 def test_on_a_gpu_it_trains_resumes_and_loads_on_the_cpu(algorithm, env, settings, tmp_path):
+    settings = {name: value for name, value in settings.items() if name != "start_method"}
     recipe, unit = find_recipe(algorithm), "updates" if "updates" in settings else "frames"
     config = config_of(algorithm, env, settings | {"device": "cuda"}, tmp_path)
     assert recipe.train(config)["compiled"]
@@ -95,4 +99,4 @@ def test_on_a_gpu_it_trains_resumes_and_loads_on_the_cpu(algorithm, env, setting
     policy, saved = load_policy(config.out)
     assert all(weight.is_cpu for weight in policy.parameters())
     assert not all(map(torch.equal, policy.parameters(), before.parameters()))
-    assert score(saved, policy, 1, 0).isfinite().all()
+    assert play(saved, policy, 1, 0)["return"].isfinite().all()

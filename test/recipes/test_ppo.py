@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rlkit.recipes import load_policy, ppo
-from rlkit.training.runs.scores import score
+from rlkit.training.runs.scores import play
 
 TINY = {"frames": 32, "num_envs": 2, "steps": 8, "epochs": 2, "minibatch_size": 8}
 
@@ -28,7 +28,7 @@ def test_any_kind_of_observation_trains_and_reloads(env, backend, tmp_path):
     assert (summary["frames"], summary["updates"]) == (32, 8)
     policy, saved = load_policy(tmp_path)
     assert saved == config
-    assert score(saved, policy, 2, saved.eval_seed).mean() == summary["eval_return"]
+    assert play(saved, policy, 2, saved.eval_seed)["return"].mean() == summary["eval_return"]
 
 
 def test_small_evaluations_score_the_policy_and_leave_training_as_it_is(tmp_path):
@@ -39,7 +39,7 @@ def test_small_evaluations_score_the_policy_and_leave_training_as_it_is(tmp_path
     with (tmp_path / "b" / "metrics.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["eval_return"]]
     assert [row["frames"] for row in rows] == ["16", "32"]
-    last = score(watched, load_policy(tmp_path / "a")[0], 2, watched.eval_seed + 1).mean()
+    last = play(watched, load_policy(tmp_path / "a")[0], 2, watched.eval_seed + 1)["return"].mean()
     assert float(rows[-1]["eval_return"]) == pytest.approx(last.item())
 
 

@@ -327,7 +327,9 @@ class Beta(Distribution):
 
 
 @pytest.mark.parametrize("ending", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
-def test_a_policy_may_use_the_distributions_of_torch(ending, tmp_path):
+def test_a_policy_may_use_the_distributions_of_torch(ending, tmp_path, monkeypatch):
+    # Importing TorchRL, as other tests do, turns validation off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     if ending == "onnx":
         pytest.importorskip("onnxscript")
     env, net, seen = pendulums(), MLP(3, 2, []), torch.randn(4, 3)

@@ -66,11 +66,6 @@ def means(result: TensorDict) -> dict[str, float]:
     return found | {"eval_cut": int(cut.sum())}
 
 
-def score(config: RunConfig, policy: Policy, episodes: int, seed: int) -> torch.Tensor:
-    """The returns of a policy that takes raw observations, on a fresh env."""
-    return play(config, policy, episodes, seed)["return"]
-
-
 def cut_note(cut: int, episodes: int) -> str:
     """What the command line says of the episodes that an evaluation cut."""
     return (
