@@ -23,7 +23,7 @@ def ratios(page):
     """The ratios in the first table of a page, by their case and peer."""
     found, case = {}, ""
     for line in page[page.index("\n|") + 1 :].split("\n\n")[0].splitlines()[2:]:
-        title, _, peer, _, ratio, _ = (cell.strip() for cell in line.split("|")[1:-1])
+        title, _, peer, _, ratio, *_ = (cell.strip() for cell in line.split("|")[1:-1])
         case = title or case
         if ratio:  # An absent peer has none.
             found[case, peer] = float(ratio)

@@ -26,6 +26,7 @@ from rlkit.envs import (
     TransformedEnv,
     step_mdp,
 )
+from rlkit.testing import CountingEnv, check_transform
 
 
 def hooked(**hooks):
