@@ -10,10 +10,10 @@ demo: .venv/.core  ## Train PPO on CartPole
 	$(BIN)/rlkit train ppo CartPole-v1 --backend gymnasium --out $(DEMO_OUT)
 
 test: .venv/.dev  ## The quick tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 coverage: .venv/.dev  ## The quick tests, slowed by counting the lines that they run
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --cov
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --cov
 
 test-slow: .venv/.dev  ## Learning runs and other long tests
 	$(BIN)/pytest -m slow

@@ -28,6 +28,7 @@ def test_absent(benchmark):
 """
 
 
+@pytest.mark.slow
 def test_rounds_are_mixed_and_faults_are_reported(tmp_path):
     (tmp_path / "test_cases.py").write_text(CASES)
     with Worker(folder=tmp_path) as one, Worker(folder=tmp_path) as other:

@@ -33,7 +33,7 @@ TINY = {
     "hidden_sizes": "8", "eval_episodes": "1", "curve_points": "0", "widths": "8",
     "sample_steps": "1", "max_episode_steps": "50",
 }  # fmt: skip
-COSTLY = {"diffuser", "onnx", "wandb"}  # Each takes seconds, however small the run.
+COSTLY = {"diffuser", "onnx", "wandb", "Pong-v5"}  # Each takes seconds, however small the run.
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

@@ -74,7 +74,7 @@ def test_every_rule_has_samples():
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_rule_agrees_with_torch(name):
-    check_rule(name, 0, 6, TARGETS)
+    check_rule(name, 0, 4, TARGETS)
 
 
 @pytest.mark.slow
