@@ -17,6 +17,7 @@ from rlkit._keys import show
 from rlkit._moments import MomentSync, RunningMoments
 from rlkit._numbers import whole
 from rlkit._tensordicts import build
+from rlkit._timing import timed
 from rlkit._workers.pool import Pool
 from rlkit._workers.shared import as_slots, slots_layout, tensor_layout
 from rlkit.collectors.collector import Collector
@@ -140,6 +141,7 @@ class MultiCollector(Collector):
         """How long the caller has waited for workers that were compiling."""
         return self._compile_seconds
 
+    @timed("waiting for workers")
     def _collect(self) -> TensorDict:
         queue, began = self._queue, time.perf_counter()
         snapshot = Snapshot(self.policy)
