@@ -20,40 +20,14 @@ from rlkit.modules import MLP, LSTMModule, StochasticActor
 from rlkit.specs import Bounded, Composite, Unbounded
 from rlkit.testing import CountingEnv, CountingGymEnv, assert_same
 
+from .dials import Constant, act, actions, dial, take
+
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 multi = partial(MultiCollector, start_method="fork", timeout=60)
 VERSION, IDS = ("collector", "policy_version"), ("collector", "traj_ids")
 MODES = {"sync": {}, "async": {"sync": False}, "first": {"sync": False, "in_order": False}}
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 ordered_modes = pytest.mark.parametrize("sync", [True, False])
-
-
-def take(collector, batches=1):
-    return torch.cat(list(islice(collector, batches)), -1)
-
-
-def dial(length=3, **options):
-    return CountingEnv(length, action_spec=Unbounded(()), **options)
-
-
-def act(td, value):
-    return td.set("action", torch.zeros(td.batch_size) + value)
-
-
-class Constant(nn.Module):
-    def __init__(self, size=1):
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-        self.register_buffer("shift", torch.zeros(()), persistent=False)
-        self.scale = 1.0
-
-    def forward(self, td):
-        value = (self.weight[0] + self.shift) * self.scale
-        return act(td, value if self.training else -value)
-
-
-def actions(collector):
-    return take(collector)["action"].unique().tolist()
 
 
 @ordered_modes

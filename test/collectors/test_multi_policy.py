@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from functools import partial
-from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,8 +18,10 @@ from torch.nn.utils import parametrizations
 
 from rlkit.collectors import MultiCollector
 from rlkit.modules import EGreedyModule
-from rlkit.specs import Categorical, Unbounded
+from rlkit.specs import Categorical
 from rlkit.testing import CountingEnv
+
+from .dials import Constant, act, actions, dial, take
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*new episodes start")
 multi = partial(MultiCollector, start_method="fork", timeout=60)
@@ -33,34 +34,6 @@ LEVEL = 0.0
 @pytest.fixture(autouse=True)
 def _graphs_are_only_traced(monkeypatch):
     monkeypatch.setenv("RLKIT_BACKEND", "trace")
-
-
-def take(collector, batches=1):
-    return torch.cat(list(islice(collector, batches)), -1)
-
-
-def dial(length=3, **options):
-    return CountingEnv(length, action_spec=Unbounded(()), **options)
-
-
-def act(td, value):
-    return td.set("action", torch.zeros(td.batch_size) + value)
-
-
-class Constant(nn.Module):
-    def __init__(self, size=1):
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-        self.register_buffer("shift", torch.zeros(()), persistent=False)
-        self.scale = 1.0
-
-    def forward(self, td):
-        value = (self.weight[0] + self.shift) * self.scale
-        return act(td, value if self.training else -value)
-
-
-def actions(collector):
-    return take(collector)["action"].unique().tolist()
 
 
 @compiled_or_not

@@ -17,7 +17,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from rlkit.modules import (
-    MLP,
     Actor,
     AdditiveGaussianModule,
     EnsembleMLP,
@@ -40,42 +39,7 @@ from rlkit.objectives import (
 )
 from rlkit.specs import Bounded, Categorical, Composite, OneHot, Unbounded
 
-BOX, CHOICE, BOTH = Bounded(-2.0, 2.0, (2,)), Categorical(3), ["observation", "action"]
-
-
-def net(inputs, outputs):
-    return MLP(inputs, outputs, [8], activation=nn.Tanh)
-
-
-def critics(count=2):
-    return [ValueOperator(net(5, 1), BOTH) for _ in range(count)]
-
-
-def transitions(spec, n=16):
-    ended = torch.rand(n, 1)
-    after = {
-        "observation": torch.randn(n, 3),
-        "reward": torch.randn(n, 1),
-        "done": ended < 0.5,
-        "terminated": ended < 0.25,
-    }
-    return TensorDict(observation=torch.randn(n, 3), action=spec.rand(n), next=after, batch_size=n)
-
-
-def nudge(module):
-    """Move the online weights away from their targets."""
-    with torch.no_grad():
-        for parameter in module.parameters():
-            if parameter.requires_grad and parameter.ndim:
-                parameter.add_(0.3 * torch.randn_like(parameter))
-
-
-def total(out):
-    return sum(value for name, value in out.items() if name.startswith("loss"))
-
-
-def trained(module):
-    return [p for p in module.parameters() if p.requires_grad]
+from .off_policy_parts import BOTH, BOX, CHOICE, critics, net, nudge, total, trained, transitions
 
 
 class Doubled(nn.Tanh):
