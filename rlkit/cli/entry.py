@@ -18,10 +18,14 @@ from rlkit._keys import suggest
 _COMMANDS = {
     "check": "check ENV [flags]        Play an env, and say what would stop or spoil training",
     "train": "train ALGO ENV [flags]   Train, and fill a run folder",
+    "new": "new NAME --from ALGO     Write a copy of a recipe, to edit",
+    "sweep": "sweep ALGO ENV [flags]   Train over algorithms, envs, seeds and a grid",
+    "compare": "compare DIR [flags]      Say which of the runs in a folder did better",
     "eval": "eval DIR [flags]         Score the policy of a run",
     "export": "export DIR [flags]       Write the policy of a run to one file",
     "plot": "plot RUN... [flags]      Draw the curves of several runs",
     "collect": "collect RUN... [flags]   Gather a dataset with the policies of runs",
+    "convert": "convert FILE [flags]     Make a dataset of a table or another library's file",
     "audit": "audit PATH [flags]       Look for faults in a dataset",
 }
 _USAGE = "\n".join(

@@ -7,7 +7,7 @@ from rlkit.modules import Actor, StochasticActor
 from rlkit.objectives import BCLoss
 from rlkit.recipes import OfflineConfig
 from rlkit.specs import Categorical
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -30,9 +30,9 @@ def make_policy(config: Config) -> Actor | StochasticActor:
     return Actor(config.make_network(spec.shape.numel()), spec, in_keys=config.in_keys)
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
+    with Run(config, callback=callback) as run:
         actor = make_policy(config)
         data = config.load_transitions()
         loss = BCLoss(actor)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from rlkit.modules import BestSampleActor, StochasticActor
 from rlkit.objectives import BEARLoss, SoftUpdate
 from rlkit.recipes import OfflineValueConfig, policy_width
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -60,9 +60,9 @@ def make_policy(config: Config) -> BestSampleActor:
     return BestSampleActor(actor, config.make_critic(), num_samples=config.num_samples)
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
+    with Run(config, callback=callback) as run:
         policy = make_policy(config)
         critics, vae = [policy.critic, config.make_critic()], config.make_vae()
         data = config.load_transitions()

@@ -7,7 +7,7 @@ from rlkit.modules import QValueActor, StochasticActor
 from rlkit.objectives import CQLLoss, DiscreteCQLLoss, SoftUpdate
 from rlkit.recipes import OfflineValueConfig, policy_width
 from rlkit.specs import Categorical
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -69,9 +69,9 @@ def make_loss(config: Config, actor: QValueActor | StochasticActor) -> CQLLoss |
     )
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
+    with Run(config, callback=callback) as run:
         actor = make_policy(config)
         data = config.load_transitions()
         loss = make_loss(config, actor)

@@ -19,7 +19,7 @@ from rlkit.modules import (
 from rlkit.objectives import DecisionDiffuserLoss, EMAUpdate
 from rlkit.recipes import OfflineConfig, plot_plans
 from rlkit.specs import Bounded, action_bounds
-from rlkit.training import Learner, Run
+from rlkit.training import Callback, Learner, Run
 
 _INVERSES = {"regression": InverseDynamics, "autoregressive": AutoregressiveInverseDynamics}
 _SMALL: dict[str, Any] = {
@@ -250,9 +250,9 @@ def labelled(config: Config, stored: TensorDictBase) -> TensorDictBase:
     return data
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder, draw plans.png and return the summary."""
-    with Run(config) as run:
+    with Run(config, callback=callback) as run:
         model, key = make_model(config), config.in_keys[0]
         transitions = config.load_transitions()
         data = labelled(config, transitions.dataset)

@@ -17,7 +17,7 @@ from rlkit.objectives import (
     TargetUpdater,
 )
 from rlkit.recipes import OffPolicyConfig, observed
-from rlkit.training import Run, world_size
+from rlkit.training import Callback, Run, world_size
 
 
 @dataclass(kw_only=True)
@@ -132,9 +132,9 @@ def make_collector(config: Config) -> Collector:
     return config.make_collector(env, TensorDictSequential(*stages, explore))
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run, make_collector(config) as collector:
+    with Run(config, callback=callback) as run, make_collector(config) as collector:
         config.check_learns()
         env = collector.env
         policy: Any = collector.policy

@@ -8,7 +8,7 @@ from torch import nn
 from rlkit.collectors import MultiCollector
 from rlkit.objectives import A2CLoss, VTrace
 from rlkit.recipes import OnPolicyConfig, observed
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -89,9 +89,9 @@ def make_collector(config: Config) -> MultiCollector:
     )
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run, make_collector(config) as collector:
+    with Run(config, callback=callback) as run, make_collector(config) as collector:
         actor: Any = collector.policy
         critic = config.make_critic(observed(collector.env))
         loss = A2CLoss(actor, critic, **config.loss_options)

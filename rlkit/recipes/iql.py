@@ -9,7 +9,7 @@ from rlkit.modules import StochasticActor, ValueOperator
 from rlkit.objectives import IQLLoss, SoftUpdate
 from rlkit.recipes import OfflineValueConfig, policy_width
 from rlkit.specs import Bounded
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -63,9 +63,9 @@ def make_policy(config: Config) -> StochasticActor:
     return StochasticActor(WithinBounds(net, spec), spec, "normal", in_keys=keys, log_std_init=0.0)
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
+    with Run(config, callback=callback) as run:
         actor = make_policy(config)
         critics = [config.make_critic() for _ in range(2)]
         value = ValueOperator(config.make_network(1, layer_norm=config.layer_norm), config.in_keys)

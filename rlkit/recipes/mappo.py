@@ -18,7 +18,7 @@ from rlkit.modules import MLP, StochasticActor, ValueOperator
 from rlkit.objectives import GAE, ClipPPOLoss
 from rlkit.recipes import AsVector, action_transforms, observed, policy_width, running_norm
 from rlkit.specs import is_numeric
-from rlkit.training import Learner, Run, RunConfig
+from rlkit.training import Callback, Learner, Run, RunConfig
 
 
 @dataclass(kw_only=True)
@@ -152,9 +152,9 @@ def _critic(config: Config, env: EnvBase, group: str) -> ValueOperator:
     return ValueOperator(net, in_keys=keys, out_keys=[(group, "state_value")])
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run, make_collector(config) as collector:
+    with Run(config, callback=callback) as run, make_collector(config) as collector:
         actors: Any = collector.policy
         losses, estimators = GroupLosses(), nn.Sequential()
         for group, actor in zip(_groups(collector.env), actors, strict=True):

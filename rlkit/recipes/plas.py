@@ -8,7 +8,7 @@ from tensordict.nn import TensorDictSequential
 from rlkit.modules import ActionPerturbation, Actor
 from rlkit.objectives import PLASLoss, SoftUpdate
 from rlkit.recipes import OfflineValueConfig
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -56,9 +56,9 @@ def make_policy(config: Config) -> TensorDictSequential:
     return TensorDictSequential(*stages)
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
+    with Run(config, callback=callback) as run:
         policy: Any = make_policy(config)
         critics = [config.make_critic() for _ in range(2)]
         data = config.load_transitions()

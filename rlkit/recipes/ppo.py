@@ -10,7 +10,7 @@ from rlkit.modules import GRUModule, LSTMModule
 from rlkit.objectives import GAE, ClipPPOLoss
 from rlkit.recipes import OnPolicyConfig, observed
 from rlkit.specs import Unbounded
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -100,9 +100,9 @@ def make_collector(config: Config) -> Collector:
     return config.make_collector(env, actor)
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run, make_collector(config) as collector:
+    with Run(config, callback=callback) as run, make_collector(config) as collector:
         actor: Any = collector.policy
         critic: Any
         if config.recurrent:

@@ -9,7 +9,7 @@ from rlkit.collectors import Collector
 from rlkit.modules import ValueOperator
 from rlkit.objectives import GAE, GradientMultiplier, PIDMultiplier, PPOLagrangianLoss
 from rlkit.recipes import OnPolicyConfig, observed
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -78,9 +78,9 @@ def make_collector(config: Config) -> Collector:
     return config.make_collector(env, config.make_actor(env, observed(env)))
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run, make_collector(config) as collector:
+    with Run(config, callback=callback) as run, make_collector(config) as collector:
         actor: Any = collector.policy
         inputs = observed(collector.env)
         critic = config.make_critic(inputs)

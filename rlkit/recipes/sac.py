@@ -9,7 +9,7 @@ from rlkit.modules import StochasticActor
 from rlkit.objectives import DiscreteSACLoss, SACLoss, SoftUpdate
 from rlkit.recipes import OffPolicyConfig, observed
 from rlkit.specs import Categorical
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -71,9 +71,9 @@ def make_collector(config: Config) -> Collector:
     return config.make_collector(env, StochasticActor(net, spec, in_keys=list(inputs)))
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run, make_collector(config) as collector:
+    with Run(config, callback=callback) as run, make_collector(config) as collector:
         config.check_learns()
         env = collector.env
         actor: Any = collector.policy

@@ -9,7 +9,7 @@ from rlkit.collectors import Collector
 from rlkit.modules import Actor, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule
 from rlkit.objectives import SoftUpdate, TD3Loss
 from rlkit.recipes import OffPolicyConfig, observed
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -50,9 +50,9 @@ def make_collector(config: Config) -> Collector:
     return config.make_collector(env, policy)
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run, make_collector(config) as collector:
+    with Run(config, callback=callback) as run, make_collector(config) as collector:
         config.check_learns()
         env = collector.env
         policy: Any = collector.policy

@@ -6,7 +6,7 @@ from typing import Any
 from rlkit.modules import Actor
 from rlkit.objectives import SoftUpdate, TD3BCLoss
 from rlkit.recipes import OfflineValueConfig
-from rlkit.training import Run
+from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
@@ -42,9 +42,9 @@ def make_policy(config: Config) -> Actor:
     return Actor(config.make_network(spec.shape.numel()), spec, in_keys=config.in_keys)
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
-    with Run(config) as run:
+    with Run(config, callback=callback) as run:
         actor = make_policy(config)
         critics = [config.make_critic() for _ in range(2)]
         data = config.load_transitions()

@@ -6,12 +6,13 @@ from rlkit.training.distributed.ranks import all_gather, pool_advantages, rank, 
 from rlkit.training.export import export_policy
 from rlkit.training.learner.learner import Learner
 from rlkit.training.runs.config import RunConfig
-from rlkit.training.runs.folder import SavedRun
 from rlkit.training.runs.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
-from rlkit.training.runs.run import Run
+from rlkit.training.runs.run import Callback, Run
+from rlkit.training.runs.saved import SavedRun
 
 __all__ = [
     "CSVLogger",
+    "Callback",
     "DataParallelLearner",
     "Learner",
     "Logger",

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import sys
 from contextlib import closing
 from dataclasses import fields, replace
@@ -20,10 +21,11 @@ from rlkit.recipes.common.offline import OfflineConfig
 from rlkit.training import RunConfig, SavedRun, load, read_checkpoint
 from rlkit.training.runs.origin import other_behaviour
 
-ALGORITHMS = (
-    "a2c", "bc", "bear", "cql", "ddpg", "diffuser", "dqn", "impala", "iql", "mappo", "plas", "ppo",
-    "ppo-lag", "redq", "reinforce", "sac", "td3", "td3bc",
-)  # fmt: skip
+ALGORITHMS = tuple(
+    module.name.replace("_", "-")
+    for module in pkgutil.iter_modules([str(Path(__file__).parents[1])])
+    if not module.ispkg
+)
 _WAYS_OUT = (
     "Put the Config, and any make_collector or make_policy of your own, into a module, and import "
     "it first or work in its folder. Or build the policy as in training, and pass it to "

@@ -60,6 +60,12 @@ class RunConfig:
     """A new or empty folder for the run. By default, a new one under runs/."""
     resume: bool = False
     """Continue the run in that folder, with its settings. Start it if there is none."""
+    init_from: str | None = None
+    """Start from the weights and normalisers of the run in this folder."""
+    keep_best: bool = False
+    """Evaluate along the way, and keep the best policy beside the last."""
+    stop_at_return: float | None = None
+    """End the run once an evaluation along the way reaches this mean return."""
     checkpoint_seconds: float = 300.0
     """The time between checkpoints."""
     loggers: tuple[Literal["tensorboard", "wandb"], ...] = ()

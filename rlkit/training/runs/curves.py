@@ -9,8 +9,8 @@ import numpy as np
 
 from rlkit._keys import suggest
 from rlkit.training.runs.config import RunConfig
-from rlkit.training.runs.folder import METRICS, SavedRun
 from rlkit.training.runs.metrics import read_metrics
+from rlkit.training.runs.saved import METRICS, SavedRun
 
 _RETURNS = {"frames": "train_return", "updates": "eval_return"}
 _STEPS = (*_RETURNS, "step")

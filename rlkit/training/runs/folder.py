@@ -1,22 +1,15 @@
-"""A run folder. `SavedRun` reads one, and `RunFolder` claims, fills and resumes it."""
+"""`RunFolder`, which claims, fills and resumes the folder of a run."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from filelock import Timeout
 
-from rlkit import __version__
 from rlkit._disk import is_draft, write_json
-from rlkit._keys import suggest
-from rlkit.envs import EnvSpecs
-from rlkit.envs.description import describe, specs_from
-from rlkit.envs.names import stored_in
 from rlkit.training.checkpoints.folder import MANIFEST, locked, read_manifest
 from rlkit.training.checkpoints.saving import load, read_checkpoint, save
 from rlkit.training.distributed.ranks import (
@@ -29,119 +22,20 @@ from rlkit.training.distributed.ranks import (
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.history import History
 from rlkit.training.runs.origin import Origin
+from rlkit.training.runs.saved import (
+    CHECKPOINT,
+    CONFIG,
+    METRICS,
+    SPECS,
+    SUMMARY,
+    SavedRun,
+    as_json,
+    settings_for,
+    settings_of,
+    write_settings,
+)
 
-FORMAT_VERSION = 1
-CONFIG, SPECS, METRICS, SUMMARY = "config.json", "env.json", "metrics.csv", "summary.json"
-CHECKPOINT, _LOCK = "checkpoint", "run.lock"
-# The value that gives a run its old behaviour, if its config.json is older than the setting.
-_BEFORE_IT_EXISTED: dict[str, Any] = {
-    "env_kwargs": {},
-    "wrappers": (),
-    "max_episode_steps": None,
-    "frame_stack": 1,
-    "info_metrics": (),
-    "masks": False,
-    "rescale": False,
-    "normalize_observations": False,
-    "normalize_rewards": False,
-}
-
-Config = TypeVar("Config", bound=RunConfig)
-
-
-class SavedRun:
-    """What a run folder holds. Reading it builds no env and runs no code from the folder.
-
-    Attributes:
-        folder: The run folder.
-        checkpoint: Its checkpoint, for `load`. It exists once the run has saved.
-        algorithm: The name of the recipe.
-        settings: The settings in `config.json`.
-        world_size: How many ranks trained the run.
-        origin: The names of the user's own config class and loop, if the run had any.
-    """
-
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
-        self.checkpoint = self.folder / CHECKPOINT
-        path = self.folder / CONFIG
-        if not path.is_file():
-            raise FileNotFoundError(f"{folder} is not a run folder: it has no {CONFIG}.")
-        try:
-            content = json.loads(path.read_bytes())
-            version, algorithm = content.pop("format_version"), content.pop("algorithm")
-            self.origin = Origin(**content.pop("origin", {}))
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is not the config of an rlkit run: {error!r}.") from error
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, but this rlkit reads {FORMAT_VERSION}. "
-                "Upgrade rlkit."
-            )
-        content.pop("rlkit_version", None)
-        self.algorithm: str = algorithm
-        self.world_size = int(content.pop("world_size", 1))
-        self.settings: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in content.items()
-        }
-        if self._found_a_cost_unasked():
-            self.settings["cost_key"] = "cost"
-
-    def _found_a_cost_unasked(self) -> bool:
-        """Release 0.1, which had no `rescale`, took the sixth value of a step for a cost."""
-        settings = self.settings
-        told = "rescale" in settings or settings.get("cost_key") or settings.get("speed_limit")
-        if told or settings.get("backend") != "gymnasium":
-            return False
-        files = self.checkpoint / MANIFEST, self.folder / SUMMARY
-        text = b"".join(file.read_bytes() for file in files if file.is_file())
-        return b'"episode_cost"' in text or b'"eval_cost"' in text
-
-    def config(self, kind: type[Config], /, **changes: Any) -> Config:
-        """The settings, with `changes`, as an instance of the recipe's config class `kind`.
-
-        A setting that is newer than the run gets the value that keeps the run's behaviour.
-        """
-        known, settings = [field.name for field in fields(kind)], _settings_for(self, kind)
-        if odd := [name for name in settings | changes if name not in known]:
-            raise ValueError(f"{self.algorithm} has no setting {odd[0]!r}.{suggest(odd[0], known)}")
-        if "env" not in settings:
-            raise ValueError(f"{self.folder / CONFIG} names no env.")
-        # A folder may come from anyone, so the names in it are marked as not the user's own.
-        settings["env"] = stored_in(self.folder, str(settings["env"]))
-        settings["wrappers"] = tuple(stored_in(self.folder, str(n)) for n in settings["wrappers"])
-        return kind(**settings | changes)
-
-    def specs(self) -> EnvSpecs | None:
-        """The specs of the raw env, or None if the run has not stored them."""
-        if not (path := self.folder / SPECS).is_file():
-            return None
-        try:
-            return specs_from(json.loads(path.read_bytes()))
-        except (ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
-            raise ValueError(
-                f"{path} is damaged: {error!r}. Remove it, and the env is built to find its specs."
-            ) from error
-
-    def summary(self) -> dict[str, Any] | None:
-        """The content of `summary.json`, or None if the run has not finished."""
-        if not (path := self.folder / SUMMARY).is_file():
-            return None
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{path} is damaged. Remove it, and resume again.") from error
-
-    def longest_episode(self) -> int:
-        """The steps of the longest episode that is known to have ended in the run, or 0."""
-        return int(read_checkpoint(self.checkpoint, "run")["run"].get("longest", 0))
-
-
-def _settings_for(run: SavedRun, kind: type[RunConfig]) -> dict[str, Any]:
-    """The run's settings, and those of the config class `kind` that did not exist yet."""
-    known = {field.name for field in fields(kind)}
-    return {n: value for n, value in _BEFORE_IT_EXISTED.items() if n in known} | run.settings
+_LOCK = "run.lock"
 
 
 class Start(NamedTuple):
@@ -158,16 +52,6 @@ class Start(NamedTuple):
     has_checkpoint: bool = False
     is_longer: bool = False
     summary: dict[str, Any] | None = None
-
-
-def settings_of(config: RunConfig) -> dict[str, Any]:
-    """The settings as config.json holds them. Whether to resume is no property of the run."""
-    settings = {name: value for name, value in asdict(config).items() if name != "resume"}
-    return _as_json({"algorithm": config.algorithm, **settings})
-
-
-def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
-    return dict(json.loads(json.dumps(settings, default=str)))
 
 
 class RunFolder:
@@ -199,7 +83,7 @@ class RunFolder:
                 f"The run in {path} has {saved.world_size} rank(s), each with its own envs, but "
                 f"this job has {world_size()}. Resume it with as many processes as it had."
             )
-        old = _as_json({"algorithm": saved.algorithm, **_settings_for(saved, type(self._config))})
+        old = as_json({"algorithm": saved.algorithm, **settings_for(saved, type(self._config))})
         if old.get("backend") == "auto":  # The run had not made an env yet, so any backend fits.
             del old["backend"]
         inherited = self._inherited(old)
@@ -262,13 +146,7 @@ class RunFolder:
     def write_settings(self) -> None:
         """Write config.json and env.json, for a run that has work to do and so no summary."""
         (self.path / SUMMARY).unlink(missing_ok=True)
-        header = {"format_version": FORMAT_VERSION, "rlkit_version": __version__}
-        settings = {**header, "world_size": world_size(), **settings_of(self._config)}
-        if any(self._origin):
-            settings["origin"] = self._origin._asdict()
-        write_json(self.path / CONFIG, settings)
-        if self._config.raw_specs is not None:
-            write_json(self.path / SPECS, describe(self._config.raw_specs))
+        write_settings(self.path, self._config, self._origin)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         """Write summary.json, which marks the run as finished."""

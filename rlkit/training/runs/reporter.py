@@ -14,9 +14,9 @@ from tqdm import tqdm
 from rlkit._extras import installed, missing
 from rlkit.training.distributed.ranks import rank
 from rlkit.training.runs.config import RunConfig
-from rlkit.training.runs.folder import METRICS, settings_of
 from rlkit.training.runs.history import History
 from rlkit.training.runs.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
+from rlkit.training.runs.saved import METRICS, settings_of
 
 
 def say(message: str) -> None:

@@ -33,6 +33,8 @@ from rlkit.training.runs.reporter import Reporter, say
 from rlkit.training.runs.scores import means, play
 
 _ROWS = 200  # About how many rows metrics.csv gets, however small the batches are.
+Callback = Callable[[dict[str, float]], object]
+"""Takes each row of metrics.csv, and returns `True` to end the run there."""
 
 
 class Run:
@@ -46,7 +48,9 @@ class Run:
     `loggers` get every row beside those that the config names. The caller closes them.
     """
 
-    def __init__(self, config: RunConfig, loggers: Sequence[Logger] = ()) -> None:
+    def __init__(
+        self, config: RunConfig, loggers: Sequence[Logger] = (), *, callback: Callback | None = None
+    ) -> None:
         if config.resume and not config.out:
             raise ValueError("--resume needs --out, the folder of the run to continue.")
         if ranks.launched_ranks() > 1 and not config.data_parallel:
@@ -54,7 +58,7 @@ class Run:
                 f"{config.algorithm} does not train on several ranks. Start it without torchrun, "
                 "or use ppo or sac."
             )
-        self.config = config
+        self.config, self._callback = config, callback
         caller = sys._getframe(1).f_globals.get("__name__", "__main__")  # noqa: SLF001
         self._origin = Origin.of(config, loop=caller)
         name = re.sub(r"[^\w.]+", "-", f"{config.algorithm}-{config.env}-{config.seed}")
