@@ -12,6 +12,7 @@ import torch
 from rlkit._keys import KeyPath, show, suggest
 from rlkit.data.continuity import DONE, FLAGS, IS_INIT, TERMINATED, TRUNCATED
 from rlkit.data.datasets.ends import LoadOptions, Signs, compare_steps, settle_ends
+from rlkit.data.datasets.info import CUT_REWARD
 from rlkit.data.datasets.rows import Chunks, row_bytes, spans
 
 # For each role, tiers of names. A later tier counts only if no name of an earlier one is there.
@@ -336,6 +337,7 @@ class StepArrays:
             first, index = start, rows - start
             step: Any = 1
             keep: Any = slice(None)
+            cut_rewards = np.zeros(len(rows), np.float32)
             if self.with_finals:
                 index = rows + np.searchsorted(self.ends, rows)
                 first, index = index[0], index - index[0]
@@ -344,8 +346,10 @@ class StepArrays:
                 # and keeps its own. Any other is left out, and the step before it is truncated.
                 step, keep = ~done, np.flatnonzero(~done | terminated)
                 following = np.minimum(rows + 1, self.steps - 1)
-                done = done | (self.done[following] & ~self.terminated[following])
-            arrays: dict[KeyPath, np.ndarray] = {}
+                cut = ~done & self.done[following] & ~self.terminated[following]
+                paid = self._read(self._of("reward")[0], start, following[-1] + 1)
+                cut_rewards[cut], done = paid[following[cut] - start, 0], done | cut
+            arrays = {CUT_REWARD: cut_rewards}
             for column in stored:
                 if column.role == "observation" and not self.pairs:
                     seen = self._read(column, first, first + index[-1] + 2)

@@ -2,24 +2,34 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
 from rlkit._disk import atomic_write
 from rlkit._keys import own_path, show
-from rlkit._tensordicts import build, flatten, own_key
+from rlkit._tensordicts import Groups, Leaves, flatten, own_key
 from rlkit.data.buffers.buffer import ReplayBuffer
 from rlkit.data.continuity import EPISODE, IS_INIT
 from rlkit.data.datasets import format as own_format
 from rlkit.data.datasets import minari, sources
 from rlkit.data.datasets.ends import EpisodeEnd, LoadOptions
+from rlkit.data.datasets.info import (
+    CUT_REWARD,
+    DatasetInfo,
+    as_dataset,
+    cut_rewards,
+    dataset_info,
+    joined_info,
+)
 from rlkit.data.datasets.rows import Chunks, Scratch, check_disk, not_finite, row_bytes, spans
 from rlkit.data.datasets.saving import EpisodeWriter
-from rlkit.data.datasets.streams import of_tensordict, streams_of
+from rlkit.data.datasets.streams import Stream, of_tensordict, streams_of
 
 _FORMATS = "a folder from save_dataset, a Minari folder or id, an HDF5 file or a .npz file"
 
@@ -92,7 +102,8 @@ def from_episodes(
         )
     options = LoadOptions(keys or {}, max_episode_steps, episode_end, check, Scratch(scratch_dir))
     each = (sources.episode_arrays(e, options, f"Episode {n}") for n, e in enumerate(episodes))
-    return _gather((chunk for arrays in each for chunk in arrays.chunks()), options, "the episodes")
+    chunks = (chunk for arrays in each for chunk in arrays.chunks())
+    return gather(chunks, options, "the episodes", DatasetInfo())
 
 
 def save_dataset(
@@ -101,12 +112,14 @@ def save_dataset(
     *,
     format: Literal["rlkit", "minari"] = "rlkit",
     metadata: Mapping[str, Any] | None = None,
+    info: DatasetInfo | None = None,
 ) -> None:
     """Write transitions to the new folder `path`, chunk by chunk: all of them, or nothing.
 
     `data` is `[*envs, time]`, a buffer, or batches in which each env continues, such as a
     collector's. Episodes are laid back to back, one that is cut is marked truncated, and
-    each gets `is_init` and an `episode` id of its own. `metadata` goes into the manifest.
+    each gets `is_init` and an `episode` id of its own. `metadata` goes into the manifest, and
+    so does `info`, which by default is the `dataset_info` of `data`.
 
     >>> import tempfile
     >>> data = from_episodes([{"obs": [0.0, 1, 2], "actions": [1, 0], "rewards": [5, 7]}])
@@ -138,22 +151,59 @@ def save_dataset(
             steps, row = sum(stream.steps for stream in streams), streams[0].read(0, 1)
             sizes = {show(key): steps * values.nbytes for key, values in row.items()}
             check_disk(sizes, folder.parent, "Choose a path on a larger disk.")
-        chunks = EpisodeWriter().chunks(batches or map(of_tensordict, data), one_batch=one_batch)
+        notes = _Notes()
+        if isinstance(data, TensorDictBase):
+            notes.take(data)
+        chunks = EpisodeWriter().chunks(batches or map(notes.streams, data), one_batch=one_batch)
         if format == "minari":
             minari.write(folder, chunks, target.name)
         else:
-            own_format.write(folder, chunks, metadata)
+            own_format.write(folder, notes.after(chunks), metadata, lambda: info or notes.info)
+
+
+class _Notes:
+    """What the batches that pass by know beyond their rows."""
+
+    def __init__(self) -> None:
+        self.info = DatasetInfo()
+        self._rows = 0
+        self._cuts: dict[int, Tensor] = {}
+
+    def take(self, batch: TensorDictBase) -> None:
+        """Note the next batch."""
+        self.info = joined_info([self.info] * bool(self._rows) + [dataset_info(batch)])
+        if batch.ndim == 1 and (cut := cut_rewards(batch)).any():
+            self._cuts[self._rows] = cut
+        self._rows += batch.batch_size.numel()
+
+    def streams(self, batch: Any) -> list[Stream]:
+        """The streams of the next batch."""
+        streams = of_tensordict(batch)
+        self.take(batch)
+        return streams
+
+    def after(self, chunks: Iterator[tuple[Leaves, Groups]]) -> Iterator[tuple[Leaves, Groups]]:
+        """The chunks, and then the cut rewards. Flat batches are written in their order."""
+        yield from chunks
+        if self._cuts:
+            column = torch.zeros(self._rows, device="cpu")
+            for start, cut in self._cuts.items():
+                column[start : start + len(cut)] = cut
+            yield {CUT_REWARD: column}, {}
 
 
 def convert(source: Path, options: LoadOptions) -> TensorDict:
     """The transitions in a file or folder that is not in rlkit's own format."""
-    return _gather(_chunks_in(source, options), options, str(source))
+    if folder := minari.find(source):
+        dataset = minari.open_dataset(folder)
+        chunks, info = minari.chunks(dataset, folder, options), minari.info(dataset, options)
+    else:
+        chunks, info = _chunks_in(source, options), DatasetInfo(indices=False)
+    return gather(chunks, options, str(source), info)
 
 
 def _chunks_in(source: Path, options: LoadOptions) -> Chunks:
     """Choose by a file's first bytes, since its suffix may be anything."""
-    if folder := minari.find(source):
-        return minari.chunks(folder, options)
     if not source.exists():
         raise FileNotFoundError(f"There is no dataset at {source}. Name {_FORMATS}.")
     if source.is_dir():
@@ -170,7 +220,8 @@ def _chunks_in(source: Path, options: LoadOptions) -> Chunks:
     raise ValueError(f"{source} is not in a format that rlkit reads. Name {_FORMATS}.")
 
 
-def _gather(chunks: Chunks, options: LoadOptions, where: str) -> TensorDict:
+def gather(chunks: Chunks, options: LoadOptions, where: str, info: DatasetInfo) -> TensorDict:
+    """The dataset of these chunks, with its episodes numbered."""
     leaves = options.scratch.gather(chunks)
     if not leaves:
         raise ValueError(
@@ -179,7 +230,7 @@ def _gather(chunks: Chunks, options: LoadOptions, where: str) -> TensorDict:
         )
     starts = leaves[IS_INIT][:, 0]
     leaves[own_path(leaves, EPISODE)] = starts.cumsum(0).sub_(1)
-    return build(dict(sorted(leaves.items())), starts.shape, {})
+    return as_dataset(dict(sorted(leaves.items())), {}, info)
 
 
 def _check_finite(data: TensorDict, source: Path) -> None:

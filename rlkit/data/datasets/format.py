@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -14,14 +14,16 @@ import torch
 from tensordict import TensorDict
 
 from rlkit._keys import KeyPath, aside, show, to_path
-from rlkit._tensordicts import Groups, Leaves, build
+from rlkit._tensordicts import Groups, Leaves
 from rlkit.data.buffers.memory import raw
 from rlkit.data.continuity import DONE, EPISODE, IS_INIT, TERMINATED, TRUNCATED
+from rlkit.data.datasets.info import DatasetInfo, as_dataset
 from rlkit.data.datasets.rows import map_file, memory_budget, view
 
 MANIFEST = "dataset.json"
 FORMAT = "rlkit-dataset"
 VERSION = 1
+_MAKING = ("env", "env_kwargs", "wrappers", "max_episode_steps")
 _DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
@@ -44,11 +46,15 @@ def refuse_used(folder: Path) -> None:
 
 
 def write(
-    folder: Path, chunks: Iterable[tuple[Leaves, Groups]], metadata: Mapping[str, Any]
+    folder: Path,
+    chunks: Iterable[tuple[Leaves, Groups]],
+    metadata: Mapping[str, Any],
+    info: Callable[[], DatasetInfo],
 ) -> None:
-    """Write chunks of rows, which are alike, into an empty folder."""
+    """Append chunks to their columns in an empty folder. `info` is asked after the last."""
     columns: dict[KeyPath, dict[str, Any]] = {}
     files: dict[KeyPath, IO[bytes]] = {}
+    shapes: dict[KeyPath, tuple[int, ...]] = {}
     manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION, "rows": 0}
     with ExitStack() as stack:
         for chunk, groups in chunks:
@@ -61,9 +67,12 @@ def write(
                 content = raw(rows)
                 files[path].write(content)
                 columns[path]["crc32"] = zlib.crc32(content, columns[path].get("crc32", 0))
-            manifest["rows"] += len(chunk[DONE])
-            manifest["groups"] = [{"key": path, "shape": shape} for path, shape in groups.items()]
+            manifest["rows"] += len(chunk.get(DONE, ()))
+            shapes |= groups
+    manifest["groups"] = [{"key": path, "shape": shape} for path, shape in shapes.items()]
     manifest |= {"columns": list(columns.values()), "metadata": dict(metadata)}
+    if (known := info()) != DatasetInfo():
+        manifest["info"] = known.to_json()
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
 
@@ -98,11 +107,20 @@ def _key(entry: Mapping[str, Any]) -> KeyPath:
     return to_path(tuple(entry["key"]))
 
 
+def _info(manifest: Mapping[str, Any]) -> DatasetInfo:
+    if "info" in manifest:
+        return DatasetInfo.from_json(manifest["info"])
+    notes = manifest.get("metadata", {})
+    if not {"env", "sources"} <= notes.keys():  # `rlkit collect` notes both.
+        return DatasetInfo()
+    return DatasetInfo(env={name: notes[name] for name in _MAKING if name in notes})
+
+
 def read(folder: Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:
     """The dataset, and the mappings that its tensors are views of."""
     manifest = _manifest(folder)
     try:
-        rows = _count(manifest["rows"])
+        rows, info = _count(manifest["rows"]), _info(manifest)
         groups = {_key(each): tuple(map(_count, each["shape"])) for each in manifest["groups"]}
         columns = {
             _key(each): (
@@ -113,7 +131,7 @@ def read(folder: Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:
             )
             for each in manifest["columns"]
         }
-    except (LookupError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise _damaged(folder, f"{MANIFEST} has a missing or wrong entry: {error}") from None
     leaves, memories = {}, []
     for path, (file, shape, dtype, crc32) in columns.items():
@@ -132,7 +150,7 @@ def read(folder: Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:
     for path in (IS_INIT, EPISODE, DONE, TERMINATED, TRUNCATED):
         if path not in leaves and aside(path) not in leaves:
             raise _damaged(folder, f"{MANIFEST} does not list {show(path)}")
-    return build(leaves, torch.Size([rows]), groups), memories
+    return as_dataset(leaves, groups, info), memories
 
 
 def expect_random_reads(memories: list[Any]) -> None:

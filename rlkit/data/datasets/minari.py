@@ -1,5 +1,6 @@
 """Reading and writing Minari datasets, through Minari. Nothing is ever downloaded."""
 
+import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,9 +16,10 @@ from rlkit._tensordicts import Groups, Leaves
 from rlkit.data.columns import as_array
 from rlkit.data.continuity import DONE, TERMINATED, TRUNCATED
 from rlkit.data.datasets.ends import LoadOptions
+from rlkit.data.datasets.info import DatasetInfo
 from rlkit.data.datasets.rows import Chunks
 from rlkit.data.datasets.sources import by_name, episode_arrays, unreadable
-from rlkit.specs import from_gymnasium
+from rlkit.specs import Composite, from_gymnasium
 from rlkit.specs.spaces import numpy_dtype
 
 _ID = re.compile(r"([-\w]{2,}(/[-\w]+)*/)?[-\w]+-v\d+")
@@ -60,9 +62,37 @@ def open_dataset(folder: Path) -> Any:
         ) from error
 
 
-def action_spec(dataset: Any) -> Any:
-    """The spec of a dataset's actions."""
-    return from_gymnasium(dataset.action_space, float_dtype=torch.float32)
+def info(dataset: Any, options: LoadOptions) -> DatasetInfo:
+    """A dataset's spaces, and the env that it names for evaluation or else for its recording."""
+    seen, env = _spec(dataset.observation_space), {}
+    if not isinstance(getattr(dataset.observation_space, "spaces", None), Mapping):
+        seen = None if seen is None else Composite({"observation": seen})
+    notes = dataset.storage.metadata
+    if named := notes.get("eval_env_spec") or notes.get("env_spec"):
+        spec = json.loads(named)
+        env = {
+            "env": spec["id"],
+            "env_kwargs": {k: v for k, v in spec["kwargs"].items() if k != "render_mode"},
+            "wrappers": [each["entry_point"] for each in spec.get("additional_wrappers", ())],
+            "max_episode_steps": spec["max_episode_steps"],
+        }
+    return DatasetInfo(
+        observation_spec=None if "observation" in options.keys else seen,
+        action_spec=None if "action" in options.keys else _spec(dataset.action_space),
+        env={name: value for name, value in env.items() if value},
+    )
+
+
+def _spec(space: Any) -> Any:
+    """The spec of those parts of a space that have a tensor."""
+    if (parts := getattr(space, "spaces", None)) is not None:
+        pairs = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
+        specs = {str(name): _spec(part) for name, part in pairs}
+        return Composite({name: spec for name, spec in specs.items() if spec is not None})
+    try:
+        return from_gymnasium(space, float_dtype=torch.float32)
+    except TypeError:
+        return None
 
 
 def _typed(value: Any, space: Any, name: str, where: str, cache: dict[str, Any]) -> Any:
@@ -71,10 +101,9 @@ def _typed(value: Any, space: Any, name: str, where: str, cache: dict[str, Any])
         pairs = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
         return {str(k): _typed(value[k], part, f"{name}/{k}", where, cache) for k, part in pairs}
     if name not in cache:
-        try:
-            cache[name] = numpy_dtype(from_gymnasium(space, float_dtype=torch.float32).dtype)
-        except TypeError:
-            cache[name] = None
+        spec = _spec(space)
+        cache[name] = None if spec is None else numpy_dtype(spec.dtype)
+        if spec is None:
             warnings.warn(
                 f"{name!r} is left out: a {type(space).__name__} space has no tensor.", stacklevel=2
             )
@@ -97,9 +126,9 @@ def _read(dataset: Any) -> Iterator[Any]:
     return (dataset[number] for number in range(dataset.total_episodes))
 
 
-def chunks(folder: Path, options: LoadOptions) -> Chunks:
+def chunks(dataset: Any, folder: Path, options: LoadOptions) -> Chunks:
     """The transitions of a dataset, which is read an episode at a time."""
-    dataset, cache = open_dataset(folder), {}  # type: ignore[var-annotated]
+    cache: dict[str, Any] = {}
     episodes, steps = _read(dataset), 0
     for number in range(dataset.total_episodes):
         where = f"Episode {number} of {folder}"

@@ -26,11 +26,11 @@ from rlkit.data.continuity import (
     differ,
 )
 from rlkit.data.datasets import format as own_format
-from rlkit.data.datasets import minari
 from rlkit.data.datasets.audit.chunks import Chunk, Finding, Kind, Report, chunks
 from rlkit.data.datasets.audit.heuristics import Repeats, Resets, TimeLimits
 from rlkit.data.datasets.ends import LoadOptions
 from rlkit.data.datasets.files import convert
+from rlkit.data.datasets.info import dataset_info
 from rlkit.data.datasets.rows import not_finite
 from rlkit.data.datasets.streams import Stream, streams_of
 from rlkit.specs import Composite, Spec
@@ -49,7 +49,7 @@ def audit(
 
     Args:
         data: Transitions in order, a buffer or its state, or a path that `load_dataset` takes.
-        action_spec: The env's. Without it actions are not checked, except in a Minari dataset.
+        action_spec: The env's. By default, the one that a dataset at a path has recorded.
         max_episode_steps: The env's time limit. Without it, the episodes' lengths must show it.
         ignore: Kinds of finding to leave out.
 
@@ -76,8 +76,8 @@ def audit(
             data, _ = own_format.read(source, verify=True)
         else:
             data = convert(source, LoadOptions(check=False, for_audit=True))
-            if action_spec is None and (folder := minari.find(source)):
-                action_spec = minari.action_spec(minari.open_dataset(folder))
+        if action_spec is None:
+            action_spec = dataset_info(data).action_spec
     report = Report()
     with streams_of(data) as streams:
         specs = _action_specs(action_spec, streams)
