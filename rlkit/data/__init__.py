@@ -16,9 +16,11 @@ from rlkit.data.buffers.storages import LazyMemmapStorage, LazyTensorStorage, St
 from rlkit.data.datasets.audit.auditing import audit
 from rlkit.data.datasets.audit.chunks import Finding
 from rlkit.data.datasets.files import from_episodes, load_dataset, save_dataset
+from rlkit.data.datasets.info import DatasetInfo, TableColumn, dataset_info, episode_returns
 from rlkit.data.datasets.windows import Windows, label_episodes
 
 __all__ = [
+    "DatasetInfo",
     "Draw",
     "Finding",
     "LazyMemmapStorage",
@@ -33,8 +35,11 @@ __all__ = [
     "SliceSampler",
     "Stack",
     "Storage",
+    "TableColumn",
     "Windows",
     "audit",
+    "dataset_info",
+    "episode_returns",
     "from_episodes",
     "label_episodes",
     "load_dataset",
