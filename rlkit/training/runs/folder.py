@@ -99,7 +99,7 @@ class RunFolder:
         """A run keeps the backend that "auto" was, and one of release 0.1 keeps its defaults."""
         config = self._config
         names = [] if old["rescale"] else config.untouched()
-        names = [name for name in names if name not in (*config.may_change, *config.may_grow)]
+        names = [name for name in names if name not in config.may_change]
         if config.backend == "auto":
             names.append("backend")
         return {name: old[name] for name in names if name in old}
@@ -154,7 +154,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove what a new run wrote before its first turn, so that it can be started again."""
-        for name in (CONFIG, SPECS, METRICS):
+        for name in (METRICS, SPECS, CONFIG):
             (self.path / name).unlink(missing_ok=True)
 
     def save(self, history: History, parts: dict[str, Any]) -> None:
@@ -181,9 +181,13 @@ class RunFolder:
 
         number, dropped, saved = on_first_rank(read_first)
         kept = {name: part for name, part in parts.items() if name not in dropped}
-        # A part that is newer than the run has no state under the run's settings.
-        kept = {name: part for name, part in kept.items() if name in saved or part.state_dict()}
+        kept = {name: part for name, part in kept.items() if name in saved or _needs_state(part)}
         on_every_rank(lambda: load(self._own_checkpoint(number), run=history, **kept))
 
     def _own_checkpoint(self, number: int) -> Path:
         return self.path / (f"ranks/{rank()}-{number}" if rank() else CHECKPOINT)
+
+
+def _needs_state(part: Any) -> bool:
+    """A part that is newer than the run has no state under its settings, or says `optional`."""
+    return not getattr(part, "optional", False) and bool(part.state_dict())

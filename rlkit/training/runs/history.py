@@ -20,7 +20,7 @@ from rlkit.envs.layout import METRICS
 from rlkit.training.distributed.ranks import gather_json
 from rlkit.training.runs.loggers import Metrics, scalars
 
-_STATE = ("done", "logged", "saves", "rows", "recent", "dropped", "compiled")
+_STATE = ("done", "logged", "saves", "rows", "recent", "dropped", "compiled", "stopped_of")
 _EPISODE_STATE = ("returns", "sums", "longest", "steps", "starts")
 _DONE = ("next", "done")
 _RECENT = 20  # Episodes in the return that the progress bar shows.
@@ -40,6 +40,7 @@ class History:
         recent: The latest returns that have been in a row.
         dropped: The names of the parts that the checkpoint leaves out.
         compiled: Whether the last process that did any training ran compiled.
+        stopped_of: If the run was ended early, how long it was to be, and otherwise 0.
         outputs: Those of the latest update, which stay tensors until a row needs them.
         extra: The recipe's own numbers for the next row.
         behaviour: For a run of the user's own code, a sample of what its saved policy does.
@@ -48,7 +49,7 @@ class History:
     def __init__(self) -> None:
         self.unit = "frames"
         self.parts: list[Any] = []
-        self.done = self.logged = self.saves = 0
+        self.done = self.logged = self.saves = self.stopped_of = 0
         self.rows: list[dict[str, float]] = []
         self.episodes = EpisodeStats()
         self.recent: list[float] = []
@@ -121,7 +122,7 @@ class History:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`. The clock runs on from where it stood."""
-        for name in (*_STATE, "outputs", "extra"):
+        for name in state.keys() & {*_STATE, "outputs", "extra"}:
             setattr(self, name, state[name])
         self.episodes.load_state_dict(state)
         self._earlier_compile_seconds = state["compile_seconds"] - self._own_compile_seconds()

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -17,7 +18,7 @@ from torch import nn
 
 from rlkit._moments import MomentSync
 from rlkit._numbers import whole
-from rlkit._seeding import seed_simulators
+from rlkit._seeding import seed_simulators, seeded
 from rlkit._timing import Profile, timed
 from rlkit.graphs import Compiled
 from rlkit.training.distributed import ranks
@@ -35,6 +36,8 @@ from rlkit.training.runs.scores import means, play
 _ROWS = 200  # About how many rows metrics.csv gets, however small the batches are.
 Callback = Callable[[dict[str, float]], object]
 """Takes each row of metrics.csv, and returns `True` to end the run there."""
+Judge = Callable[[nn.Module], dict[str, Any]]
+"""Takes the saved policy, and returns JSON values for the summary."""
 
 
 class Run:
@@ -45,7 +48,8 @@ class Run:
     and that is also when `config.resume` restores the parts. Checkpoints are taken between two
     turns of the loop: periodically, and on Ctrl-C or SIGTERM, which then stop the program.
 
-    `loggers` get every row beside those that the config names. The caller closes them.
+    `loggers` get every row beside those that the config names. The caller closes them. `callback`
+    gets each new row, on rank 0, and ends the run as finished by returning `True`.
     """
 
     def __init__(
@@ -58,10 +62,15 @@ class Run:
                 f"{config.algorithm} does not train on several ranks. Start it without torchrun, "
                 "or use ppo or sac."
             )
+        if not config.env and (config.keep_best or config.stop_at_return is not None):
+            raise ValueError(
+                "--keep-best and --stop-at-return go by evaluations on an env, and this run has "
+                "none. Name the env, or leave them out."
+            )
         self.config, self._callback = config, callback
         caller = sys._getframe(1).f_globals.get("__name__", "__main__")  # noqa: SLF001
         self._origin = Origin.of(config, loop=caller)
-        name = re.sub(r"[^\w.]+", "-", f"{config.algorithm}-{config.env}-{config.seed}")
+        name = re.sub(r"[^\w.]+", "-", f"{config.algorithm}-{config.env or 'data'}-{config.seed}")
         self.folder = Path(config.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
         self._reporter = Reporter(config, loggers)
         self._history, self._interrupts = History(), Interrupts()
@@ -112,11 +121,12 @@ class Run:
         total = len(collector) * collector.frames_per_batch * world_size
         self._begin(total, MomentSync(collector.env) if world_size > 1 else None)
         with self._reporter.progress_bar(history, total):
-            for batch in collector:
+            for batch in () if self._stopped else collector:
                 history.done = collector.frames * world_size
                 history.episodes.add(batch)
                 yield batch
-                self._end_turn()
+                if self._end_turn():
+                    return
 
     def updates(
         self, total: int, learner: Learner, policy: nn.Module, **others: Any
@@ -132,10 +142,11 @@ class Run:
         history = self._history
         self._begin(total, MomentSync() if ranks.world_size() > 1 else None)
         with self._reporter.progress_bar(history, total):
-            for number in range(history.done, total):
+            for number in () if self._stopped else range(history.done, total):
                 history.done = number + 1
                 yield number
-                self._end_turn()
+                if self._end_turn():
+                    return
 
     def log(self, outputs: Metrics, **extra: float) -> None:
         """Have the scalars of an update, and any `extra` ones, in the next row of the logs."""
@@ -159,11 +170,12 @@ class Run:
         """Leave these of the `others` out of the checkpoint. Call it once the loop has ended."""
         self._history.dropped = list(names)
 
-    def finish(self, **extra: Any) -> dict[str, Any]:
+    def finish(self, judge: Judge | None = None, **extra: Any) -> dict[str, Any]:
         """Save, evaluate the policy on a fresh env, draw the curve, and return the summary.
 
-        `extra` entries, which are JSON values, are added to the summary. A resumed run that had
-        finished already returns its summary, and changes nothing.
+        `extra` entries, which are JSON values, are added to the summary. So is what `judge` says
+        of the policy once the checkpoint is safe, which is all the score that a run with no env
+        has. A resumed run that had finished already returns its summary, and changes nothing.
         """
         if not self._parts:
             raise RuntimeError("finish() follows a loop over run.batches() or run.updates().")
@@ -186,8 +198,9 @@ class Run:
         if signal := max(ranks.gather_json(self._interrupts.pending)):
             self._stop(signal)
         facts |= {"compiled": history.compiled, "backend": self.config.backend}
+        facts |= {"stopped_early": True} if history.done < self._total else {}
         facts |= {"out": str(self.folder), **extra}
-        return dict(ranks.on_first_rank(lambda: self._conclude(policy, facts)))
+        return dict(ranks.on_first_rank(lambda: self._conclude(policy, judge, facts)))
 
     # Before the loop.
 
@@ -249,8 +262,16 @@ class Run:
 
     # Between two turns.
 
-    def _end_turn(self) -> None:
-        """An off-policy run has a turn for every frame, so the usual one only compares numbers."""
+    @property
+    def _stopped(self) -> bool:
+        """Whether the run was ended early. One that has been made longer since goes on."""
+        return self._history.stopped_of == self._total
+
+    def _end_turn(self) -> bool:
+        """Returns whether to end the run early.
+
+        An off-policy run has a turn for every frame, so the usual one only compares numbers.
+        """
         done = self._history.done
         self._remaining = 1 - done / self._total
         if done >= self._row_at:
@@ -268,10 +289,12 @@ class Run:
             except OSError as error:
                 warnings.warn(f"Training goes on without a new checkpoint. {error}", stacklevel=3)
             self._save_at = time.monotonic() + self.config.checkpoint_seconds
+        return self._stopped
 
     def _plan_row(self) -> None:
         """Work out when the next row is due, and the next of the evenly spaced evaluations."""
         history, total, points = self._history, self._total, self.config.curve_points
+        points = points if self.config.env else 0
         passed = history.done * points // total
         self._evaluation_at = (passed + 1) * total / points if points else math.inf
         self._row_at = min(history.logged + total / _ROWS, self._evaluation_at, total)
@@ -279,6 +302,13 @@ class Run:
     def _add_row(self, evaluation: dict[str, float]) -> None:
         self._history.add_row(evaluation)
         self._reporter.report_row(self._history)
+        if ranks.on_first_rank(self._asks_to_stop):
+            self._history.stopped_of = self._total
+
+    def _asks_to_stop(self) -> bool:
+        answer: Any = self._callback and self._callback(dict(self._history.rows[-1]))
+        # A comparison may give NumPy's bool. A count, as from `file.write`, is no request.
+        return (answer.tolist() if hasattr(answer, "tolist") else answer) is True
 
     @timed("evaluation", whole=True)
     def _small_evaluation(self) -> dict[str, float]:
@@ -312,7 +342,8 @@ class Run:
 
     def _stop(self, signal: int) -> NoReturn:
         config, history = self.config, self._history
-        command = ["rlkit", "train", config.algorithm, config.env, "--out", str(self.folder)]
+        command = ["rlkit", "train", config.algorithm, *filter(None, [config.env])]
+        command += ["--out", str(self.folder)]
         command += ["--wrappers", *config.wrappers] if config.wrappers else []
         how = " under the same torchrun command" if ranks.world_size() > 1 else ""
         if self._origin.has_command:
@@ -326,18 +357,25 @@ class Run:
 
     # After the loop.
 
-    def _conclude(self, policy: nn.Module, facts: dict[str, Any]) -> dict[str, Any]:
+    def _conclude(
+        self, policy: nn.Module, judge: Judge | None, facts: dict[str, Any]
+    ) -> dict[str, Any]:
         config, history = self.config, self._history
-        longest = history.episodes.longest
-        result = play(config, policy, config.eval_episodes, config.eval_seed, longest)
-        scores = means(result) | {
-            "eval_return_std": result["return"].std(correction=0).item(),
-            "eval_episodes": len(result["return"]),
-        }
-        title = f"{config.algorithm} on {config.env}, seed {config.seed}"
-        plot_curve(history.rows, scores["eval_return"], title, self.folder / "curve.png")
+        scores: dict[str, Any] = {}
+        if config.env:
+            longest = history.episodes.longest
+            result = play(config, policy, config.eval_episodes, config.eval_seed, longest)
+            scores = means(result) | {
+                "eval_return_std": result["return"].std(correction=0).item(),
+                "eval_episodes": len(result["return"]),
+            }
+            title = f"{config.algorithm} on {config.env}, seed {config.seed}"
+            plot_curve(history.rows, scores["eval_return"], title, self.folder / "curve.png")
+        if judge is not None:
+            with seeded(config.eval_seed):  # A resumed run is judged as an unbroken one.
+                scores |= judge(policy)
         self._files.write_summary(scores | facts)
-        final = {f"final_{name}": value for name, value in scores.items()}
+        final = {f"final_{n}": value for n, value in scores.items() if isinstance(value, Real)}
         if history.done == self._first_done:  # A log's first entry replaces that of its step.
             final |= history.rows[-1]
         self._reporter.report_final(final, history.done)

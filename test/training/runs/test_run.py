@@ -43,8 +43,8 @@ def make_policy(config):
     return QValueActor(MLP(4, 2, []), Categorical(2))
 
 
-def train(config, seen, stop_at=None):
-    with Run(config) as run:
+def train(config, seen, stop_at=None, callback=None, judge=None):
+    with Run(config, callback=callback) as run:
         policy = make_policy(config)
         learner = Learner(Imitate(policy), torch.optim.Adam(policy.parameters(), 0.1))
         for number in run.updates(config.updates, learner, policy):
@@ -52,7 +52,7 @@ def train(config, seen, stop_at=None):
             run.log(learner.step(TensorDict(observation=torch.randn(64, 4), batch_size=[64])))
             if number == stop_at:
                 signal.raise_signal(signal.SIGTERM)
-        return run.finish(dataset="none")
+        return run.finish(judge, dataset="none")
 
 
 @pytest.mark.usefixtures("tiny")
@@ -109,3 +109,37 @@ def test_rows_and_evaluations_are_evenly_spaced_in_a_long_run(tmp_path):
     ]
     assert [row["updates"] for row in rows if row["eval_return"]] == ["334", "667", "1000"]
     assert SavedRun(tmp_path).longest_episode() == 7
+
+
+@pytest.mark.usefixtures("tiny")
+def test_a_callback_sees_each_row_and_ends_the_run_as_finished(tmp_path):
+    config, rows = Config(**SHORT, out=str(tmp_path), eval_episodes=1, resume=True), []
+
+    def callback(row):
+        rows.append(row)
+        return torch.tensor(row["updates"]) == 6
+
+    def judge(policy):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(config, seen := [], callback=callback, judge=judge)
+    summary = train(config, seen)
+    assert [row["updates"] for row in rows] == [number + 1 for number, _ in seen] == [*range(1, 7)]
+    assert (summary["updates"], summary["stopped_early"]) == (6, True)
+    assert train(config, seen) == summary
+    longer = train(replace(config, updates=12), seen, callback=len)
+    assert (longer["updates"], "stopped_early" in longer) == (12, False)
+
+
+def test_a_run_with_no_env_is_scored_by_its_judge_alone(tmp_path):
+    def judge(policy):
+        load(tmp_path / "checkpoint", policy=(saved := make_policy(None)))
+        same = all(map(torch.equal, saved.parameters(), policy.parameters()))
+        return {"estimated_return": 1.5, "doubts": ["few episodes"], "same": same}
+
+    summary = train(Config(env="", out=str(tmp_path)), [], judge=judge)
+    assert summary.items() >= {"estimated_return": 1.5, "same": True}.items()
+    assert "eval_return" not in [*summary, *(tmp_path / "metrics.csv").read_text().split(",")]
+    with pytest.raises(ValueError, match="go by evaluations on an env"):
+        Run(Config(env="", keep_best=True))
