@@ -23,6 +23,7 @@ def _collect(
     deterministic: bool = False,
     seed: int = 0,
     num_envs: int = 8,
+    recipe: str | None = None,
     env: str | None = None,
     wrappers: tuple[str, ...] | None = None,
     backend: Backend | None = None,
@@ -40,6 +41,7 @@ def _collect(
         deterministic: Take each policy's mode instead of sampling.
         seed: Seeds the envs and the sampling.
         num_envs: The most envs that are stepped together.
+        recipe: The file or module of your own recipe, if it is not where the runs have it.
         env: The runs' env, named again if a folder may not name it by itself.
         wrappers: Likewise, its wrappers.
         backend: By default, the simulator that each run trained on.
@@ -57,7 +59,7 @@ def _collect(
         num_envs=num_envs,
         progress=progress,
         device=device,
-        **given(env=env, wrappers=wrappers, backend=backend),
+        **given(recipe=recipe, env=env, wrappers=wrappers, backend=backend),
     )
     for number, source in enumerate(sources):
         means = "".join(f", mean {n} {source[n]:.2f}" for n in ("return", "cost") if n in source)

@@ -20,6 +20,7 @@ def _export(
     out: Path | None = None,
     format: Literal["pt2", "onnx"] | None = None,
     overwrite: bool = False,
+    recipe: str | None = None,
 ) -> None:
     """Write the policy of a run, with its transforms, to one file. The last line is its path.
 
@@ -28,15 +29,19 @@ def _export(
         out: The file, ending in .pt2 or .onnx. By default, policy.pt2 in the folder.
         format: pt2 for torch.export, or onnx. By default, as the file ends.
         overwrite: Replace the file if it exists.
+        recipe: The file or module of your own recipe, if it is not where the run has it.
     """
     out = folder / f"policy.{format or 'pt2'}" if out is None else out
     if format and out.suffix != f".{format}":
         raise ValueError(f"--format {format} needs an --out that ends in .{format}, not {out}.")
     if out.is_file() and not overwrite:
         raise FileExistsError(f"{out} exists. Pass another --out, or --overwrite.")
-    description = export_policy(load_policy(folder)[0], out, overwrite=overwrite)
+    description = export_policy(load_policy(folder, recipe=recipe)[0], out, overwrite=overwrite)
     for side in ("inputs", "outputs"):
         for port in description[side]:
             shape = ", ".join(map(str, ["batch", *port["shape"]]))
-            print(f"{side[:-1]:<7}{port['name']}: {port['dtype']}[{shape}]")
+            names = [
+                f"{n}: {', '.join(map(str, port[n]))}" for n in ("columns", "labels") if n in port
+            ]
+            print(f"{side[:-1]:<7}{port['name']}: {port['dtype']}[{shape}]", *names, sep="  ")
     print(out)

@@ -1,41 +1,45 @@
 """`rlkit train ALGO ENV [flags]`."""
 
-import argparse
 import os
-from pathlib import Path
+import shlex
 from typing import Any
 
 from rlkit.cli.flags import parse
 from rlkit.recipes import ALGORITHMS
-from rlkit.recipes.common.registry import find_recipe, read_config
-from rlkit.training import RunConfig
+from rlkit.recipes.common.configuring import configure
+from rlkit.recipes.common.registry import find_recipe
 from rlkit.training.runs.scores import cut_note
 
-_USAGE = f"rlkit train ALGO ENV [flags], where ALGO is one of {', '.join(ALGORITHMS)}"
+_USAGE = (
+    f"rlkit train ALGO ENV [flags], where ALGO is one of {', '.join(ALGORITHMS)}, or the file or "
+    "module of your own recipe"
+)
+_CONFIG = "--config FILE.toml reads settings from a file. Flags override them."
+_HELP = ("-h", "--help")
 
 
 def run(arguments: list[str]) -> None:
     """Train with the settings that are tuned for the env, as changed by the flags."""
-    if arguments[:1] in (["-h"], ["--help"]):
-        print(
-            f"usage: {_USAGE}.\n`rlkit train ALGO ENV --help` lists the flags and their defaults."
-        )
+    if arguments and arguments[0] in _HELP:
+        listing = "`rlkit train ALGO ENV --help` lists the flags and their defaults."
+        print(f"usage: {_USAGE}.", listing, _CONFIG, sep="\n")
         return
     if not arguments or arguments[0].startswith("-"):
         raise ValueError(f"Name an algorithm first: {_USAGE}.")
-    algorithm, *flags = arguments
-    recipe = find_recipe(algorithm)
-    if flags and not flags[0].startswith("-"):
-        env = flags.pop(0)
-    elif {"-h", "--help"} & set(flags):
-        env = "ENV"
-    else:
-        raise ValueError(f"Name an env after the algorithm: rlkit train {algorithm} CartPole-v1.")
-    default = _resumed(algorithm, env, flags) or recipe.defaults(env)
-    config = parse(type(default), flags, f"rlkit train {algorithm} {env}", default=default)
-    if "--wrappers" not in flags:  # They keep the mark of the run folder that named them.
-        config.wrappers = default.wrappers
+    name, *flags = arguments
+    recipe = find_recipe(name)
+    env = flags.pop(0) if flags and not flags[0].startswith("-") else ""
+    if {*_HELP} & {*flags}:
+        flags = [flag for flag in flags if flag not in _HELP]
+        shown = configure(recipe, env or "ENV" * recipe.Config.needs_env, flags)
+        about = f"{type(shown).__doc__}\n\n{_CONFIG}"
+        prog = f"rlkit train {name} {env or 'ENV'}"
+        parse(type(shown), ["--help"], prog, default=shown, description=about)
+    config = configure(recipe, env, flags)
+    config.command = shlex.join(["rlkit", "train", *arguments])
     summary = recipe.train(config)
+    if summary is None:
+        raise TypeError(f"train() of {name} returned nothing. End it with `return run.finish()`.")
     # The ranks have left their process group by now, so only torchrun's variables tell them apart.
     if "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0":
         _print_summary(summary)
@@ -58,23 +62,5 @@ def _print_summary(summary: dict[str, Any]) -> None:
         print(f"Successes in {summary['eval_episodes']} episodes: {summary['eval_success']:.0%}")
     if "eval_cost" in summary:
         print(f"Mean cost of {summary['eval_episodes']} episodes: {summary['eval_cost']:.2f}")
-    print(f"Mean return of {summary['eval_episodes']} episodes: {summary['eval_return']:.2f}")
-
-
-def _resumed(algorithm: str, env: str, flags: list[str]) -> RunConfig | None:
-    """The settings of the run that the flags ask to resume, if it has been started."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--resume", action=argparse.BooleanOptionalAction)
-    parser.add_argument("--out", nargs="?")
-    parser.add_argument("--device", nargs="?")  # The run's own may not exist on this machine.
-    given, _ = parser.parse_known_args(flags)
-    if not (given.resume and given.out and Path(given.out, "config.json").exists()):
-        return None
-    config = read_config(Path(given.out), **({"device": given.device} if given.device else {}))
-    if (config.algorithm, config.env) != (algorithm, env):
-        raise ValueError(
-            f"The run in {given.out} has the algorithm {config.algorithm} and the env "
-            f"{config.env}, not {algorithm} and {env}. Name those, or choose another --out."
-        )
-    config.env = env  # The user has named it, and not only the folder.
-    return config
+    if "eval_return" in summary:
+        print(f"Mean return of {summary['eval_episodes']} episodes: {summary['eval_return']:.2f}")

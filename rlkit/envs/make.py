@@ -31,6 +31,7 @@ Backend = Literal["auto", "envpool", "gymnasium", "native"]
 
 _READING = ("info_keys", "info_metrics", "from_pixels", "cost", "masks", "float_dtype")
 """The options that say what an adapter reads from its simulator."""
+_MOST_SIMULATORS, _MOST_NATIVE_ENVS = 2**14, 2**20
 
 
 def make_env(
@@ -68,6 +69,7 @@ def make_env(
             f"The backends are {', '.join(get_args(Backend))}."
         )
     name, num_envs = env_name(env_id), whole("num_envs", num_envs)
+    check_count(num_envs, native=True)
     reading = {key: options.pop(key) for key in _READING if key in options}
     for key in {"info_keys", "info_metrics"} & reading.keys():
         reading[key] = [reading[key]] if isinstance(reading[key], str) else reading[key]
@@ -91,6 +93,7 @@ def make_env(
             raise ValueError(f"There is no native task {name!r}. There are {', '.join(TASKS)}.")
         plan = replace(plan, source=TASKS[name])
 
+    check_count(num_envs, native=plan.takes_batch() and not num_workers)
     env: EnvBase
     if backend == "envpool":
         env = _pool(plan, num_envs, device, num_workers)
@@ -104,6 +107,15 @@ def make_env(
     if seed is not None:
         env.set_seed(seed)
     return env
+
+
+def check_count(num_envs: int, *, native: bool) -> None:
+    """Refuse more envs than a machine can hold. `native` ones are rows of the same tensors."""
+    if num_envs > (_MOST_NATIVE_ENVS if native else _MOST_SIMULATORS):
+        raise ValueError(
+            f"num_envs={num_envs:,} is beyond the limit, which is {_MOST_SIMULATORS:,} simulators, "
+            f"or {_MOST_NATIVE_ENVS:,} envs of a task that is written in tensors. Lower it."
+        )
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ from rlkit._tensordicts import flatten, own_key
 from rlkit.collectors import Collector
 from rlkit.data import save_dataset
 from rlkit.envs import ClipAction, EnvBase, TransformedEnv, is_cost
-from rlkit.recipes.common.registry import load_policy, trained_specs, untrained_policy
-from rlkit.training import RunConfig
+from rlkit.envs.description import describe
+from rlkit.recipes.common.registry import policy_of, trained_specs, untrained_policy
+from rlkit.training import RunConfig, SavedRun
 
 _STEPS = 100
 _FRAMES_PER_ENV = 1000  # With fewer, a further env would mostly run episodes that are not kept.
@@ -73,6 +74,7 @@ def collect_dataset(
     metadata = {"env": sources[0].config.env, "seed": seed, "deterministic": deterministic}
     made = {name: getattr(sources[0].config, name) for name in _MAKING}
     metadata |= {name: value for name, value in made.items() if value}
+    metadata["specs"] = describe(sources[0].config.raw_specs)  # type: ignore[arg-type]
 
     def pieces() -> Generator[TensorDict]:
         with tqdm(total=frames, unit="frame", unit_scale=True, disable=not progress) as bar:
@@ -106,16 +108,19 @@ def _policy(name: str, changes: dict[str, Any]) -> tuple[nn.Module | None, RunCo
     folder = Path(run)
     if folder.name == "checkpoint" and not (folder / "config.json").exists():
         folder = folder.parent
-    policy, config = load_policy(folder, **changes)
+    saved, settings = SavedRun(folder), dict(changes)
+    policy, config = policy_of(saved, settings.pop("recipe", None), **settings)
+    if not config.env:
+        raise ValueError(f"{name} learned from a dataset, with no env. Name one with --env.")
     if kind != "untrained":
         return (policy if kind == "trained" else None), config
-    return untrained_policy(config, trained_specs(folder, config)), config
+    return untrained_policy(config, trained_specs(saved, config)), config
 
 
 def _check_alike(sources: list[_Source]) -> None:
     """Refuse, before anything runs, envs whose transitions cannot share a dataset."""
 
-    def describe(source: _Source) -> dict[str, Any]:
+    def facts(source: _Source) -> dict[str, Any]:
         with source.config.make_env(1) as env:
             step = flatten(_raw(env, env.fake_tensordict())[0])
             entries = {show(p): f"{v.dtype} of shape {tuple(v.shape)}" for p, v in step.items()}
@@ -124,7 +129,7 @@ def _check_alike(sources: list[_Source]) -> None:
         settings = {name: getattr(source.config, name) for name in names}
         return {"the env": source.config.env, **settings, **entries}
 
-    first, *others = map(describe, sources)
+    first, *others = map(facts, sources)
     for source, other in zip(sources[1:], others, strict=True):
         for name in first | other:
             if first.get(name) != other.get(name):

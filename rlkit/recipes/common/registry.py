@@ -1,11 +1,12 @@
-"""Finding a recipe by its name, and the policy of a run."""
+"""Finding a recipe by its name, and the recipe, the settings and the policy of a run."""
 
 import importlib
 import os
 import pkgutil
 import sys
+import warnings
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,48 +17,89 @@ from rlkit._keys import suggest
 from rlkit._seeding import seeded
 from rlkit.collectors import InferencePolicy
 from rlkit.envs import EnvSpecs, Predictor
-from rlkit.envs.names import find, stored_in
+from rlkit.envs.names import import_module
 from rlkit.recipes.common.offline import OfflineConfig
-from rlkit.training import RunConfig, SavedRun, load, read_checkpoint
-from rlkit.training.runs.origin import other_behaviour
+from rlkit.training import RunConfig, SavedRun, load
+from rlkit.training.runs import sources
+from rlkit.training.runs.origin import Origin, lacks, other_behaviour
+from rlkit.training.runs.values import hints
+
+Recipe = str | os.PathLike[str] | ModuleType
+"""The name of a built-in recipe, a file, a module's name, or a module."""
 
 ALGORITHMS = tuple(
     module.name.replace("_", "-")
     for module in pkgutil.iter_modules([str(Path(__file__).parents[1])])
     if not module.ispkg
 )
-_WAYS_OUT = (
-    "Put the Config, and any make_collector or make_policy of your own, into a module, and import "
-    "it first or work in its folder. Or build the policy as in training, and pass it to "
-    "rlkit.training.load with the run's checkpoint folder, as policy=."
+_NAME_IT = "name it with --recipe FILE, or from Python recipe="
+_BY_HAND = (
+    "Or build the policy as in training, and pass it to rlkit.training.load with the run's "
+    "checkpoint folder, as policy=."
 )
 
 
-def find_recipe(algorithm: str) -> ModuleType:
-    """The module of an algorithm."""
-    if algorithm not in ALGORITHMS:
+def find_recipe(recipe: Recipe) -> ModuleType:
+    """The module of a built-in recipe, or of one that the user names by its file or module."""
+    module = recipe if isinstance(recipe, ModuleType) else _import(os.fspath(recipe))
+    if missing := lacks(module):
         raise ValueError(
-            f"There is no algorithm {algorithm!r}.{suggest(str(algorithm), ALGORITHMS)} "
+            f"{sources.shown(file) if (file := sources.file_of(module)) else recipe} is no recipe: "
+            f"it has no {' and no '.join(missing)}. A recipe has a Config that extends RunConfig, "
+            "defaults, make_collector or make_policy, and train, and may import any of them from "
+            "another. `rlkit new NAME --from sac` writes one to edit."
+        )
+    return module
+
+
+def _import(name: str) -> ModuleType:
+    if name in ALGORITHMS:
+        return importlib.import_module(f"rlkit.recipes.{name.replace('-', '_')}")
+    if (file := _file_named(name)) is None:
+        known = [*ALGORITHMS, *(path.as_posix() for path in Path(name).parent.glob("*.py"))]
+        raise ValueError(
+            f"There is no algorithm, file or module {name!r}.{suggest(name, known)} "
             f"The algorithms are {', '.join(ALGORITHMS)}."
         )
-    return importlib.import_module(f"rlkit.recipes.{algorithm.replace('-', '_')}")
+    if name.endswith(".py") or not ("." in name or file.stem == "__init__"):
+        return sources.import_file(file)
+    return import_module(name, name)
 
 
-def read_config(folder: Path, **changes: Any) -> RunConfig:
-    """The settings of the run in `folder`, with `changes`, in the class that trained it."""
-    saved = SavedRun(folder)
-    if not saved.origin.config:
-        return saved.config(find_recipe(saved.algorithm).Config, **changes)
-    if own := _own_class(saved):
-        return saved.config(own, **changes)
-    # The built-in class may stand in only where `load_policy` can tell that it makes no difference.
-    if saved.algorithm in ALGORITHMS and not saved.origin.makes_env and _behaviour(saved):
-        kind: type[RunConfig] = find_recipe(saved.algorithm).Config
-        if saved.settings.keys() <= {field.name for field in fields(kind)}:
-            return saved.config(kind, **changes)
+def _file_named(name: str) -> Path | None:
+    if name.endswith(".py") and Path(name).is_file():
+        return Path(name).resolve()
+    return None if name.endswith(".py") else sources.locate(name)
+
+
+def _check_outside(saved: SavedRun, file: Path) -> None:
+    if file.is_relative_to(saved.folder.resolve()):
+        raise PermissionError(
+            f"{file} lies inside the run folder, and a run folder may come from anyone, so code in "
+            "it is never run. If you trust the file, move it out."
+        )
+
+
+def _may_import(saved: SavedRun, file: Path, *names: str) -> bool:
+    """Whether the folder, which may be a stranger's, may have this file imported for `names`."""
+    _check_outside(saved, file)
+    on_the_path = any(file.is_relative_to(Path(place).resolve()) for place in (".", *sys.path))
+    is_users = on_the_path or sources.loaded_from(file) is not None
+    return is_users and sources.defines(file, *names)
+
+
+def _recorded_recipe(saved: SavedRun) -> ModuleType:
+    """The user's recipe that trained the run."""
+    name, problem = saved.origin.recipe, "which is not here"
+    # On another machine, or from another working folder, the file may be at hand by its name.
+    for place in dict.fromkeys([name, Path(name).name]):
+        if file := _file_named(place):
+            if _may_import(saved, file, "Config", "train"):
+                return find_recipe(place)
+            problem = "but by itself a run folder may name only a recipe in the working folder"
     raise ValueError(
-        f"The run in {folder} was trained with the class {saved.origin.config}, which this process "
-        f"cannot find. {_WAYS_OUT}"
+        f"The run in {saved.folder} was trained by the recipe {name}, {problem}. Work in the "
+        f"folder that has it, or {_NAME_IT}."
     )
 
 
@@ -69,64 +111,121 @@ def _own_class(saved: SavedRun) -> type[RunConfig] | None:
         defined += kind.__subclasses__()
     # A script's class may since have moved to a module. Of a notebook's versions, the last counts.
     for kind in reversed(defined):
-        moved = module == "__main__" and not kind.__module__.startswith("rlkit.")
+        moved = module == "__main__" and not sources.is_ours(kind.__module__)
         alike = (kind.__qualname__, kind.algorithm) == (name, saved.algorithm)
         if alike and (kind.__module__ == module or moved):
             return kind
-    if module == "__main__" or "<" in name:  # Importing a script would run it again.
+    file = None if module == "__main__" else sources.locate(module)  # A script would run again.
+    if not (file and _may_import(saved, file, name)):
         return None
-    try:
-        found = find(stored_in(saved.folder, saved.origin.config), lambda: (RunConfig,))
-    except ImportError as error:
-        if isinstance(error.__cause__, ModuleNotFoundError):
-            return None
-        raise
+    found = getattr(import_module(module, saved.origin.config), name, None)
     return found if isinstance(found, type) and issubclass(found, RunConfig) else None
+
+
+def recipe_of(saved: SavedRun, named: Recipe | None = None) -> tuple[ModuleType, type[RunConfig]]:
+    """The recipe that builds the run's policy, and the class of its settings.
+
+    A recipe that the user has `named` takes the place of the one that the run records.
+    """
+    origin, recipe = saved.origin, None
+    if named is not None:
+        if not isinstance(named, ModuleType) and named not in ALGORITHMS:
+            _check_outside(saved, _file_named(os.fspath(named)) or Path("/"))
+        recipe = find_recipe(named)
+    elif origin.recipe:
+        recipe = _recorded_recipe(saved)
+    kind = _own_class(saved) if origin.config else None
+    if kind and (named is None or sources.is_ours(recipe.__name__)):  # type: ignore[union-attr]
+        recipe = _builder_beside(kind) or recipe
+    if recipe is None and saved.algorithm in ALGORITHMS:
+        recipe = find_recipe(saved.algorithm)
+    lost = bool(origin.config) and kind is None
+    if recipe and lost and named is None:
+        # Another class may stand in only where `load_policy` can tell that it makes no difference.
+        fits = saved.settings.keys() <= hints(recipe.Config).keys()
+        recipe = recipe if fits and _can_compare(saved) else None
+    if recipe is None:
+        raise ValueError(
+            f"The run in {saved.folder} was trained by {origin.describe()} as {saved.algorithm}, "
+            f"which this process cannot find. Make a recipe of that code and {_NAME_IT}. {_BY_HAND}"
+        )
+    return recipe, kind or recipe.Config
+
+
+def _builder_beside(kind: type[RunConfig]) -> ModuleType | None:
+    """The nearest module of the user's that builds a policy for a `Config` which `kind` extends."""
+    for base in kind.__mro__:
+        module = sys.modules.get(base.__module__)
+        builds = hasattr(module, "make_policy") or hasattr(module, "make_collector")
+        if builds and getattr(module, "Config", None) is base:
+            return module
+    return None
 
 
 def _behaviour(saved: SavedRun) -> dict[str, Any] | None:
     """What the policy of a run of the user's own code gave for a few observations."""
-    if not (any(saved.origin) and saved.checkpoint.exists()):
-        return None
-    sample = read_checkpoint(saved.checkpoint, "run")["run"].get("behaviour")
+    sample = saved.state.get("behaviour") if any(saved.origin) else None
     return sample if sample and sample["outputs"] else None
 
 
-def _builder_of(config: RunConfig) -> ModuleType:
-    """The recipe that builds the policy: the nearest whose `Config` this one is or extends."""
-    for kind in type(config).__mro__:
-        module = sys.modules.get(kind.__module__)
-        builds = hasattr(module, "make_policy") or hasattr(module, "make_collector")
-        if module and builds and getattr(module, "Config", None) is kind:
-            return module
-    return find_recipe(config.algorithm)
+def _can_compare(saved: SavedRun) -> bool:
+    """Whether that sample shows all that other code could change about an evaluation."""
+    return _behaviour(saved) is not None and not saved.origin.makes_env
 
 
-def load_policy(run: str | os.PathLike[str], **changes: Any) -> tuple[Any, RunConfig]:
+def load_policy(
+    run: str | os.PathLike[str], *, recipe: Recipe | None = None, **changes: Any
+) -> tuple[Any, RunConfig]:
     """The policy of a run folder, which takes raw observations, and the run's settings.
 
     The policy is a module from TensorDict to TensorDict, and has `predict(observation, info=None)`
     and `reset()` for a loop of your own. The env is not built. The policy is on the CPU, unless
-    `changes` to the settings name another `device`.
+    `changes` to the settings name another `device`. `recipe` is the file or module of your own
+    recipe, if it is not where the run has it.
     """
-    folder = Path(run)
-    config = read_config(folder, **{"device": "cpu", **changes})
-    if not (folder / "checkpoint").exists():
-        raise FileNotFoundError(f"{folder} has no checkpoint yet.")
-    saved, specs = SavedRun(folder), trained_specs(folder, config)
+    return policy_of(SavedRun(run), recipe, **changes)
+
+
+def policy_of(
+    saved: SavedRun, named: Recipe | None = None, **changes: Any
+) -> tuple[Any, RunConfig]:
+    """`load_policy`, for a folder that has been read."""
+    origin, (recipe, kind) = saved.origin, recipe_of(saved, named)
+    config = saved.config(kind, **{"device": "cpu", **changes})
+    config.recipe_module = recipe.__name__
+    if not saved.checkpoint.exists():
+        raise FileNotFoundError(f"{saved.folder} has no checkpoint yet.")
+    trained = f"The run in {saved.folder} was trained by {origin.describe()}"
+    edited = (
+        origin.recipe and not origin.config and Origin.of_recipe(recipe, kind).code != origin.code
+    )
+    if edited and named is None and not _can_compare(saved):
+        raise ValueError(
+            f"{trained}, whose code has changed since. If it still builds the same env and "
+            f"policy, {_NAME_IT}."
+        )
+    for name, value in saved.edits().items():
+        if name in saved.settings and name not in (*changes, *config.may_grow):
+            found = f"{name}={saved.settings[name]!r} from its config.json"
+            warnings.warn(f"{saved.folder} gets {found}, but trained with {value!r}.", stacklevel=3)
+    specs = trained_specs(saved, config)
     policy = untrained_policy(config, specs)
-    load(saved.checkpoint, policy=policy)
+    try:
+        load(saved.checkpoint, policy=policy)
+    except (ValueError, KeyError, RuntimeError) as error:
+        if any(origin):
+            error.add_note(f"{trained}, and needs that code as it was.")
+        raise
     if (sample := _behaviour(saved)) and (key := other_behaviour(policy, specs, sample)):
         raise ValueError(
-            f"The run in {folder} was trained by {saved.origin.describe()}, and the policy that "
-            f"can be rebuilt here gives another {key} than the trained one. {_WAYS_OUT}"
+            f"{trained}, and the policy that can be rebuilt here gives another {key} than the "
+            f"trained one. Put that code, as it was, into a recipe and {_NAME_IT}. {_BY_HAND}"
         )
     return policy, config
 
 
-def trained_specs(folder: Path, config: RunConfig) -> EnvSpecs:
-    """The specs of the raw env that the run in `folder` was trained on."""
-    saved = SavedRun(folder)
+def trained_specs(saved: SavedRun, config: RunConfig) -> EnvSpecs:
+    """The specs of the raw env that the run was trained on."""
     if (specs := saved.specs()) is not None:
         return specs
     # Release 0.1 stored none. Another backend may order the observations differently.
@@ -136,8 +235,8 @@ def trained_specs(folder: Path, config: RunConfig) -> EnvSpecs:
 
 
 def untrained_policy(config: RunConfig, specs: EnvSpecs) -> nn.Module:
-    """The policy that a run with these settings starts from, on an env with these specs."""
-    recipe, config = _builder_of(config), replace(config)
+    """The policy that a run starts from, given the settings from `load_policy` and the specs."""
+    recipe, config = sys.modules[config.recipe_module], replace(config)
     config.stored_specs = specs
     policy: Any
     with seeded(config.seed):

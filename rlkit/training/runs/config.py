@@ -4,8 +4,9 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Literal, Self, Union, cast, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 import torch
@@ -14,14 +15,21 @@ from rlkit.envs import DescribedEnv, EnvBase, EnvSpecs, VelocityCost, env_name, 
 from rlkit.envs.make import Backend
 from rlkit.envs.seeds import stream_seed
 from rlkit.training.distributed.ranks import rank
+from rlkit.training.runs.sizes import check_sizes, least_memory
+from rlkit.training.runs.values import check_names, conform, hints
 
 _EVALUATION_SEEDS = 1_000_003  # Added to a run's seed, so that evaluation meets other episodes.
+_SEED_LIMIT = 2**64 - 2**20  # Torch's, less room for that.
 _RANK_STREAMS = 1 << 20  # Beyond the streams that an env draws from the same seed.
 
 
 @dataclass(kw_only=True)
 class RunConfig:
-    """The base of a recipe's settings. Each field is also a flag of `rlkit train`."""
+    """The base of a recipe's settings. Each field is also a flag of `rlkit train`.
+
+    A field that is added later can say which value keeps the behaviour of the runs before it, as in
+    `clip: bool = field(default=True, metadata={"before": False})`.
+    """
 
     algorithm: ClassVar[str] = "custom"
     may_change: ClassVar[tuple[str, ...]] = (
@@ -33,10 +41,12 @@ class RunConfig:
     """Those that it may raise, to train for longer."""
     data_parallel: ClassVar[bool] = False
     """Whether the recipe trains on several ranks. A class that names an algorithm starts at no."""
+    needs_env: ClassVar[bool] = True
+    """Whether `env` must be named. A recipe that learns from a dataset can do without."""
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """Settings by the env's name that suit a whole family of algorithms."""
 
-    env: str
+    env: str = ""
     """An id, module:Id-v0, or module:Name of a class or function that makes the env."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Keywords for the env's constructor, as in '{"size": 3}'."""
@@ -60,6 +70,8 @@ class RunConfig:
     """A new or empty folder for the run. By default, a new one under runs/."""
     resume: bool = False
     """Continue the run in that folder, with its settings. Start it if there is none."""
+    accept_edits: bool = False
+    """Resume although the code of your recipe has changed."""
     init_from: str | None = None
     """Start from the weights and normalisers of the run in this folder."""
     keep_best: bool = False
@@ -98,6 +110,10 @@ class RunConfig:
     """Specs to build a policy from, with no env."""
     raw_specs = cast(EnvSpecs | None, None)
     """Those of the first env that `make_env` has made."""
+    recipe_module = ""
+    """The module of the recipe that the settings were made for by name."""
+    command = ""
+    """The command that gave the settings."""
     _chosen = cast(Any, None)  # From `tuned`: its presets, and the names that its caller gave.
 
     def __init_subclass__(cls) -> None:
@@ -107,18 +123,23 @@ class RunConfig:
     def __post_init__(self) -> None:
         wrappers: Any = self.wrappers
         wrappers = [wrappers] if isinstance(wrappers, str) or callable(wrappers) else wrappers
-        self.env, self.wrappers = env_name(self.env), tuple(map(env_name, wrappers))
+        self.env, self.wrappers = env_name(self.env or ""), tuple(map(env_name, wrappers))
+        if self.needs_env and not self.env:
+            raise ValueError("Name an env, such as CartPole-v1, after the algorithm or as env=.")
         metrics = self.info_metrics
-        self.info_metrics = (metrics,) if isinstance(metrics, str) else tuple(metrics)
+        self.info_metrics = (metrics,) if isinstance(metrics, str) else metrics
         self.env_kwargs = _as_stored(self.env_kwargs)
         if self.cost_key is not None and self.speed_limit is not None:
             raise ValueError("cost_key and speed_limit both give the cost. Set one to None.")
         _check_declared(type(self))
         for each in fields(self):
-            _check_choice(each.name, getattr(self, each.name), each.type)
+            if (value := getattr(self, each.name)) is not each.default:
+                setattr(self, each.name, conform(each.name, value, hints(type(self))[each.name]))
         self.check_positive("max_episode_steps", "num_workers", "frame_stack", "threads")
         self.check_positive("checkpoint_seconds", "eval_episodes", "curve_episodes")
         self.check_positive("seed", "curve_points", or_zero=True)
+        if self.seed >= _SEED_LIMIT:
+            raise ValueError(f"seed must be below 2**64 - 2**20, but got {self.seed}.")
         try:
             torch.empty(0, device=self.device)
         except (RuntimeError, AssertionError, ImportError) as error:
@@ -140,11 +161,17 @@ class RunConfig:
     @classmethod
     def tuned(cls, env: Any, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
         """The settings that `table` has under the env's name, with `changes`."""
-        name = re.sub(r"[-_]v\d+$", "", _without_module(env_name(env)))
-        presets = {**cls.presets.get(name, {}), **table.get(name, {})}
+        check_names(cls, changes, cls.algorithm)
+        env = env_name(env or "")
+        presets = {**cls.presets_for(env, changes), **table.get(_task(env), {})}
         config = cls(env=env, **presets | changes)
         config._chosen = presets, set(changes)
         return config
+
+    @classmethod
+    def presets_for(cls, env: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults for `env`, given the settings that the user has chosen. `tuned` calls it."""
+        return dict(cls.presets.get(_task(env), {}))
 
     def untouched(self) -> list[str]:
         """The settings that are at their default for this env, without having been asked for."""
@@ -170,10 +197,20 @@ class RunConfig:
     def check_longer(self) -> None:
         """Raise if a run with these settings cannot be made longer when it is resumed."""
 
+    def least_memory(self) -> dict[tuple[str, ...], int]:
+        """A lower bound, in bytes, on each large thing in the run, by the settings that size it."""
+        return least_memory(self)
+
+    def check_fits(self) -> None:
+        """Raise if a run with these settings is too large for this machine."""
+        check_sizes(self)
+
     def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
         """The task with raw observations. The first call settles which backend `"auto"` is."""
         if self.stored_specs is not None:
             return DescribedEnv(self.stored_specs, num_envs, self.device)
+        if not self.env:
+            raise ValueError("The run learned from a dataset, with no env. Name one with --env.")
         if self.max_episode_steps is not None:
             options["max_episode_steps"] = self.max_episode_steps
         if self.speed_limit is not None:
@@ -193,6 +230,11 @@ class RunConfig:
         )
         self.backend = env.backend  # type: ignore[assignment]
         self.raw_specs = self.raw_specs or env.specs
+        if training:  # The size of an observation is known by now.
+            with ExitStack() as stack:
+                stack.enter_context(env)
+                self.check_fits()
+                stack.pop_all()
         return env
 
 
@@ -209,13 +251,13 @@ def _check_declared(kind: type[RunConfig]) -> None:
             )
 
 
-def _without_module(env: str) -> str:
-    """The bare id, if `module:Id` is one of Gymnasium's own tasks."""
+def _task(env: str) -> str:
+    """The name without its version, and without its module if it is one of Gymnasium's tasks."""
     import gymnasium
 
     bare = env.rpartition(":")[2]
     entry_point = getattr(gymnasium.registry.get(bare), "entry_point", "")
-    return bare if str(entry_point).startswith("gymnasium.envs.") else env
+    return re.sub(r"[-_]v\d+$", "", bare if str(entry_point).startswith("gymnasium.envs.") else env)
 
 
 def _as_stored(kwargs: Any) -> dict[str, Any]:
@@ -242,17 +284,3 @@ def _keys(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _keys(item) for key, item in value.items()}
     return list(map(_keys, value)) if isinstance(value, list | tuple) else None
-
-
-def _check_choice(name: str, value: Any, hint: Any) -> None:
-    """Refuse a value that a `Literal`, alone, in a union or in a tuple, does not list."""
-    choices = get_args(hint)
-    if get_origin(hint) is Union and isinstance(value, str) and str not in choices:
-        for each in choices:
-            _check_choice(name, value, each)
-    if get_origin(hint) is Literal and value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, but got {value!r}.")
-    if get_origin(hint) is tuple and choices[1:] == (...,) and get_origin(choices[0]) is Literal:
-        choices = get_args(choices[0])
-        if isinstance(value, str) or not {*value} <= {*choices}:
-            raise ValueError(f"{name} is a tuple of any of {choices}, but got {value!r}.")

@@ -1,5 +1,16 @@
 """Which code made a run, so that it is never rebuilt or resumed as another."""
 
+import inspect
+import os
+import re
+import secrets
+import shlex
+import shutil
+import sys
+import time
+import traceback
+from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +23,8 @@ from rlkit._seeding import seeded
 from rlkit._tensordicts import Leaves, flatten
 from rlkit.envs import EnvSpecs
 from rlkit.envs.base import scoring
+from rlkit.training.distributed.ranks import world_size
+from rlkit.training.runs import sources
 from rlkit.training.runs.config import RunConfig
 
 _ROWS = 8
@@ -22,42 +35,150 @@ class Origin(NamedTuple):
     """The user's own code in a run. Each field is empty where the run used rlkit's.
 
     Attributes:
-        config: `module:Name` of the class of the settings.
-        loop: The module that holds the training loop.
-        makes_env: Whether that class overrides `make_env`.
+        recipe: The file or module of the recipe, as `rlkit train` takes it.
+        config: `module:Name` of the class of the settings, unless that is the recipe's.
+        loop: The script or module that holds the training loop, unless a recipe ran it.
+        makes_env: Whether the class of the settings overrides `make_env`.
+        code: A digest of all that code, and of the user's files that it imports.
     """
 
+    recipe: str = ""
     config: str = ""
     loop: str = ""
     makes_env: bool = False
+    code: str = ""
 
     @classmethod
     def of(cls, config: RunConfig, loop: str) -> "Origin":
-        kind = type(config)
-        name = "" if _is_ours(kind.__module__) else f"{kind.__module__}:{kind.__qualname__}"
-        return cls(name, "" if _is_ours(loop) else loop, not _is_ours(kind.make_env.__module__))
+        """That of a run which the module `loop` is starting."""
+        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        running = {id(frame.f_code) for frame in frames}
+        callers = [frame.f_globals.get("__name__", "") for frame in reversed(frames)]
+        for name in config.recipe_module, *callers, type(config).__module__:
+            module = sys.modules.get(name)
+            if module and _is_own_recipe(module):
+                train = inspect.unwrap(module.train)
+                if id(getattr(train, "__code__", None)) in running:
+                    return cls.of_recipe(module, type(config))
+        origin = cls.of_recipe(None, type(config))
+        if sources.is_ours(loop):
+            return origin
+        script = next(
+            (f.f_code.co_filename for f in frames if f.f_globals.get("__name__") == loop), ""
+        )
+        file = sources.file_of(sys.modules.get(loop))
+        code = sources.digest([origin.code, sources.script_digest([script])])
+        return origin._replace(loop=sources.shown(file) if file else loop, code=code)
+
+    @classmethod
+    def of_recipe(cls, recipe: ModuleType | None, kind: type[RunConfig]) -> "Origin":
+        """That of a run which `recipe` trains, with settings of the class `kind`."""
+        origin = cls(makes_env=not sources.is_ours(kind.make_env.__module__))
+        if recipe and _is_own_recipe(recipe):
+            origin = origin._replace(recipe=recipe_name(recipe), code=sources.digest_of(recipe))
+            if kind is recipe.Config:
+                return origin
+        if sources.is_ours(kind.__module__):
+            return origin
+        bases = [base for base in kind.__mro__ if not sources.is_ours(base.__module__)]
+        methods = [each for base in bases for each in vars(base).values()]
+        files = [each.__code__.co_filename for each in methods if inspect.isfunction(each)]
+        written = [name for name in files if not name.startswith(sys.base_prefix)]
+        code = sources.digest([origin.code, sources.script_digest(written)])
+        return origin._replace(config=f"{kind.__module__}:{kind.__qualname__}", code=code)
+
+    def check_resumes(self, saved: "Origin", folder: object, accept_edits: bool = False) -> None:
+        """Raise if this code would go on differently from that which began the run."""
+        # A class may have moved from a script to a module, and a recipe to another folder.
+        old, new = (
+            (bool(o.recipe), o.config.partition(":")[2], bool(o.loop)) for o in (saved, self)
+        )
+        if old != new:
+            way = "Run that code again, with resume=True in its config"
+            raise ValueError(
+                f"The run in {folder} was trained by {saved.describe()}, and {self.describe()} "
+                f"would go on differently. {'Name that recipe' if saved.has_command else way}."
+            )
+        # A script is edited to resume it at all, so only a recipe is held to its code.
+        if saved.recipe and not saved.config and self.code != saved.code and not accept_edits:
+            raise ValueError(
+                f"The run in {folder} was trained by {saved.describe()}, and the code of "
+                f"{self.recipe}, or of a file that it imports, differs from that. Restore it, or "
+                "pass --accept-edits to go on with the new code."
+            )
 
     @property
     def has_command(self) -> bool:
-        """Whether `rlkit train` can resume the run."""
-        return not (self.loop or self.config.startswith("__main__:") or "<" in self.config)
-
-    def check_resumes(self, saved: "Origin", folder: object) -> None:
-        """Raise if rlkit's code would take the place of the user's."""
-        if (saved.config and not self.config) or (saved.loop and not self.loop):
-            raise ValueError(
-                f"The run in {folder} was trained by {saved.describe()}, and the built-in recipe "
-                "would go on differently. Run that code again, with resume=True in its config."
-            )
+        """Whether `rlkit train` can name the code."""
+        return not (self.loop or _is_unnamed(self.config))
 
     def describe(self) -> str:
-        """The user's code, as a noun."""
-        parts = [self.config and f"the class {self.config}", self.loop and f"a loop in {self.loop}"]
-        return " and ".join(filter(None, parts))
+        """The code, as a noun."""
+        kinds = {"the recipe": self.recipe, "the class": self.config, "a loop in": self.loop}
+        parts = [f"{kind} {name}" for kind, name in kinds.items() if name]
+        return " and ".join(parts) or "the built-in recipe"
 
 
-def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] == "rlkit"
+def lacks(module: ModuleType) -> list[str]:
+    """What keeps a module from being a recipe."""
+    kind = getattr(module, "Config", None)
+    has = {
+        "Config": isinstance(kind, type) and issubclass(kind, RunConfig),
+        "defaults": hasattr(module, "defaults"),
+        "make_collector": hasattr(module, "make_collector") or hasattr(module, "make_policy"),
+        "train": hasattr(module, "train"),
+    }
+    return [name for name, found in has.items() if not found]
+
+
+def _is_own_recipe(module: ModuleType) -> bool:
+    file = sources.file_of(module)
+    if sources.is_ours(module.__name__) or not (file and file.is_file()) or lacks(module):
+        return False
+    return module.__name__ != "__main__" or sources.has_main_guard(file)
+
+
+def recipe_name(recipe: ModuleType) -> str:
+    """How `rlkit train` names a recipe in the working folder."""
+    name, file = recipe.__name__, sources.file_of(recipe)
+    if sources.is_ours(name):
+        return str(recipe.Config.algorithm)
+    by_module = file is None or "." in name or file.stem == "__init__" or sources.is_installed(file)
+    found = file is None or sources.is_found_again(name)
+    return name if by_module and found else sources.shown(file)  # type: ignore[arg-type]
+
+
+def _is_unnamed(name: str) -> bool:
+    """Whether it stands for something that only the process which defined it has."""
+    return name.startswith(("__main__:", "<")) or "<locals>" in name
+
+
+def default_folder(config: RunConfig, origin: Origin) -> Path:
+    """A folder under runs/ that no other run gets, even one that starts at the same moment."""
+    recipe = Path(origin.recipe).name.removesuffix(".py") or config.algorithm
+    task = config.env or Path(str(getattr(config, "dataset", ""))).stem
+    name = re.sub(r"[^\w.]+", "-", f"{recipe[:30]}-{task[-40:]}-{config.seed}")
+    return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+
+
+def resume_advice(config: RunConfig, origin: Origin, folder: Path) -> str:
+    """The end of the sentence "To continue, ...": a command, if there is one that works."""
+    ranks = world_size()
+    how = " under the same torchrun command" if ranks > 1 else ""
+    names = [origin.config, config.env, *config.wrappers]
+    modules = [name.partition(":")[0] for name in names if ":" in name]
+    found = config.recipe_module or all(map(sources.is_found_again, modules))
+    texts = [value for value in (*vars(config).values(), *names) if isinstance(value, str)]
+    if origin.loop or not found or any(map(_is_unnamed, texts)):
+        return f"run your code again{how}, with resume=True and out={str(folder)!r}."
+    program = ["rlkit"] if shutil.which("rlkit") else [sys.executable, "-m", "rlkit"]
+    if ranks > 1 and os.environ.get("LOCAL_WORLD_SIZE") == str(ranks):
+        launcher = ["torchrun", "--standalone", "--nproc-per-node", str(ranks)]
+        program, how = [*launcher, "-m", "rlkit"], ""
+    words = [*program, "train", origin.recipe or config.algorithm, *filter(None, [config.env])]
+    words += ["--wrappers", *config.wrappers] if config.wrappers else []
+    words += ["--out", str(folder), "--resume"]
+    return f"run this{how} (from Python, pass resume=True):\n  {shlex.join(words)}"
 
 
 def sample_behaviour(policy: nn.Module, specs: EnvSpecs) -> dict[str, Any]:

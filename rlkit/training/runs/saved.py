@@ -3,27 +3,28 @@
 import json
 import os
 from dataclasses import asdict, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rlkit import __version__
 from rlkit._disk import write_json
-from rlkit._keys import suggest
 from rlkit.envs import EnvSpecs
 from rlkit.envs.description import describe, specs_from
 from rlkit.envs.names import stored_in
 from rlkit.training.checkpoints.folder import MANIFEST
 from rlkit.training.checkpoints.saving import read_checkpoint
-from rlkit.training.distributed.ranks import (
-    world_size,
-)
+from rlkit.training.distributed.ranks import world_size
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.origin import Origin
+from rlkit.training.runs.provenance import provenance
+from rlkit.training.runs.values import as_text, check_names, conform, hints
 
 FORMAT_VERSION = 1
 CONFIG, SPECS, METRICS, SUMMARY = "config.json", "env.json", "metrics.csv", "summary.json"
 CHECKPOINT = "checkpoint"
 # The value that gives a run its old behaviour, if its config.json is older than the setting.
+# A field can also say so itself: see `RunConfig`.
 _BEFORE_IT_EXISTED: dict[str, Any] = {
     "env_kwargs": {},
     "wrappers": (),
@@ -45,10 +46,11 @@ class SavedRun:
     Attributes:
         folder: The run folder.
         checkpoint: Its checkpoint, for `load`. It exists once the run has saved.
-        algorithm: The name of the recipe.
+        algorithm: What the recipe's `Config` calls the algorithm.
         settings: The settings in `config.json`.
         world_size: How many ranks trained the run.
-        origin: The names of the user's own config class and loop, if the run had any.
+        origin: The names and the digest of the user's own code, if the run had any.
+        starts: For the first start and each resumption, its time, command, versions and commit.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -59,8 +61,14 @@ class SavedRun:
             raise FileNotFoundError(f"{folder} is not a run folder: it has no {CONFIG}.")
         try:
             content = json.loads(path.read_bytes())
-            version, algorithm = content.pop("format_version"), content.pop("algorithm")
-            self.origin = Origin(**content.pop("origin", {}))
+            version, algorithm = content.pop("format_version"), str(content.pop("algorithm"))
+            origin = content.pop("origin", {})
+            self.origin = Origin(
+                **{n: conform(n, v, type(getattr(Origin(), n))) for n, v in origin.items()}
+            )
+            self.starts: list[dict[str, Any]] = [dict(each) for each in content.pop("starts", ())]
+            self.world_size: int = conform("world_size", content.pop("world_size", 1), int)
+            version = conform("format_version", version, int)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not the config of an rlkit run: {error!r}.") from error
         if version != FORMAT_VERSION:
@@ -70,13 +78,50 @@ class SavedRun:
             )
         content.pop("rlkit_version", None)
         self.algorithm: str = algorithm
-        self.world_size = int(content.pop("world_size", 1))
         self.settings: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in content.items()
         }
         if self._found_a_cost_unasked():
             self.settings["cost_key"] = "cost"
+
+    @property
+    def recipe(self) -> str:
+        """What trained the run: `sac`, `my_sac.py`, `sac (Mine)` or `sac (script.py)`."""
+        origin = self.origin
+        own = ", ".join(filter(None, [origin.config.partition(":")[2], Path(origin.loop).name]))
+        return (origin.recipe or self.algorithm) + (f" ({own})" if own else "")
+
+    @property
+    def code(self) -> str:
+        """A digest of the user's code in the run, or "". A recipe's has a part for each version."""
+        versions = [str(start.get("code", "")) for start in self.starts if self.origin.recipe]
+        return "+".join(dict.fromkeys([*versions, self.origin.code]))
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """What the checkpoint holds about the run itself. It is empty until the run has saved."""
+        if not (self.checkpoint / MANIFEST).exists():
+            return {}
+        return dict(read_checkpoint(self.checkpoint, "run")["run"])
+
+    def edits(self) -> dict[str, Any]:
+        """What the run was trained with, for each setting that was edited in `config.json`."""
+        written = as_json(self.settings)
+        trained = self.state.get("settings", {})
+        return {name: value for name, value in trained.items() if written.get(name, ...) != value}
+
+    def check_resumes(self, config: RunConfig, origin: Origin) -> None:
+        """Raise if other code would go on with the run, or an edit of `config.json` be lost."""
+        if self.starts or any(self.origin):  # Release 0.1 did not record whose code it ran.
+            origin.check_resumes(self.origin, self.folder, config.accept_edits)
+        written, asked = as_json(self.settings), settings_of(config)
+        for name, trained in self.edits().items() if not config.recipe_module else ():
+            if name in written and asked.get(name) == trained:
+                raise ValueError(
+                    f"{self.folder / CONFIG} has {name}={written[name]!r}, but the run is resumed "
+                    f"with {name}={trained!r}. Pass the file's value too, or undo the edit."
+                )
 
     def _found_a_cost_unasked(self) -> bool:
         """Release 0.1, which had no `rescale`, took the sixth value of a step for a cost."""
@@ -93,14 +138,20 @@ class SavedRun:
 
         A setting that is newer than the run gets the value that keeps the run's behaviour.
         """
-        known, settings = [field.name for field in fields(kind)], settings_for(self, kind)
-        if odd := [name for name in settings | changes if name not in known]:
-            raise ValueError(f"{self.algorithm} has no setting {odd[0]!r}.{suggest(odd[0], known)}")
-        if "env" not in settings:
-            raise ValueError(f"{self.folder / CONFIG} names no env.")
+        check_names(kind, changes, self.algorithm)
+        settings, path = _before(kind) | self.edits() | self.settings, self.folder / CONFIG
+        check_names(kind, settings, f"{path} is refused: {self.recipe}")
+        for each in fields(kind):
+            if each.name in settings.keys() - changes.keys():
+                value = settings[each.name]
+                # JSON holds only the name of a class or a function.
+                is_default = isinstance(value, str) and value == as_text(each.default)
+                name, hint = f"In {path}, {each.name}", hints(kind)[each.name]
+                is_default |= value is each.default
+                settings[each.name] = each.default if is_default else conform(name, value, hint)
         # A folder may come from anyone, so the names in it are marked as not the user's own.
-        settings["env"] = stored_in(self.folder, str(settings["env"]))
-        settings["wrappers"] = tuple(stored_in(self.folder, str(n)) for n in settings["wrappers"])
+        settings["env"] = stored_in(self.folder, settings.get("env", ""))
+        settings["wrappers"] = tuple(stored_in(self.folder, n) for n in settings["wrappers"])
         return kind(**settings | changes)
 
     def specs(self) -> EnvSpecs | None:
@@ -125,29 +176,53 @@ class SavedRun:
 
     def longest_episode(self) -> int:
         """The steps of the longest episode that is known to have ended in the run, or 0."""
-        return int(read_checkpoint(self.checkpoint, "run")["run"].get("longest", 0))
+        return int(self.state.get("longest", 0))
+
+
+def _before(kind: type[RunConfig]) -> dict[str, Any]:
+    """The values that keep the behaviour of a run which is older than these settings of `kind`."""
+    values = dict(_BEFORE_IT_EXISTED)
+    for base in reversed(kind.__mro__):  # A subclass that changes a default need not repeat it.
+        declared = vars(base).get("__dataclass_fields__", {}).items()
+        values |= {n: each.metadata["before"] for n, each in declared if "before" in each.metadata}
+    return {name: value for name, value in values.items() if name in hints(kind)}
 
 
 def settings_for(run: SavedRun, kind: type[RunConfig]) -> dict[str, Any]:
-    """The run's settings, and those of the config class `kind` that did not exist yet."""
-    known = {field.name for field in fields(kind)}
-    return {n: value for n, value in _BEFORE_IT_EXISTED.items() if n in known} | run.settings
+    """The settings that the run was trained with, and those of `kind` that did not exist yet."""
+    return _before(kind) | run.settings | run.edits()
 
 
 def settings_of(config: RunConfig) -> dict[str, Any]:
-    """The settings as config.json holds them. Whether to resume is no property of the run."""
-    settings = {name: value for name, value in asdict(config).items() if name != "resume"}
+    """The settings as config.json holds them. How to resume is no property of the run."""
+    settings = {
+        n: value for n, value in asdict(config).items() if n not in ("resume", "accept_edits")
+    }
     return as_json({"algorithm": config.algorithm, **settings})
 
 
+def fixed_settings(config: RunConfig) -> dict[str, Any]:
+    """Those that decide what is learned. The checkpoint has them, to tell an edited config.json."""
+    left_out = ("algorithm", *config.may_change)
+    return {name: value for name, value in settings_of(config).items() if name not in left_out}
+
+
 def as_json(settings: dict[str, Any]) -> dict[str, Any]:
-    return dict(json.loads(json.dumps(settings, default=str)))
+    return dict(json.loads(json.dumps(settings, default=as_text)))
 
 
 def write_settings(folder: Path, config: RunConfig, origin: Origin) -> None:
-    """Write config.json and env.json."""
+    """Write env.json and config.json, in which this start joins the earlier ones."""
     header = {"format_version": FORMAT_VERSION, "rlkit_version": __version__}
     settings = {**header, "world_size": world_size(), **settings_of(config)}
+    start = provenance(config) | ({"code": origin.code} if origin.code else {})
+    settings["starts"] = [start]
+    if (folder / CONFIG).is_file():
+        saved = SavedRun(folder)
+        old, new = as_json(settings_for(saved, type(config))), fixed_settings(config)
+        if changed := {n: [old[n], new[n]] for n in new if n in old and old[n] != new[n]}:
+            start["changed"] = changed
+        settings["starts"] = [*saved.starts, start]
     if any(origin):
         settings["origin"] = origin._asdict()
     write_json(folder / CONFIG, settings)
