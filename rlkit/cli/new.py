@@ -33,8 +33,8 @@ def _new(name: Path, /, source: Annotated[str, tyro.conf.arg(name="from", metava
     if not file.stem.replace("-", "_").isidentifier():
         raise ValueError(f"{file.stem!r} is no name for a recipe. Use letters, digits and _.")
     other = sources.locate(file.stem)
-    is_library = (
-        file.stem in ("rlkit", *sys.stdlib_module_names) or (other and sources.is_installed(other))
+    is_library = file.stem in ("rlkit", *sys.stdlib_module_names) or (
+        other and sources.is_installed(other)
     )
     if file.stem in ALGORITHMS or is_library:
         raise ValueError(

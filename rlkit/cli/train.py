@@ -31,7 +31,9 @@ def run(arguments: list[str]) -> None:
     env = flags.pop(0) if flags and not flags[0].startswith("-") else ""
     if {*_HELP} & {*flags}:
         flags = [flag for flag in flags if flag not in _HELP]
-        shown = configure(recipe, env or "ENV" * recipe.Config.needs_env, flags)
+        shown = configure(
+            recipe, env or ("" if hasattr(recipe.Config, "dataset") else "ENV"), flags
+        )
         about = f"{type(shown).__doc__}\n\n{_CONFIG}"
         prog = f"rlkit train {name} {env or 'ENV'}"
         parse(type(shown), ["--help"], prog, default=shown, description=about)

@@ -26,6 +26,9 @@ def configure(
     check_names(recipe.Config, given, recipe_name(recipe))
     if given.get("resume") and given.get("out") and Path(given["out"], CONFIG).exists():
         config = _resumed(recipe, SavedRun(given["out"]), given)
+    elif not (given.get("env") or hasattr(recipe.Config, "dataset")):
+        name = recipe_name(recipe)
+        raise ValueError(f"Name an env after the algorithm: rlkit train {name} CartPole-v1.")
     else:
         # Defaults may follow from what the user has chosen, so they get to see it.
         config = recipe.defaults(given.pop("env", ""), **given)

@@ -41,8 +41,6 @@ class RunConfig:
     """Those that it may raise, to train for longer."""
     data_parallel: ClassVar[bool] = False
     """Whether the recipe trains on several ranks. A class that names an algorithm starts at no."""
-    needs_env: ClassVar[bool] = True
-    """Whether `env` must be named. A recipe that learns from a dataset can do without."""
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """Settings by the env's name that suit a whole family of algorithms."""
 
@@ -124,8 +122,6 @@ class RunConfig:
         wrappers: Any = self.wrappers
         wrappers = [wrappers] if isinstance(wrappers, str) or callable(wrappers) else wrappers
         self.env, self.wrappers = env_name(self.env or ""), tuple(map(env_name, wrappers))
-        if self.needs_env and not self.env:
-            raise ValueError("Name an env, such as CartPole-v1, after the algorithm or as env=.")
         metrics = self.info_metrics
         self.info_metrics = (metrics,) if isinstance(metrics, str) else metrics
         self.env_kwargs = _as_stored(self.env_kwargs)
@@ -138,6 +134,8 @@ class RunConfig:
         self.check_positive("max_episode_steps", "num_workers", "frame_stack", "threads")
         self.check_positive("checkpoint_seconds", "eval_episodes", "curve_episodes")
         self.check_positive("seed", "curve_points", or_zero=True)
+        if self.stop_at_return is not None and not math.isfinite(self.stop_at_return):
+            raise ValueError(f"stop_at_return must be finite, but got {self.stop_at_return}.")
         if self.seed >= _SEED_LIMIT:
             raise ValueError(f"seed must be below 2**64 - 2**20, but got {self.seed}.")
         try:
@@ -210,7 +208,9 @@ class RunConfig:
         if self.stored_specs is not None:
             return DescribedEnv(self.stored_specs, num_envs, self.device)
         if not self.env:
-            raise ValueError("The run learned from a dataset, with no env. Name one with --env.")
+            raise ValueError(
+                "These settings have no env. Name one with --env, or from Python env=."
+            )
         if self.max_episode_steps is not None:
             options["max_episode_steps"] = self.max_episode_steps
         if self.speed_limit is not None:

@@ -10,7 +10,7 @@ from functools import cache
 from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Protocol, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 import torch
@@ -114,7 +114,7 @@ def _conform(value: Any, hint: Any) -> Any:
             each = arguments if fixed else (arguments[:1] or (Any,)) * len(value)
             if len(each) == len(value):
                 return (list if kind is list else tuple)(map(_conform, value, each))
-    elif kind is Any or not isinstance(kind, type) or getattr(kind, "_is_protocol", False) or isinstance(value, kind):
+    elif not _can_check(kind) or isinstance(value, kind):
         return value
     elif kind in (str, Path) and isinstance(value, str | os.PathLike | torch.device):
         return kind(value)
@@ -123,6 +123,10 @@ def _conform(value: Any, hint: Any) -> Any:
     elif issubclass(kind, Enum) and isinstance(value, str) and value in kind.__members__:
         return kind[value]
     raise _MisfitError
+
+
+def _can_check(kind: Any) -> bool:
+    return isinstance(kind, type) and kind is not Any and Protocol not in kind.__bases__
 
 
 def _describe(hint: Any) -> str:
