@@ -14,6 +14,7 @@ from rlkit.modules.exploration import (
     OrnsteinUhlenbeckProcessModule,
 )
 from rlkit.modules.networks import MLP, ConvNet, DuelingHead, EnsembleMLP, ValueOperator
+from rlkit.modules.noisy import NoisyLinear, make_noisy
 from rlkit.modules.offline import ActionPerturbation, BestSampleActor, ConditionalVAE
 from rlkit.modules.q_value import QValueActor
 from rlkit.modules.recurrent import GRUModule, LSTMModule
@@ -40,6 +41,7 @@ __all__ = [
     "InverseDynamics",
     "LSTMModule",
     "MaskedCategorical",
+    "NoisyLinear",
     "Normal",
     "OrnsteinUhlenbeckProcessModule",
     "QValueActor",
@@ -48,4 +50,5 @@ __all__ = [
     "TanhNormal",
     "TemporalUNet",
     "ValueOperator",
+    "make_noisy",
 ]
