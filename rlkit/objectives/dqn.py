@@ -1,12 +1,12 @@
 """Q-learning for discrete actions: DQN and its distributional forms."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit.modules import QValueActor
+from rlkit.modules import NoisyLinear, QValueActor
 from rlkit.objectives.base import OffPolicyLoss, distance
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.toolkit import ActionValues, head_of, output_key
@@ -36,6 +36,7 @@ class QLearningLoss(OffPolicyLoss):
         self.double_dqn = double_dqn
         self.add_actor(value_network, "value_network")
         self.add_targets("value_network")
+        self._set_target_noise(value_network.training)
         head = head_of(value_network)
         if isinstance(head, QValueActor):
             suitable = DistributionalDQNLoss if head.support is not None else DQNLoss
@@ -49,6 +50,17 @@ class QLearningLoss(OffPolicyLoss):
             raise TypeError(f"{type(self).__name__} needs a QValueActor, not another actor.")
         else:
             self.set_keys(action="action", action_value=output_key(value_network, "action_value"))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._set_target_noise(mode)
+        return self
+
+    def _set_target_noise(self, on: bool) -> None:
+        """A target is in eval mode, but its noisy layers draw noise of their own."""
+        for layer in self.target_value_network.modules():
+            if isinstance(layer, NoisyLinear):
+                layer.train(on)
 
     def _values(self, network: nn.Module, rows: Rows, at_next: bool = False) -> ActionValues:
         return ActionValues(network, rows, at_next=at_next, has_atoms=self._has_atoms)

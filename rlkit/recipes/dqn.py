@@ -1,13 +1,14 @@
-"""Deep Q-learning, with C51 and QR-DQN: `rlkit train dqn ENV`."""
+"""Deep Q-learning, with C51, QR-DQN and the rest of Rainbow: `rlkit train dqn ENV`."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
 
 from rlkit.collectors import Collector
-from rlkit.modules import DuelingHead, EGreedyModule, QValueActor
+from rlkit.modules import DuelingHead, EGreedyModule, QValueActor, make_noisy
 from rlkit.objectives import (
     DistributionalDQNLoss,
     DQNLoss,
@@ -39,11 +40,16 @@ class Config(OffPolicyConfig):
     init_random_frames: int = 1000
     updates_per_frame: float = 0.125
     batch_size: int = 128
-    n_step: int = 5
+    n_step: int = 1
+    """Rewards in a target. More than one also count what exploration and older policies cost."""
     double_dqn: bool = True
     """Let the online network choose the next action, which the target network scores."""
     dueling: bool = False
     """Split Q into a value and advantages."""
+    noisy: bool = False
+    """Explore by learned noise in the linear layers, in place of ε."""
+    noisy_sigma: float = 0.5
+    """The first size of that noise."""
     target_period: int | None = 50
     """Updates between copies to the target network. With None, it follows by tau."""
     eps_end: float = 0.05
@@ -70,6 +76,7 @@ class Config(OffPolicyConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_positive("target_period", "eps_fraction", "num_atoms", "num_quantiles")
+        self.check_positive("noisy_sigma")
         if self.target_period and self.tau != OffPolicyConfig.tau:
             raise ValueError(
                 f"tau={self.tau} would have no effect, as the target network is copied every "
@@ -78,10 +85,6 @@ class Config(OffPolicyConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    # Long targets show the slow drift off the track, which short ones barely punish.
-    "CartPole": {"n_step": 20},
-    # Its velocities matter most, and in its own units they are the largest inputs.
-    "Acrobot": {"normalize_observations": False, "normalize_rewards": False},
     "Atari": {
         "steps": 4, "lr": 1e-4, "anneal_lr": False, "adam_eps": 1.5e-4,
         "updates_per_frame": 0.25, "batch_size": 32, "n_step": 3, "target_period": 2000,
@@ -99,11 +102,18 @@ _TUNED: dict[str, dict[str, Any]] = {
 
 def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
-    return Config.tuned(env, _TUNED, **changes)
+    config = Config.tuned(env, _TUNED, **changes)
+    for name in ("eps_end", "eps_fraction") if config.noisy else ("noisy_sigma",):
+        if name in changes and changes[name] != getattr(Config.tuned(env, _TUNED), name):
+            raise ValueError(
+                f"{name}={changes[name]} would have no effect with noisy={config.noisy}, since "
+                "noisy layers explore in place of ε. Leave it out."
+            )
+    return config
 
 
 def make_collector(config: Config) -> Collector:
-    """The env, and an untrained Q-network followed by ε-greedy exploration."""
+    """The env, and an untrained Q-network that is noisy or followed by ε-greedy exploration."""
     env = config.make_training_env()
     spec: Any = env.action_spec
     inputs, atoms = observed(env), 1
@@ -127,9 +137,12 @@ def make_collector(config: Config) -> Collector:
     else:
         net = config.make_network(inputs, spec.n * atoms)
         stages = [QValueActor(net, spec, in_keys=list(inputs), **options)]
-    frames = max(1, round(config.eps_fraction * config.frames))
-    explore = EGreedyModule(spec, eps_end=config.eps_end, annealing_num_steps=frames)
-    return config.make_collector(env, TensorDictSequential(*stages, explore))
+    if config.noisy:
+        make_noisy(nn.ModuleList(stages), sigma_init=config.noisy_sigma)
+    else:
+        frames = max(1, round(config.eps_fraction * config.frames))
+        stages.append(EGreedyModule(spec, eps_end=config.eps_end, annealing_num_steps=frames))
+    return config.make_collector(env, TensorDictSequential(*stages))
 
 
 def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
@@ -158,7 +171,8 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         for batch in run.batches(collector, learner, buffer=buffer, scales=scales):
             buffer.extend(batch, keys)
             scales.follow(buffer, collector.frames)
-            policy[-1].step(batch.numel() * world_size())  # ε falls with the frames.
+            if not config.noisy:
+                policy[-1].step(batch.numel() * world_size())  # ε falls with the frames.
             config.schedule_lr(learner, run.remaining)
             config.schedule_beta(buffer, run.remaining)
             if (updates := config.updates_due(collector.frames) - learner.updates) > 0:
