@@ -10,11 +10,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from rlkit._keys import Key, KeyPath, show, to_key, to_path, to_paths
 from rlkit._numbers import whole
 from rlkit._tensordicts import entries, holds, read, unchecked, write
+from rlkit.modules.layers import BatchRenorm, MonteCarloDropout
 from rlkit.modules.schedulable import Schedulable
 
 Keys = Key | Sequence[Key]
@@ -28,6 +30,9 @@ class MLP(nn.Module):
     `orthogonal_gain` switches to orthogonal weights and zero biases, with that gain on the output
     layer and √2 on the others; PPO uses 0.01 for the actor and 1 for the critic.
 
+    DroQ's critics have `layer_norm`, and before it a `MonteCarloDropout` at the rate `mc_dropout`.
+    CrossQ's networks have `batch_renorm`: a `BatchRenorm` on the input and after each activation.
+
     >>> MLP(4, 1, [64, 64])(torch.zeros(8, 3), torch.zeros(8, 1)).shape
     torch.Size([8, 1])
     """
@@ -40,13 +45,15 @@ class MLP(nn.Module):
         *,
         activation: Callable[[], nn.Module] = nn.ReLU,
         layer_norm: bool = False,
+        mc_dropout: float = 0.0,
+        batch_renorm: bool = False,
         activate_last: bool = False,
         orthogonal_gain: float | None = None,
     ) -> None:
         super().__init__()
         sizes = layer_sizes(in_features, hidden_sizes, out_features)
         self.in_features, self.out_features = sizes[0], sizes[-1]
-        self.layers = nn.Sequential()
+        self.layers = nn.Sequential(BatchRenorm(sizes[0])) if batch_renorm else nn.Sequential()
         for depth, (fan_in, fan_out) in enumerate(pairwise(sizes), 1):
             hidden = depth < len(sizes) - 1
             if orthogonal_gain is None:
@@ -55,9 +62,13 @@ class MLP(nn.Module):
                 gain = math.sqrt(2) if hidden else orthogonal_gain
                 self.layers.append(OrthogonalLinear(fan_in, fan_out, gain=gain))
             if hidden or activate_last:
+                if mc_dropout:
+                    self.layers.append(MonteCarloDropout(mc_dropout))
                 if layer_norm:
                     self.layers.append(nn.LayerNorm(fan_out))
                 self.layers.append(activation())
+                if batch_renorm:
+                    self.layers.append(BatchRenorm(fan_out))
 
     def forward(self, *inputs: Tensor) -> Tensor:
         layers = self.layers
@@ -172,7 +183,7 @@ class EnsembleMLP(nn.Module):
     """Independently initialised MLPs with stacked weights: one batched product per layer.
 
     All members see the same inputs, and the output is `[*batch, num_members, out_features]`.
-    Losses count a critic that is built on it as `num_members` critics.
+    Losses count a critic that is built on it as `num_members` critics. The options are `MLP`'s.
 
     >>> EnsembleMLP(4, 1, [64, 64], num_members=10)(torch.zeros(8, 3), torch.zeros(8, 1)).shape
     torch.Size([8, 10, 1])
@@ -186,6 +197,8 @@ class EnsembleMLP(nn.Module):
         *,
         num_members: int,
         activation: Callable[[], nn.Module] = nn.ReLU,
+        layer_norm: bool = False,
+        mc_dropout: float = 0.0,
     ) -> None:
         super().__init__()
         num_members = whole("num_members", num_members)
@@ -197,6 +210,12 @@ class EnsembleMLP(nn.Module):
             self.biases.append(torch.empty(num_members, 1, fan_out))
         self.reset_parameters()
         self.activation = activation()
+        self.norms = nn.ModuleList(nn.Sequential() for _ in hidden_sizes)
+        for stages, width in zip(self.norms, sizes[1:], strict=False):
+            if mc_dropout:
+                stages.append(MonteCarloDropout(mc_dropout))
+            if layer_norm:
+                stages.append(_MemberNorm(num_members, width))
 
     def reset_parameters(self) -> None:
         """Draw every member's weights anew, as `nn.Linear` does."""
@@ -209,8 +228,25 @@ class EnsembleMLP(nn.Module):
         joined = concatenate(inputs, self.in_features, self.weights[0].dtype)
         x = joined.reshape(1, -1, self.in_features).expand(self.num_members, -1, -1)
         for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(bias, self.activation(x) if depth else x, weight)
+            x = self.activation(self.norms[depth - 1](x)) if depth else x
+            x = torch.baddbmm(bias, x, weight)
         return x.transpose(0, 1).reshape(*joined.shape[:-1], self.num_members, self.out_features)
+
+
+class _MemberNorm(nn.Module):
+    """A layer norm of `[members, rows, width]`, with a gain and a bias for each member."""
+
+    def __init__(self, members: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(members, 1, width))
+        self.bias = nn.Parameter(torch.zeros(members, 1, width))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:]) * self.weight + self.bias
 
 
 class _Orthogonal(nn.Module):

@@ -33,6 +33,18 @@ def distance(error: Tensor, name: str) -> Tensor:
     return _DISTANCES[name](error)
 
 
+def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
+    """The quantile Huber loss of each of `quantiles[..., n]`, averaged over `targets[..., m]`.
+
+    The quantiles are at the middles of n equal shares of the distribution.
+    """
+    count = quantiles.shape[-1]
+    levels = (torch.arange(count, dtype=targets.dtype, device=targets.device) + 0.5) / count
+    error = targets.unsqueeze(-2) - quantiles.unsqueeze(-1)  # [..., n, m]
+    weight = torch.where(error < 0, 1 - levels[:, None], levels[:, None])
+    return (weight * distance(error, "smooth_l1")).mean(-1)
+
+
 class LossModule(Keyed, Schedulable):
     """The base of all losses: `loss(batch)` returns a TensorDict and leaves `batch` alone.
 

@@ -25,6 +25,7 @@ class SoftLoss(OffPolicyLoss):
     fixed_alpha: bool
     log_alpha: Tensor
     target_entropy: Tensor | None
+    _has_targets = True
 
     def __init__(
         self,
@@ -40,7 +41,8 @@ class SoftLoss(OffPolicyLoss):
         super().__init__(gamma=gamma, loss_function=loss_function)
         self.add_actor(actor, stochastic=True)
         self.add_networks(critics=Critics(critics))
-        self.add_targets("critics")
+        if self._has_targets:
+            self.add_targets("critics")
         self.register_constants(alpha_init=alpha_init, fixed_alpha=fixed_alpha)
         if fixed_alpha:
             self.register_buffer("log_alpha", torch.zeros(()))
@@ -122,7 +124,7 @@ class SACLoss(SoftLoss):
 
     def _actor_terms(self, rows: Rows, policy: Policy, alpha: Tensor) -> dict[str, Tensor]:
         action, log_prob = policy.draw()
-        q = self._actor_q(self.critics.score(rows, action, frozen=True))
+        q = self._actor_q(rows, action)
         loss_actor = rows.mean(alpha * log_prob - q)
         wanted: Tensor | int | None = self.target_entropy
         if wanted is None:
@@ -133,8 +135,8 @@ class SACLoss(SoftLoss):
     def _target_q(self, values: Tensor) -> Tensor:
         return values.amin(-1)
 
-    def _actor_q(self, values: Tensor) -> Tensor:
-        return values.amin(-1)
+    def _actor_q(self, rows: Rows, action: Tensor) -> Tensor:
+        return self.critics.score(rows, action, frozen=True).amin(-1)
 
     def _policy(self, rows: Rows, at_next: bool = False) -> Policy:
         policy = Policy(self.actor, rows, at_next=at_next)
@@ -195,8 +197,8 @@ class REDQLoss(SACLoss):
         order = torch.rand(values.shape[-1], device=values.device).argsort()
         return values.index_select(-1, order[: self.sub_sample_len]).amin(-1)
 
-    def _actor_q(self, values: Tensor) -> Tensor:
-        return values.mean(-1)
+    def _actor_q(self, rows: Rows, action: Tensor) -> Tensor:
+        return self.critics.score(rows, action, frozen=True).mean(-1)
 
     def phase_at(self, updates: int) -> str:
         return "critic" if updates % self.actor_delay else "all"

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key, KeyPath, aside, show, to_path, to_paths
 from rlkit._modes import acting, training_layers
-from rlkit._tensordicts import holds, read
+from rlkit._tensordicts import align, flatten, holds, read
 from rlkit._tracing import is_tracing
 from rlkit.modules import (
     Actor,
@@ -300,10 +300,7 @@ class Critics(nn.ModuleList):
             first: Use the first critic alone.
             atoms: Each critic gives this many numbers, and the result is `[*rows, critics, atoms]`.
         """
-        if isinstance(action, Tensor):
-            given = {rows.declared("action"): action}
-        else:
-            given = {to_path(key): value for key, value in action.items()} if action else {}
+        given = _actions(rows, action)
         columns, usual_key = [], rows.declared("state_action_value")
         for critic, members in zip(self, self._members, strict=True):
             inputs = _inputs(critic, rows, at_next)
@@ -316,12 +313,35 @@ class Critics(nn.ModuleList):
             if atoms is not None:
                 column = _as_table(rows, value, key, members, atoms)
             else:
-                value = value.squeeze(-1) if members and value.shape[-1] == 1 else value
-                column = rows.spread(value, key, members or 1)
+                column = _as_column(rows, value, key, members)
             if first:
                 return column.narrow(len(rows.shape), 0, 1) if members else column
             columns.append(column)
         return torch.cat(columns, len(rows.shape)) if len(columns) > 1 else columns[0]
+
+    def score_with_next(
+        self, rows: Rows, next_action: Tensor | Mapping[KeyPath, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Q(s, a) and the constant Q(s′, `next_action`), each as `[*rows, critics]`.
+
+        Each critic gets them as one batch in its own mode, so batch norm treats both alike.
+        """
+        ended = rows.flag("terminated").reshape(*rows.batch.shape, -1).all(-1)
+        values, next_values = [], []
+        for critic, members in zip(self, self._members, strict=True):
+            now, after = _inputs(critic, rows, False), _inputs(critic, rows, True)
+            for key, action in _actions(rows, next_action).items():
+                store(after, key, action)
+            memory = _recurrent_stages(critic)  # It runs along time, so the halves stay apart.
+            both = _paired(_run(memory, now), _run(memory, after), ended)
+            key = output_key(critic, rows.declared("state_action_value"))
+            if memory:
+                pair = read(_run(stages_of(critic)[len(memory) :], both), key)
+            else:
+                pair = call(critic, both, key)
+            values.append(_as_column(rows, pair[0], key, members))
+            next_values.append(_as_column(rows, pair[1].detach(), key, members))
+        return torch.cat(values, -1), torch.cat(next_values, -1)
 
     def score_all(self, rows: Rows, n: int, *, at_next: bool = False) -> Tensor:
         """The values of all `n` discrete actions, as `[*rows, critics, n]`."""
@@ -391,6 +411,30 @@ def _scores(
                 return stage.scores(inputs), inputs, key
     key = output_key(network, key)
     return call(network, inputs, key, frozen=at_next), inputs, key
+
+
+def _actions(rows: Rows, action: Tensor | Mapping[KeyPath, Tensor] | None) -> dict[KeyPath, Tensor]:
+    if isinstance(action, Tensor):
+        return {rows.declared("action"): action}
+    return {to_path(key): value for key, value in action.items()} if action else {}
+
+
+def _paired(now: TensorDictBase, after: TensorDictBase, ended: Tensor) -> TensorDict:
+    """Both along a new first dimension. A step that has `ended` stands in for what follows it.
+
+    So a terminal observation, which no target reads, has no say in batch statistics either.
+    """
+    both, present = scratch(now, repeats=2, named=False), flatten(now)
+    for key, later in flatten(after).items():
+        if key in present and isinstance(value := present[key], Tensor):
+            store(both, key, torch.stack([value, value.where(align(ended, value), later)]))
+    return both
+
+
+def _as_column(rows: Rows, values: Tensor, key: KeyPath, members: int) -> Tensor:
+    """One critic's output as `[*rows, members]`."""
+    values = values.squeeze(-1) if members and values.shape[-1] == 1 else values
+    return rows.spread(values, key, members or 1)
 
 
 def _as_table(rows: Rows, values: Tensor, key: KeyPath, members: int, width: int) -> Tensor:

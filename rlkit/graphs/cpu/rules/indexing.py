@@ -27,6 +27,8 @@ from rlkit.graphs.cpu.values import (
 )
 from rlkit.graphs.layout import Geometry
 
+_LONGEST_SORT = 128  # Up to here, comparing all pairs in vectors beats torch's sort of each row.
+
 Places = tuple[View, list[Lookup]]
 """The elements at index 0, in the shape of all that is picked, and what displaces them."""
 
@@ -131,7 +133,7 @@ def _embedding_backward(
 @rule("sort.stable")
 def _sort(_: Any, x: View, stable: Any, dim: int, descending: bool) -> tuple[View, View]:
     """Each element goes to its rank, which is the count of those that come before it."""
-    if not x.ndim or not is_short(x, dim):
+    if not x.ndim or not (x.shape[dim] <= _LONGEST_SORT or is_short(x, dim)):
         raise LeftToTorch
     dim %= x.ndim
     places = counting(x.shape[dim]).fitted((x.shape[dim], *[1] * (x.ndim - dim - 1)))

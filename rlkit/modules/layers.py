@@ -1,0 +1,89 @@
+"""Layers that steady a critic: batch renormalisation, and dropout that stays on."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _NormBase
+
+from rlkit._numbers import whole
+
+_MOST_STRETCH, _MOST_SHIFT = 3.0, 5.0
+
+
+# The base gives it batch norm's state, and marks it as a layer that acts in evaluation mode.
+class BatchRenorm(_NormBase):
+    """Batch renormalisation (Ioffe, 2017) of the last dimension, over all the others.
+
+    In training mode it is batch norm for the first `warmup` calls. Later it stretches the result by
+    up to 3 and shifts it by up to 5, to where the running statistics would put it, while gradients
+    still pass through those of the batch. In evaluation mode it uses the running statistics alone.
+    They move a share `momentum` of the way in each call, as in torch: Flax's 0.99 is 0.01 here.
+
+    >>> BatchRenorm(1, eps=1e-12)(torch.tensor([[2.0], [6.0]])).flatten().tolist()
+    [-1.0, 1.0]
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+    momentum: float
+
+    def __init__(
+        self, num_features: int, *, eps: float = 1e-3, momentum: float = 0.01, warmup: int = 100_000
+    ) -> None:
+        if not (eps > 0 and 0 < momentum <= 1):
+            raise ValueError(
+                f"eps must be positive, and momentum above 0 and at most 1, but got {eps} and "
+                f"{momentum}."
+            )
+        super().__init__(whole("num_features", num_features), eps, momentum)
+        self.warmup = whole("warmup", warmup, 0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.num_features,):
+            raise ValueError(
+                f"This BatchRenorm takes {self.num_features} features in the last dimension, but "
+                f"got shape {tuple(x.shape)}."
+            )
+        x = x.to(self.weight.dtype)  # Statistics need more digits than autocast leaves.
+        running_scale = (self.running_var + self.eps).rsqrt()
+        if not self.training:
+            return (x - self.running_mean) * (running_scale * self.weight) + self.bias
+        if x.numel() < 2 * self.num_features:
+            raise ValueError(
+                f"In training mode a BatchRenorm needs at least two rows, but got shape "
+                f"{tuple(x.shape)}. Call eval() to act on one."
+            )
+        rows = tuple(range(x.ndim - 1))
+        mean = x.mean(rows)
+        # The mean's share of the variance's gradient is zero.
+        var = (x - mean.detach()).square().mean(rows)
+        scale = (var + self.eps).rsqrt()
+        with torch.no_grad():
+            warm = self.num_batches_tracked >= self.warmup
+            stretch = (running_scale / scale).clamp(1 / _MOST_STRETCH, _MOST_STRETCH)
+            shift = ((mean - self.running_mean) * running_scale).clamp(-_MOST_SHIFT, _MOST_SHIFT)
+            stretch, shift = stretch.where(warm, 1.0), shift.where(warm, 0.0)
+            self.running_mean.lerp_(mean, self.momentum)
+            self.running_var.lerp_(var, self.momentum)
+            self.num_batches_tracked.add_(1)
+        return (x - mean) * (scale * stretch * self.weight) + (shift * self.weight + self.bias)
+
+
+class MonteCarloDropout(nn.Module):
+    """Dropout with probability `p` in every mode, so also in a target and in the actor's term.
+
+    DroQ (Hiraoka et al., 2022) lets its noise stand in for an ensemble of critics.
+    """
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        if not 0 <= p < 1:
+            raise ValueError(f"The rate of dropout must be at least 0 and below 1, but got {p}.")
+        self.p = p
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.p, training=True)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"
