@@ -13,6 +13,7 @@ from rlkit.modules.exploration import (
     EGreedyModule,
     OrnsteinUhlenbeckProcessModule,
 )
+from rlkit.modules.layers import BatchRenorm, MonteCarloDropout
 from rlkit.modules.networks import MLP, ConvNet, DuelingHead, EnsembleMLP, ValueOperator
 from rlkit.modules.noisy import NoisyLinear, make_noisy
 from rlkit.modules.offline import ActionPerturbation, BestSampleActor, ConditionalVAE
@@ -27,6 +28,7 @@ __all__ = [
     "Actor",
     "AdditiveGaussianModule",
     "AutoregressiveInverseDynamics",
+    "BatchRenorm",
     "BestSampleActor",
     "ConditionalVAE",
     "ConvNet",
@@ -41,6 +43,7 @@ __all__ = [
     "InverseDynamics",
     "LSTMModule",
     "MaskedCategorical",
+    "MonteCarloDropout",
     "NoisyLinear",
     "Normal",
     "OrnsteinUhlenbeckProcessModule",
