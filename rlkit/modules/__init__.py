@@ -19,6 +19,7 @@ from rlkit.modules.noisy import NoisyLinear, make_noisy
 from rlkit.modules.offline import ActionPerturbation, BestSampleActor, ConditionalVAE
 from rlkit.modules.q_value import QValueActor
 from rlkit.modules.recurrent import GRUModule, LSTMModule
+from rlkit.modules.residual import ResidualMLP
 from rlkit.modules.schedulable import Schedulable
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "Normal",
     "OrnsteinUhlenbeckProcessModule",
     "QValueActor",
+    "ResidualMLP",
     "Schedulable",
     "StochasticActor",
     "TanhNormal",
