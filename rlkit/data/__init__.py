@@ -3,6 +3,7 @@
 from rlkit.data.batching import Stack, minibatches, random_batches
 from rlkit.data.buffers.buffer import ReplayBuffer
 from rlkit.data.buffers.list_storage import ListStorage
+from rlkit.data.buffers.mixed import MixedReplayBuffer
 from rlkit.data.buffers.samplers import (
     Draw,
     PrioritizedSampler,
@@ -26,6 +27,7 @@ __all__ = [
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
+    "MixedReplayBuffer",
     "PrioritizedSampler",
     "RandomSampler",
     "ReplayBuffer",
