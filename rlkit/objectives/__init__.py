@@ -34,6 +34,7 @@ from rlkit.objectives.toolkit import (
     output_key,
     state_value,
 )
+from rlkit.objectives.tqc import TQCLoss
 from rlkit.objectives.wiring import bounds_of
 
 __all__ = [
@@ -75,6 +76,7 @@ __all__ = [
     "TD3BCLoss",
     "TD3Loss",
     "TDLambdaEstimator",
+    "TQCLoss",
     "TargetUpdater",
     "VTrace",
     "ValueEstimator",
