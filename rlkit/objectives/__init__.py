@@ -5,6 +5,7 @@ from rlkit.objectives.base import DISTANCES, LossModule, OffPolicyLoss, PolicyGr
 from rlkit.objectives.bc import BCLoss, TD3BCLoss
 from rlkit.objectives.bear import BEARLoss
 from rlkit.objectives.cql import CQLLoss, DiscreteCQLLoss
+from rlkit.objectives.crossq import CrossQLoss
 from rlkit.objectives.diffuser import DecisionDiffuserLoss
 from rlkit.objectives.dqn import DistributionalDQNLoss, DQNLoss, QRDQNLoss
 from rlkit.objectives.estimators import (
@@ -47,6 +48,7 @@ __all__ = [
     "CQLLoss",
     "ClipPPOLoss",
     "Critics",
+    "CrossQLoss",
     "DDPGLoss",
     "DQNLoss",
     "DecisionDiffuserLoss",
