@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkit.modules import MLP, ConvNet, EnsembleMLP
+from rlkit.modules import MLP, ConvNet, EnsembleMLP, ResidualMLP
 from rlkit.specs import Binary, Bounded, Categorical, Composite, MultiCategorical, OneHot, Spec
 
 _KERNEL_SIZES, _STRIDES = (8, 4, 3), (4, 2, 1)
 SMALLEST_IMAGE = 36  # What those convolutions reduce to one pixel.
 _IMAGE_FEATURES = 256
+_CONVNET_OPTIONS = {"activation", "activate_last", "orthogonal_gain"}
 
 
 def make_network(
@@ -23,26 +24,32 @@ def make_network(
     channels: Sequence[int] = (32, 64, 64),
     standardize_images: bool = False,
     num_members: int | None = None,
+    residual: bool = False,
     **options: Any,
 ) -> nn.Module:
     """An `MLP` that takes one tensor for each spec in `inputs`. `options` go to the `MLP`.
 
     Tensors are flattened, and categorical ones are one-hot encoded. Images, which are `uint8` and
     at least 36×36 with their channels first or last, pass through a convolution for each of
-    `channels`. With `num_members`, it ends in an `EnsembleMLP`.
+    `channels`. With `num_members`, it ends in an `EnsembleMLP`, and with `residual` in a
+    `ResidualMLP`.
 
     >>> net = make_network([Categorical(16)], 4, [32])
     >>> net(torch.tensor([0, 15])).shape
     torch.Size([2, 4])
     """
     image = partial(_Image, channels=channels, standardize=standardize_images)
-    if len(inputs) == 1 and is_image(inputs[0]) and num_members is None:
+    build: Any = ResidualMLP if residual else MLP
+    if num_members is not None:
+        if residual:
+            raise ValueError("Residual networks cannot be stacked. Build one for each member.")
+        build = partial(EnsembleMLP, num_members=num_members)
+    if len(inputs) == 1 and is_image(inputs[0]) and build is MLP and {*options} <= _CONVNET_OPTIONS:
         return image(inputs[0], out_features, hidden_sizes, **options)
     encoders = [
         image(spec, _IMAGE_FEATURES, (), activate_last=True) if is_image(spec) else Flatten(spec)
         for spec in inputs
     ]
-    build: Any = MLP if num_members is None else partial(EnsembleMLP, num_members=num_members)
     mlp = build(sum(e.out_features for e in encoders), out_features, hidden_sizes, **options)
     if all(len(spec.shape) == 1 and spec.dtype == torch.float32 for spec in inputs):
         return mlp

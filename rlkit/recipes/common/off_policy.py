@@ -1,22 +1,26 @@
-"""What DQN, DDPG, TD3, SAC and REDQ share: settings, and builders for a replay loop."""
+"""What the off-policy recipes share: settings, and builders for a replay loop."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+import torch
 from torch import nn
 
 from rlkit._keys import Key, to_path
 from rlkit.collectors import Collector
-from rlkit.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+from rlkit.data import LazyTensorStorage, MixedReplayBuffer, PrioritizedSampler, ReplayBuffer
 from rlkit.envs import EnvBase
 from rlkit.modules import ValueOperator
 from rlkit.objectives import SoftUpdate
+from rlkit.objectives.targets import target_groups
 from rlkit.recipes.common.networks import PartlySquashed, is_image, is_partly_bounded, policy_width
 from rlkit.recipes.common.observations import Standardized, is_quantity, observed
 from rlkit.recipes.common.online import OnlineConfig
+from rlkit.recipes.common.prior_data import prior_options
 from rlkit.recipes.common.replay_scales import ReplayScales
 from rlkit.specs import Bounded, Categorical, Spec, Unbounded
 from rlkit.training import Run, world_size
@@ -56,16 +60,68 @@ class OffPolicyConfig(OnlineConfig):
     """Standardise observations, other than images, inside the networks."""
     normalize_rewards: bool = True
     """Learn from rewards that are divided by their root mean square so far."""
+    network: Literal["mlp", "droq", "simba"] = "mlp"
+    """Plain layers, critics with dropout and layer norm, or a residual block for each size."""
+    critic_sizes: tuple[int, ...] = ()
+    """The hidden layers of each critic, if they differ from hidden_sizes."""
+    layer_norm: bool = False
+    """Normalise the hidden layers of Q-networks. It is always on with droq or prior data."""
+    droq_dropout: float = 0.01
+    """The rate of droq's dropout."""
+    weight_decay: float = 0.0
+    """AdamW's decay of the networks' weights."""
+    prior_data: str | None = None
+    """A dataset of this task, which gives half of every batch."""
+    episode_end: Literal[None, "terminated", "truncated"] = None
+    """Why the episodes of that dataset end, if its flags do not say."""
+    clip_actions: bool = False
+    """Clip its actions to the env's bounds, instead of refusing those that lie outside."""
 
     @property
     def support(self) -> tuple[float | None, float | None] | None:
         """The ends of C51's support in the env's units, if the settings give them."""
         return None
 
+    @property
+    def _normalizes_values(self) -> bool:
+        # Without layer norm, values diverge at states that only the prior data visits.
+        return self.layer_norm or self.network == "droq" or self.prior_data is not None
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_positive("updates_per_frame", "batch_size", "buffer_size", "n_step")
-        self.check_positive("init_random_frames", or_zero=True)
+        self.check_positive("critic_sizes", "droq_dropout")
+        self.check_positive("init_random_frames", "weight_decay", or_zero=True)
+        self._check_networks()
+        self._check_prior_data()
+
+    def _check_networks(self) -> None:
+        if "continuous" not in self.action_kinds and (self.network == "droq" or self.critic_sizes):
+            raise ValueError(
+                f"network droq and critic_sizes are for critics, but the one network of "
+                f"{self.algorithm} also acts. Use layer_norm and hidden_sizes, or sac."
+            )
+        if self.droq_dropout != OffPolicyConfig.droq_dropout and self.network != "droq":
+            raise ValueError(
+                f"droq_dropout={self.droq_dropout} would have no effect on network {self.network}. "
+                "Set network to droq."
+            )
+
+    def _check_prior_data(self) -> None:
+        if self.prior_data is None:
+            if self.episode_end or self.clip_actions:
+                raise ValueError("episode_end and clip_actions describe prior_data. Name that too.")
+            return
+        if self.batch_size % 2:
+            raise ValueError(
+                f"Half of each batch is prior data, so batch_size must be even, not "
+                f"{self.batch_size}."
+            )
+        if self.episodic_life:
+            raise ValueError(
+                "With episodic_life a lost life is a termination, which it is not in prior_data, "
+                "so the halves of a batch would disagree. Turn episodic_life off."
+            )
 
     def check_learns(self) -> None:
         """Raise if the run would end before its first update."""
@@ -107,39 +163,72 @@ class OffPolicyConfig(OnlineConfig):
 
     def make_network(self, inputs: Mapping[Any, Spec], width: int, **options: Any) -> nn.Module:
         """As in `OnlineConfig`. `make_scales` gives it the observations' statistics."""
+        normalize = options.pop("layer_norm", self._normalizes_values)
+        if self.network == "simba":  # Its blocks have their own layer norms.
+            options["residual"] = True
+        elif normalize:
+            options["layer_norm"] = True
         net = super().make_network(inputs, width, **options)
         seen = dict(takewhile(lambda item: to_path(item[0])[0] != "action", inputs.items()))
         wanted = any(is_quantity(to_path(key), spec) for key, spec in seen.items())
         return Standardized(seen, net) if self.normalize_observations and wanted else net
 
-    def make_action_network(self, env: EnvBase, *, log_std: bool) -> nn.Module:
-        """A network from the observations to the parameters of the action."""
+    def make_action_network(self, env: EnvBase, *, log_std: bool, **options: Any) -> nn.Module:
+        """From the observations to the action's parameters. `options` go to `make_network`."""
         spec = env.action_spec
-        net = self.make_network(observed(env), policy_width(spec, log_std=log_std))
+        if self._normalizes_values:
+            options = {"layer_norm": False, **options}
+        net = self.make_network(observed(env), policy_width(spec, log_std=log_std), **options)
         return PartlySquashed(net, spec) if self.rescale and is_partly_bounded(spec) else net
 
     def make_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Collector:
         share = math.ceil(self.init_random_frames / world_size())
         return super().make_collector(env, policy, init_random_frames=share, **options)
 
-    def make_critic(self, env: EnvBase, **options: Any) -> ValueOperator:
-        """Q of a continuous action, or of every discrete one. `options` go to `make_network`."""
+    def make_critic(self, env: EnvBase, *, atoms: int = 1, **options: Any) -> ValueOperator:
+        """Q of a continuous action, or of every discrete one, as `atoms` numbers each.
+
+        `options` go to `make_network`.
+        """
         inputs, spec = observed(env), env.action_spec
+        if self.critic_sizes:
+            options = {"hidden_sizes": self.critic_sizes, **options}
+        if self.network == "droq":
+            options = {"mc_dropout": self.droq_dropout, **options}
         if isinstance(spec, Categorical):
-            net = self.make_network(inputs, spec.n, **options)
+            net = self.make_network(inputs, spec.n * atoms, **options)
             return ValueOperator(net, in_keys=list(inputs), out_keys=["action_value"])
         inputs |= env.specs.action.leaves()
-        return ValueOperator(self.make_network(inputs, 1, **options), in_keys=list(inputs))
+        return ValueOperator(self.make_network(inputs, atoms, **options), in_keys=list(inputs))
+
+    def make_optimizer(self, loss: nn.Module) -> torch.optim.Optimizer:
+        """Adam, or with `weight_decay` AdamW. Decay would pull a temperature towards 1."""
+        if not self.weight_decay:
+            return super().make_optimizer(loss)
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in loss.parameters() if p.ndim]},
+            {"params": [p for p in loss.parameters() if not p.ndim], "weight_decay": 0.0},
+        ]
+        groups = [group for group in groups if group["params"]]
+        return torch.optim.AdamW(groups, self.lr, eps=self.adam_eps, weight_decay=self.weight_decay)
 
     def make_buffer(self, env: EnvBase) -> ReplayBuffer:
-        """A buffer that gives n-step samples, and keeps each frame of an image once."""
+        """A buffer that gives n-step samples, and keeps each frame of an image once.
+
+        With `prior_data`, that is half of each sample.
+        """
+        kind: Any = ReplayBuffer
+        batch_size = self.batch_size
+        if self.prior_data is not None:
+            kind = partial(MixedReplayBuffer, **prior_options(self, env))
+            batch_size //= 2
         needed = self.frames + self.num_envs * self.steps  # Unless the run is extended.
-        return ReplayBuffer(
+        return kind(
             LazyTensorStorage(
                 self.buffer_size if self.save_buffer else min(self.buffer_size, needed)
             ),
             PrioritizedSampler() if self.prioritized else None,
-            self.batch_size,
+            batch_size,
             n_step=self.n_step,
             gamma=self.gamma if self.n_step > 1 else None,
             store_once=[key for key, spec in observed(env).items() if is_image(spec)],
@@ -167,6 +256,28 @@ class OffPolicyConfig(OnlineConfig):
         return int((frames - self.init_random_frames / world_size()) * self.updates_per_frame)
 
 
+@dataclass(kw_only=True)
+class SoftActorConfig(OffPolicyConfig):
+    """The settings of an off-policy recipe whose actor is rewarded for its entropy."""
+
+    alpha_init: float = 1.0
+    """The first temperature. A fixed one may be 0."""
+    fixed_alpha: bool = False
+    """Keep the temperature as it is, and ignore the entropy target."""
+    target_entropy: float | None = None
+    """By default -1 for each continuous dimension, or half the largest discrete entropy."""
+
+    @property
+    def loss_options(self) -> dict[str, Any]:
+        """The keywords that every soft loss takes."""
+        return {
+            "gamma": self.gamma,
+            "alpha_init": self.alpha_init,
+            "fixed_alpha": self.fixed_alpha,
+            "target_entropy": "auto" if self.target_entropy is None else self.target_entropy,
+        }
+
+
 def learn_from_replay(
     run: Run,
     collector: Collector,
@@ -177,8 +288,8 @@ def learn_from_replay(
 ) -> dict[str, Any]:
     """The loop of the off-policy recipes, for a script that changes only the loss or the networks.
 
-    It returns the run's summary. The run's settings are an `OffPolicyConfig`. Targets follow by its
-    `tau`, unless there is a `target_updater`. `exploration` is a module to anneal.
+    It returns the run's summary. The run's settings are an `OffPolicyConfig`. Any targets follow by
+    its `tau`, unless there is a `target_updater`. `exploration` is a module to anneal.
     """
     config = run.config
     if not isinstance(config, OffPolicyConfig):
@@ -186,8 +297,9 @@ def learn_from_replay(
     config.check_learns()
     with config.make_buffer(collector.env) as buffer:
         keys = config.stored_keys(collector.env)
-        updater = target_updater or SoftUpdate(loss, tau=config.tau)
-        learner = config.make_learner(loss, target_updater=updater)
+        if target_updater is None and target_groups(loss):
+            target_updater = SoftUpdate(loss, tau=config.tau)
+        learner = config.make_learner(loss, target_updater=target_updater)
         scales = config.make_scales(collector, loss)
 
         for batch in run.batches(collector, learner, buffer=buffer, scales=scales):

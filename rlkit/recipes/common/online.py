@@ -133,9 +133,13 @@ class OnlineConfig(RunConfig):
             **options,
         )
 
+    def make_optimizer(self, loss: nn.Module) -> torch.optim.Optimizer:
+        """Adam, on all that the loss trains."""
+        return torch.optim.Adam(loss.parameters(), self.lr, eps=self.adam_eps)
+
     def make_learner(self, loss: nn.Module, **options: Any) -> Learner:
-        """A learner that minimises `loss` with Adam, together with any other ranks."""
-        adam = torch.optim.Adam(loss.to(self.device).parameters(), self.lr, eps=self.adam_eps)
+        """A learner that minimises `loss` with that optimiser, together with any other ranks."""
+        adam = self.make_optimizer(loss.to(self.device))
         options = {"max_grad_norm": self.max_grad_norm, "compile": self.compile, **options}
         return (DataParallelLearner if world_size() > 1 else Learner)(loss, adam, **options)
 

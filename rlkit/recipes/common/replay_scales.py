@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit.data import ReplayBuffer
+from rlkit.data import MixedReplayBuffer, ReplayBuffer
 from rlkit.envs import RunningMoments
 from rlkit.modules import QValueActor
 from rlkit.objectives import DistributionalDQNLoss
@@ -25,7 +25,8 @@ class ReplayScales(nn.Module):
     """Keeps the standardisers and C51 supports in `parts` up to date with all data so far.
 
     Rewards are to be multiplied by `reward_factor`, which gives them a root mean square of 1. That
-    is the size for which the customary learning rates and temperatures were chosen.
+    is the size for which the customary learning rates and temperatures were chosen. Prior data
+    counts for half, as it does in a batch.
 
     Args:
         parts: The policy and the loss.
@@ -91,6 +92,8 @@ class ReplayScales(nn.Module):
         rows = buffer.newest(count).cpu()
         self.frames.fill_(frames)
         self._absorb(rows)
+        if isinstance(buffer, MixedReplayBuffer):
+            self._absorb_prior(buffer.sample_prior(count).cpu())
         self._derive()
         for scaler in self._scalers:
             moments = self._moments[scaler.key]
@@ -107,6 +110,12 @@ class ReplayScales(nn.Module):
             own = torch.stack([fresh.count.expand_as(fresh.mean), fresh.mean, fresh.var])
             for count, mean, var in all_gather(own):
                 moments.merge(count.flatten()[0], mean, var)
+
+    def _absorb_prior(self, rows: TensorDictBase) -> None:
+        """They come in no order, so a support is stretched over each of their rewards alone."""
+        self._absorb(rows)
+        lowest, highest = rows[_REWARD].aminmax()
+        self.extremes.clamp_(min=torch.stack([-lowest, highest]))
 
     def _follow_returns(self, steps: TensorDictBase) -> None:
         """Stretch the supports over the lowest and highest discounted sums of any run of rewards.
