@@ -8,7 +8,7 @@ from rlkit.recipes.common.collecting import collect_dataset
 from rlkit.recipes.common.diffuser_plots import plot_plans
 from rlkit.recipes.common.networks import make_network, policy_width
 from rlkit.recipes.common.observations import AsVector, action_transforms, observed, running_norm
-from rlkit.recipes.common.off_policy import OffPolicyConfig, learn_from_replay
+from rlkit.recipes.common.off_policy import OffPolicyConfig, SoftActorConfig, learn_from_replay
 from rlkit.recipes.common.offline import OfflineConfig, OfflineValueConfig, learn_from_dataset
 from rlkit.recipes.common.on_policy import OnPolicyConfig
 from rlkit.recipes.common.online import OnlineConfig
@@ -25,6 +25,7 @@ __all__ = [
     "OnPolicyConfig",
     "OnlineConfig",
     "ReplayScales",
+    "SoftActorConfig",
     "Transitions",
     "action_transforms",
     "collect_dataset",
