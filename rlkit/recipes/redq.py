@@ -6,12 +6,12 @@ from typing import Any
 from rlkit.collectors import Collector
 from rlkit.modules import StochasticActor
 from rlkit.objectives import REDQLoss, SoftUpdate
-from rlkit.recipes import OffPolicyConfig, observed
+from rlkit.recipes import SoftActorConfig, observed
 from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
-class Config(OffPolicyConfig):
+class Config(SoftActorConfig):
     """REDQ: SAC with many critics and many updates. The defaults depend on the env."""
 
     algorithm = "redq"
@@ -21,12 +21,6 @@ class Config(OffPolicyConfig):
     frames: int = 300_000
     init_random_frames: int = 5000
     updates_per_frame: float = 20.0
-    alpha_init: float = 1.0
-    """The first temperature. A fixed one may be 0."""
-    fixed_alpha: bool = False
-    """Keep the temperature as it is, and ignore the entropy target."""
-    target_entropy: float | None = None
-    """By default -1 for each dimension of the action."""
     num_critics: int = 10
     """The size of the ensemble."""
     sub_sample_len: int = 2
@@ -59,17 +53,18 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         config.check_learns()
         env = collector.env
         actor: Any = collector.policy
-        critics = config.make_critic(env, num_members=config.num_critics)
+        critics: Any
+        if config.network == "simba":  # Only plain layers can be stacked.
+            critics = [config.make_critic(env) for _ in range(config.num_critics)]
+        else:
+            critics = config.make_critic(env, num_members=config.num_critics)
         buffer, keys = config.make_buffer(env), config.stored_keys(env)
         loss = REDQLoss(
             actor,
             critics,
-            gamma=config.gamma,
-            alpha_init=config.alpha_init,
-            fixed_alpha=config.fixed_alpha,
-            target_entropy="auto" if config.target_entropy is None else config.target_entropy,
             sub_sample_len=config.sub_sample_len,
             actor_delay=config.actor_delay,
+            **config.loss_options,
         )
         learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
         scales = config.make_scales(collector, loss)

@@ -7,34 +7,17 @@ from typing import Any
 from rlkit.collectors import Collector
 from rlkit.modules import StochasticActor
 from rlkit.objectives import DiscreteSACLoss, SACLoss, SoftUpdate
-from rlkit.recipes import OffPolicyConfig, observed
+from rlkit.recipes import SoftActorConfig, observed
 from rlkit.specs import Categorical
 from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
-class Config(OffPolicyConfig):
+class Config(SoftActorConfig):
     """SAC. The defaults depend on the env."""
 
     algorithm = "sac"
     data_parallel = True
-
-    alpha_init: float = 1.0
-    """The first temperature. A fixed one may be 0."""
-    fixed_alpha: bool = False
-    """Keep the temperature as it is, and ignore the entropy target."""
-    target_entropy: float | None = None
-    """By default -1 for each continuous dimension, or half the largest discrete entropy."""
-
-    @property
-    def loss_options(self) -> dict[str, Any]:
-        """The keywords that every soft loss takes."""
-        return {
-            "gamma": self.gamma,
-            "alpha_init": self.alpha_init,
-            "fixed_alpha": self.fixed_alpha,
-            "target_entropy": "auto" if self.target_entropy is None else self.target_entropy,
-        }
 
 
 _TUNED: dict[str, dict[str, Any]] = {

@@ -25,7 +25,7 @@ from rlkit.specs import Bounded, Categorical, Composite
 ON_POLICY = ["A2CLoss", "ReinforceLoss", "ClipPPOLoss", "KLPENPPOLoss"]
 Q_LEARNING = ["DQNLoss", "DistributionalDQNLoss", "QRDQNLoss", "DiscreteCQLLoss"]
 OFF_POLICY = [*Q_LEARNING, "DDPGLoss", "TD3Loss", "SACLoss", "DiscreteSACLoss", "REDQLoss"]
-OFF_POLICY += ["TD3BCLoss", "CQLLoss", "IQLLoss", "BEARLoss", "PLASLoss"]
+OFF_POLICY += ["TQCLoss", "CrossQLoss", "TD3BCLoss", "CQLLoss", "IQLLoss", "BEARLoss", "PLASLoss"]
 NAMES = [*ON_POLICY, *OFF_POLICY, "BCLoss"]
 
 
@@ -110,6 +110,9 @@ class Case:
         if name == "REDQLoss":
             stacked = EnsembleMLP(5, 1, [8], num_members=4, activation=nn.Tanh)
             return actor(StochasticActor, 4), [critic(stacked, action)], {"actor_delay": 2}
+        if name == "TQCLoss":
+            pair = [critic(net(4, 5), action) for _ in range(2)]
+            return actor(StochasticActor, 4), [pair], {"num_quantiles": 4, "drop_quantiles": 1}
         if name == "DDPGLoss":
             return actor(Actor, 2), [critic(net(1, 5), action)], {}
         if name == "BCLoss":
@@ -125,6 +128,8 @@ class Case:
         match name:
             case "CQLLoss":
                 return policy, [pair], {"with_lagrange": True, "num_random": 3}
+            case "CrossQLoss":
+                return policy, [pair], {"actor_delay": 2}
             case "IQLLoss":
                 value = self._module("value", ValueOperator, net(1), out_keys=[self.key("v")])
                 return policy, [pair, value], {}

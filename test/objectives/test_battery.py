@@ -137,7 +137,7 @@ def test_bfloat16_autocast_stays_close(build, recurrent):
 def learner_of(case, updater=SoftUpdate, **options):
     loss = case.loss
     settings = {"tau": 0.3} if updater is SoftUpdate else {"period": 2}
-    targets = updater(loss, **settings) if case.off_policy else None
+    targets = updater(loss, **settings) if loss.target_pairs() else None
     optimizer = torch.optim.Adam(loss.parameters(), 1e-2, eps=1e-3)
     return Learner(loss, optimizer, max_grad_norm=1.0, target_updater=targets, **options)
 
@@ -235,7 +235,7 @@ def test_no_value_is_read_on_the_host(build, recurrent):
     assert all(value.is_meta for value in (*out.values(), *gradients))
     if case.on_policy:
         assert case.estimator(batch)["advantage"].is_meta
-    if case.off_policy:
+    if case.loss.target_pairs():
         SoftUpdate(case.loss).step()
         HardUpdate(case.loss).step()
 

@@ -32,6 +32,8 @@ CASES = [
     ("ddpg", "Pendulum-v1", REPLAY | {"noise": "ou"}),
     ("td3", "Pendulum-v1", REPLAY | NATIVE),
     ("redq", "Pendulum-v1", REPLAY | {"actor_delay": 2}),
+    ("tqc", "Pendulum-v1", REPLAY),
+    ("crossq", "Pendulum-v1", REPLAY | NATIVE | {"actor_delay": 2}),
     *((name, "Pendulum-v1", OFFLINE) for name in ("bc", "td3bc", "cql", "iql", "bear", "plas")),
     ("cql", "CartPole-v1", OFFLINE),
     ("diffuser", "Ring-v0", OFFLINE | {"widths": (4,), "sample_steps": 2, "compile": True}),

@@ -20,7 +20,7 @@ from rlkit.specs import Bounded, Unbounded
 from rlkit.training import Learner, load
 
 CARTPOLE, PENDULUM, PONG = "CartPole-v1", "Pendulum-v1", "Pong-v5"
-OFF_POLICY = ("ddpg", "dqn", "redq", "sac", "td3")
+OFF_POLICY = ("crossq", "ddpg", "dqn", "redq", "sac", "td3", "tqc")
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +80,8 @@ CASES = [
     ("sac", PENDULUM, {"target_entropy": -0.5, "observe": (0, 1)}, "SACLoss"),
     ("sac", CARTPOLE, {"fixed_alpha": True, "alpha_init": 0.0}, "DiscreteSACLoss"),
     ("redq", PENDULUM, {"num_critics": 3}, "REDQLoss"),
+    ("tqc", PENDULUM, {"num_critics": 3, "prioritized": True}, "TQCLoss"),
+    ("crossq", PENDULUM, {"critic_sizes": (16,)}, "CrossQLoss"),
     ("a2c", PENDULUM, {}, "A2CLoss"),
     ("reinforce", CARTPOLE, {}, "ReinforceLoss"),
     ("reinforce", CARTPOLE, {"baseline": False}, "ReinforceLoss"),
@@ -252,6 +254,16 @@ def test_images_may_have_their_channels_last_and_come_with_vectors():
         ("ddpg", CARTPOLE, {}, "ddpg needs one continuous action.*Use dqn"),
         ("td3", CARTPOLE, {}, "td3 needs one continuous action"),
         ("redq", CARTPOLE, {}, "redq needs one continuous action"),
+        ("tqc", CARTPOLE, {}, "tqc needs one continuous action"),
+        ("tqc", PENDULUM, {"drop_quantiles": 25}, "drop_quantiles must be from 0 to 24"),
+        ("crossq", CARTPOLE, {}, "crossq needs one continuous action"),
+        ("crossq", PENDULUM, {"tau": 0.1}, "no target networks"),
+        ("crossq", PENDULUM, {"batch_size": 1}, "batch_size must be above 1"),
+        ("dqn", CARTPOLE, {"network": "droq"}, "are for critics"),
+        ("dqn", CARTPOLE, {"critic_sizes": (8,)}, "are for critics"),
+        ("sac", PENDULUM, {"droq_dropout": 0.1}, "Set network to droq"),
+        ("sac", PENDULUM, {"network": "droq", "droq_dropout": 1.0}, "below 1"),
+        ("sac", PENDULUM, {"network": "simba", "hidden_sizes": (8, 4)}, "all have one width"),
         ("sac", PENDULUM, {"init_random_frames": 64}, "Nothing would be learned"),
         ("dqn", CARTPOLE, {"updates_per_frame": 0.001}, "gives no update"),
         ("sac", CARTPOLE, {"target_entropy": -1.0}, "from 0 to 0.693"),
