@@ -1,6 +1,7 @@
 """A run of the user's own code is rebuilt with that code or refused, and never as another."""
 
 import importlib
+import linecache
 import signal
 import sys
 from dataclasses import dataclass, replace
@@ -14,7 +15,8 @@ from rlkit.cli import main
 from rlkit.modules import StochasticActor
 from rlkit.objectives import SACLoss
 from rlkit.recipes import learn_from_replay, load_policy, observed, sac
-from rlkit.training import Run
+from rlkit.training import Run, SavedRun
+from rlkit.training.runs.origin import Origin, resume_advice
 
 TINY = {
     "env": "Pendulum-v1", "frames": 64, "num_envs": 2, "steps": 8, "init_random_frames": 16,
@@ -130,6 +132,37 @@ def test_without_its_class_a_run_loads_only_if_that_makes_no_difference(
         assert load_policy("run")[0].predict(SEEN) == expected
         with pytest.raises(ValueError, match="built-in recipe would go on differently"):
             sac.train(sac.Config(**TINY | {"frames": 80}, resume=True))
+
+
+def test_a_class_in_a_module_is_held_to_its_code(module, capsys):
+    own = module(source := SUBCLASS.format(field="", activation="ELU"))
+    sac.train(own.Config(**TINY))
+    forget(own)
+    Path(own.__file__).write_text(f"{source}\nWEIGHT = 1")
+    assert main(["train", "sac", "Pendulum-v1", "--out", "run", "--resume", "--frames", "80"]) == 1
+    assert "--accept-edits" in capsys.readouterr().err
+
+
+CELL = """
+config = sac.Config(**TINY | dict(seed={seed}, out="{out}"))
+with Run(config) as run:
+    collector = sac.make_collector(config)
+    critics = [config.make_critic(collector.env) for _ in range({critics})]
+    learn_from_replay(run, collector, SACLoss(collector.policy, critics))
+"""
+
+
+def test_a_notebooks_loops_differ_by_their_code_and_not_by_their_seed(monkeypatch):
+    for out, seed, critics in ("a", 0, 1), ("b", 1, 1), ("c", 0, 2):
+        text, name = CELL.format(seed=seed, out=out, critics=critics), f"<cell-{out}>"
+        monkeypatch.setitem(linecache.cache, name, (0, None, text.splitlines(True), name))
+        exec(compile(text, name, "exec"), globals() | {"__name__": "__main__"})
+    assert "" != SavedRun("a").code == SavedRun("b").code != SavedRun("c").code
+
+
+def test_no_command_is_printed_for_an_env_that_it_could_not_name():
+    config = sac.Config(**TINY | {"env": lambda: None})
+    assert resume_advice(config, Origin(), Path("run")).startswith("run your code again")
 
 
 def own_loop(config, shifted=False, loss=SACLoss):

@@ -17,11 +17,13 @@ from rlkit._keys import suggest
 from rlkit._seeding import seeded
 from rlkit.collectors import InferencePolicy
 from rlkit.envs import EnvSpecs, Predictor
-from rlkit.envs.names import import_module
+from rlkit.envs.names import import_module, stored_in
 from rlkit.recipes.common.offline import OfflineConfig
 from rlkit.training import RunConfig, SavedRun, load
+from rlkit.training.checkpoints.folder import MANIFEST
 from rlkit.training.runs import sources
 from rlkit.training.runs.origin import Origin, lacks, other_behaviour
+from rlkit.training.runs.saved import CHECKPOINT, CONFIG
 from rlkit.training.runs.values import hints
 
 Recipe = str | os.PathLike[str] | ModuleType
@@ -61,6 +63,7 @@ def _import(name: str) -> ModuleType:
             f"There is no algorithm, file or module {name!r}.{suggest(name, known)} "
             f"The algorithms are {', '.join(ALGORITHMS)}."
         )
+    _check_outside(file)
     if name.endswith(".py") or not ("." in name or file.stem == "__init__"):
         return sources.import_file(file)
     return import_module(name, name)
@@ -72,31 +75,42 @@ def _file_named(name: str) -> Path | None:
     return None if name.endswith(".py") else sources.locate(name)
 
 
-def _check_outside(saved: SavedRun, file: Path) -> None:
-    if file.is_relative_to(saved.folder.resolve()):
-        raise PermissionError(
-            f"{file} lies inside the run folder, and a run folder may come from anyone, so code in "
-            "it is never run. If you trust the file, move it out."
-        )
+def _check_outside(file: Path, run: Path | None = None) -> None:
+    """Refuse a file in `run`, or in any other run folder."""
+    for folder in file.parents:
+        if folder == run or all(
+            (folder / f).is_file() for f in (CONFIG, Path(CHECKPOINT, MANIFEST))
+        ):
+            raise PermissionError(
+                f"{file} lies inside a run folder. A run folder may come from anyone, so code in "
+                "it is never run. If you trust the file, move it out."
+            )
 
 
-def _may_import(saved: SavedRun, file: Path, *names: str) -> bool:
-    """Whether the folder, which may be a stranger's, may have this file imported for `names`."""
-    _check_outside(saved, file)
+def _is_at_hand(saved: SavedRun, file: Path) -> bool:
+    """Whether a file that the folder names is the user's: in the working folder, or installed."""
+    run, here = saved.folder.resolve(), Path.cwd().resolve()
+    # It could import any file of the working folder.
+    for each in file, *(here.rglob("*.py") if here.is_relative_to(run) else ()):
+        _check_outside(each, run)
     on_the_path = any(file.is_relative_to(Path(place).resolve()) for place in (".", *sys.path))
-    is_users = on_the_path or sources.loaded_from(file) is not None
-    return is_users and sources.defines(file, *names)
+    return on_the_path or sources.loaded_from(file) is not None
 
 
 def _recorded_recipe(saved: SavedRun) -> ModuleType:
-    """The user's recipe that trained the run."""
+    """The user's recipe that trained the run. The folder may be a stranger's, and name anything."""
     name, problem = saved.origin.recipe, "which is not here"
-    # On another machine, or from another working folder, the file may be at hand by its name.
-    for place in dict.fromkeys([name, Path(name).name]):
-        if file := _file_named(place):
-            if _may_import(saved, file, "Config", "train"):
-                return find_recipe(place)
-            problem = "but by itself a run folder may name only a recipe in the working folder"
+    # On another machine or in another working folder, the same code may go by a shorter name.
+    for place in name, Path(name).name.removesuffix(".py"):
+        file = _file_named(place)
+        if file is None or (place != name and sources.file_digest(file) != saved.origin.code):
+            continue
+        if not _is_at_hand(saved, file):
+            problem = "which a run folder may not name from outside the working folder"
+        elif sources.looks_like_recipe(file):
+            return find_recipe(stored_in(saved.folder, place) if place == name else file)
+        else:
+            problem = "but that file does not read as a recipe"
     raise ValueError(
         f"The run in {saved.folder} was trained by the recipe {name}, {problem}. Work in the "
         f"folder that has it, or {_NAME_IT}."
@@ -116,9 +130,9 @@ def _own_class(saved: SavedRun) -> type[RunConfig] | None:
         if alike and (kind.__module__ == module or moved):
             return kind
     file = None if module == "__main__" else sources.locate(module)  # A script would run again.
-    if not (file and _may_import(saved, file, name)):
+    if not (file and _is_at_hand(saved, file) and sources.has_subclass(file, name)):
         return None
-    found = getattr(import_module(module, saved.origin.config), name, None)
+    found = getattr(import_module(module, stored_in(saved.folder, saved.origin.config)), name, None)
     return found if isinstance(found, type) and issubclass(found, RunConfig) else None
 
 
@@ -129,13 +143,11 @@ def recipe_of(saved: SavedRun, named: Recipe | None = None) -> tuple[ModuleType,
     """
     origin, recipe = saved.origin, None
     if named is not None:
-        if not isinstance(named, ModuleType) and named not in ALGORITHMS:
-            _check_outside(saved, _file_named(os.fspath(named)) or Path("/"))
         recipe = find_recipe(named)
     elif origin.recipe:
         recipe = _recorded_recipe(saved)
     kind = _own_class(saved) if origin.config else None
-    if kind and (named is None or sources.is_ours(recipe.__name__)):  # type: ignore[union-attr]
+    if kind and (recipe is None or sources.is_ours(recipe.__name__)):
         recipe = _builder_beside(kind) or recipe
     if recipe is None and saved.algorithm in ALGORITHMS:
         recipe = find_recipe(saved.algorithm)
@@ -145,15 +157,16 @@ def recipe_of(saved: SavedRun, named: Recipe | None = None) -> tuple[ModuleType,
         fits = saved.settings.keys() <= hints(recipe.Config).keys()
         recipe = recipe if fits and _can_compare(saved) else None
     if recipe is None:
+        code = origin.describe() if any(origin) else f"the algorithm {saved.algorithm}"
         raise ValueError(
-            f"The run in {saved.folder} was trained by {origin.describe()} as {saved.algorithm}, "
-            f"which this process cannot find. Make a recipe of that code and {_NAME_IT}. {_BY_HAND}"
+            f"The run in {saved.folder} was trained by {code}, for which this process cannot find "
+            f"a recipe. Make one of that code and {_NAME_IT}. {_BY_HAND}"
         )
     return recipe, kind or recipe.Config
 
 
 def _builder_beside(kind: type[RunConfig]) -> ModuleType | None:
-    """The nearest module of the user's that builds a policy for a `Config` which `kind` extends."""
+    """The nearest module that builds a policy for a `Config` which `kind` extends."""
     for base in kind.__mro__:
         module = sys.modules.get(base.__module__)
         builds = hasattr(module, "make_policy") or hasattr(module, "make_collector")
@@ -196,10 +209,9 @@ def policy_of(
     if not saved.checkpoint.exists():
         raise FileNotFoundError(f"{saved.folder} has no checkpoint yet.")
     trained = f"The run in {saved.folder} was trained by {origin.describe()}"
-    edited = (
-        origin.recipe and not origin.config and Origin.of_recipe(recipe, kind).code != origin.code
-    )
-    if edited and named is None and not _can_compare(saved):
+    now = Origin.of_recipe(recipe if origin.recipe else None, kind)
+    is_edited = origin.has_command and now.code != origin.code  # A script may be edited freely.
+    if is_edited and named is None and (now.makes_env or not _can_compare(saved)):
         raise ValueError(
             f"{trained}, whose code has changed since. If it still builds the same env and "
             f"policy, {_NAME_IT}."
@@ -216,7 +228,11 @@ def policy_of(
         if any(origin):
             error.add_note(f"{trained}, and needs that code as it was.")
         raise
-    if (sample := _behaviour(saved)) and (key := other_behaviour(policy, specs, sample)):
+    asked = {*changes, *saved.edits()} - {*config.may_change, "env", "wrappers", "backend"}
+    if asked and origin.has_command and not is_edited:  # Other settings may mean other actions.
+        return policy, config
+    on_cpus = config.device == saved.settings.get("device") == "cpu"
+    if (sample := _behaviour(saved)) and (key := other_behaviour(policy, specs, sample, on_cpus)):
         raise ValueError(
             f"{trained}, and the policy that can be rebuilt here gives another {key} than the "
             f"trained one. Put that code, as it was, into a recipe and {_NAME_IT}. {_BY_HAND}"

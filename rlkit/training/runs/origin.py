@@ -27,8 +27,8 @@ from rlkit.training.distributed.ranks import world_size
 from rlkit.training.runs import sources
 from rlkit.training.runs.config import RunConfig
 
-_ROWS = 8
-_TOLERANCE = 0.02  # A GPU's convolutions differ from a CPU's in the third digit.
+_ROWS = 32
+_ON_CPUS, _ON_GPUS = 1e-4, 0.02  # A GPU's convolutions differ from a CPU's in the third digit.
 
 
 class Origin(NamedTuple):
@@ -63,11 +63,9 @@ class Origin(NamedTuple):
         origin = cls.of_recipe(None, type(config))
         if sources.is_ours(loop):
             return origin
-        script = next(
-            (f.f_code.co_filename for f in frames if f.f_globals.get("__name__") == loop), ""
-        )
+        calls = [frame.f_code for frame in frames if frame.f_globals.get("__name__") == loop]
         file = sources.file_of(sys.modules.get(loop))
-        code = sources.digest([origin.code, sources.script_digest([script])])
+        code = sources.digest([origin.code, sources.digest_behind(loop, calls)])
         return origin._replace(loop=sources.shown(file) if file else loop, code=code)
 
     @classmethod
@@ -80,11 +78,12 @@ class Origin(NamedTuple):
                 return origin
         if sources.is_ours(kind.__module__):
             return origin
-        bases = [base for base in kind.__mro__ if not sources.is_ours(base.__module__)]
-        methods = [each for base in bases for each in vars(base).values()]
-        files = [each.__code__.co_filename for each in methods if inspect.isfunction(each)]
-        written = [name for name in files if not name.startswith(sys.base_prefix)]
-        code = sources.digest([origin.code, sources.script_digest(written)])
+        digests = [origin.code]
+        for base in kind.__mro__[:-1]:
+            if not sources.is_ours(base.__module__):
+                methods = (getattr(each, "__code__", None) for each in vars(base).values())
+                digests.append(sources.digest_behind(base.__module__, filter(None, methods)))
+        code = sources.digest(digests)
         return origin._replace(config=f"{kind.__module__}:{kind.__qualname__}", code=code)
 
     def check_resumes(self, saved: "Origin", folder: object, accept_edits: bool = False) -> None:
@@ -99,12 +98,12 @@ class Origin(NamedTuple):
                 f"The run in {folder} was trained by {saved.describe()}, and {self.describe()} "
                 f"would go on differently. {'Name that recipe' if saved.has_command else way}."
             )
-        # A script is edited to resume it at all, so only a recipe is held to its code.
-        if saved.recipe and not saved.config and self.code != saved.code and not accept_edits:
+        # A script is edited to resume it at all, so it is not held to its code.
+        if saved.has_command and self.code != saved.code and not accept_edits:
             raise ValueError(
-                f"The run in {folder} was trained by {saved.describe()}, and the code of "
-                f"{self.recipe}, or of a file that it imports, differs from that. Restore it, or "
-                "pass --accept-edits to go on with the new code."
+                f"The run in {folder} was trained by {saved.describe()}, and that code, or a file "
+                "that it imports, differs now. Restore it, or go on with the new code: pass "
+                "--accept-edits, or from Python accept_edits=True."
             )
 
     @property
@@ -167,7 +166,7 @@ def resume_advice(config: RunConfig, origin: Origin, folder: Path) -> str:
     how = " under the same torchrun command" if ranks > 1 else ""
     names = [origin.config, config.env, *config.wrappers]
     modules = [name.partition(":")[0] for name in names if ":" in name]
-    found = config.recipe_module or all(map(sources.is_found_again, modules))
+    found = config.command or all(map(sources.is_found_again, modules))
     texts = [value for value in (*vars(config).values(), *names) if isinstance(value, str)]
     if origin.loop or not found or any(map(_is_unnamed, texts)):
         return f"run your code again{how}, with resume=True and out={str(folder)!r}."
@@ -197,23 +196,27 @@ def sample_behaviour(policy: nn.Module, specs: EnvSpecs) -> dict[str, Any]:
     return {"inputs": _listed(inputs), "outputs": _listed(outputs)}
 
 
-def other_behaviour(policy: nn.Module, specs: EnvSpecs, sample: dict[str, Any]) -> str | None:
+def other_behaviour(
+    policy: nn.Module, specs: EnvSpecs, sample: dict[str, Any], on_cpus: bool
+) -> str | None:
     """The name of an output in which `policy` differs from the one that gave `sample`."""
-    found = _outputs(policy, specs, {tuple(key): value for key, value in sample["inputs"]}, 0)
+    inputs = {tuple(key): value for key, value in sample["inputs"]}
+    found, tolerance = _outputs(policy, specs, inputs, 0), _ON_CPUS if on_cpus else _ON_GPUS
     for key, expected in sample["outputs"]:
         if (value := found.get(tuple(key))) is None or value.shape != expected.shape:
             continue  # Another release may write other entries beside the action.
-        close = value.double().isclose(expected.double(), _TOLERANCE, _TOLERANCE)
+        close = value.double().isclose(expected.double(), tolerance, tolerance)
         # Rounding may tip one choice among near ties.
-        if (~close).reshape(_ROWS, -1).any(1).sum() > (0 if value.is_floating_point() else 1):
+        if (~close).reshape(len(value), -1).any(1).sum() > (0 if value.is_floating_point() else 1):
             return show(tuple(key))
     return None
 
 
 def _outputs(policy: nn.Module, specs: EnvSpecs, inputs: Leaves, seed: int) -> Leaves:
     device = next((weight.device for weight in policy.parameters()), torch.device("cpu"))
-    batch: TensorDict = specs.observation.zero(_ROWS).update(TensorDict(inputs, [_ROWS]))
-    batch["is_init"] = torch.ones(_ROWS, 1, dtype=torch.bool)
+    rows = len(next(iter(inputs.values())))
+    batch: TensorDict = specs.observation.zero(rows).update(TensorDict(inputs, [rows]))
+    batch["is_init"] = torch.ones(rows, 1, dtype=torch.bool)
     with (
         seeded(seed, [device] if device.type == "cuda" else []),
         torch.no_grad(),

@@ -94,9 +94,10 @@ class SavedRun:
 
     @property
     def code(self) -> str:
-        """A digest of the user's code in the run, or "". A recipe's has a part for each version."""
-        versions = [str(start.get("code", "")) for start in self.starts if self.origin.recipe]
-        return "+".join(dict.fromkeys([*versions, self.origin.code]))
+        """A digest of the user's code in the run, or "". It has a part for each accepted edit."""
+        versions = [str(start.get("code", "")) for start in self.starts]
+        earlier = versions if self.origin.has_command else []  # A script is edited to resume it.
+        return "+".join(dict.fromkeys([*earlier, self.origin.code]))
 
     @cached_property
     def state(self) -> dict[str, Any]:
@@ -141,14 +142,15 @@ class SavedRun:
         check_names(kind, changes, self.algorithm)
         settings, path = _before(kind) | self.edits() | self.settings, self.folder / CONFIG
         check_names(kind, settings, f"{path} is refused: {self.recipe}")
-        for each in fields(kind):
-            if each.name in settings.keys() - changes.keys():
-                value = settings[each.name]
-                # JSON holds only the name of a class or a function.
-                is_default = isinstance(value, str) and value == as_text(each.default)
-                name, hint = f"In {path}, {each.name}", hints(kind)[each.name]
-                is_default |= value is each.default
-                settings[each.name] = each.default if is_default else conform(name, value, hint)
+        defaults = {each.name: each.default for each in fields(kind)}
+        stored_defaults = as_json(defaults)  # Of a class or a function, JSON holds only the name.
+        for name in [name for name in settings if name not in changes]:
+            if repr(settings[name]) == repr(stored_defaults[name]):
+                settings[name] = defaults[name]
+            else:
+                settings[name] = conform(f"In {path}, {name}", settings[name], hints(kind)[name])
+        if settings.get("out"):  # The folder may have moved.
+            settings["out"] = str(self.folder)
         # A folder may come from anyone, so the names in it are marked as not the user's own.
         settings["env"] = stored_in(self.folder, settings.get("env", ""))
         settings["wrappers"] = tuple(stored_in(self.folder, n) for n in settings["wrappers"])

@@ -10,9 +10,11 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from rlkit._errors import explain
@@ -52,8 +54,10 @@ def locate(module: str) -> Path | None:
     if not all(map(str.isidentifier, parts)) or "__main__" in parts:
         return None
     importlib.invalidate_caches()
-    spec = PathFinder.find_spec(top, [os.getcwd()]) if top not in sys.modules else None
-    if spec is None or not spec.has_location:  # A bare folder yields to an installed package.
+    if top in sys.modules:
+        spec = getattr(sys.modules[top], "__spec__", None)
+    elif not ((spec := PathFinder.find_spec(top, [os.getcwd()])) and spec.has_location):
+        # A bare folder yields to an installed package.
         spec = importlib.util.find_spec(top) or spec
     if spec is None:
         return None
@@ -84,8 +88,7 @@ def import_file(file: Path) -> ModuleType:
     """The module of a file as it is now. It finds its neighbours, as a script would."""
     file = file.resolve()
     try:
-        sources = _sources(file)
-        code = digest(sources.values())
+        sources, code = _sources(file), file_digest(file)
         if (module := loaded_from(file)) and digest_of(module) == code:
             return module
         for stale in filter(None, map(loaded_from, sources if module else ())):
@@ -137,30 +140,39 @@ def digest(texts: Iterable[str]) -> str:
     return hashlib.sha256(repr(sorted(texts)).encode()).hexdigest()[:12]
 
 
+def file_digest(file: Path) -> str:
+    """A name for the code of a file and of the user's files that it imports."""
+    return digest(_sources(file).values())
+
+
 def digest_of(module: ModuleType) -> str:
-    """A name for the code of a module and of the user's files that it imports, as first seen."""
+    """That of a module's file, as this process first saw it."""
     file: Any = file_of(module)
     spec, code = _IMPORTED_AS.get(file, (False, ""))
     if spec is not module.__spec__:
-        code = digest(_sources(file).values())
+        code = file_digest(file)
         _IMPORTED_AS[file] = module.__spec__, code
     return code
 
 
-def script_digest(filenames: Iterable[str]) -> str:
-    """The same for scripts and a notebook's cells, less each run's seed and folder."""
-    texts = []
-    for name in set(filenames):
-        try:
-            tree = ast.parse("".join(linecache.getlines(name)))
-            for file in _imported(Path(name).resolve(), tree):
-                texts += _sources(file).values()
-        except SyntaxError:  # It is being edited.
-            continue
+def digest_behind(module: str, code: Iterable[CodeType]) -> str:
+    """That of a module. For a script or a notebook, that of the file or cells which hold `code`."""
+    if module != "__main__" and file_of(found := sys.modules.get(module)):
+        return digest_of(found)  # type: ignore[arg-type]
+    names = {each.co_filename for each in code}
+    texts = {name: "".join(linecache.getlines(name)) for name in names}
+    return digest(_script_digest(name, text) for name, text in texts.items() if text)
+
+
+@cache
+def _script_digest(name: str, text: str) -> str:
+    """A script also holds each run's seed and folder, which make it no other code."""
+    with suppress(SyntaxError):  # It is being edited.
+        tree = ast.parse(text)
         for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
             call.keywords = [k for k in call.keywords if k.arg not in ("seed", "out", "resume")]
-        texts.append(_code(tree))
-    return digest(set(texts))
+        text = repr([_code(tree), *map(file_digest, _imported(Path(name).resolve(), tree))])
+    return digest([text])
 
 
 def has_main_guard(file: Path) -> bool:
@@ -168,23 +180,33 @@ def has_main_guard(file: Path) -> bool:
     return any(map(_is_main_guard, _parse(file).body))
 
 
-def defines(file: Path, *names: str) -> bool:
-    """Whether a file's text gives these names a value. One of rlkit's recipes may give it all."""
-    found = set()
+def looks_like_recipe(file: Path) -> bool:
+    """Whether a file's text gives it the names of a recipe, or all those of one of rlkit's."""
+    names = set()
     for node in ast.walk(_parse(file)):
         if isinstance(node, ast.ImportFrom):
-            found |= {alias.asname or alias.name for alias in node.names}
+            names |= {alias.asname or alias.name for alias in node.names}
             if node.names[0].name == "*" and str(node.module).startswith("rlkit.recipes."):
                 return True
         elif isinstance(node, ast.ClassDef | ast.FunctionDef):
-            found.add(node.name)
+            names.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            found.add(node.id)
-    return found >= {*names}
+            names.add(node.id)
+    return names >= {"Config", "defaults", "train"}
+
+
+def has_subclass(file: Path, name: str) -> bool:
+    """Whether a file's text defines a subclass of this name, and has to do with rlkit."""
+    classes = (node for node in _parse(file).body if isinstance(node, ast.ClassDef))
+    named = any(node.name == name and node.bases for node in classes)
+    return named and any("rlkit" in text for text in _sources(file).values())
 
 
 def _parse(file: Path) -> ast.Module:
-    return ast.parse(file.read_bytes(), str(file))
+    """A file that is being edited has no code here. Importing it says what is wrong."""
+    with suppress(SyntaxError, OSError):
+        return ast.parse(file.read_bytes())
+    return ast.Module([], [])
 
 
 def _is_main_guard(node: ast.stmt) -> bool:

@@ -27,9 +27,13 @@ class _MisfitError(Exception):
     pass
 
 
-@cache
 def hints(kind: type) -> dict[str, Any]:
     """The type of each field of a dataclass."""
+    return _hints(kind)
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
     resolved: dict[str, Any] = {}
     with suppress(NameError):  # A quoted type may name what exists only inside a function.
         resolved = get_type_hints(kind)
@@ -133,8 +137,10 @@ def _describe(hint: Any) -> str:
     kind, arguments = get_origin(hint) or hint, get_args(hint)
     if kind in (Union, UnionType):
         return " or ".join(map(_describe, arguments))
-    if kind is Literal or (isinstance(kind, type) and issubclass(kind, Enum)):
-        return f"one of {', '.join(map(str, arguments or kind.__members__))}"
+    if kind is Literal:
+        return f"one of {', '.join(map(str, arguments))}"
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        return f"one of {', '.join(kind.__members__)}"
     if kind is tuple and arguments and ... not in arguments:
         return f"a list of {' and '.join(map(_describe, arguments))}"
     if kind in (tuple, list, Sequence):
