@@ -55,6 +55,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
     )
     unit = "frames" if summary["frames"] else "updates"
     print(f"Trained for {summary[unit]:,} {unit} in {summary['train_seconds']:.1f} s, {mode}.")
+    if (best := summary.get(f"best_{unit}")) is not None:
+        print(f"The policy is the best one, from after {best:,} {unit}.")
     for part, seconds in (profile := summary.get("profile", {})).items():
         print(f"  {part:<20}{seconds:8.1f} s {seconds / sum(profile.values()):5.0%}")
     print(f"The policy, the metrics and curve.png are in {summary['out']}")

@@ -223,9 +223,11 @@ def test_an_edit_of_config_json_counts_as_a_flag_does(capsys):
     edit(gamma=0.5)
     assert main(RESUME) == 1
     assert "gamma is 0.99, not 0.5" in capsys.readouterr().err
-    with pytest.warns(UserWarning, match="gamma=0.5 .* but trained with 0.99"):
-        assert load_policy("run")[1].gamma == 0.5
-    edit(gamma=0.99, frames=48)
+    assert load_policy("run")[1].gamma == 0.5
+    edit(gamma=0.99, activation="relu")
+    with pytest.raises(ValueError, match="was trained with activation='tanh': undo the edit"):
+        load_policy("run")
+    edit(activation="tanh", frames=48)
     with pytest.raises(ValueError, match="has frames=48, but the run is resumed with frames=32"):
         train(resume=True)
     assert main(RESUME) == 0

@@ -4,7 +4,6 @@ import importlib
 import os
 import pkgutil
 import sys
-import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -176,8 +175,8 @@ def _builder_beside(kind: type[RunConfig]) -> ModuleType | None:
 
 
 def _behaviour(saved: SavedRun) -> dict[str, Any] | None:
-    """What the policy of a run of the user's own code gave for a few observations."""
-    sample = saved.state.get("behaviour") if any(saved.origin) else None
+    """What the policy gave for a few observations, if there is reason to doubt the rebuilt one."""
+    sample = saved.state.get("behaviour") if any(saved.origin) or saved.edits() else None
     return sample if sample and sample["outputs"] else None
 
 
@@ -216,10 +215,6 @@ def policy_of(
             f"{trained}, whose code has changed since. If it still builds the same env and "
             f"policy, {_NAME_IT}."
         )
-    for name, value in saved.edits().items():
-        if name in saved.settings and name not in (*changes, *config.may_grow):
-            found = f"{name}={saved.settings[name]!r} from its config.json"
-            warnings.warn(f"{saved.folder} gets {found}, but trained with {value!r}.", stacklevel=3)
     specs = trained_specs(saved, config)
     policy = untrained_policy(config, specs)
     try:
@@ -228,11 +223,16 @@ def policy_of(
         if any(origin):
             error.add_note(f"{trained}, and needs that code as it was.")
         raise
-    asked = {*changes, *saved.edits()} - {*config.may_change, "env", "wrappers", "backend"}
+    asked = changes.keys() - {*config.may_change, "env", "wrappers", "backend"}
     if asked and origin.has_command and not is_edited:  # Other settings may mean other actions.
         return policy, config
     on_cpus = config.device == saved.settings.get("device") == "cpu"
     if (sample := _behaviour(saved)) and (key := other_behaviour(policy, specs, sample, on_cpus)):
+        if edits := ", ".join(f"{name}={value!r}" for name, value in saved.edits().items()):
+            raise ValueError(
+                f"{saved.folder / CONFIG} was edited, and now describes a policy that gives "
+                f"another {key}. The run was trained with {edits}: undo the edit."
+            )
         raise ValueError(
             f"{trained}, and the policy that can be rebuilt here gives another {key} than the "
             f"trained one. Put that code, as it was, into a recipe and {_NAME_IT}. {_BY_HAND}"

@@ -39,6 +39,13 @@ class RunConfig:
     """The settings that a resumed run need not keep."""
     may_grow: ClassVar[tuple[str, ...]] = ("frames", "updates")
     """Those that it may raise, to train for longer."""
+    may_change_after_failure: ClassVar[tuple[str, ...]] = (
+        "lr", "actor_lr_scale", "anneal_lr", "adam_eps", "max_grad_norm", "batch_size",
+        "minibatch_size", "epochs", "entropy_coeff", "critic_coeff", "clip_epsilon", "tau",
+        "target_entropy", "temperature", "reward_scale", "clip_rewards", "env_kwargs", "wrappers",
+        "max_episode_steps",
+    )  # fmt: skip
+    """Those that it may change to get past an env's error or a value that is not finite."""
     data_parallel: ClassVar[bool] = False
     """Whether the recipe trains on several ranks. A class that names an algorithm starts at no."""
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
