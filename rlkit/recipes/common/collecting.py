@@ -20,9 +20,8 @@ from rlkit._numbers import whole
 from rlkit._seeding import seed_simulators, seeded
 from rlkit._tensordicts import flatten, own_key
 from rlkit.collectors import Collector
-from rlkit.data import save_dataset
+from rlkit.data import DatasetInfo, save_dataset
 from rlkit.envs import ClipAction, EnvBase, TransformedEnv, is_cost
-from rlkit.envs.description import describe
 from rlkit.recipes.common.registry import policy_of, trained_specs, untrained_policy
 from rlkit.training import RunConfig, SavedRun
 
@@ -71,10 +70,8 @@ def collect_dataset(
     ]
     _check_alike(sources)
     listed = [{"run": s.name, "algorithm": s.config.algorithm, "frames": s.frames} for s in sources]
-    metadata = {"env": sources[0].config.env, "seed": seed, "deterministic": deterministic}
-    made = {name: getattr(sources[0].config, name) for name in _MAKING}
-    metadata |= {name: value for name, value in made.items() if value}
-    metadata["specs"] = describe(sources[0].config.raw_specs)  # type: ignore[arg-type]
+    info = _info(sources[0].config)
+    metadata = {**info.env, "seed": seed, "deterministic": deterministic, "sources": listed}
 
     def pieces() -> Generator[TensorDict]:
         with tqdm(total=frames, unit="frame", unit_scale=True, disable=not progress) as bar:
@@ -93,12 +90,24 @@ def collect_dataset(
     mode = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with seeded(None, devices), set_interaction_type(mode), closing(pieces()) as data:
-        save_dataset(data, path, metadata={**metadata, "sources": listed})
+        save_dataset(data, path, metadata=metadata, info=info)
     for entry, source in zip(listed, sources, strict=True):
         entry["episodes"] = len(source.totals)
         for name in source.totals[0] if source.totals else ():
             entry[name] = fmean(totals[name] for totals in source.totals)
     return listed
+
+
+def _info(config: RunConfig) -> DatasetInfo:
+    """What lets a recipe learn from the dataset without the env. That has been made by now."""
+    specs: Any = config.raw_specs
+    made = {name: value for name in ("env", *_MAKING) if (value := getattr(config, name))}
+    is_plain = list(specs.action.leaves()) == [("action",)]
+    return DatasetInfo(
+        observation_spec=specs.observation.exclude(*specs.reported),
+        action_spec=specs.action["action"] if is_plain else specs.action,
+        env=made,
+    )
 
 
 def _policy(name: str, changes: dict[str, Any]) -> tuple[nn.Module | None, RunConfig]:
