@@ -2,11 +2,12 @@
 
 import os
 import shlex
+import sys
 from typing import Any
 
 from rlkit.cli.flags import parse
 from rlkit.recipes import ALGORITHMS
-from rlkit.recipes.common.configuring import configure
+from rlkit.recipes.common.configuring import configure, read_flags
 from rlkit.recipes.common.registry import find_recipe
 from rlkit.training.runs.scores import cut_note
 
@@ -29,15 +30,17 @@ def run(arguments: list[str]) -> None:
     name, *flags = arguments
     recipe = find_recipe(name)
     env = flags.pop(0) if flags and not flags[0].startswith("-") else ""
+    try:
+        given = read_flags(recipe, [flag for flag in flags if flag not in _HELP], env)
+    except ValueError as error:  # The parser of the other commands exits with 2 as well.
+        print("rlkit: error:", error, file=sys.stderr)
+        raise SystemExit(2) from None
     if {*_HELP} & {*flags}:
-        flags = [flag for flag in flags if flag not in _HELP]
-        shown = configure(
-            recipe, env or ("" if hasattr(recipe.Config, "dataset") else "ENV"), flags
-        )
+        shown = configure(recipe, "" if hasattr(recipe.Config, "dataset") else "ENV", **given)
         about = f"{type(shown).__doc__}\n\n{_CONFIG}"
         prog = f"rlkit train {name} {env or 'ENV'}"
         parse(type(shown), ["--help"], prog, default=shown, description=about)
-    config = configure(recipe, env, flags)
+    config = configure(recipe, env, **given)
     config.command = shlex.join(["rlkit", "train", *arguments])
     summary = recipe.train(config)
     if summary is None:

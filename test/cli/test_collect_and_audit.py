@@ -9,7 +9,14 @@ import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
 from rlkit.cli import main
-from rlkit.data import LazyTensorStorage, ReplayBuffer, audit, load_dataset, save_dataset
+from rlkit.data import (
+    LazyTensorStorage,
+    ReplayBuffer,
+    audit,
+    dataset_info,
+    load_dataset,
+    save_dataset,
+)
 from rlkit.envs import GymEnv, SerialEnv, make_env
 from rlkit.recipes import collect_dataset, iql, load_policy, mappo, ppo
 from rlkit.recipes.common import collecting
@@ -60,6 +67,8 @@ def test_each_run_gives_an_equal_part_of_raw_transitions(runs, tmp_path, capsys)
     assert f"250 frames, 1 whole episodes, mean return {returned:.2f}" in capsys.readouterr().out
     sources = json.loads((out / "dataset.json").read_text())["metadata"]["sources"]
     assert [source["run"] for source in sources] == runs[:2]
+    info = dataset_info(out)
+    assert (info.env, info.action_spec.high.item()) == ({"env": "Pendulum-v1"}, 2)
     assert main(["audit", str(out), "--env", "Pendulum-v1"]) == 0
 
 
@@ -128,7 +137,7 @@ def test_costs_are_kept_when_the_env_gives_them(runs, tmp_path, monkeypatch):
         return SerialEnv(num_envs, lambda: GymEnv(Costly(gymnasium.make("Pendulum-v1")), cost=True))
 
     loaded = load_policy(runs[0])
-    monkeypatch.setattr(collecting, "load_policy", lambda run: loaded)
+    monkeypatch.setattr(collecting, "policy_of", lambda *_: loaded)
     monkeypatch.setattr(ppo.Config, "make_env", costly)
     (summary,) = collect_dataset(f"{runs[0]}:random", tmp_path, frames=200)
     data = load_dataset(tmp_path)

@@ -259,7 +259,7 @@ def test_bad_input_is_explained(arguments, expected, rlkit, monkeypatch):
 
 def test_keywords_that_a_run_cannot_store_are_refused(capsys):
     assert main(["train", "ppo", "my_env:Plant", "--env-kwargs", "{size: 3}"]) == 2
-    assert "is not JSON" in capsys.readouterr().err
+    assert "must be a JSON object" in capsys.readouterr().err
     for kwargs in ({"table": np.zeros(2)}, {"prices": {1: 2}}):
         with pytest.raises(TypeError, match="inside a function of your own"):
             ppo.defaults("my_env:Plant", env_kwargs=kwargs)

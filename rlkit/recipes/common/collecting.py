@@ -99,8 +99,9 @@ def collect_dataset(
 
 
 def _info(config: RunConfig) -> DatasetInfo:
-    """What lets a recipe learn from the dataset without the env. That has been made by now."""
-    specs: Any = config.raw_specs
+    """What lets a recipe learn from the dataset without the env."""
+    with seeded(None), config.make_env(1) as env:
+        specs = env.specs
     made = {name: value for name in ("env", *_MAKING) if (value := getattr(config, name))}
     is_plain = list(specs.action.leaves()) == [("action",)]
     return DatasetInfo(
