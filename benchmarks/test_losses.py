@@ -4,6 +4,7 @@ Both libraries get the same networks, squared errors and fused Adam. Delayed act
 every step, since TorchRL's losses always compute that term. TorchRL has no QR-DQN, and its
 CQL adds a term that rlkit lacks, "loss_actor_bc", which is left out of the backward pass. BEAR and
 PLAS, which TorchRL lacks too, are timed after their warm-ups beside d3rlpy, if that is installed.
+TQC and CrossQ are timed beside sb3-contrib too. DroQ, SimBa and RLPD are networks for SAC and REDQ.
 TorchRL's "compiled" is its loss and the backward pass: fused Adam and the targets stay eager.
 On a GPU, "captured" is a compiled update inside a CUDA graph: for TorchRL, by `CudaGraphModule`.
 """
@@ -12,6 +13,7 @@ import math
 from functools import partial
 from itertools import pairwise
 
+import gymnasium
 import pytest
 import torch
 from tensordict import TensorDict
@@ -34,6 +36,7 @@ from rlkit.modules import (
     EnsembleMLP,
     InverseDynamics,
     QValueActor,
+    ResidualMLP,
     StochasticActor,
     TemporalUNet,
     ValueOperator,
@@ -41,7 +44,7 @@ from rlkit.modules import (
 from rlkit.specs import Bounded, Categorical
 from rlkit.training import Learner
 
-OBSERVATIONS, ACTIONS, ATOMS = 17, 6, 51
+OBSERVATIONS, ACTIONS, ATOMS, QUANTILES, DROPOUT = 17, 6, 51, 25, 0.01
 BOX, CHOICE = Bounded(-1.0, 1.0, (ACTIONS,)), Categorical(ACTIONS)
 SUPPORT, BOTH = torch.linspace(-10, 10, ATOMS), ["observation", "action"]
 ON_POLICY = ["A2C", "Reinforce", "ClipPPO", "KLPENPPO", "PPOLagrangian"]
@@ -50,15 +53,21 @@ OFFLINE = ["BC", "TD3BC", "CQL", "IQL", "BEAR", "PLAS", "DecisionDiffuser"]
 HORIZON = 8
 RATE = 1e-8  # At a usual learning rate, thousands of updates on one batch diverge.
 CASES = [(name, 64) for name in (*ON_POLICY, *DISCRETE, "DDPG", "TD3", "REDQ", "SAC", *OFFLINE)]
+# Networks that an existing loss takes, and that loss.
+VARIANTS = {"DroQ": "SAC", "SimBa": "SAC", "RLPD": "REDQ"}
+CASES += [(name, 64) for name in ("TQC", "CrossQ", *VARIANTS)]
 CASES.append(("SAC", 256))  # The number is both the width of the two layers and the batch size.
 
 
 def our_loss(name, size):
-    def net(outputs, inputs=OBSERVATIONS):
-        return MLP(inputs, outputs, [size, size])
+    def net(outputs, inputs=OBSERVATIONS, **options):
+        build = ResidualMLP if name == "SimBa" else MLP
+        return build(inputs, outputs, [size, size], batch_renorm=name == "CrossQ", **options)
 
-    kind = getattr(objectives, f"{name}Loss")
-    pair = [ValueOperator(net(1, OBSERVATIONS + ACTIONS), BOTH) for _ in range(2)]
+    kind = getattr(objectives, f"{VARIANTS.get(name, name)}Loss")
+    shape = QUANTILES if name == "TQC" else 1, OBSERVATIONS + ACTIONS
+    droq = {"layer_norm": True, "mc_dropout": DROPOUT} if name == "DroQ" else {}
+    pair = [ValueOperator(net(*shape, **droq), BOTH) for _ in range(2)]
     if name in ON_POLICY:
         actor = StochasticActor(net(2 * ACTIONS), BOX, "normal", return_params=name == "KLPENPPO")
         if name == "PPOLagrangian":
@@ -95,22 +104,34 @@ def our_loss(name, size):
             inverse = InverseDynamics(OBSERVATIONS, BOX, [size, size])
             model = DecisionDiffuser(denoiser, inverse, horizon=HORIZON, labels={"return_to_go": 1})
             return kind(model)
-        case "REDQ":
-            ten = EnsembleMLP(OBSERVATIONS + ACTIONS, 1, [size, size], num_members=10)
+        case "CrossQ":
+            return kind(StochasticActor(net(2 * ACTIONS), BOX), pair, actor_delay=1)
+        case "REDQ" | "RLPD":
+            options = {"num_members": 10, "layer_norm": name == "RLPD"}
+            ten = EnsembleMLP(OBSERVATIONS + ACTIONS, 1, [size, size], **options)
             actor = StochasticActor(net(2 * ACTIONS), BOX)
             return kind(actor, ValueOperator(ten, BOTH), actor_delay=1)
     return kind(StochasticActor(net(2 * ACTIONS), BOX), pair)
 
 
 class Plain(nn.Sequential):
-    """`MLP` without its checks, so that the peer does not pay for them."""
-
-    def __init__(self, sizes, *tail):
-        layers = [part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.ReLU())]
-        super().__init__(*layers[:-1], *tail)
+    """Layers without `MLP`'s checks, so that the peer does not pay for them."""
 
     def forward(self, *inputs):
         return super().forward(torch.cat(inputs, -1) if len(inputs) > 1 else inputs[0])
+
+
+def their_layers(name, inputs, size, outputs):
+    from torchrl.modules import BatchRenorm1d
+
+    if name == "SimBa":
+        return [ResidualMLP(inputs, outputs, [size, size])]
+    is_critic, layers = inputs > OBSERVATIONS, []
+    for fan_in, fan_out in pairwise([inputs, size, size]):
+        layers += [BatchRenorm1d(fan_in)] * (name == "CrossQ") + [nn.Linear(fan_in, fan_out)]
+        layers += [nn.Dropout(DROPOUT)] * (is_critic and name == "DroQ")
+        layers += [nn.LayerNorm(fan_out)] * (is_critic and name in ("DroQ", "RLPD")) + [nn.ReLU()]
+    return layers + [BatchRenorm1d(size)] * (name == "CrossQ") + [nn.Linear(size, outputs)]
 
 
 def their_loss(name, size):
@@ -122,16 +143,15 @@ def their_loss(name, size):
 
     def module(outputs, *out_keys, tail=(), in_keys=("observation",)):
         inputs = OBSERVATIONS + ACTIONS * ("action" in in_keys)
-        return TensorDictModule(
-            Plain([inputs, size, size, outputs], *tail), list(in_keys), list(out_keys)
-        )
+        net = Plain(*their_layers(name, inputs, size, outputs), *tail)
+        return TensorDictModule(net, list(in_keys), list(out_keys))
 
     def stochastic(body, distribution):
         return modules.ProbabilisticActor(
             body, in_keys=body.out_keys, distribution_class=distribution, return_log_prob=True
         )
 
-    kind, l2 = getattr(peer, f"{name}Loss"), {"loss_function": "l2"}
+    kind, l2 = getattr(peer, f"{VARIANTS.get(name, name)}Loss"), {"loss_function": "l2"}
     gaussian = module(2 * ACTIONS, "loc", "scale", tail=[NormalParamExtractor()])
     critic = module(1, "state_action_value", in_keys=BOTH)
     actor = module(ACTIONS, "action", tail=[nn.Tanh()])
@@ -164,6 +184,10 @@ def their_loss(name, size):
             return kind(actor, critic, bounds=(-1, 1), **l2)
         case "BC":
             return kind(actor, **l2)
+        case "TQC":
+            policy = stochastic(gaussian, modules.TanhNormal)
+            critic = module(QUANTILES, "state_action_value", in_keys=BOTH)
+            return kind(policy, critic, num_qvalue_nets=2, target_entropy=-ACTIONS)
         case "IQL":
             policy = stochastic(gaussian, modules.TanhNormal)
             return kind(policy, critic, module(1, "state_value"), **l2)
@@ -215,7 +239,8 @@ def make_step(name, size, work, library, mode, device="cpu"):
     if name == "DecisionDiffuser":
         updater = objectives.EMAUpdate(loss)
     else:
-        updater = None if name in (*ON_POLICY, "BC") else updaters.SoftUpdate(loss, tau=0.005)
+        has_targets = name not in (*ON_POLICY, "BC", "CrossQ")
+        updater = updaters.SoftUpdate(loss, tau=0.005) if has_targets else None
     capturable = captured and library == "torchrl"
     optimizer = torch.optim.Adam(loss.parameters(), RATE, fused=True, capturable=capturable)
     if library == "rlkit" and work == "update":
@@ -283,6 +308,32 @@ def test_d3rlpy(benchmark, name, size):
         device="cpu:0",
     )
     assert math.isfinite(benchmark(algorithm.impl.update, batch, 1)["critic_loss"])
+
+
+@pytest.mark.parametrize("name", ["TQC", "CrossQ"])
+@pytest.mark.parametrize("size", [64])
+def test_sb3_contrib(benchmark, name, size):
+    """Its update on ready tensors, with fused Adam."""
+    kind = getattr(pytest.importorskip("sb3_contrib"), name)
+    from stable_baselines3.common.logger import Logger
+
+    benchmark.group = f"{name} update, 2x{size}, batch {size}"
+    env = gymnasium.Env()
+    env.observation_space, env.action_space = (
+        gymnasium.spaces.Box(-1, 1, (n,)) for n in (OBSERVATIONS, ACTIONS)
+    )
+    networks = {"net_arch": [size, size], "optimizer_kwargs": {"fused": True}}
+    options = {"policy_kwargs": networks} | ({"policy_delay": 1} if name == "CrossQ" else {})
+    peer = kind("MlpPolicy", env, RATE, buffer_size=size, device="cpu", **options)
+    peer.set_logger(Logger(None, []))
+    rows = peer.replay_buffer
+    for _ in range(size):
+        now, after = torch.randn(2, OBSERVATIONS).numpy()
+        rows.add(now, after, BOX.rand().numpy(), 1.0, False, [{}])
+    batch = rows.sample(size)
+    rows.sample = lambda *arguments, **keywords: batch
+    benchmark(peer.train, 1, size)
+    assert math.isfinite(peer.logger.name_to_value["train/critic_loss"])
 
 
 class Products(TorchDispatchMode):

@@ -20,8 +20,9 @@ class Config(SoftActorConfig):
     algorithm = "crossq"
     data_parallel = True
     action_kinds = ("continuous",)
+    # It has no targets, and needs no multi-step returns, which exploration would bias.
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        env: {name: value for name, value in preset.items() if name != "tau"}
+        env: {name: value for name, value in preset.items() if name not in ("tau", "n_step")}
         for env, preset in SoftActorConfig.presets.items()
     }
 

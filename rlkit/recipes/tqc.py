@@ -1,7 +1,7 @@
 """Truncated quantile critics: `rlkit train tqc ENV`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from rlkit.collectors import Collector
 from rlkit.modules import StochasticActor
@@ -17,6 +17,10 @@ class Config(SoftActorConfig):
     algorithm = "tqc"
     data_parallel = True
     action_kinds = ("continuous",)
+    # It needs no multi-step returns, which exploration would bias.
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        env: preset | {"n_step": 1} for env, preset in SoftActorConfig.presets.items()
+    }
 
     steps: int = 8
     lr: float = 1e-3
