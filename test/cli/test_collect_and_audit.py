@@ -67,7 +67,7 @@ def test_each_run_gives_an_equal_part_of_raw_transitions(runs, tmp_path, capsys)
     assert f"250 frames, 1 whole episodes, mean return {returned:.2f}" in capsys.readouterr().out
     sources = json.loads((out / "dataset.json").read_text())["metadata"]["sources"]
     assert [source["run"] for source in sources] == runs[:2]
-    info = dataset_info(out)
+    info = dataset_info(data)
     assert (info.env, info.action_spec.high.item()) == ({"env": "Pendulum-v1"}, 2)
     assert main(["audit", str(out), "--env", "Pendulum-v1"]) == 0
 

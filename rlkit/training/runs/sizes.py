@@ -12,7 +12,8 @@ from rlkit.envs.make import check_count
 _PER_CORE = 16  # Of threads, and of workers.
 _PER_WEIGHT = 16  # Bytes for it, its gradient and Adam's two moments.
 _PER_FRAME = 16  # Bytes for the least that a transition has: observation, action, reward, flags.
-_LAYERS = {"hidden_sizes": 1, "channels": 9, "widths": 3}  # With the size of the smallest kernel.
+# Each with the size of its smallest kernel.
+_LAYERS = {"hidden_sizes": 1, "critic_sizes": 1, "channels": 9, "widths": 3}
 _OUTPUTS = ("num_atoms", "num_quantiles")
 _BATCHES = ("num_envs", "batch_size")
 
