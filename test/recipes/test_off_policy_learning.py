@@ -1,0 +1,56 @@
+"""What TQC, CrossQ, DroQ, SimBa and prior data reach: the mean over three seeds."""
+
+from statistics import mean
+
+import pytest
+
+from rlkit.recipes import collect_dataset
+from rlkit.recipes.common.registry import find_recipe
+
+pytestmark = pytest.mark.slow
+
+CHEETAH = "HalfCheetah-v5"
+SMALL = {
+    "frames": 20_000, "init_random_frames": 2000, "steps": 8, "hidden_sizes": (64, 64),
+    "batch_size": 128, "lr": 1e-3, "alpha_init": 0.2, "updates_per_frame": 1.0, "eval_episodes": 10,
+}  # fmt: skip
+
+
+def train(folder, algorithm, env, seed, **changes):
+    recipe, out = find_recipe(algorithm), str(folder / str(seed))
+    summary = recipe.train(recipe.defaults(env, seed=seed, out=out, progress=False, **changes))
+    assert summary["compiled"]
+    return summary
+
+
+def score(folder, algorithm, env, **changes):
+    return mean(train(folder, algorithm, env, seed, **changes)["eval_return"] for seed in range(3))
+
+
+@pytest.mark.parametrize("algorithm", ["tqc", "crossq"])
+def test_it_swings_the_pendulum_up(tmp_path, algorithm):
+    assert score(tmp_path, algorithm, "Pendulum-v1", frames=20_000) >= -170
+
+
+@pytest.fixture(scope="module")
+def plain_sac(tmp_path_factory):
+    pytest.importorskip("envpool")
+    return score(tmp_path_factory.mktemp("sac"), "sac", CHEETAH, **SMALL)
+
+
+def test_droq_beats_sac_at_equal_frames(tmp_path, plain_sac):
+    droq = {"network": "droq", "num_critics": 2, "updates_per_frame": 5.0, "actor_delay": 5}
+    assert score(tmp_path, "redq", CHEETAH, **SMALL | droq) > plain_sac
+
+
+def test_simba_beats_sac_at_equal_frames(tmp_path, plain_sac):
+    simba = {"network": "simba", "hidden_sizes": (64,), "weight_decay": 0.01}
+    assert score(tmp_path, "sac", CHEETAH, **SMALL | simba) > plain_sac
+
+
+def test_prior_data_gives_sacs_score_in_half_the_frames(tmp_path, plain_sac):
+    """The data is from one more run of that SAC, on another seed. It makes fewer updates in all."""
+    source = train(tmp_path, "sac", CHEETAH, 100, **SMALL)["out"]
+    collect_dataset(source, tmp_path / "data", frames=20_000)
+    rlpd = {"prior_data": str(tmp_path / "data"), "frames": 10_000, "updates_per_frame": 2.0}
+    assert score(tmp_path, "sac", CHEETAH, **SMALL | rlpd) >= plain_sac
