@@ -11,7 +11,13 @@ import torch
 
 from rlkit._keys import KeyPath, show, suggest
 from rlkit.data.continuity import DONE, FLAGS, IS_INIT, TERMINATED, TRUNCATED
-from rlkit.data.datasets.ends import LoadOptions, Signs, compare_steps, settle_ends
+from rlkit.data.datasets.ends import (
+    LoadOptions,
+    Signs,
+    compare_steps,
+    settle_ends,
+    settle_goal_flags,
+)
 from rlkit.data.datasets.info import CUT_REWARD
 from rlkit.data.datasets.rows import Chunks, row_bytes, spans
 
@@ -141,7 +147,9 @@ class StepArrays:
             options.scratch.check(self.sizes())
         self.pairs = self._pair_observations()
         self.rounded = np.zeros(self.steps, bool)  # Rows that lead to the next up to rounding.
-        self.terminated, self.done = settle_ends(self._signs(names), options)
+        signs = self._signs(names)
+        self.late = settle_goal_flags(signs, options)
+        self.terminated, self.done = settle_ends(signs, options)
         self.ends = np.flatnonzero(self.done)
         self._check_observations()
 
@@ -330,13 +338,18 @@ class StepArrays:
     def chunks(self) -> Chunks:
         """The transitions, without the numbers of their episodes."""
         stored = [c for c in self.columns if c.role not in (*_MARKS, "episode")]
+        self.options.leave_out(self.where, "late", np.flatnonzero(self.late).tolist())
+        if not (self.with_finals or self.pairs):
+            lost, alone = self.done & ~self.terminated & ~self.late, np.roll(self.done, 1)
+            for why, rows in {"cut": lost & ~alone, "alone": lost & alone}.items():
+                self.options.leave_out(self.where, why, np.flatnonzero(rows).tolist())
         for start, stop in spans(self.steps, row_bytes(c.array for c in stored)):
             rows = np.arange(start, stop)
             done, terminated = self.done[start:stop], self.terminated[start:stop]
             # Without next observations, those of a row are `seen[index]` and `seen[index + step]`.
             first, index = start, rows - start
             step: Any = 1
-            keep: Any = slice(None)
+            keep: Any = ~self.late[start:stop] if self.late[start:stop].any() else slice(None)
             cut_rewards = np.zeros(len(rows), np.float32)
             if self.with_finals:
                 index = rows + np.searchsorted(self.ends, rows)

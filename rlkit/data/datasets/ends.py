@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,7 +11,16 @@ from rlkit._numbers import whole
 from rlkit.data.datasets.rows import Scratch
 
 EpisodeEnd = Literal["terminated", "truncated"]
+LEFT_OUT = {
+    "title": "above the header",
+    "empty": "empty or a repeat of the header",
+    "cut": "last in a cut episode with no next observation (the reward counts in the return)",
+    "final": "as steps, since they hold just the final observation",
+    "alone": "alone in a cut episode with no next observation",
+    "late": "after the episode has terminated",
+}
 _ROUNDING = 0.01  # Of a typical step. A gap this small is no jump, but rounding in a stored value.
+_FEW_STAYS = 8
 _ASK = (
     "Pass episode_end='terminated' if the task ended them, or episode_end='truncated' if they "
     "were cut off"
@@ -29,6 +38,8 @@ class LoadOptions:
     scratch: Scratch = field(default_factory=Scratch)
     for_audit: bool = False
     """Take flags at their word and ask nothing, since an audit is there to judge them."""
+    left_out: list[dict[str, Any]] = field(default_factory=list)
+    """The rows of the sources that gave no transition."""
 
     def __post_init__(self) -> None:
         keys = self.keys
@@ -40,6 +51,11 @@ class LoadOptions:
             raise ValueError(
                 f'episode_end must be "terminated" or "truncated", but got {self.episode_end!r}.'
             )
+
+    def leave_out(self, where: str, why: str, rows: list[int]) -> None:
+        """Note rows that give no transition, for one of the reasons in `LEFT_OUT`."""
+        if rows:
+            self.left_out.append({"where": where, "why": why, "rows": rows})
 
 
 @dataclass
@@ -60,6 +76,7 @@ class Signs:
     one_episode: bool
     unread: list[str]
     """Entries that may stand for terminations, but are not read as such."""
+    locate: Callable[[int], str] = "row {}".format
 
 
 def settle_ends(signs: Signs, options: LoadOptions) -> tuple[np.ndarray, np.ndarray]:
@@ -99,6 +116,38 @@ def settle_ends(signs: Signs, options: LoadOptions) -> tuple[np.ndarray, np.ndar
     return terminated, done
 
 
+def settle_goal_flags(signs: Signs, options: LoadOptions) -> np.ndarray:
+    """Mend terminals that mark each step at a goal while the episode goes on, as in D4RL's antmaze.
+
+    It returns the rows that come after their episode has terminated.
+    """
+    flags, late = signs.flags, np.zeros(signs.steps, bool)
+    if not {"terminated", "truncated"} <= flags.keys() or "terminated" in options.keys:
+        return late
+    at_goal, ends = flags["terminated"], np.append(flags["truncated"][:-1], True)
+    if signs.marked is not None:
+        ends[:-1] |= signs.marked
+    stays = at_goal[:-1] & at_goal[1:] & ~ends[:-1]
+    if not flags["truncated"].any() or stays.sum() < max(_FEW_STAYS, 0.8 * at_goal.sum()):
+        return late
+    if options.for_audit or (signs.find_jumps and signs.find_jumps()[stays].mean() > 0.5):
+        return late
+    if options.episode_end is None:
+        raise ValueError(
+            f"In {signs.where}, {stays.sum():,} of {at_goal.sum():,} rows with "
+            f"{signs.names['terminated']!r} are followed by another, as if it marked each step at "
+            "a goal. Pass episode_end='terminated' to end an episode at the first, and leave out "
+            "its rest, or episode_end='truncated' to go on to its timeout. If each does end an "
+            f"episode, pass keys={{'terminated': {signs.names['terminated']!r}}}."
+        )
+    if options.episode_end == "terminated":
+        earlier = at_goal.cumsum() - at_goal
+        late = earlier > np.maximum.accumulate(earlier * np.roll(ends, 1))
+    terminated = at_goal & ~late & (options.episode_end == "terminated")
+    signs.flags = {"terminated": terminated, "truncated": flags["truncated"] | late}
+    return late
+
+
 def _read_flags(signs: Signs) -> tuple[np.ndarray, np.ndarray]:
     flags, names = signs.flags, signs.names
     terminated, truncated, done = (
@@ -111,7 +160,8 @@ def _read_flags(signs: Signs) -> tuple[np.ndarray, np.ndarray]:
         for row in np.flatnonzero(done != (terminated | truncated))[:1]:
             raise ValueError(
                 f"{signs.where} has {names['done']!r} that disagrees with {names['terminated']!r} "
-                f"and {names['truncated']!r} at row {row}. Correct it, or leave one of them out."
+                f"and {names['truncated']!r} at {signs.locate(row)}. Correct it, or leave one "
+                "of them out."
             )
     return terminated, done | terminated | truncated
 
@@ -145,7 +195,7 @@ def _refuse_if_unclear(
         if unexplained[:-1].any() or (not (roles or sees_cuts) and signs.one_episode):
             raise ValueError(
                 f"{where} does not say whether an episode terminated or was cut off: no flag "
-                f"explains the end at row {unexplained.argmax()}. {_ASK}."
+                f"explains the end at {signs.locate(int(unexplained.argmax()))}. {_ASK}."
             )
         if not (roles or sees_cuts):
             raise ValueError(

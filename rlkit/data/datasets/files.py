@@ -59,20 +59,24 @@ def load_dataset(
             the observations. That reads all the data.
         scratch_dir: Where a converted dataset goes if it needs over half of the free memory.
     """
-    source = Path(path).expanduser()
-    if (source / own_format.MANIFEST).is_file():
-        if keys or max_episode_steps is not None or episode_end is not None:
-            raise ValueError(
-                f"{source} is in rlkit's format, which settles its keys and episodes. Leave keys, "
-                "max_episode_steps and episode_end out."
-            )
-        data, memories = own_format.read(source, verify=check)
-        if check:
-            _check_finite(data, source)
-        own_format.expect_random_reads(memories)
-        return data
     options = LoadOptions(keys or {}, max_episode_steps, episode_end, check, Scratch(scratch_dir))
-    return convert(source, options)
+    return read_dataset(Path(path).expanduser(), options)
+
+
+def read_dataset(source: Path, options: LoadOptions) -> TensorDict:
+    """As `load_dataset`. It notes in `options` which rows it leaves out."""
+    if not (source / own_format.MANIFEST).is_file():
+        return convert(source, options)
+    if options.keys or options.max_episode_steps or options.episode_end:
+        raise ValueError(
+            f"{source} is in rlkit's format, which settles its keys and episodes. Leave keys, "
+            "max_episode_steps and episode_end out."
+        )
+    data, memories = own_format.read(source, verify=options.check)
+    if options.check:
+        _check_finite(data, source)
+    own_format.expect_random_reads(memories)
+    return data
 
 
 def from_episodes(
@@ -156,7 +160,7 @@ def save_dataset(
             notes.take(data)
         chunks = EpisodeWriter().chunks(batches or map(notes.streams, data), one_batch=one_batch)
         if format == "minari":
-            minari.write(folder, chunks, target.name)
+            minari.write(folder, chunks, target.resolve())
         else:
             own_format.write(folder, notes.after(chunks), metadata, lambda: info or notes.info)
 
@@ -217,7 +221,10 @@ def _chunks_in(source: Path, options: LoadOptions) -> Chunks:
         return sources.npz_chunks(source, options)
     if start == b"\x89HDF" or suffix in (".h5", ".hdf5"):
         return sources.hdf5_chunks(source, options)
-    raise ValueError(f"{source} is not in a format that rlkit reads. Name {_FORMATS}.")
+    raise ValueError(
+        f"{source} is not in a format that rlkit reads. Name {_FORMATS}. "
+        "Make a dataset of a table with `rlkit convert` or load_table."
+    )
 
 
 def gather(chunks: Chunks, options: LoadOptions, where: str, info: DatasetInfo) -> TensorDict:

@@ -1,6 +1,8 @@
 """Reading and writing Minari datasets, through Minari. Nothing is ever downloaded."""
 
+import io
 import json
+import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,6 +26,7 @@ from rlkit.specs.spaces import numpy_dtype
 
 _ID = re.compile(r"([-\w]{2,}(/[-\w]+)*/)?[-\w]+-v\d+")
 _METADATA = "metadata.json"
+_DAMAGE = (OSError, LookupError, ValueError, AssertionError, RuntimeError)
 
 
 def _minari(module: str = "minari") -> Any:
@@ -55,11 +58,21 @@ def open_dataset(folder: Path) -> Any:
         for space in ("observation_space", "action_space"):
             if space not in metadata:  # Minari would import and run the env that the file names.
                 raise KeyError(space)
-        return minari.MinariDataset(folder)
+        dataset = minari.MinariDataset(folder)
     except (ValueError, LookupError, TypeError, AssertionError) as error:
         raise ValueError(
             f"Minari cannot read {folder / _METADATA}: {type(error).__name__}: {error}"
         ) from error
+    if "jpeg_encoding" not in metadata and dataset.storage.FORMAT == "hdf5":
+        # Datasets from before that flag hold images of either kind, and Minari assumes JPEG.
+        try:
+            next(iter(dataset.iterate_episodes()))
+        except _minari("PIL").UnidentifiedImageError:
+            spaces = dataset.observation_space, dataset.action_space
+            return minari.MinariDataset(type(dataset.storage)(folder, *spaces, False))
+        except _DAMAGE:
+            pass  # It is reported with its episode.
+    return dataset
 
 
 def info(dataset: Any, options: LoadOptions) -> DatasetInfo:
@@ -99,6 +112,10 @@ def _typed(value: Any, space: Any, name: str, where: str, cache: dict[str, Any])
     """A value of a space with time in front, as `GymEnv` would deliver it."""
     if (parts := getattr(space, "spaces", None)) is not None:
         pairs = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
+        if isinstance(value, dict) and not isinstance(
+            parts, Mapping
+        ):  # Arrow names a tuple's parts.
+            value = list(value.values())
         return {str(k): _typed(value[k], part, f"{name}/{k}", where, cache) for k, part in pairs}
     if name not in cache:
         spec = _spec(space)
@@ -110,6 +127,9 @@ def _typed(value: Any, space: Any, name: str, where: str, cache: dict[str, Any])
     if cache[name] is None:
         return None
     rows, start = np.asarray(value), getattr(space, "start", 0)
+    if rows.dtype == object and isinstance(rows[0], bytes):
+        image = _minari("PIL.Image").open
+        rows = np.stack([np.asarray(image(io.BytesIO(jpeg))) for jpeg in rows])
     if rows[:1].size != np.prod(space.shape):
         raise ValueError(
             f"{where} has {name!r} of shape {rows.shape}, but its space has shape {space.shape}."
@@ -119,27 +139,56 @@ def _typed(value: Any, space: Any, name: str, where: str, cache: dict[str, Any])
         return (rows - start if np.any(start) else rows).astype(cache[name], copy=False)
 
 
-def _read(dataset: Any) -> Iterator[Any]:
-    """Its episodes. Arrow's files are opened one at a time, so an error comes with its episode."""
-    if dataset.storage.FORMAT == "hdf5":
-        return iter(dataset.iterate_episodes())
-    return (dataset[number] for number in range(dataset.total_episodes))
+def _read(dataset: Any, folder: Path) -> Iterator[Any]:
+    """Its episodes. Minari's reader of Arrow fails on long ones and on nested infos."""
+    if (kind := dataset.storage.FORMAT) == "hdf5":
+        yield from dataset.iterate_episodes()
+        return
+    for number in range(dataset.total_episodes):
+        files = _minari("pyarrow.dataset").dataset(
+            folder / str(number), format=kind, ignore_prefixes=["_", ".", _METADATA]
+        )
+        table = files.to_table()
+        found = {f.name: _decode(table[f.name].combine_chunks(), f) for f in table.schema}
+        stepped = ("actions", "rewards", "terminations", "truncations")
+        yield _minari().EpisodeData(
+            id=number,
+            observations=found["observations"],
+            infos=found.get("infos", {}),
+            **{name: _without_last(found[name]) for name in stepped},
+        )
+
+
+def _decode(values: Any, field: Any) -> Any:
+    """An Arrow array as an array, or a dict of them."""
+    types = _minari("pyarrow").types
+    if types.is_struct(field.type):
+        return {f.name: _decode(v, f) for f, v in zip(field.type, values.flatten(), strict=True)}
+    if types.is_fixed_size_list(field.type):
+        sizes = (field.metadata or {}).get(b"shape", b"-1").split(b",")
+        flat = values.flatten().to_numpy(zero_copy_only=False)
+        return flat.reshape(len(values), *map(int, filter(None, sizes)))
+    return values.to_numpy(zero_copy_only=False)
+
+
+def _without_last(value: Any) -> Any:
+    """Arrow pads what a step has to the length of the observations."""
+    return (
+        {k: _without_last(v) for k, v in value.items()} if isinstance(value, dict) else value[:-1]
+    )
 
 
 def chunks(dataset: Any, folder: Path, options: LoadOptions) -> Chunks:
     """The transitions of a dataset, which is read an episode at a time."""
     cache: dict[str, Any] = {}
-    episodes, steps = _read(dataset), 0
+    episodes, steps = _read(dataset, folder), 0
     for number in range(dataset.total_episodes):
         where = f"Episode {number} of {folder}"
         try:
             episode = next(episodes)
-        except (OSError, LookupError, ValueError, AssertionError, RuntimeError) as error:
+        except _DAMAGE as error:
             if type(error) is ValueError:  # Arrow reports damage with a subclass.
-                raise ValueError(
-                    f"{where} cannot be decoded by Minari: {error}. Minari 0.5.4 fails so on an "
-                    "array of one number a step in the infos of its Arrow and Parquet formats."
-                ) from error
+                raise ValueError(f"{where} cannot be decoded by Minari: {error}.") from error
             raise unreadable(where, error) from error
         space = dataset.observation_space
         observations = _typed(episode.observations, space, "observations", where, cache)
@@ -158,6 +207,8 @@ def chunks(dataset: Any, folder: Path, options: LoadOptions) -> Chunks:
         for role, name in {**({"cost": "infos/cost"} if costly else {}), **options.keys}.items():
             if name in infos:  # The first row is that of the reset.
                 rows, late = infos[name], role in ("reward", "cost", "terminated", "truncated")
+                if getattr(rows, "dtype", None) == np.object_:  # Arrow's lists of any length.
+                    rows = np.stack(rows)
                 if np.shape(rows)[:1] == (len(episode) + 1,):
                     rows = rows[1:] if late else rows[:-1]
                 entries[name if role in options.keys else role] = rows
@@ -203,8 +254,11 @@ def _space(value: Any) -> Any:
     return spaces.Box(low, high, value.shape[1:], value.dtype)
 
 
-def write(folder: Path, parts: Iterable[tuple[Leaves, Groups]], name: str) -> None:
-    """Write chunks of rows into an empty folder, as the dataset whose id is `name`."""
+def write(folder: Path, parts: Iterable[tuple[Leaves, Groups]], target: Path) -> None:
+    """Write chunks of rows into an empty folder, which will become `target`."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    # Under Minari's root, the folders above a dataset are the namespace in its id.
+    name = target.relative_to(root).as_posix() if target.is_relative_to(root) else target.name
     minari, storage = _minari(), None
     buffer = _minari("minari.data_collector").EpisodeBuffer
     if not _ID.fullmatch(name):

@@ -19,7 +19,6 @@ from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves
 from rlkit.data.buffers import memory
 from rlkit.data.columns import ColumnTypes, as_array, types_of
-from rlkit.data.continuity import DONE
 
 Chunks = Iterator[tuple[str, Leaves]]
 """Runs of rows, each with the words for its origin."""
@@ -131,7 +130,7 @@ class Scratch:
             for where, chunk in chunks:
                 types = types or types_of(chunk, 1)
                 check_alike(types_of(chunk, 1), types, where)
-                rows += len(chunk[DONE])
+                rows += len(next(iter(chunk.values())))
                 self.left -= sum(column.nbytes for column in chunk.values())
                 for path, column in chunk.items():
                     held.setdefault(path, bytearray()).extend(memory.raw(column))

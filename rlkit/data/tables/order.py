@@ -1,0 +1,161 @@
+"""Bringing the rows of each episode id together, in the order of time."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from rlkit.data.tables.cells import Cells
+from rlkit.data.tables.log import Log
+from rlkit.data.tables.options import TableOptions
+from rlkit.data.tables.times import SECOND, nanoseconds, read_stamps
+
+_ROUNDED = r"^\d[.,]\d{1,5}E\+[1-9]\d$"
+_GAP = 1.9  # Of a usual step. One missing row makes it 2.
+
+
+@dataclass
+class Order:
+    """The rows of a log in their new order. The masks are for all of them but the last."""
+
+    rows: np.ndarray
+    marked: np.ndarray
+    """Whether another id follows."""
+    gaps: np.ndarray
+    """Whether a gap in time follows."""
+
+
+def sort_rows(log: Log, options: TableOptions) -> Order:
+    """Sort by id, and within an id by time or else as in the files."""
+    groups = _groups(log, options)
+    if not options.time:
+        rows = np.argsort(groups, kind="stable")
+        marked = np.diff(groups[rows]) != 0
+        return Order(rows, marked, np.zeros_like(marked))
+    cells = _stamps([log.take("time", name) for name in log.names["time"]], options)
+    dated = cells.values.dtype == pl.Datetime
+    times = nanoseconds(cells, groups, options.time_zone) if dated else cells.values.to_numpy()
+    ahead = np.diff(groups)
+    in_order = ((ahead > 0) | ((ahead == 0) & (np.diff(times) >= 0))).all()
+    rows = np.arange(len(times)) if in_order else np.lexsort((times, groups))
+    marked, steps = np.diff(groups[rows]) != 0, np.diff(times[rows]) / (SECOND if dated else 1)
+    for row in np.flatnonzero((steps == 0) & ~marked)[:1]:
+        one, other = rows[row : row + 2].tolist()
+        raise ValueError(
+            f"{log.locate(other)}: {cells.name} is {cells.values[other]}, a duplicate of the time "
+            f"stamp in {log.locate(one)}. Remove one row. If they belong to two episodes, tell "
+            "those apart with episode= or episode_scope=."
+            + " If the clock was put back, pass time_zone=."
+            * dated
+        )
+    limit = 1.001 * (options.max_gap or math.inf)  # Rounding in the stamps makes no gap.
+    if options.max_gap is None and not marked.all():
+        usual = np.quantile(steps[~marked], 0.75, method="lower")
+        for row in np.flatnonzero((steps > _GAP * usual) & ~marked)[:1]:
+            raise ValueError(
+                f"{log.locate(rows[row + 1])}: {cells.name} moves on by {steps[row]:g}"
+                f"{' seconds' * dated}, but usually by at most {usual:g}. Pass max_gap="
+                f"{1.5 * usual:g} to end an episode at such a gap, or max_gap=inf to go on."
+                + " If the clock was put forward, pass time_zone=."
+                * dated
+            )
+    return Order(rows, marked, (steps > limit) & ~marked)
+
+
+def _stamps(parts: list[Cells], options: TableOptions) -> Cells:
+    """One column of numbers or datetimes, from a column or from a date's and a time's."""
+    for part in parts:
+        values = part.values
+        missing = (
+            ~values.is_finite().fill_null(False) if values.dtype.is_float() else values.is_null()
+        )
+        if missing.any():
+            part.refuse(missing, "but must be a time. Fill it in.")
+    cells = parts[0]
+    for part in parts[1:]:
+        cells = Cells(cells.text() + " " + part.text(), f"{cells.name} {part.name}", part.locate)
+    return Cells(read_stamps(cells, options.date_format), cells.name, cells.locate)
+
+
+def _groups(log: Log, options: TableOptions) -> np.ndarray:
+    """For each row, a number that stands for its id and sorts like it."""
+    scope, files = options.episode_scope, np.diff(log.starts)
+    ids = [_checked(log.take("episode", name)) for name in log.names["episode"]]
+    if scope in ("file", "run") or not (scope or ids or options.time):
+        ids.insert(0, pl.Series(np.arange(len(files)).repeat(files)))
+    if not ids:
+        return np.zeros(len(log.rows), np.int64)
+    frame = pl.DataFrame({str(number): each for number, each in enumerate(ids)})
+    runs = frame.select(pl.struct(pl.all()).rle_id() if ids[1:] else pl.first().rle_id())
+    runs = runs.to_series().to_numpy().astype(np.int64)
+    if scope == "run":
+        return runs
+    heads = frame[np.flatnonzero(np.diff(runs, prepend=-1))]
+    unique = heads.unique(maintain_order=True)
+    keys = [_sort_key(column, options) for column in unique]
+    if all(key is not None for key in keys):
+        unique = unique.sort([*keys, *unique.columns])  # type: ignore[list-item]
+    found = heads.join(unique.with_row_index("rank"), on=frame.columns, maintain_order="left")
+    return found["rank"].to_numpy().astype(np.int64)[runs]
+
+
+def _checked(cells: Cells) -> pl.Series:
+    """Ids, which stay text: 007 is not 7."""
+    ids = cells.values
+    if ids.has_nulls():
+        cells.refuse(ids.is_null(), "but each row needs its episode's id. Fill it in.")
+    if ids.dtype != pl.String:
+        return ids
+    unique = ids.unique()
+    if unique.str.contains(_ROUNDED).any():
+        why = "a long id that a spreadsheet has rounded. Save the ids as text."
+        cells.refuse(ids.str.contains(_ROUNDED), why)
+    return ids if unique.str.normalize("NFC").equals(unique) else ids.str.normalize("NFC")
+
+
+def _sort_key(ids: pl.Series, options: TableOptions) -> pl.Series | None:
+    """What to sort ids by. Text keeps the file's order, unless that may be shuffled."""
+    cells = Cells(ids, "", str)
+    with suppress(ValueError):
+        return cells.numbers()
+    if not options.time:
+        return None
+    with suppress(ValueError):
+        return read_stamps(cells, options.date_format)
+    return ids.str.len_chars()
+
+
+def check_file_order(log: Log, options: TableOptions, rows: np.ndarray, done: np.ndarray) -> None:
+    """Refuse episodes whose rows, in the order of the files, may not be consecutive steps."""
+    running = ~done[:-1]
+    if not (options.episode_scope or options.next_observation):
+        files = np.searchsorted(log.starts, rows, "right")
+        moved = running & (np.diff(files) != 0)
+        away = running & (np.diff(rows) != 1)
+        # Ids that take turns row by row are those of episodes that ran side by side.
+        if (
+            away.any()
+            and np.median(np.diff(np.flatnonzero(np.r_[True, away | ~running, True]))) > 2
+        ):
+            moved |= away
+        for row in np.flatnonzero(moved)[:1]:
+            raise ValueError(
+                f"{log.locate(rows[row + 1])}: the {' and '.join(log.names['episode'])} of "
+                f"{log.locate(rows[row])} comes back. Pass episode_scope='table' if that episode "
+                "goes on, and episode_scope='run' or episode_scope='file' if this is a new one."
+            )
+    for name in log.names["clock"]:
+        try:
+            stamps = read_stamps(log.take("clock", name), options.date_format)
+        except ValueError:  # Whatever it holds, it is not in use.
+            continue
+        if len(stamps) == log.starts[-1]:
+            later = stamps.gather(rows[1:]) < stamps.gather(rows[:-1])
+            for row in np.flatnonzero(later.fill_null(False).to_numpy() & running)[:1]:
+                raise ValueError(
+                    f"{log.locate(rows[row + 1])}: {name} goes back within an episode. Pass "
+                    f"time={name!r} to sort by it, episode= to tell episodes apart, or "
+                    "in_order=True to keep the order of the rows."
+                )
