@@ -54,10 +54,10 @@ def test_convert_prints_what_it_understood_and_each_row_that_it_left_out(capsys,
     [
         (CONVERT, "As flags: --episode-end."),
         (CONVERT.replace("level", "levle"), "Did you mean Level?"),
-        ("convert log.csv", "It has Day, Level, Mode, Flow, Profit. As flags: --observation."),
+        ("convert log.csv", "has Day, Level, Mode, Flow, Profit. As flags: --observation."),
         (CONVERT.replace("log.csv", "lug.csv"), "There is no file lug.csv"),
         (f"{CONVERT} --keys action=Flow", "--keys and --no-check are for arrays"),
-        (f"{CONVERT} --episode-end terminated", "has 10 B free"),
+        (f"{CONVERT} --episode-end terminated", "on a larger disk"),
     ],
 )
 def test_a_refusal_names_the_way_out_and_leaves_nothing(

@@ -4,6 +4,7 @@ The files of other libraries are recognised by their layout, and shown as plain 
 """
 
 import dataclasses
+import re
 import shutil
 import tempfile
 import zipfile
@@ -164,24 +165,26 @@ def _file_chunks(file: Entries, attributes: Mapping[str, Any], options: LoadOpti
     elif {"indices", "terminal", "acts"} <= names:
         parts = [_imitation(file)]
     elif "maxsize" in attributes and "_meta/act" in names:
-        parts = [_tianshou(file, attributes)]
+        parts = list(_tianshou(file, attributes))
     for entries in parts:
         yield from StepArrays(entries, options).chunks()
 
 
 def _d3rlpy_episodes(file: Entries) -> Iterator[Entries]:
-    """d3rlpy 2 has `observations_0`, `actions_0` and so on for each episode."""
-    numbered: dict[str, list[str]] = {}
+    """d3rlpy 2 has `actions_0` and so on for each episode, and `observations_0_1` for a tuple."""
+    episodes: dict[int, dict[str, str]] = {}
     for name in file.names:
-        stem, _, number = name.rpartition("_")
-        numbered.setdefault(number, []).append(stem)
+        if found := re.fullmatch(r"(\D+)_(\d+)(?:_(\d+))?", name):
+            stem, episode, part = found.groups()
+            entry = stem if part is None else f"{stem}/observation/{part}"
+            episodes.setdefault(int(episode), {})[entry] = name
     for episode in range(int(file.fetch("num_episodes")[()])):
+        names = episodes.get(episode, {})
 
-        def fetch(name: str, episode: int = episode) -> Any:
-            return file.fetch(f"{name}_{episode}")
+        def fetch(name: str, names: dict[str, str] = names) -> Any:
+            return file.fetch(names[name])
 
-        names = numbered.get(str(episode), [])
-        yield Entries(names, fetch, f"Episode {episode} of {file.where}", one_episode=True)
+        yield Entries(list(names), fetch, f"Episode {episode} of {file.where}", one_episode=True)
 
 
 def _imitation(file: Entries) -> Entries:
@@ -194,41 +197,51 @@ def _imitation(file: Entries) -> Entries:
             f"{file.where} has 'indices' and 'terminal' that do not split its {steps:,} steps into "
             "episodes with one flag each. Pass its episodes to from_episodes."
         )
-    flags = {"terminals": np.zeros(steps, bool), "timeouts": np.zeros(steps, bool)}
-    flags["terminals"][ends], flags["timeouts"][ends] = terminal, np.logical_not(terminal)
-    names = [name for name in file.names if name not in ("terminal", *flags)]
+    # It also sets that flag at a time limit, so the file has no word on truncations.
+    flags = {"terminal": np.zeros(steps, bool), "is_init": np.zeros(steps, bool)}
+    flags["terminal"][ends], flags["is_init"][(ends + 1) % steps] = terminal, True
+    names = [name for name in file.names if name not in flags]
     return Entries(
         [*names, *flags], lambda n: flags[n] if n in flags else file.fetch(n), file.where
     )
 
 
 class _Unrolled:
-    """The filled rows of a ring, oldest first. It is read by slices, like the array under it."""
+    """The filled `rows` of a ring, oldest first. It is read by slices, like the array under it."""
 
-    def __init__(self, array: Any, size: int, oldest: int) -> None:
-        self._array, self._oldest = array, oldest
-        self.shape, self.dtype = (size, *array.shape[1:]), array.dtype
+    def __init__(self, array: Any, rows: range, oldest: int) -> None:
+        self._array, self._parts = array, (rows[oldest:], rows[:oldest])
+        self.shape, self.dtype = (len(rows), *array.shape[1:]), array.dtype
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        size = self.shape[0]
-        start, stop = (row + self._oldest for row in rows.indices(size)[:2])
-        older = self._array[min(start, size) : min(stop, size)]
-        return np.concatenate([older, self._array[max(0, start - size) : max(0, stop - size)]])
+        start, stop, _ = rows.indices(self.shape[0])
+        older, newer = self._parts
+        parts = older[start:stop], newer[max(0, start - len(older)) : max(0, stop - len(older))]
+        return np.concatenate([self._array[part.start : part.start + len(part)] for part in parts])
 
 
-def _tianshou(file: Entries, attributes: Mapping[str, Any]) -> Entries:
-    """Tianshou saves a buffer whole, under `_meta`, with the rows that it never filled."""
-    if "_size" not in attributes or "buffer_num" in attributes:
+def _tianshou(file: Entries, attributes: Mapping[str, Any]) -> Iterator[Entries]:
+    """Tianshou saves a ring for each env under `_meta`, with the rows that it never filled."""
+    cursor = attributes.get("_insertion_idx", attributes.get("_index"))  # Version 2, or earlier.
+    if {"_offset", "_lengths", "last_index"} <= {*file.names}:
+        firsts, sizes, lasts = (file.fetch(n)[:] for n in ("_offset", "_lengths", "last_index"))
+        rings = list(zip(firsts, sizes, lasts + 1 - firsts, strict=True))
+    elif "_size" in attributes and "buffer_num" not in attributes:
+        rings = [(0, attributes["_size"], cursor or 0)]
+    else:
         raise ValueError(
             f"{file.where} holds the buffers of several envs, and does not say which rows are "
             "filled. Load it with Tianshou, and pass its episodes to from_episodes."
         )
-    size = int(attributes["_size"])
-    oldest = int(attributes.get("_index", 0)) if size == attributes["maxsize"] else 0
     stored = [name for name in file.names if name.startswith("_meta/")]
-    short = [name.removeprefix("_meta/") for name in stored]
+    names = [*(name.removeprefix("_meta/") for name in stored), *stored]
+    for number, (first, size, oldest) in enumerate(rings):
+        ring = range(first, first + size), oldest
 
-    def fetch(name: str) -> _Unrolled:
-        return _Unrolled(file.fetch(f"_meta/{name.removeprefix('_meta/')}"), size, oldest)
+        def fetch(name: str, ring: Any = ring) -> _Unrolled:
+            return _Unrolled(file.fetch(f"_meta/{name.removeprefix('_meta/')}"), *ring)
 
-    return Entries([*short, *stored], fetch, file.where)
+        if size:
+            yield Entries(
+                names, fetch, f"Env {number} of {file.where}" if rings[1:] else file.where
+            )

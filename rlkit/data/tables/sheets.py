@@ -289,4 +289,4 @@ def open_sheet(source: Any, where: str, names: Sequence[str], options: TableOpti
             f"{source} is not a CSV, TSV or Parquet file. Save a workbook's sheet as CSV. For "
             "arrays in .npz or HDF5, name no columns. Pickles are never loaded."
         )
-    return TextSheet(source, names, len(names), options)
+    return TextSheet(source, names, max(1, len(names)), options)

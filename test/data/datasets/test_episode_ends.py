@@ -11,6 +11,7 @@ from rlkit.data import (
     ReplayBuffer,
     Windows,
     audit,
+    episode_returns,
     from_episodes,
     label_episodes,
     load_dataset,
@@ -159,6 +160,26 @@ def hdf5(path, content, **attributes):
     return path
 
 
+@pytest.mark.usefixtures("_streamed")
+@pytest.mark.parametrize("with_next", [False, True])
+def test_terminals_on_each_step_at_a_goal_do_not_split_a_trajectory(write, with_next):
+    step = np.arange(40) % 20
+    place, at_goal = np.arange(40.0) + 100 * (np.arange(40) // 20), (step >= 4) & (step != 12)
+    content = {"obs": place, "actions": np.ones(40), "rewards": at_goal, "terminals": at_goal}
+    file = write(
+        content | {"timeouts": step == 19} | ({"next_obs": place + 1} if with_next else {})
+    )
+    with pytest.raises(ValueError, match=r"each step at a goal.*episode_end="):
+        load_dataset(file)
+    reached = load_dataset(file, episode_end="terminated")
+    assert reached["observation"].flatten().tolist() == [*range(5), *range(120, 125)]
+    assert reached["next", "terminated"].flatten().tolist() == ([False] * 4 + [True]) * 2
+    whole = load_dataset(file, episode_end="truncated")
+    assert episode_returns(whole).tolist() == [15, 15]
+    assert not whole["next", "terminated"].any()
+    assert load_dataset(file, keys={"terminated": "terminals"})["next", "terminated"].sum() == 30
+
+
 def test_imitation_files_are_split_by_their_indices(tmp_path):
     seen = wide([0, 1, 2, 3, 10, 11, 12, 13, 14, 20, 21, 30, 31, 32])
     content = {"obs": seen, "acts": arrays()["actions"], "rews": arrays()["rewards"]}
@@ -168,6 +189,15 @@ def test_imitation_files_are_split_by_their_indices(tmp_path):
     np.savez(tmp_path / "bad.npz", **content, indices=STARTS)
     with pytest.raises(ValueError, match="do not split its 10 steps"):
         load_dataset(tmp_path / "bad.npz")
+
+
+def test_imitation_flags_a_time_limit_as_terminal_too(tmp_path):
+    content = {"obs": np.arange(9.0), "acts": np.ones(6), "rews": np.ones(6)}
+    np.savez(file := tmp_path / "expert.npz", **content, terminal=[True] * 3, indices=[2, 4])
+    with pytest.raises(ValueError, match="3 end after exactly 2 steps"):
+        load_dataset(file)
+    data = load_dataset(file, max_episode_steps=2)
+    assert data["next", "truncated"].flatten().tolist() == [False, True] * 3
 
 
 def test_d3rlpy_files_of_both_versions_load_like_d4rl(tmp_path):
@@ -181,6 +211,11 @@ def test_d3rlpy_files_of_both_versions_load_like_d4rl(tmp_path):
             second[f"{name}_{number}"] = plain[name][start : end + 1]
     for content in (first, second):
         assert_same(load_dataset(hdf5(tmp_path / "d3rlpy.h5", content)), expected)
+    for number in range(4):
+        seen = second.pop(f"observations_{number}")
+        second |= {f"observations_{number}_{part}": seen[:, part] for part in (0, 1)}
+    pairs = load_dataset(hdf5(tmp_path / "d3rlpy.h5", second))
+    assert pairs["next", "observation", "1"].equal(expected["next", "observation"][:, 1:])
 
 
 @streamed
@@ -191,8 +226,17 @@ def test_a_tianshou_buffer_gives_its_filled_rows_oldest_first(tmp_path, capacity
     for name, values in zip(names, arrays().values(), strict=True):
         content[f"_meta/{name}"] = ring = np.zeros((capacity, *values.shape[1:]), values.dtype)
         ring[np.arange(cursor - 10, cursor)] = values
-    path = hdf5(tmp_path / "buffer.h5", content, maxsize=capacity, _size=10, _index=cursor)
-    assert_same(load_dataset(path), transitions())
+    for name in ("_index", "_insertion_idx"):
+        path = hdf5(tmp_path / "buffer.h5", content, maxsize=capacity, _size=10, **{name: cursor})
+        assert_same(load_dataset(path), transitions())
     assert_same(load_dataset(path, keys={"action": "_meta/act"}), transitions())
     with pytest.raises(ValueError, match="several envs"):
         load_dataset(hdf5(path, content, maxsize=capacity, buffer_num=2))
+    envs = {
+        name: np.concatenate([ring, 0 * ring, ring]).astype(ring.dtype)
+        for name, ring in content.items()
+    }
+    envs |= {"_offset": capacity * np.arange(3), "_lengths": [10, 0, 10]}
+    envs["last_index"] = envs["_offset"] + cursor - 1
+    data = load_dataset(hdf5(path, envs, maxsize=3 * capacity, buffer_num=3, _size=0))
+    assert_same(data.exclude("episode"), torch.cat([transitions()] * 2).exclude("episode"))

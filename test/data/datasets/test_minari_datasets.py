@@ -4,12 +4,14 @@ import json
 import shutil
 import sys
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
-from rlkit.data import audit, from_episodes, load_dataset, save_dataset
+from rlkit.data import audit, dataset_info, from_episodes, load_dataset, save_dataset
+from rlkit.specs import Bounded, Categorical
 
 from .four_episodes import (
     assert_same,
@@ -88,7 +90,57 @@ def test_minari_datasets_in_arrow_formats_ask_for_pyarrow(minari_dataset, monkey
         load_dataset(file)
 
 
-def test_nested_minari_spaces_get_the_keys_and_values_of_an_env(minari_dataset):
+@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
+def test_long_episodes_and_nested_infos_in_arrow_formats(minari_dataset, data_format):
+    pytest.importorskip("pyarrow")
+    count = np.arange(40_001.0)
+    episode = {"observations": count[:, None].repeat(2, 1), "actions": np.ones((40_000, 1), "f")}
+    episode |= {"rewards": count[1:], "terminations": count[1:] == 40_000}
+    episode |= {"truncations": count[1:] < 0}
+    episode["infos"] = {"cost": count, "arm": {"pose": count[:, None, None] * np.ones((2, 3))}}
+    data = load_dataset(
+        minari_dataset([episode], data_format=data_format), keys={"pose": "infos/arm/pose"}
+    )
+    for key in (("next", "observation"), ("next", "reward"), ("next", "cost")):
+        np.testing.assert_array_equal(data[key][:, 0], count[1:])
+    np.testing.assert_array_equal(data["pose"][:, 1, 2], count[:-1])
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize("jpeg", [False, True])
+def test_old_datasets_do_not_say_how_their_images_are_stored(minari_dataset, data_format, jpeg):
+    pytest.importorskip("pyarrow")
+    episode = {"observations": np.full((2, 32, 32, 3), 128, np.uint8), "actions": np.float32([[1]])}
+    episode |= {"rewards": [1.0], "terminations": [True], "truncations": [False]}
+    space = spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    folder = minari_dataset([episode], space, data_format=data_format, jpeg_encoding=jpeg)
+    file = folder / "data" / "metadata.json"
+    file.write_text(json.dumps(edit(json.loads(file.read_text()), ["jpeg_encoding"])))
+    assert load_dataset(folder)["observation"].equal(torch.full((1, 32, 32, 3), 128).byte())
+
+
+def test_minari_datasets_tell_their_spaces_and_the_env_to_be_scored_in(minari_dataset):
+    folder = minari_dataset(episodes(), env_spec=gymnasium.make("Pendulum-v1", g=3.0).spec)
+    info = dataset_info(load_dataset(folder))
+    assert info.env == {"env": "Pendulum-v1", "env_kwargs": {"g": 3}, "max_episode_steps": 200}
+    assert info.observation_spec["observation"] == Bounded(-99.0, 99.0, (2,))
+    file = folder / "data" / "metadata.json"
+    other = gymnasium.make("Pendulum-v1", max_episode_steps=50).spec.to_json()
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"eval_env_spec": other}))
+    assert dataset_info(load_dataset(folder)).env == {"env": "Pendulum-v1", "max_episode_steps": 50}
+
+
+@pytest.mark.usefixtures("minari_dataset")
+def test_a_dataset_saved_under_a_namespace_has_it_in_its_id(tmp_path):
+    save_dataset(transitions(), tmp_path / "lab" / "arm" / "mine-v0", format="minari")
+    minari = pytest.importorskip("minari")
+    assert list(minari.list_local_datasets()) == ["lab/arm/mine-v0"]
+    assert minari.load_dataset("lab/arm/mine-v0").id == "lab/arm/mine-v0"
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "parquet"])
+def test_nested_minari_spaces_get_the_keys_and_values_of_an_env(minari_dataset, data_format):
+    pytest.importorskip("pyarrow")
     pair = spaces.Tuple([spaces.Discrete(5, start=-2), spaces.Box(0, 9, (1,), np.int32)])
     space = spaces.Dict(
         pair=pair, pixels=spaces.Box(0, 255, (32, 32), np.uint8), goal=spaces.Text(9)
@@ -101,13 +153,14 @@ def test_nested_minari_spaces_get_the_keys_and_values_of_an_env(minari_dataset):
     episode = {"observations": observations, "actions": [1, 2], "rewards": [0.0, 1.0]}
     episode |= {"terminations": [False, True], "truncations": [False, False]}
     episode |= {"infos": {"cost": np.array([0.0, 3, 4])}}
-    folder = minari_dataset([episode], space, spaces.Discrete(2, start=1))
+    folder = minari_dataset([episode], space, spaces.Discrete(2, start=1), data_format=data_format)
     with pytest.warns(UserWarning, match="'observations/goal' is left out"):
         data = load_dataset(folder, keys={"cost": "infos/cost"})
     assert data["pair", "0"].tolist() == [0, 2]
     assert data["next", "pair", "1"].tolist() == [[5], [6]]
     assert (data["pixels"].dtype, data["pixels"].unique().tolist()) == (torch.uint8, [128])
     assert (data["action"].tolist(), data["next", "cost"].tolist()) == ([0, 1], [[3], [4]])
+    assert dataset_info(data).action_spec == Categorical(2, start=1)
 
 
 def test_damaged_minari_datasets_are_named(minari_dataset):

@@ -25,11 +25,13 @@ def _values(data):
     "text",
     [
         "x,a,r / 0.5,0.25,1 / -1234.5,1.5,2 / 2000,3.0,3",
-        "\ufeffsep=;\r\nMy plant;;\r\n\r\n X ;A;R\r\n0,5;0,25;1\r\n;;\r\n-1.234,5;1,5;2\r\n2.000;3;3\r\n",
+        "\ufeffsep=;\r\nPlant\r\n\r\n X ;A;R\r\n0,5;0,25;1\r\n;;\r\n"
+        "-1.234,5;1,5;2\r\n2.000;3;3\r\n",
         "x\ta\tr\r0,5\t0,25\t1\r−1\u202f234,5\t1,5\t2\r2\xa0000\t3\t3\r\r",
         '"x", "a", "r", / .5, 2.5E-1, 1, / "-1,234.50", "1.5", +2, / "2,000",3,3,',
         'x,a,r / "0,5","0,25",1 / "-1234,5","1,5",2 / 2.000,3,3',
-        'r|note|a|x / 1|"two\nlines, ""quoted"""|0.25|0.5 /    / r|note|a|x / 2||1.5|-1234.5 / 3||3|2e3',
+        'r|note|a|x / 1|"two\nlines, ""quoted"""|0.25|0.5 /    / '
+        "r|note|a|x / 2||1.5|-1234.5 / 3||3|2e3",
     ],
 )
 def test_a_spreadsheets_dialect_gives_the_same_numbers(read, text):

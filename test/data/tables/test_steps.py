@@ -38,31 +38,55 @@ BACK = _log("id", *"aaabbbaaa")
         (_log("id", 10, 9, 10, 9), ID | CUT, ["2 4", "1 3"]),
         (_log("id", "007", "007", 7, 7), ID | CUT, ["1 2", "3 4"]),
         (_log("id", *[2**60 + n // 2 for n in range(4)]), ID | CUT, ["1 2", "3 4"]),
-        (_log("id,k", "a,1", "a,1", "a,2", "b,2"), {"episode": ["id", "k"]}, ["1 2 2!", "3 3!", "4 4!"]),
+        (
+            _log("id,k", "a,1", "a,1", "a,2", "b,2"),
+            {"episode": ["id", "k"]},
+            ["1 2 2!", "3 3!", "4 4!"],
+        ),
         (BACK, ID | CUT | {"episode_scope": "run"}, ["1 2 3", "4 5 6", "7 8 9"]),
         (BACK, ID | CUT | {"episode_scope": "table"}, ["1 2 3 7 8 9", "4 5 6"]),
-        (_log("id,f", "a,", "a,yes", "b,no", "b,", "a,0"), ID | ASK | {"terminated": "f"}, ["1 2 2!", "3 4"]),
+        (
+            _log("id,f", "a,", "a,yes", "b,no", "b,", "a,0"),
+            ID | ASK | {"terminated": "f"},
+            ["1 2 2!", "3 4"],
+        ),
         (_log("f", 0, 1, 0, 0), {"done": "f"}, ["1 2 2!", "3 4"]),
-        (_log("f,g", "0,0", "1,1", "0,0", "1,0"), ASK | {"done": "f", "truncated": "g"}, ["1 2", "3 4 4!"]),
+        (
+            _log("f,g", "0,0", "1,1", "0,0", "1,0"),
+            ASK | {"done": "f", "truncated": "g"},
+            ["1 2", "3 4 4!"],
+        ),
         (_log("f", "TRUE", "FALSE", "TRUE"), {"is_init": "f"}, ["1 2 2!", "3 3!"]),
         (_log("n", *"nnnn"), ASK | {"max_episode_steps": 2}, ["1 2", "3 4"]),
         (_log("t", 0, 1, 5, 6), TIMED | {"max_gap": 2}, ["1 2 2!", "3 4 4!"]),
         (_log("id,t", "a,0", "a,1", "a,5", "a,6"), ID | TIMED | {"max_gap": 2}, ["1 2", "3 4 4!"]),
         (_log("t", 0, 1, 2, 9), TIMED | {"max_gap": float("inf")}, ["1 2 3 4 4!"]),
-        (_log("t", *[1700000000 + n / 10 for n in range(4)]), TIMED | {"max_gap": 0.1}, ["1 2 3 4 4!"]),
+        (
+            _log("t", *[1700000000 + n / 10 for n in range(4)]),
+            TIMED | {"max_gap": 0.1},
+            ["1 2 3 4 4!"],
+        ),
         (_log("t", *[17 * 10**17 + n for n in (2, 0, 1)]), TIMED, ["2 3 1 1!"]),
         (_log("t", "3/1/24 12:00 AM", "2/29/24 11:00 PM", "3/1/24 1:00 AM"), TIMED, ["2 1 3 3!"]),
         (_log("t", "1 Mar 2024", "29 Feb 2024 23:00", "1 Mar 2024 01:00:00"), TIMED, ["2 1 3 3!"]),
         (_log("t", "2024-10-27T02:00+01:00", "2024-10-27T02:30+02:00"), TIMED, ["2 1 1!"]),
         (_log("d,t", "14.1.24,00:00", "13.1.24,23:59"), {"time": ["d", "t"]}, ["2 1 1!"]),
-        (_log("t", *MONTHS), TIMED | {"date_format": "%d/%m/%Y", "max_gap": 86400}, ["1 2 3 4 4!", "5 5!"]),
+        (
+            _log("t", *MONTHS),
+            TIMED | {"date_format": "%d/%m/%Y", "max_gap": 86400},
+            ["1 2 3 4 4!", "5 5!"],
+        ),
         (_log("t", *AUTUMN), BERLIN, ["1 2 3 4 5 5!"]),
         (_log("t", *SPRING), BERLIN, ["1 2 3 4 4!"]),
         (_log("step", 2, 1), {"in_order": True}, ["1 2 2!"]),
         (_log("y", 2.001, 2.5, 4, 9), CUT | {"next_observation": "y"}, ["1 2 2.5", "3 4 9"]),
-        (_log("id,y", "a,2", "a,7", "a,4", "a,"), ID | {"next_observation": "y"}, ["1 2 7", "3 4 4!"]),
+        (
+            _log("id,y", "a,2", "a,7", "a,4", "a,"),
+            ID | {"next_observation": "y"},
+            ["1 2 7", "3 4 4!"],
+        ),
     ],
-)  # fmt: skip
+)
 def test_episodes_follow_ids_flags_and_time(read, text, options, episodes):
     assert _episodes(read(text, **options)) == episodes
 
@@ -79,7 +103,11 @@ def test_episodes_follow_ids_flags_and_time(read, text, options, episodes):
         (_log("id", "1.23457E+15"), ID, "row 2: id is .*a spreadsheet has rounded"),
         (BACK, ID, "row 8: the id of .*row 4 comes back.*episode_scope="),
         (_log("t", 0, 1, 2, 1), TIMED, "row 5: t is 1, a duplicate of the time stamp in .*row 3"),
-        (_log("t", 0, 1, 2, 4), TIMED, "row 5: t moves on by 2, but usually by at most 1.*max_gap="),
+        (
+            _log("t", 0, 1, 2, 4),
+            TIMED,
+            "row 5: t moves on by 2, but usually by at most 1.*max_gap=",
+        ),
         (_log("t", 0, ""), TIMED, "row 3: t is empty"),
         (_log("t", *MONTHS), TIMED, "row 2: t is '01/02/2024', which may start.*date_format="),
         (_log("t", "2024-01-01", "soon"), TIMED, "row 3: t is 'soon', which is not a date"),
@@ -91,7 +119,7 @@ def test_episodes_follow_ids_flags_and_time(read, text, options, episodes):
         (_log("y", "", 3), {"next_observation": "y"}, "row 2: y is empty"),
         (_log("id", 1, 2), ID | CUT, "no transitions"),
     ],
-)  # fmt: skip
+)
 def test_what_the_rows_cannot_tell_is_asked(read, text, options, message):
     with pytest.raises(ValueError, match=message):
         read(text, **options)

@@ -1,8 +1,9 @@
 """metrics.csv as spreadsheets save it."""
 
+import numpy as np
 import pytest
 
-from rlkit.training.runs.metrics import read_metrics
+from rlkit.training.runs.metrics import read_metric_columns, read_metrics
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,18 @@ def test_a_doubtful_table_is_refused(tmp_path, content, message):
     (path := tmp_path / "metrics.csv").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_metrics(path, ["frames"])
+
+
+def test_a_runs_own_table_keeps_whole_numbers_names_and_a_row_that_was_cut_short(tmp_path):
+    (path := tmp_path / "metrics.csv").write_text('frames,\'-x,"a,\nb"\n2,nan,\n1,0.5,7\n,,\n3,1.0')
+    rows = [
+        {"frames": 1, "-x": 0.5, "a,\nb": 7},
+        {"frames": 2, "-x": np.nan},
+        {"frames": 3, "-x": 1.0},
+    ]
+    assert repr(read_metrics(path, ["frames"])) == repr(rows)
+    columns = read_metric_columns(path, ["updates", "frames"], ["a,\nb", "absent"])
+    np.testing.assert_equal(columns, {"frames": [1, 2, 3], "a,\nb": [7, np.nan, np.nan]})
 
 
 def test_a_header_may_be_retyped_in_words(tmp_path):
