@@ -19,6 +19,7 @@ from rlkit.data.datasets.audit.chunks import Finding
 from rlkit.data.datasets.files import from_episodes, load_dataset, save_dataset
 from rlkit.data.datasets.info import DatasetInfo, TableColumn, dataset_info, episode_returns
 from rlkit.data.datasets.windows import Windows, label_episodes
+from rlkit.data.tables.loading import load_table
 
 __all__ = [
     "DatasetInfo",
@@ -45,6 +46,7 @@ __all__ = [
     "from_episodes",
     "label_episodes",
     "load_dataset",
+    "load_table",
     "minibatches",
     "random_batches",
     "save_dataset",
