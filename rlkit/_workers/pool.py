@@ -177,7 +177,7 @@ class Pool:
         """Let the workers close their objects, and end them. Calling it again does nothing."""
         idle = [index for index in range(len(self)) if index not in self._due]
         codes = self._stop("close was called")
-        if failed := [f"{self._names[i]} {_fate(codes[i])}" for i in idle if codes.get(i)]:
+        if failed := [f"{self._names[i]} {fate(codes[i])}" for i in idle if codes.get(i)]:
             warnings.warn(
                 f"Not all workers closed cleanly in the {GRACE:g} s that they get: "
                 f"{', '.join(failed)}.",
@@ -248,7 +248,7 @@ class Pool:
             what = f"{self._names[index]} gave no answer within the timeout of {self._timeout:g} s"
         elif notice := self._supervisor.next_exit():
             index, code = notice
-            what = f"{self._names[index]} {_fate(code)}"
+            what = f"{self._names[index]} {fate(code)}"
         else:
             what, index = "the process that supervises the workers has ended", -1
         if index >= 0 and (position := self._positions[index][0]) != NOWHERE:
@@ -323,7 +323,7 @@ def _pack(builder: Builder) -> bytes:
         ) from error
 
 
-def _fate(code: int) -> str:
+def fate(code: int) -> str:
     with suppress(ValueError):
         if code < 0:
             return f"was killed by {signal.Signals(-code).name} (exit code {code})"

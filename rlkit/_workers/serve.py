@@ -20,7 +20,7 @@ from rlkit._seeding import seed_globals
 from rlkit._workers import shared
 from rlkit._workers.channel import ERROR, RESULT, SHARE, START, Channel
 from rlkit._workers.pickling import dumps
-from rlkit._workers.supervisor import outlive_sigterm
+from rlkit._workers.supervisor import outlive_signals
 
 NOWHERE = -1
 _AWAKE = 3e-4  # Seconds. A worker whose last request came this soon expects the next as soon.
@@ -34,7 +34,7 @@ Builder = Callable[[Note], Any]
 
 def serve(connection: Connection, inherited: Builder | None = None) -> None:
     """Answer the parent until it closes the connection. A copy of it has `inherited` a builder."""
-    outlive_sigterm()
+    outlive_signals()
     torch.set_num_threads(1)
     torch.set_grad_enabled(True)
     seed_globals(np.random.SeedSequence())

@@ -29,6 +29,12 @@ START_METHODS = ("spawn",) if sys.platform == "win32" else ("forkserver", "spawn
 DEFAULT_START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 GRACE = 3.0
 """The seconds that workers get to close what they hold."""
+ENDING_SIGNALS = [
+    getattr(signal, f"SIG{name}")
+    for name in ("TERM", "HUP", "QUIT", "USR1", "USR2", "XCPU", "PWR", "BREAK")
+    if hasattr(signal, f"SIG{name}")
+]
+"""Those, beside Ctrl-C, with which terminals and schedulers ask a process to end."""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 Work = Callable[[int, Connection], None] | str
@@ -127,14 +133,15 @@ def _preload(parent: int, modules: list[str]) -> None:
     watcher.join()
 
 
-def outlive_sigterm() -> None:
-    """Slurm and systemd send it to every process of a job, whose parent needs us to save.
+def outlive_signals() -> None:
+    """Slurm and systemd send them to every process of a job, whose parent needs us to save.
 
     This is a handler, since the processes that an env starts would inherit `SIG_IGN`.
     """
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    if sys.platform != "win32":
-        os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
+    for number in ENDING_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
 
 
 def _supervise(parent: int, ends: Sequence[Connection], work: Work) -> None:
@@ -145,7 +152,7 @@ def _supervise(parent: int, ends: Sequence[Connection], work: Work) -> None:
         if callable(signal.getsignal(number)) or number == getattr(signal, "SIGCHLD", None):
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    outlive_sigterm()
+    outlive_signals()
     running: dict[int, subprocess.Popen[bytes] | _Fork] = {}
 
     def report() -> None:

@@ -16,9 +16,18 @@ from rlkit._numbers import whole
 from rlkit._timing import timed
 from rlkit.collectors.compiled import CompiledRunner, make_runner
 from rlkit.envs.arrays import any_true
-from rlkit.envs.base import EnvBase, check_is_env, stepper_of
+from rlkit.envs.base import (
+    EnvBase,
+    check_is_env,
+    check_lasting,
+    other_batch,
+    start_anew,
+    stepper_of,
+)
+from rlkit.envs.lasting import lasting_state
 from rlkit.envs.layout import IS_INIT
 from rlkit.envs.rollout import Policy, Runner
+from rlkit.envs.seeds import later_seed
 from rlkit.envs.state import try_load
 from rlkit.envs.transforms.inference import InferencePolicy
 from rlkit.graphs import Graph
@@ -69,6 +78,7 @@ class Collector:
         # a batch is one step.
         self._traj_ids = np.zeros(env.batch_size, np.int64)
         self._trajs = 0
+        self._cut: list[int] | None = None  # The episodes that a load has ended.
 
     @property
     def _graphs(self) -> dict[str, Graph]:
@@ -145,6 +155,7 @@ class Collector:
         return self._runner
 
     def _before_new_episodes(self) -> None:
+        self._cut = None
         self._check_device()
         if self.frames:
             what = "The env is not where the collector left it"
@@ -201,8 +212,11 @@ class Collector:
             )
         return InferencePolicy(self.policy, self.env)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The counters, the policy, and the env with its transforms and their statistics."""
+    def state_dict(self, *, episodes: bool = True) -> dict[str, Any]:
+        """The counters, the policy, and the env with its transforms and their statistics.
+
+        Without `episodes`, the simulators are left out, so they may be broken or closed.
+        """
         self._warn_about_hidden_weights("saved with the collector")
         runner = self._current_runner()
         return {
@@ -214,33 +228,48 @@ class Collector:
             "groups": [[list(path), list(shape)] for path, shape in runner.groups.items()],
             # What the first, eager step found out. Another would round unlike a compiled one.
             "known": sorted(map(list, runner.known)),
-            "env": self.env.state_dict(),
+            "env": self.env.state_dict() if episodes else lasting_state(self.env),
             "policy": self.policy.state_dict() if isinstance(self.policy, nn.Module) else {},
+            **({} if episodes else {"without_episodes": True}),
         }
 
     def check_state(self, state: dict[str, Any]) -> None:
         """Raise if `load_state_dict(state)` would, and change nothing."""
-        self._check_saved_batch(state)
+        anew = self._why_anew(state)
         if isinstance(self.policy, nn.Module):
             try_load(self.policy, state["policy"])
-        self.env.check_state(state["env"])
+        if anew:
+            check_lasting(self.env, state["env"])
+        else:
+            self.env.check_state(state["env"])
 
-    def _check_saved_batch(self, state: dict[str, Any]) -> None:
+    def _why_anew(self, state: dict[str, Any]) -> str | None:
+        """Why the episodes of `state` cannot even be tried, if that is so."""
         if "traj_ids" not in state:
             raise ValueError("The state was not saved by a Collector in a single process.")
         if state["traj_ids"].shape != self.env.batch_size:
-            raise ValueError(
-                f"The saved collector had envs of batch size {tuple(state['traj_ids'].shape)}, "
-                f"but this one has {tuple(self.env.batch_size)}."
-            )
+            return other_batch(state["traj_ids"].shape, self.env.batch_size)
+        return "the checkpoint does not hold them" if "without_episodes" in state else None
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of `state_dict`. Episodes that the env cannot restore start afresh."""
-        self._check_saved_batch(state)
+        """The inverse of `state_dict`. Episodes that the env cannot restore start afresh.
+
+        All do if the state is of another number of envs.
+        """
+        anew = self._why_anew(state)
         if isinstance(self.policy, nn.Module):
             self.policy.load_state_dict(state["policy"])
+        if anew:
+            start_anew(self.env, state["env"], anew)
+            # Its first seed would repeat the first episodes. Only the innermost env must have one.
+            *_, innermost = (part for part in self.env.modules() if isinstance(part, EnvBase))
+            self.env.set_seed(later_seed(innermost.rng.initial_seed(), state["frames"]))
+            self.frames, self._trajs = state["frames"], state["trajs"]
+            self._cut = state["traj_ids"].flatten().tolist()
+            self._traj_ids.fill(-1)
+            return
         self.env.load_state_dict(state["env"])
-        self.frames, self._trajs = state["frames"], state["trajs"]
+        self.frames, self._trajs, self._cut = state["frames"], state["trajs"], None
         self._traj_ids = state["traj_ids"].numpy(force=True).copy()
         runner, device = self._current_runner(), self.env.device
         runner.carried = {tuple(p): value.to(device, copy=True) for p, value in state["carried"]}
@@ -252,7 +281,7 @@ class Collector:
     def lost_episodes(self) -> list[int] | None:
         """The ids of the episodes that will not go on, or None if they will. `load` asks."""
         cut = self.frames and not self._runner.in_control()
-        return self._traj_ids.flatten().tolist() if cut else None
+        return (self._cut or self._traj_ids.flatten().tolist()) if cut else None
 
     def close(self) -> None:
         """Close the env."""

@@ -123,7 +123,6 @@ class MultiCollector(Collector):
         self._sync, self._in_order, self._has_policy = sync, in_order, policy is not None
         self._compile_seconds = self._compile_seen = 0.0
         self._running: list[list[int]] = [[] for _ in range(n)]  # The episodes last delivered.
-        self._cut: list[int] | None = None  # The episodes that a load has ended.
 
     @property
     def policy_version(self) -> int:
@@ -204,13 +203,16 @@ class MultiCollector(Collector):
         self.env.to(_device(Snapshot(self.policy)))
         return super().inference_policy()
 
-    def state_dict(self) -> dict[str, Any]:
-        """The counters, the policy, the statistics, the queued batches and the workers' envs."""
+    def state_dict(self, *, episodes: bool = True) -> dict[str, Any]:
+        """The counters, the policy, the statistics, the queued batches and the workers' envs.
+
+        Without `episodes`, the last two are left out, so the workers may be dead.
+        """
         self._warn_about_hidden_weights("saved with the collector")
         broadcast = self._broadcast
         return {
-            "queue": self._queue.state(),
-            "workers": self._queue.pool.call("get_state"),
+            "queue": self._queue.state() if episodes else [],
+            "workers": self._queue.pool.call("get_state") if episodes else [],
             "layout": self._layout(),
             "frames": self.frames,
             "running": [list(ids) for ids in self._running],
@@ -226,28 +228,41 @@ class MultiCollector(Collector):
             try_load(self.policy, state["policy"])
         try_load(nn.ModuleList(self._broadcast.moments), state["statistics"])
 
-    def _check_workers(self, state: dict[str, Any]) -> None:
-        if (saved := state.get("layout", "a single process")) != self._layout():
-            raise ValueError(f"The saved collector had {saved}, but this one has {self._layout()}.")
+    def _check_workers(self, state: dict[str, Any]) -> bool:
+        """Returns whether `state` has episodes for these workers."""
+        if "layout" not in state:
+            raise ValueError(
+                f"The saved collector had a single process, but this one has {self._layout()}."
+            )
         self._queue.drain()
-        self._queue.pool.scatter("check_state", state["workers"])
+        if fits := bool(state["workers"]) and state["layout"] == self._layout():
+            self._queue.pool.scatter("check_state", state["workers"])
+        return fits
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of `state_dict`. Episodes that the envs cannot restore start afresh."""
-        self._check_workers(state)
+        """The inverse of `state_dict`. Episodes that the envs cannot restore start afresh.
+
+        All do if the state is of another number of workers or envs.
+        """
+        fits = self._check_workers(state)
         queue, broadcast = self._queue, self._broadcast
         if isinstance(self.policy, nn.Module):
             self.policy.load_state_dict(state["policy"])
         nn.ModuleList(broadcast.moments).load_state_dict(state["statistics"])
         with queue.changing():
             queue.clear()
-            going = queue.pool.scatter("set_state", state["workers"])
-            saved_parts = zip(state["queue"], going, strict=True)
-            # Without the queued parts, episodes that are lost end at the last step delivered.
-            queue.load([own if goes else [] for own, goes in saved_parts])
-        self.frames, self._running = state["frames"], [list(ids) for ids in state["running"]]
-        lost = (ids for ids, goes in zip(self._running, going, strict=True) if not goes)
-        self._cut = list(chain(*lost)) or None
+            running = [list(ids) for ids in state["running"]]
+            if fits:
+                going = queue.pool.scatter("set_state", state["workers"])
+                saved_parts = zip(state["queue"], going, strict=True)
+                # Without the queued parts, episodes that are lost end at the last step delivered.
+                queue.load([own if goes else [] for own, goes in saved_parts])
+            else:
+                going = [False] * len(running)
+                queue.pool.call("start_anew", state["frames"], max(chain([0], *running)) + 1)
+        lost = (ids for ids, goes in zip(running, going, strict=True) if not goes)
+        self.frames, self._cut = state["frames"], list(chain(*lost)) or None
+        self._running = running if fits else [[] for _ in queue.workers]
         broadcast.resume(self.policy, state["version"], state["outdated"])
 
     def _layout(self) -> str:

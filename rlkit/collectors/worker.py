@@ -185,6 +185,11 @@ class Worker:
         set_globals(state["generators"])
         return self.collector.lost_episodes() is None
 
+    def start_anew(self, frames: int, trajs: int) -> None:
+        """Go on after that many frames with new episodes, whose numbers start at `trajs`."""
+        state = self.collector.state_dict(episodes=False)
+        self.collector.load_state_dict(state | {"frames": frames, "trajs": trajs})
+
     def close(self) -> None:
         """Close the env."""
         self.members.close()

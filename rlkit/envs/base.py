@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlkit._keys import Key, to_key
 from rlkit._numbers import whole
 from rlkit._tensordicts import build, flatten, groups_of
+from rlkit.envs.lasting import episode_keys, fitted_state, saved_batch
 from rlkit.envs.layout import DONE, IS_INIT, DoneGroup, EnvSpecs
 from rlkit.envs.rollout import Policy, Runner, next_root
 from rlkit.envs.seeds import check_seed, stream_seed
@@ -234,12 +235,25 @@ class EnvBase(Stateful):
         super().set_extra_state(state)
         self._stepper.load_state_dict(state)
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """As for any module. From another number of envs, it takes what outlasts the episodes."""
+        if why := self._other_batch(state_dict):
+            return start_anew(self, state_dict, why)
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    def _other_batch(self, state: Mapping[str, Any]) -> str | None:
+        saved = saved_batch(state, self.specs)
+        return None if saved in (None, self.batch_size) else other_batch(saved, self.batch_size)
+
     def check_state(self, state: Mapping[str, Any]) -> None:
         """Raise if `load_state_dict(state)` would, and change nothing.
 
         Simulators only look at their part, since what is done to them cannot be undone. Weights,
         transforms and a `set_extra_state` of your own are loaded on trial, and put back.
         """
+        if self._other_batch(state):
+            check_lasting(self, state)
+            return
         looked_at, statuses = set(), []
         for name, part in self.named_modules(remove_duplicate=False):
             if isinstance(part, EnvBase):
@@ -283,6 +297,26 @@ class EnvBase(Stateful):
                 f"but got {mask.dtype} of shape {tuple(mask.shape)}."
             )
         return mask.reshape(self.batch_size)
+
+
+def other_batch(saved: Any, own: Any) -> str:
+    """Why episodes cannot go on in another number of envs."""
+    return f"the saved envs had the batch size {tuple(saved)}, and these have {tuple(own)}"
+
+
+def check_lasting(env: EnvBase, state: Mapping[str, Any]) -> None:
+    """Raise if `start_anew` would, and change nothing."""
+    try_load(env, fitted_state(env, state), episode_keys(env))
+
+
+def start_anew(env: EnvBase, state: Mapping[str, Any], why: str) -> Any:
+    """Load what outlasts the episodes in `state`, and give up the running ones."""
+    check_lasting(env, state)
+    result = nn.Module.load_state_dict(env, fitted_state(env, state), strict=False)
+    result.missing_keys.clear()
+    status = stepper_of(env).status
+    status.driver, status.lost = None, why
+    return result
 
 
 def check_is_env(env: object) -> None:

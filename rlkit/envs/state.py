@@ -162,7 +162,7 @@ def try_load(module: nn.Module, state: Mapping[str, Any], skipped: Set[str] = fr
 
     The extra states at the keys `skipped` are neither read from the module nor loaded.
     """
-    before = _state_without(module, skipped) if skipped else module.state_dict()
+    before = state_without(module, skipped) if skipped else module.state_dict()
     for key, value in list(before.items()):
         if nn.parameter.is_lazy(value):
             del before[key]
@@ -170,7 +170,7 @@ def try_load(module: nn.Module, state: Mapping[str, Any], skipped: Set[str] = fr
             before[key] = copy.deepcopy(value)
     tried: Any = copy.copy(state)  # It keeps the versions of the layers.
     for key in skipped:
-        del tried[key]
+        tried.pop(key, None)
     try:
         missing, unexpected = module.load_state_dict(tried, strict=False)
     finally:
@@ -183,10 +183,13 @@ def try_load(module: nn.Module, state: Mapping[str, Any], skipped: Set[str] = fr
         )
 
 
-def _state_without(module: nn.Module, skipped: Set[str]) -> dict[str, Any]:
+def state_without(module: nn.Module, skipped: Set[str]) -> dict[str, Any]:
+    """`module.state_dict()`, less the extra states at the keys `skipped`, which are not read."""
     state: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False))
-    state |= module.named_buffers(remove_duplicate=False)
     for name, part in module.named_modules(remove_duplicate=False):
+        for key, buffer in part.named_buffers(recurse=False, remove_duplicate=False):
+            if key not in part._non_persistent_buffers_set:  # noqa: SLF001
+                state[f"{name}.{key}".lstrip(".")] = buffer
         has_extra = type(part).get_extra_state is not nn.Module.get_extra_state
         if has_extra and extra_state_key(name) not in skipped:
             state[extra_state_key(name)] = part.get_extra_state()

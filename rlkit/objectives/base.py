@@ -16,7 +16,13 @@ from rlkit._tensordicts import align, holds, unchecked, write
 from rlkit.modules import Schedulable
 from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
 from rlkit.objectives.toolkit import Critics, Policy, output_key, state_value
-from rlkit.objectives.wiring import actor_keys, check_memories, check_trainable, frozen_copy
+from rlkit.objectives.wiring import (
+    ONLINE_OF,
+    actor_keys,
+    check_memories,
+    check_trainable,
+    frozen_copy,
+)
 
 _TARGETS_DUE = 100  # Updates after which targets that have not moved are taken for a mistake.
 _DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -108,6 +114,7 @@ class LossModule(Keyed, Schedulable):
         for name, copy in zip(names, copies, strict=True):
             self._targets[name] = prefix + name
             self.add_module(prefix + name, copy)
+            ONLINE_OF[copy] = getattr(self, name)
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each network that has a target, with that target. Target updaters work on these."""

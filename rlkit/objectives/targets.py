@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rlkit._tracing import is_tracing
 from rlkit.modules import Schedulable
 from rlkit.objectives.base import LossModule
+from rlkit.objectives.wiring import ONLINE_OF
 
 Pairs = list[tuple[Tensor, Tensor]]
 """Tensors of the trained networks, each with its counterpart in a target."""
@@ -45,6 +46,7 @@ class TargetUpdater(Schedulable):
         self._losses = [each for group in self._groups for each in group.losses]
         for each in self._losses:
             vars(each)["last_updater"] = self
+            ONLINE_OF.update({target: online for online, target in each.target_pairs()})
 
     def step(self) -> None:
         """Update the targets, unless their loss is in a phase that leaves them alone."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from tensordict.nn import CompositeDistribution, TensorDictSequential
 from torch import nn
@@ -16,6 +17,8 @@ from rlkit.objectives.toolkit import head_of, out_keys, output_key, stages_of
 from rlkit.specs import Composite, Spec
 
 ModuleType = TypeVar("ModuleType", bound=nn.Module)
+ONLINE_OF: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
+"""The network that each live target follows, so that `load` can refresh the target."""
 _POWER_ITERATIONS = 15  # As many as the newer spectral norm starts with.
 
 

@@ -209,8 +209,6 @@ def test_statistics_are_saved_with_the_collector_and_episodes_restart_if_they_mu
     assert_same(other.inference_policy()(raw.clone()), collector.inference_policy()(raw.clone()))
     with pytest.warns(UserWarning, match="new episodes start"):
         assert take(other, 1)["is_init"][:, 0].all()
-    with pytest.raises(ValueError, match="batch size"):
-        load(tmp_path / "saved", collector=pendulum("envpool", 2))
 
 
 def test_using_the_env_in_between_is_noticed():

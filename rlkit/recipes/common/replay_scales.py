@@ -18,6 +18,7 @@ from rlkit.training import all_gather
 # The scales are refreshed when the data has grown by this share, or by this many frames.
 _GROWTH, _LONGEST_WAIT = 0.05, 1000
 _MARGIN = 0.1  # The share of the returns' range that C51's support reaches beyond them.
+_INHERITED_ROWS = 1e6
 _REWARD = ("next", "reward")
 
 
@@ -65,8 +66,11 @@ class ReplayScales(nn.Module):
         self.register_buffer("extremes", torch.zeros(2, dtype=torch.float64))
         self._derive()
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if "running" in state_dict and state_dict["running"].shape != self.running.shape:
+            # Another number of envs starts new episodes.
+            state_dict = {**state_dict, "running": torch.zeros_like(self.running)}
+        result = super().load_state_dict(state_dict, *args, **kwargs)
         if self._due < math.inf:
             self._derive()
         return result
@@ -91,6 +95,7 @@ class ReplayScales(nn.Module):
         count = min(frames - int(self.frames), len(buffer)) // envs * envs
         rows = buffer.newest(count).cpu()
         self.frames.fill_(frames)
+        self._inherit()
         self._absorb(rows)
         if isinstance(buffer, MixedReplayBuffer):
             self._absorb_prior(buffer.sample_prior(count).cpu())
@@ -100,6 +105,14 @@ class ReplayScales(nn.Module):
             scaler.fit(moments.mean, moments.var.sqrt())
         if self._supported:
             self._follow_returns(rows.reshape(-1, envs))
+
+    def _inherit(self) -> None:
+        """Count any statistics that a warm start has brought, since its weights depend on them."""
+        for scaler in self._scalers:
+            moments = self._moments[scaler.key]
+            if not moments.count and scaler.limit is not None and scaler.limit.isfinite():
+                var = scaler.std.double().square().nan_to_num(posinf=0.0)
+                moments.merge(torch.tensor(_INHERITED_ROWS), scaler.mean.double().cpu(), var.cpu())
 
     def _absorb(self, rows: TensorDictBase) -> None:
         """Add the new rows of every rank, in one order, so that all ranks get equal scales."""

@@ -31,6 +31,7 @@ from rlkit.data import ReplayBuffer
 from rlkit.envs import EnvBase
 from rlkit.training.checkpoints import folder as folders
 from rlkit.training.checkpoints.format import decode, encode, read_tensors, write_tensors
+from rlkit.training.checkpoints.targets import refreshing_targets
 
 # The attributes in which `torch.compile` and `DistributedDataParallel` hold their network.
 _WRAPPERS = frozenset({"_orig_mod", "module"})
@@ -111,7 +112,11 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     >>> torch.equal(fresh.weight, trained.weight)
     True
     """
-    folder = Path(path)
+    write_checkpoint(Path(path), objects)
+
+
+def write_checkpoint(folder: Path, objects: dict[str, Any], carried: Collection[str] = ()) -> None:
+    """`save`. The objects named in `carried` stay as any earlier checkpoint has them."""
     objects = _stateful(objects, "save")
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file, but a checkpoint is a folder. Save elsewhere.")
@@ -136,6 +141,9 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
                 name: {**write(*encoded[name]), "parameters": _parameter_shapes(value)}
                 for name, value in objects.items()
             }
+            if carried and (folder / folders.MANIFEST).exists():
+                earlier = folders.read_manifest(folder)["objects"]
+                entries |= {name: earlier[name] for name in carried if name in earlier}
             random = write(*encode(_GlobalGenerators().state_dict(), "random"))
             folders.commit(folder, {"objects": entries, "random": random})
         except OSError as error:
@@ -225,7 +233,8 @@ def load(path: str | os.PathLike[str], **objects: Any) -> None:
 
     They may be a subset of those saved. Networks may have gained or lost a `torch.compile` or
     `DistributedDataParallel` wrapper. If the episodes of an env cannot go on, the buffers among
-    `objects` mark them as truncated.
+    `objects` mark them as truncated. That is so if it has another number of envs than was saved.
+    A network that is loaded without its target network gives the target its new weights too.
 
     The global generators are restored only when a training loop resumes: `objects` are all that
     were saved, and include something other than networks and replay buffers, such as an optimiser,
@@ -242,7 +251,7 @@ def load(path: str | os.PathLike[str], **objects: Any) -> None:
     verified = [name for name, value in objects.items() if hasattr(value, "check_state")]
     # Objects may share parts, so every snapshot is taken before anything is loaded.
     before = {n: _snapshot(value.state_dict()) for n, value in objects.items() if n not in verified}
-    with ExitStack() as undo:
+    with refreshing_targets(), ExitStack() as undo:
         undo.callback(generators.load_state_dict, drawn)
         for name, value in objects.items():
             with _blaming(name, folder):

@@ -21,7 +21,7 @@ from rlkit.training.distributed.ranks import (
     world_size,
 )
 from rlkit.training.distributed.summing import AllReduce
-from rlkit.training.learner.learner import Learner
+from rlkit.training.learner.learner import Learner, latest
 from rlkit.training.learner.update import (
     ADVICE,
     FINITE,
@@ -166,6 +166,5 @@ class DataParallelLearner(Learner):
         passes = minibatches(batch, size, epochs, seq_len=seq_len)
         # One key of advantages can be pooled, for a loss that is wrapped too.
         losses = [m for m in self.loss.modules() if vars(m).get("normalize_advantage")]
-        for minibatch in pool_advantages(losses[0], passes) if len(losses) == 1 else passes:
-            outputs = self.step(minibatch)
-        return outputs
+        pooled = pool_advantages(losses[0], passes) if len(losses) == 1 else passes
+        return latest(map(self.step, pooled))

@@ -1,7 +1,7 @@
 """`Learner`: loss, backward, clipping, optimiser and targets as one step, and its saved state."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -155,15 +155,16 @@ class Learner:
         return build(self._update(td), _NO_BATCH, {})
 
     def steps(self, batches: TensorDictBase) -> TensorDict:
-        """`step` on `batches[0]`, `batches[1]` and so on. Returns the outputs of the last.
+        """`step` on `batches[0]`, `batches[1]` and so on. Returns the latest of each output.
 
-        Compiled on a CPU, the updates are a loop inside the program.
+        So the terms of a phase that the last update was not in are there too. Compiled on a CPU,
+        the updates are a loop inside the program.
         """
         if not isinstance(batches, TensorDictBase) or not (batches.ndim and len(batches)):
             raise ValueError("steps takes a TensorDict whose first dimension counts the batches.")
         leaves, frame = flatten(batches), frame_of(batches)
         if not all(isinstance(leaf, Tensor) for leaf in leaves.values()):
-            return [self.step(batch) for batch in batches.unbind(0)][-1]
+            return latest(map(self.step, batches.unbind(0)))
         names = frame.names[1:] if frame.names and any(frame.names[1:]) else None
         return self._steps(Stack(leaves, frame._replace(batch_size=frame[0][1:], names=names)))
 
@@ -171,25 +172,15 @@ class Learner:
         self, batch: TensorDictBase, size: int, epochs: int = 1, *, seq_len: int | None = None
     ) -> TensorDict:
         """`steps` on `minibatches(batch, size, epochs, seq_len=seq_len)`."""
-        for stack in minibatch_stacks(batch, size, epochs, _STACK_BYTES, seq_len=seq_len):
-            outputs = self._steps(stack)
-        return outputs
+        stacks = minibatch_stacks(batch, size, epochs, _STACK_BYTES, seq_len=seq_len)
+        return latest(map(self._steps, stacks))
 
     def replay(self, buffer: ReplayBuffer, updates: int, *, reward_scale: float = 1) -> TensorDict:
         """`steps` on samples of `buffer`, whose `("next", "reward")` is times `reward_scale`.
 
         A prioritized buffer gets the loss's `td_error` as priorities after each update.
         """
-        left = whole("updates", updates)
-        while left:
-            stacks = buffer.sample_stacks(left)
-            for stack in stacks:
-                if reward_scale != 1:
-                    stack.leaves[_REWARD] = stack.leaves[_REWARD] * reward_scale
-                outputs, left = self._steps(stack), left - stack.length
-            if not stacks:  # Each sample may depend on the update before it.
-                outputs, left = self._replay_one(buffer, reward_scale), left - 1
-        return outputs
+        return latest(self._replay(buffer, whole("updates", updates), reward_scale))
 
     def scale_lr(self, factor: float) -> None:
         """Set every learning rate to `factor` times what it was when the learner was built."""
@@ -203,6 +194,18 @@ class Learner:
                     group["lr"].fill_(rate * factor)
                 else:
                     group["lr"] = rate * factor
+
+    def _replay(self, buffer: ReplayBuffer, left: int, reward_scale: float) -> Iterator[TensorDict]:
+        while left:
+            stacks = buffer.sample_stacks(left)
+            for stack in stacks:
+                if reward_scale != 1:
+                    stack.leaves[_REWARD] = stack.leaves[_REWARD] * reward_scale
+                yield self._steps(stack)
+                left -= stack.length
+            if not stacks:  # Each sample may depend on the update before it.
+                yield self._replay_one(buffer, reward_scale)
+                left -= 1
 
     def _replay_one(self, buffer: ReplayBuffer, reward_scale: float) -> TensorDict:
         sample, drawn = buffer.sample(return_info=True)
@@ -219,9 +222,7 @@ class Learner:
         # An override of `step` must see every batch.
         if getattr(self.step, "__func__", None) is Learner.step and self._update.can_loop():
             return build(run_updates(self._update, stack), _NO_BATCH, {})
-        for batch in stack.unstacked():
-            outputs = self.step(batch)
-        return outputs
+        return latest(map(self.step, stack.unstacked()))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the loss, the optimiser and the target updater, as tensors and JSON values."""
@@ -257,6 +258,14 @@ class Learner:
         if hasattr(self.target_updater, "load_state_dict"):
             self.target_updater.load_state_dict(state["target_updater"])
         self.updates = int(state["updates"])
+
+
+def latest(results: Iterator[TensorDict]) -> TensorDict:
+    """The last value of each output among the results of some updates."""
+    first, merged = next(results), {}
+    for result in results:
+        merged = (merged or flatten(first)) | flatten(result)
+    return build(merged, _NO_BATCH, {}) if merged else first
 
 
 def _check_types(loss: Any, optimizers: Sequence[Any], updater: Any) -> None:

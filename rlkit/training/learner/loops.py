@@ -21,14 +21,15 @@ class _UpdateLoop(NamedTuple):
 
 
 def run_updates(update: Update, stack: Stack) -> Leaves:
-    """Update on each batch of `stack`, given `update.can_loop()`. Returns the last outputs."""
+    """Update on each batch of `stack`, given `update.can_loop()`. Returns the latest outputs."""
     done, length = 0, stack.length
+    outputs: Leaves = {}
     with update.graphs[0].pinned() if length > 1 else nullcontext():
         while done < length:
             before = update.count
             looped = _run_natively(update, stack, done, update.phases.unchanged_for(length - done))
             # A single update makes the program, if none fits yet.
-            outputs = update(stack.at(done)) if looped is None else looped
+            outputs |= update(stack.at(done)) if looped is None else looped
             done += max(1, update.count - before)
     return outputs
 

@@ -2,8 +2,10 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ from filelock import Timeout
 
 from rlkit._disk import is_draft, write_json
 from rlkit.training.checkpoints.folder import MANIFEST, locked, read_manifest
-from rlkit.training.checkpoints.saving import load, read_checkpoint, save
+from rlkit.training.checkpoints.saving import load, read_checkpoint, write_checkpoint
 from rlkit.training.distributed.ranks import (
     gather_json,
     on_every_rank,
@@ -34,6 +36,7 @@ from rlkit.training.runs.saved import (
     settings_of,
     write_settings,
 )
+from rlkit.training.runs.source import NETWORK_SETTINGS, network_settings, open_source
 
 _LOCK = "run.lock"
 
@@ -42,7 +45,7 @@ class Start(NamedTuple):
     """What a run starts from.
 
     Attributes:
-        settings: Those that the run takes from its folder.
+        settings: Those that the run takes from its folder, or from the run that it starts from.
         has_checkpoint: Whether there is a checkpoint to continue from.
         is_longer: Whether the run has been given more frames or updates than it had.
         summary: That of a run which has nothing left to do, and otherwise None.
@@ -69,7 +72,7 @@ class RunFolder:
         names = os.listdir(path) if path.is_dir() else []
         names = [name for name in names if name != _LOCK and not is_draft(name, of=CONFIG)]
         if not names and not path.is_file():
-            return Start({})
+            return Start(self._adopted())
         if not (self._config.resume and CONFIG in names):
             other = ", or pass --resume to continue that run" if CONFIG in names else ""
             raise FileExistsError(
@@ -77,7 +80,7 @@ class RunFolder:
                 f"Choose another --out{other}."
             )
         saved = SavedRun(path)
-        self._origin.check_resumes(saved.origin, path)
+        saved.check_resumes(self._config, self._origin)
         if saved.world_size != world_size():
             raise ValueError(
                 f"The run in {path} has {saved.world_size} rank(s), each with its own envs, but "
@@ -87,7 +90,8 @@ class RunFolder:
         if old.get("backend") == "auto":  # The run had not made an env yet, so any backend fits.
             del old["backend"]
         inherited = self._inherited(old)
-        is_longer = self._check_changes(old, settings_of(self._config) | inherited)
+        failed = bool(saved.state.get("failure"))
+        is_longer = self._check_changes(old, settings_of(self._config) | inherited, failed)
         has_checkpoint = (saved.checkpoint / MANIFEST).exists()
         if not is_longer and (summary := saved.summary()) is not None:
             return Start(inherited, has_checkpoint, summary=summary | {"out": str(path)})
@@ -95,25 +99,43 @@ class RunFolder:
             raise FileNotFoundError(f"{path} has lost its checkpoint, so the run cannot go on.")
         return Start(inherited, has_checkpoint, is_longer)
 
+    def _adopted(self) -> dict[str, Any]:
+        """A warm start has the networks of its source, unless it was asked for others."""
+        config = self._config
+        if not config.init_from:
+            return {}
+        wanted = network_settings(open_source(config), config)
+        adopted = {name: wanted[name] for name in config.untouched() if name in wanted}
+        replace(config, **adopted)  # It checks that they suit the other settings.
+        return adopted
+
     def _inherited(self, old: dict[str, Any]) -> dict[str, Any]:
         """A run keeps the backend that "auto" was, and one of release 0.1 keeps its defaults."""
         config = self._config
-        names = [] if old["rescale"] else config.untouched()
+        names = config.untouched()
+        if old["rescale"]:  # So does a warm start keep the networks that it has adopted.
+            names = [name for name in names if config.init_from and name in NETWORK_SETTINGS]
         names = [name for name in names if name not in config.may_change]
         if config.backend == "auto":
             names.append("backend")
         return {name: old[name] for name in names if name in old}
 
-    def _check_changes(self, old: dict[str, Any], new: dict[str, Any]) -> bool:
+    def _check_changes(self, old: dict[str, Any], new: dict[str, Any], failed: bool) -> bool:
         """Refuse the changes that would make it another run. Returns whether it is longer now."""
         config = self._config
         changed = [name for name in new if name in old and old[name] != new[name]]
         grown = [name for name in changed if name in config.may_grow and new[name] > old[name]]
-        if refused := [name for name in changed if name not in (*config.may_change, *grown)]:
+        goals = old.get("stop_at_return"), new["stop_at_return"]
+        if goals[0] is not None and (goals[1] is None or goals[1] > goals[0]):
+            grown.append("stop_at_return")
+        mending = [name for name in config.may_change_after_failure if failed and name in new]
+        allowed = {*config.may_change, "num_envs", *grown, *mending}
+        if refused := [name for name in changed if name not in allowed]:
             listed = "; ".join(f"{name} is {old[name]!r}, not {new[name]!r}" for name in refused)
             raise ValueError(
                 f"A resumed run keeps its settings, and in {self.path} {listed}. Leave the "
-                "changes out, or choose another --out for a new run."
+                f"changes out, or start a new run with another --out and --init-from {self.path}."
+                + (f" After its failure, it may change {', '.join(mending)}." if mending else "")
             )
         if grown:
             config.check_longer()
@@ -157,16 +179,17 @@ class RunFolder:
         for name in (METRICS, SPECS, CONFIG):
             (self.path / name).unlink(missing_ok=True)
 
-    def save(self, history: History, parts: dict[str, Any]) -> None:
+    def save(self, history: History, parts: dict[str, Any], stale: Sequence[str] = ()) -> None:
         """Write every rank's checkpoint, so that a kill at any moment leaves a matching set.
 
         The other ranks write under a new number, and rank 0's save, which names it, commits them.
+        The `stale` parts are not written, and keep any state that the checkpoint has of them.
         """
-        history.saves += 1
+        history.saves, history.stale = history.saves + 1, list(stale)
         own = self._own_checkpoint(history.saves)
-        kept = {name: part for name, part in parts.items() if name not in history.dropped}
-        on_every_rank(lambda: save(own, run=history, **kept) if rank() else None)
-        on_first_rank(lambda: save(own, run=history, **kept))
+        kept = {n: part for n, part in parts.items() if n not in (*history.dropped, *stale)}
+        on_every_rank(lambda: write_checkpoint(own, {"run": history, **kept}) if rank() else None)
+        on_first_rank(lambda: write_checkpoint(own, {"run": history, **kept}, stale))
         if rank():
             for old in set(own.parent.glob(f"{rank()}-*")) - {own}:
                 shutil.rmtree(old, ignore_errors=True)
@@ -176,13 +199,28 @@ class RunFolder:
 
         def read_first() -> tuple[int, list[str], list[str]]:
             state = read_checkpoint(self.path / CHECKPOINT, "run")["run"]
-            saved = read_manifest(self.path / CHECKPOINT)["objects"]
-            return state["saves"], state["dropped"], list(saved)
+            return state["saves"], state["dropped"], state.get("stale", [])
 
-        number, dropped, saved = on_first_rank(read_first)
-        kept = {name: part for name, part in parts.items() if name not in dropped}
-        kept = {name: part for name, part in kept.items() if name in saved or _needs_state(part)}
-        on_every_rank(lambda: load(self._own_checkpoint(number), run=history, **kept))
+        def load_own() -> None:
+            own = self._own_checkpoint(number)
+            saved = read_manifest(own)["objects"]
+            absent = {*dropped, *stale} - saved.keys()
+            kept = {name: part for name, part in parts.items() if name not in absent}
+            kept = {
+                name: part for name, part in kept.items() if name in saved or _needs_state(part)
+            }
+            load(own, run=history, **kept)
+
+        number, dropped, stale = on_first_rank(read_first)
+        on_every_rank(load_own)
+        for name in stale:
+            warnings.warn(
+                f"The disk had no room for the run's {name}, so it goes on with that of an "
+                "earlier checkpoint, or an empty one.",
+                stacklevel=1,
+            )
+            if hasattr(parts.get(name), "truncate_episodes"):
+                parts[name].truncate_episodes()
 
     def _own_checkpoint(self, number: int) -> Path:
         return self.path / (f"ranks/{rank()}-{number}" if rank() else CHECKPOINT)

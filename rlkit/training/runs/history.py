@@ -13,14 +13,17 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlkit._keys import KeyPath
-from rlkit._tensordicts import read
+from rlkit._tensordicts import flatten, read
 from rlkit.envs import EnvSpecs
 from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.layout import METRICS
 from rlkit.training.distributed.ranks import gather_json
-from rlkit.training.runs.loggers import Metrics, scalars
+from rlkit.training.runs.loggers import Metrics, apart, scalars
 
-_STATE = ("done", "logged", "saves", "rows", "recent", "dropped", "compiled", "stopped_of")
+_STATE = (
+    "done", "logged", "saves", "rows", "recent", "dropped", "stale", "compiled", "stopped", "best",
+    "failure", "holds_actor", "settings", "built", "behaviour",
+)  # fmt: skip
 _EPISODE_STATE = ("returns", "sums", "longest", "steps", "starts")
 _DONE = ("next", "done")
 _RECENT = 20  # Episodes in the return that the progress bar shows.
@@ -39,25 +42,36 @@ class History:
         episodes: What this rank has seen of its episodes.
         recent: The latest returns that have been in a row.
         dropped: The names of the parts that the checkpoint leaves out.
+        stale: Those that did not fit on the disk. It has their older state, if any.
         compiled: Whether the last process that did any training ran compiled.
-        stopped_of: If the run was ended early, how long it was to be, and otherwise 0.
-        outputs: Those of the latest update, which stay tensors until a row needs them.
-        extra: The recipe's own numbers for the next row.
-        behaviour: For a run of the user's own code, a sample of what its saved policy does.
+        stopped: Whether the run was ended early, by its goal or its callback.
+        best: When the best policy was evaluated, and its merit.
+        failure: The error that this state was rescued from, until training goes on.
+        holds_actor: Whether the run starts with its actor frozen.
+        settings: Those that the run was trained with.
+        built: The settings that the learner held before it was loaded or trained.
+        behaviour: A sample of what the saved policy does.
+        outputs: The latest of the updates since the last row. They stay tensors until the next.
+        extra: The same for the recipe's own numbers.
     """
 
     def __init__(self) -> None:
         self.unit = "frames"
         self.parts: list[Any] = []
-        self.done = self.logged = self.saves = self.stopped_of = 0
+        self.done = self.logged = self.saves = 0
         self.rows: list[dict[str, float]] = []
         self.episodes = EpisodeStats()
         self.recent: list[float] = []
         self.dropped: list[str] = []
-        self.compiled = True
-        self.outputs: Metrics = {}
-        self.extra: Mapping[str, Any] = {}
+        self.stale: list[str] = []
+        self.compiled, self.stopped, self.holds_actor = True, False, False
+        self.best: dict[str, Any] | None = None
+        self.failure: str | None = None
+        self.settings: dict[str, Any] = {}
+        self.built: dict[str, float] = {}
         self.behaviour: dict[str, Any] | None = None
+        self.outputs: dict[Any, Any] = {}
+        self.extra: dict[str, Any] = {}
         self._earlier_compile_seconds = 0.0
         self._origin = time.perf_counter()
 
@@ -87,9 +101,24 @@ class History:
         yield
         self._origin += time.perf_counter() - began
 
-    def add_row(self, evaluation: Mapping[str, float]) -> None:
-        """Make a row of the episodes of all ranks, and the means of their latest scalars."""
+    def log(self, outputs: Metrics | None, extra: Mapping[str, Any]) -> None:
+        """Keep these values for the next row, in place of earlier ones of the same names."""
+        if outputs is not None:
+            self.outputs.update(flatten(outputs))
+        self.extra.update(extra)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether anything was logged since the last row."""
+        return bool(self.outputs or self.extra)
+
+    def add_row(self, evaluation: Mapping[str, float], evaluates: bool) -> dict[str, float]:
+        """Make a row of the episodes of all ranks, and the means of their latest scalars.
+
+        Returns the new entries. They join the last row if no turn has passed since.
+        """
         own = [*self.episodes.take(), scalars(self.outputs), scalars(self.extra)]
+        self.outputs, self.extra = {}, {}
         returns, sums, outputs, extra = zip(*gather_json(own), strict=True)
         ended = [value for each in returns for value in each]
         row = {self.unit: self.done, **evaluation, "train_seconds": round(self.train_seconds, 3)}
@@ -98,15 +127,21 @@ class History:
         for name, pairs in _by_name(sums).items():
             if count := sum(count for _, count in pairs):
                 row[name] = sum(total for total, _ in pairs) / count
-        for name, values in _by_name(outputs).items():
-            row[name] = float(f"{sum(values) / len(values):.7g}")  # The digits of a float32.
-        for name, values in _by_name(extra).items():
-            row[name] = sum(values) / len(values)
-        self.logged = row[self.unit] = self.done
-        self.rows.append(row)
+        # Seven digits are those of a float32.
+        logged = {n: float(f"{sum(v) / len(v):.7g}") for n, v in _by_name(outputs).items()}
+        logged |= {n: sum(v) / len(v) for n, v in _by_name(extra).items()}
+        taken = {*row, *self.episodes.columns, *["eval_return"] * evaluates}
+        row |= {apart(name, taken): value for name, value in logged.items()}
+        if self.rows and self.logged == self.done:
+            del row["train_seconds"]
+            self.rows[-1] = self.rows[-1] | row
+        else:
+            self.rows.append(row)
+        self.logged = self.done
         if self.unit == "updates" and evaluation:
             self.recent = [evaluation["eval_return"]]
         self.recent = (self.recent + ended)[-_RECENT:]
+        return row
 
     def state_dict(self) -> dict[str, Any]:
         """All of it, as JSON values and tensors."""
@@ -117,7 +152,6 @@ class History:
             "extra": scalars(self.extra),
             "train_seconds": self.train_seconds,
             "compile_seconds": self.compile_seconds,
-            "behaviour": self.behaviour,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -162,6 +196,15 @@ class EpisodeStats:
         reported = sorted(specs.reported)
         self._return_keys = [("next", *key) for key in reported if key[-1] == "episode_reward"]
         self._metric_keys = [("next", *key) for key in reported if key[:-1] == METRICS]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those that a row has whenever an episode has ended."""
+        return ("train_return", "episodes") if self._return_keys else ()
+
+    def restart(self) -> None:
+        """Note that all envs start new episodes, and may be another number."""
+        self.steps, self.starts = 0, []
 
     def add(self, batch: TensorDictBase) -> None:
         """Take in a batch. An off-policy run calls this for every frame."""

@@ -3,10 +3,11 @@
 import csv
 import io
 import json
+import math
 import os
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -28,7 +29,7 @@ def scalars(metrics: Metrics) -> dict[str, float]:
     for path, value in flatten(metrics).items():
         name = ".".join(path)
         if type(value) not in (float, int):  # Plain numbers, which most rows hold, need no look.
-            if getattr(value, "ndim", 0):
+            if math.prod(getattr(value, "shape", ())) != 1:
                 continue
             number = value.item() if hasattr(value, "item") else value
             if not isinstance(number, int | float):
@@ -36,6 +37,16 @@ def scalars(metrics: Metrics) -> dict[str, float]:
             value = int(number) if isinstance(number, int) else float(number)
         found[name] = value
     return found
+
+
+def apart(name: str, taken: Container[str]) -> str:
+    """A metric's name, or `logged.NAME` if the log has a column of its own with that name."""
+    return f"logged.{name}" if name in taken else name
+
+
+def as_cell(text: str) -> str:
+    """The text behind an apostrophe, if a spreadsheet would take it for a formula."""
+    return f"'{text}" if text.startswith(tuple("=+-@\t\r'")) else text
 
 
 class Logger(ABC):
@@ -88,7 +99,8 @@ def _refuse_unless(resume: bool, path: Path) -> None:
 class CSVLogger(Logger):
     """A file with a row for each step. It grows by a column when a new name appears.
 
-    Settings go to a file beside it, whose name ends in `.config.json`.
+    Settings go to a file beside it, whose name ends in `.config.json`. A metric that has the name
+    of the step goes into `logged.NAME`.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder, CSVLogger(f"{folder}/log.csv") as logger:
@@ -113,7 +125,7 @@ class CSVLogger(Logger):
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def write(self, metrics: dict[str, float], step: int) -> None:
-        row = {self.step_name: step, **metrics} | {self.step_name: step}
+        row = {self.step_name: step} | {apart(n, [self.step_name]): v for n, v in metrics.items()}
         if not self._columns:  # The first write of a resumed log may go back.
             self._rows = [old for old in self._rows if old[self.step_name] < step]
         same_step = bool(self._rows) and self._rows[-1][self.step_name] == step
@@ -140,7 +152,7 @@ class CSVLogger(Logger):
 
     def _rewrite(self) -> None:
         self._columns = dict.fromkeys(name for row in self._rows for name in row)
-        csv.writer(header := io.StringIO()).writerow(self._columns)
+        csv.writer(header := io.StringIO()).writerow(map(as_cell, self._columns))
         lines = [header.getvalue().encode(), *map(self._line, self._rows)]
         with atomic_write(self.path, durable=False) as draft:
             self._last_row_at = draft.write_bytes(b"".join(lines)) - len(lines[-1])
@@ -202,6 +214,7 @@ class WandbLogger(Logger):
     `resume=True` continues the run whose id is kept there. W&B cannot take steps back, so those
     that it has are passed over. `options`, such as `project`, `name` or `mode`, go to `wandb.init`.
     W&B's error reports and telemetry are off, unless `WANDB_ERROR_REPORTING` says otherwise.
+    If an exception leaves its `with` block, the run shows as failed.
 
     Attributes:
         run: The `wandb.Run`.
@@ -218,7 +231,8 @@ class WandbLogger(Logger):
             _refuse_unless(resume, self._record.parent)
             kept = json.loads(self._record.read_bytes())
         self._record.parent.mkdir(parents=True, exist_ok=True)
-        defaults = {"id": kept["id"], "resume": "allow", "reinit": "create_new", "dir": str(folder)}
+        defaults = {"resume": "allow", "reinit": "create_new", "dir": str(folder)}
+        defaults["id"] = os.environ.get("WANDB_RUN_ID") or kept["id"]
         try:
             self.run = wandb.init(**defaults | options)
         except wandb.Error as error:
@@ -250,7 +264,17 @@ class WandbLogger(Logger):
         self.run.config.update(dict(config), allow_val_change=True)
 
     def close(self) -> None:
+        self._finish(0)
+
+    def __exit__(self, *exception: object) -> None:
+        error = exception[1]
+        if isinstance(error, KeyboardInterrupt):
+            self._finish(255)  # W&B shows that as killed.
+        else:
+            self._finish(int(bool(error.code if isinstance(error, SystemExit) else error)))
+
+    def _finish(self, exit_code: int) -> None:
         if not self._closed:
             self._closed = True
-            self.run.finish()
+            self.run.finish(exit_code=exit_code)
             self._remember()

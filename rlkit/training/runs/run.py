@@ -1,41 +1,41 @@
 """`Run`: the bookkeeping around a training loop."""
 
 import math
-import re
-import shlex
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from numbers import Real
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from tensordict import TensorDict
 from torch import nn
 
-from rlkit._moments import MomentSync
 from rlkit._numbers import whole
 from rlkit._seeding import seed_simulators, seeded
 from rlkit._timing import Profile, timed
 from rlkit.graphs import Compiled
 from rlkit.training.distributed import ranks
+from rlkit.training.distributed.team import Team
 from rlkit.training.learner.learner import Learner
+from rlkit.training.learner.update import ADVICE
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.curves import plot_curve
+from rlkit.training.runs.evaluations import Evaluations
 from rlkit.training.runs.folder import RunFolder
 from rlkit.training.runs.history import History
 from rlkit.training.runs.interrupts import Interrupts
 from rlkit.training.runs.loggers import Logger, Metrics
-from rlkit.training.runs.origin import Origin, sample_behaviour
-from rlkit.training.runs.reporter import Reporter, say
+from rlkit.training.runs.origin import Origin, default_folder, resume_advice
+from rlkit.training.runs.parts import Parts
+from rlkit.training.runs.reporter import Callback, Reporter, say
 from rlkit.training.runs.scores import means, play
+from rlkit.training.runs.warm_start import ActorHold, explore_gently, take_weights
 
 _ROWS = 200  # About how many rows metrics.csv gets, however small the batches are.
-Callback = Callable[[dict[str, float]], object]
-"""Takes each row of metrics.csv, and returns `True` to end the run there."""
 Judge = Callable[[nn.Module], dict[str, Any]]
 """Takes the saved policy, and returns JSON values for the summary."""
 
@@ -45,12 +45,16 @@ class Run:
 
     Build the parts inside `with Run(config) as run:`, loop over `run.batches(...)` or
     `run.updates(...)`, and end with `run.finish()`. The folder is only made once the loop starts,
-    and that is also when `config.resume` restores the parts. Checkpoints are taken between two
-    turns of the loop: periodically, and on Ctrl-C or SIGTERM, which then stop the program.
+    and that is also when `config.resume` or `config.init_from` fills the parts. Checkpoints are
+    taken between two turns of the loop: periodically, and on any signal that asks the program to
+    end. An error from the env or a non-finite value saves the last good state.
 
     `loggers` get every row beside those that the config names. The caller closes them. `callback`
     gets each new row, on rank 0, and ends the run as finished by returning `True`.
     """
+
+    check_only: ClassVar[bool] = False
+    """End the process once the parts are built, before anything is written."""
 
     def __init__(
         self, config: RunConfig, loggers: Sequence[Logger] = (), *, callback: Callback | None = None
@@ -62,22 +66,18 @@ class Run:
                 f"{config.algorithm} does not train on several ranks. Start it without torchrun, "
                 "or use ppo or sac."
             )
-        if not config.env and (config.keep_best or config.stop_at_return is not None):
-            raise ValueError(
-                "--keep-best and --stop-at-return go by evaluations on an env, and this run has "
-                "none. Name the env, or leave them out."
-            )
-        self.config, self._callback = config, callback
+        self.config = config
         caller = sys._getframe(1).f_globals.get("__name__", "__main__")  # noqa: SLF001
         self._origin = Origin.of(config, loop=caller)
-        name = re.sub(r"[^\w.]+", "-", f"{config.algorithm}-{config.env or 'data'}-{config.seed}")
-        self.folder = Path(config.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-        self._reporter = Reporter(config, loggers)
+        self.folder = Path(config.out or default_folder(config, self._origin))
+        self._reporter = Reporter(config, loggers, callback)
         self._history, self._interrupts = History(), Interrupts()
+        self._evaluations = Evaluations(config, self._history)
         self._stack: ExitStack | None = None
-        self._parts: dict[str, Any] = {}
         self._profile: Profile | None = None
-        self._remaining = 1.0
+        self._hold: ActorHold | None = None
+        self._remaining, self._turn_updates = 1.0, 0
+        self._has_loop = self._in_turn = False
 
     def __enter__(self) -> Self:
         config = self.config
@@ -88,6 +88,8 @@ class Run:
             self._start = self._files.inspect()
             for name, value in self._start.settings.items():
                 setattr(config, name, tuple(value) if isinstance(value, list) else value)
+            if self._start.summary is None:
+                config.check_fits()
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(config.threads)
             torch.manual_seed(config.rank_seed)
@@ -95,13 +97,21 @@ class Run:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        stack, self._stack = self._stack, None
-        self._interrupts.release()
-        if stack is not None:
-            stack.close()
-        if self._interrupts.pending and exception[0] is None:
-            self._interrupts.deliver(self._interrupts.pending)
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        stack, self._stack = self._stack or ExitStack(), None
+        try:
+            # Any other error may have left the parts half changed. Ranks save together, and only
+            # the learner raises on all of them.
+            shared = ranks.world_size() == 1 or ADVICE in str(error)
+            if self._in_turn and isinstance(error, FloatingPointError) and shared:
+                self._history.done -= self._turn_updates
+                self._rescue(error)
+        finally:
+            self._interrupts.release()
+            stack.__exit__(kind, error, trace)
+        if self._interrupts.ending and error is None:
+            self._interrupts.deliver(self._interrupts.ending)
+        self._interrupts.pass_on()
 
     @property
     def remaining(self) -> float:
@@ -118,15 +128,20 @@ class Run:
             return
         history, world_size = self._history, ranks.world_size()
         history.episodes.watch(collector.env.specs)
-        total = len(collector) * collector.frames_per_batch * world_size
-        self._begin(total, MomentSync(collector.env) if world_size > 1 else None)
-        with self._reporter.progress_bar(history, total):
-            for batch in () if self._stopped else collector:
+        if collector.lost_episodes() is not None:
+            history.episodes.restart()
+        # A run that is resumed with another number of envs has had batches of another size.
+        size = collector.frames_per_batch
+        left = math.ceil(max(0, collector.total_frames - collector.frames) / size) * size
+        self._begin((collector.frames + left) * world_size)
+        batches = iter(collector)
+        with self._reporter.progress_bar(history, self._total):
+            while not history.stopped and (batch := self._collect(collector, batches)) is not None:
                 history.done = collector.frames * world_size
                 history.episodes.add(batch)
+                self._in_turn = True
                 yield batch
-                if self._end_turn():
-                    return
+                self._end_turn()
 
     def updates(
         self, total: int, learner: Learner, policy: nn.Module, **others: Any
@@ -136,21 +151,32 @@ class Run:
         `policy` is the live module, on raw observations. It, the learner and `others` are
         checkpointed. The curve comes from `config.curve_points` small evaluations.
         """
-        total = whole("total", total)
+        for _ in self.turns(total, 1, learner, policy, **others):
+            yield self._history.done - 1
+
+    def turns(
+        self, total: int, size: int, learner: Learner, policy: nn.Module, **others: Any
+    ) -> Iterator[int]:
+        """As `updates`, for `Learner.steps`: how many to do in each turn, which is up to `size`."""
+        total, size = whole("total", total), whole("size", size)
         if not self._restore("updates", others, policy=policy, learner=learner):
             return
         history = self._history
-        self._begin(total, MomentSync() if ranks.world_size() > 1 else None)
+        self._begin(total)
         with self._reporter.progress_bar(history, total):
-            for number in () if self._stopped else range(history.done, total):
-                history.done = number + 1
-                yield number
-                if self._end_turn():
-                    return
+            while not history.stopped and history.done < total:
+                self._turn_updates = min(size, total - history.done)
+                history.done += self._turn_updates
+                self._in_turn = True
+                yield self._turn_updates
+                self._end_turn()
 
-    def log(self, outputs: Metrics, **extra: float) -> None:
-        """Have the scalars of an update, and any `extra` ones, in the next row of the logs."""
-        self._history.outputs, self._history.extra = outputs, extra
+    def log(self, outputs: Metrics | None = None, **extra: float) -> None:
+        """Have the scalars of an update, and any `extra` ones, in the next row of the logs.
+
+        The row has the latest value of every name that was logged since the row before.
+        """
+        self._history.log(outputs, extra)
 
     def compiled(self, estimator: nn.Module) -> Callable[[Any], Any]:
         """A value estimator on the run's device, as `Compiled` if the run compiles on a CPU."""
@@ -177,53 +203,59 @@ class Run:
         of the policy once the checkpoint is safe, which is all the score that a run with no env
         has. A resumed run that had finished already returns its summary, and changes nothing.
         """
-        if not self._parts:
+        if not self._has_loop:
             raise RuntimeError("finish() follows a loop over run.batches() or run.updates().")
         if self._start.summary is not None:
             return dict(self._start.summary)
-        history = self._history
-        if history.logged < history.done:  # The loop was left early.
-            self._add_row({})
+        history, parts = self._history, self._parts
+        self._in_turn = False
+        is_new = history.logged < history.done  # The loop was left early.
+        unscored = self.config.keep_best and (is_new or "eval_return" not in history.rows[-1])
+        if is_new or unscored or any(ranks.gather_json(history.has_news)):
+            self._add_row(evaluate=unscored)
         online = history.unit == "frames"
         facts: dict[str, Any] = {
             "frames": history.done if online else 0,
-            "updates": self._parts["learner"].updates if online else history.done,
+            "updates": parts.learner.updates if online else history.done,
             "train_seconds": history.train_seconds,
             "compile_seconds": history.compile_seconds,
         }
         if self._profile:
             extra["profile"] = self._profile.stop()
-        policy = self._save()
+        parts.save()
         self._interrupts.release()
-        if signal := max(ranks.gather_json(self._interrupts.pending)):
-            self._stop(signal)
+        self._obey(max(ranks.gather_json(self._interrupts.ending)))
         facts |= {"compiled": history.compiled, "backend": self.config.backend}
         facts |= {"stopped_early": True} if history.done < self._total else {}
+        facts |= {f"best_{history.unit}": history.best["at"]} if history.best else {}
         facts |= {"out": str(self.folder), **extra}
-        return dict(ranks.on_first_rank(lambda: self._conclude(policy, judge, facts)))
+        return dict(ranks.on_first_rank(lambda: self._conclude(judge, facts)))
 
     # Before the loop.
 
     def _open_stack(self) -> ExitStack:
-        if self._stack is None or self._parts:
+        if self._stack is None or self._has_loop:
             raise RuntimeError("A run has one loop, inside `with Run(config) as run:`.")
         return self._stack
 
     def _restore(self, unit: str, others: dict[str, Any], **own: Any) -> bool:
         """Claim the folder, restore the parts and open the logs. Returns whether work is left."""
-        stack, history = self._open_stack(), self._history
-        if taken := others.keys() & {"run", "policy", "collector"}:
-            raise ValueError(f"The checkpoint uses the name {min(taken)!r} itself. Choose another.")
-        self._parts = own | others
-        history.begin(unit, self._parts.values())
+        stack, config, history = self._open_stack(), self.config, self._history
+        self._parts = parts = Parts(own, others, config, history, self._files, self._evaluations)
+        self._has_loop = True
+        history.begin(unit, [*own.values(), *others.values()])
         self._files.check_ranks_agree()
+        if config.init_from and parts.collector:
+            self._warm_up = explore_gently(parts.collector)
+        if config.init_from and not self._start.has_checkpoint:
+            history.holds_actor = ranks.on_every_rank(lambda: take_weights(config, parts))
+        if self.check_only:
+            raise SystemExit(0)
         if self._start.summary is None:
             ranks.on_first_rank(lambda: stack.enter_context(self._files.claimed()))
             self._start = self._files.inspect()  # Another process may have used it meanwhile.
-        start, longest = self._start, history.episodes.longest
-        if start.has_checkpoint:
-            self._files.load(history, self._parts_with_policy())
-            self.note_longest(longest)
+        start = self._start
+        parts.start(resume=start.has_checkpoint)
         if start.summary is not None:
             say(f"the run in {self.folder} has finished already.")
             return False
@@ -237,130 +269,139 @@ class Run:
             say(f"resuming {self.folder} after {history.done:,} {unit}.{stretched}")
         with history.paused():
             ranks.on_first_rank(lambda: self._fill_folder(stack))
-        if self.config.profile:
+        if config.profile:
             self._profile = Profile()
             stack.callback(self._profile.stop)
         return True
 
+    @property
+    def _is_unused(self) -> bool:
+        return not (self._history.done or self._history.saves or self.config.resume)
+
     def _fill_folder(self, stack: ExitStack) -> None:
         @stack.callback
         def free_if_unused() -> None:  # The mended command of a run that failed at once reuses it.
-            if not (self._history.done or self._history.saves or self.config.resume):
+            if self._is_unused:
                 self._files.clear()
 
         self._files.write_settings()
         self._reporter.open(self.folder, self._history, stack)
 
-    def _begin(self, total: int, statistics: MomentSync | None) -> None:
-        """Plan the turns. `statistics` are those that the ranks share, if there are several."""
-        self._total, self._statistics = total, statistics
-        self._first_done = self._history.done
-        self._remaining = 1 - self._first_done / total
+    def _begin(self, total: int) -> None:
+        self._total, self._first_done = total, self._history.done
+        self._team = Team(self._parts.statistics) if ranks.world_size() > 1 else None
+        self._remaining = 1 - self._first_done / total if total else 0.0
+        if self._history.holds_actor:
+            self._hold = ActorHold(self._parts, total, self._warm_up).follow(self._first_done)
         self._plan_row()
         self._save_at = time.monotonic() + self.config.checkpoint_seconds
         self._interrupts.hold()
 
-    # Between two turns.
+    # Between two turns. An off-policy run has one for every frame, so the usual one only compares
+    # numbers.
 
-    @property
-    def _stopped(self) -> bool:
-        """Whether the run was ended early. One that has been made longer since goes on."""
-        return self._history.stopped_of == self._total
+    def _collect(self, collector: Any, batches: Iterator[TensorDict]) -> TensorDict | None:
+        frames = collector.frames
+        try:
+            batch = next(batches, None)
+        except Exception as error:
+            if self._team:
+                self._team.who_failed(failed=True)
+            self._rescue(error)
+            raise
+        if self._team and (failed := self._team.who_failed(failed=False)) is not None:
+            collector.frames = frames
+            self._rescue(lost := RuntimeError(f"The env of rank {failed} has failed."))
+            raise lost
+        return batch
 
-    def _end_turn(self) -> bool:
-        """Returns whether to end the run early.
-
-        An off-policy run has a turn for every frame, so the usual one only compares numbers.
-        """
-        done = self._history.done
-        self._remaining = 1 - done / self._total
+    def _end_turn(self) -> None:
+        done, parts, interrupts = self._history.done, self._parts, self._interrupts
+        self._in_turn, self._remaining = False, 1 - done / self._total
+        orders = interrupts.pending, interrupts.ending, time.monotonic() >= self._save_at
+        signal, ending, save_is_due = self._team.meet(orders) if self._team else orders
+        if parts.statistics.size:
+            parts.statistics.mark()
+        if self._hold:
+            self._hold = self._hold.follow(done)
+        is_best = False
         if done >= self._row_at:
-            self._add_row(self._small_evaluation() if done >= self._evaluation_at else {})
+            is_best = self._add_row(evaluate=done >= self._evaluation_at)
             self._plan_row()
-        signal, save_is_due = self._interrupts.pending, time.monotonic() >= self._save_at
-        if self._statistics is not None:
-            signal, save_is_due = _meet_ranks(signal, save_is_due, self._statistics)
         if signal:
-            self._save()
-            self._stop(signal)
-        if save_is_due and done < self._total:
+            parts.save()
+            self._obey(ending if self._team else interrupts.ending)  # One may have come meanwhile.
+        elif (save_is_due or is_best) and done < self._total:
             try:
-                self._save()
+                parts.save()
             except OSError as error:
                 warnings.warn(f"Training goes on without a new checkpoint. {error}", stacklevel=3)
+            except FloatingPointError as error:  # A GPU reports its skipped updates late.
+                self._rescue(error)
+                raise
             self._save_at = time.monotonic() + self.config.checkpoint_seconds
-        return self._stopped
 
     def _plan_row(self) -> None:
-        """Work out when the next row is due, and the next of the evenly spaced evaluations."""
-        history, total, points = self._history, self._total, self.config.curve_points
-        points = points if self.config.env else 0
-        passed = history.done * points // total
-        self._evaluation_at = (passed + 1) * total / points if points else math.inf
-        self._row_at = min(history.logged + total / _ROWS, self._evaluation_at, total)
+        self._evaluation_at = self._evaluations.next_at(self._total)
+        spaced = self._history.logged + self._total / _ROWS
+        self._row_at = min(spaced, self._evaluation_at, self._total)
 
-    def _add_row(self, evaluation: dict[str, float]) -> None:
-        self._history.add_row(evaluation)
-        self._reporter.report_row(self._history)
-        if ranks.on_first_rank(self._asks_to_stop):
-            self._history.stopped_of = self._total
-
-    def _asks_to_stop(self) -> bool:
-        answer: Any = self._callback and self._callback(dict(self._history.rows[-1]))
-        # A comparison may give NumPy's bool. A count, as from `file.write`, is no request.
-        return (answer.tolist() if hasattr(answer, "tolist") else answer) is True
+    def _add_row(self, *, evaluate: bool) -> bool:
+        """Returns whether the policy is the best so far."""
+        history, evaluations = self._history, self._evaluations
+        self._parts.last_good.keep()
+        scores, is_best = self._evaluate() if evaluate else ({}, False)
+        is_new = history.logged < history.done
+        self._reporter.report_row(history.add_row(scores, evaluations.points > 0), history)
+        history.stopped |= evaluate and evaluations.reaches_goal(scores)
+        try:
+            history.stopped |= is_new and self._reporter.callback_stops(history.rows[-1])
+        except Exception as error:
+            self._rescue(error, is_failure=False)
+            raise
+        return is_best
 
     @timed("evaluation", whole=True)
-    def _small_evaluation(self) -> dict[str, float]:
-        """The means of a few episodes, seeded apart from the final evaluation's."""
-        config, history = self.config, self._history
-        episodes = min(config.curve_episodes, config.eval_episodes)
-        with history.paused():
-            policy = self._parts_with_policy()["policy"]
-            result = play(config, policy, episodes, config.eval_seed + 1, history.episodes.longest)
-        return {name: value for name, value in means(result).items() if value or name != "eval_cut"}
+    def _evaluate(self) -> tuple[dict[str, float], bool]:
+        with self._history.paused():
+            policy = self._parts.policy()
+            try:
+                scores = self._evaluations.score(policy)
+            except Exception as error:
+                self._rescue(error)
+                raise
+            if is_best := self._evaluations.keep_if_best(policy, scores):
+                self._parts.sample_behaviour(policy)
+        return scores, is_best
 
-    def _parts_with_policy(self) -> dict[str, Any]:
-        if "policy" in self._parts:
-            return self._parts
-        with torch.random.fork_rng(devices=[]):  # When a run saves must not change what it learns.
-            return {"policy": self._parts["collector"].inference_policy(), **self._parts}
+    def _obey(self, ending: int) -> None:
+        """Once the run has saved, let the signals that were put off take their course."""
+        if ending:
+            self._say_saved("saved")
+            self._interrupts.deliver(ending)
+        self._interrupts.pass_on()
 
-    @timed("checkpoints", whole=True)
-    def _save(self) -> Any:
-        """Write a checkpoint, and return the policy in it."""
-        parts = self._parts_with_policy()
-        if self._history.done > self._first_done:
-            compiled = (parts[name].compiled for name in ("collector", "learner") if name in parts)
-            self._history.compiled = all(compiled)
-        self._history.behaviour = None
-        if any(self._origin) and self.config.raw_specs is not None:
-            with suppress(Exception):  # A policy that refuses made-up observations is still saved.
-                self._history.behaviour = sample_behaviour(parts["policy"], self.config.raw_specs)
-        self._files.save(self._history, parts)
-        return parts["policy"]
-
-    def _stop(self, signal: int) -> NoReturn:
-        config, history = self.config, self._history
-        command = ["rlkit", "train", config.algorithm, *filter(None, [config.env])]
-        command += ["--out", str(self.folder)]
-        command += ["--wrappers", *config.wrappers] if config.wrappers else []
-        how = " under the same torchrun command" if ranks.world_size() > 1 else ""
-        if self._origin.has_command:
-            advice = (
-                f"run this{how} (from Python, pass resume=True):\n  {shlex.join(command)} --resume"
-            )
+    def _rescue(self, error: Exception, *, is_failure: bool = True) -> None:
+        """Save before an error ends the run. A `failure` leaves only the last good state."""
+        if self._is_unused:
+            return
+        try:
+            self._parts.save_last_good(error) if is_failure else self._parts.save()
+        except Exception as other:
+            error.add_note(f"The run could not be saved: {other}")
         else:
-            advice = f"run your code again{how}, with resume=True and out={str(self.folder)!r}."
-        say(f"saved after {history.done:,} {history.unit}. To continue, {advice}")
-        self._interrupts.deliver(signal)
+            self._say_saved("saved the last good state" if is_failure else "saved")
+
+    def _say_saved(self, what: str) -> None:
+        history, advice = self._history, resume_advice(self.config, self._origin, self.folder)
+        say(f"{what} after {history.done:,} {history.unit}. To continue, {advice}")
 
     # After the loop.
 
-    def _conclude(
-        self, policy: nn.Module, judge: Judge | None, facts: dict[str, Any]
-    ) -> dict[str, Any]:
-        config, history = self.config, self._history
+    def _conclude(self, judge: Judge | None, facts: dict[str, Any]) -> dict[str, Any]:
+        config, history, policy = self.config, self._history, self._parts.policy()
+        if history.best:
+            policy.load_state_dict(self._evaluations.best.state_dict())
         scores: dict[str, Any] = {}
         if config.env:
             longest = history.episodes.longest
@@ -370,7 +411,10 @@ class Run:
                 "eval_episodes": len(result["return"]),
             }
             title = f"{config.algorithm} on {config.env}, seed {config.seed}"
-            plot_curve(history.rows, scores["eval_return"], title, self.folder / "curve.png")
+            try:
+                plot_curve(history.rows, scores["eval_return"], title, self.folder / "curve.png")
+            except OSError as error:
+                warnings.warn(f"curve.png could not be written: {error}", stacklevel=1)
         if judge is not None:
             with seeded(config.eval_seed):  # A resumed run is judged as an unbroken one.
                 scores |= judge(policy)
@@ -380,14 +424,3 @@ class Run:
             final |= history.rows[-1]
         self._reporter.report_final(final, history.done)
         return scores | facts
-
-
-def _meet_ranks(signal: int, save_is_due: bool, statistics: MomentSync) -> tuple[int, bool]:
-    """In one message, merge the ranks' statistics and learn whether any rank must stop or save."""
-    own = torch.cat(
-        [torch.tensor([signal, save_is_due], dtype=torch.float64), statistics.increment()]
-    )
-    everyone = torch.stack(ranks.all_gather(own))
-    statistics.adopt(everyone[:, 2:])
-    signal, due = everyone[:, :2].amax(0).int().tolist()
-    return signal, bool(due)

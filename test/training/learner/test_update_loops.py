@@ -72,7 +72,8 @@ def outcome(learner, outputs):
 
 
 def one_by_one(learner, batches):
-    return [learner.step(batch) for batch in batches][-1]
+    """The latest of each output. TD3's last update has no term for its actor."""
+    return TensorDict({key: v for batch in batches for key, v in learner.step(batch).items()})
 
 
 @pytest.mark.parametrize("make", [own, td3])

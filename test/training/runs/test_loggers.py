@@ -146,7 +146,7 @@ def test_a_run_takes_a_users_logger(tiny):
 
 
 def test_an_unknown_or_missing_logger_is_refused_before_a_folder_is_made(tiny, monkeypatch):
-    with pytest.raises(ValueError, match="loggers is a tuple of any of"):
+    with pytest.raises(ValueError, match="loggers must be a list"):
         replace(config := tiny(), loggers=("mlflow",))
     monkeypatch.setattr("rlkit.training.runs.reporter.installed", lambda name: False)
     with pytest.raises(ImportError, match=r"\[wandb\]"):
