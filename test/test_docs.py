@@ -58,9 +58,9 @@ def prose(page):
 
 
 def write_files(page):
-    """A Python block that starts with a file's name is that file."""
-    for _, code in blocks(page, "python"):
-        if name := re.match(r"# (\w+\.py)\n", code):
+    """A block that starts with a file's name is that file."""
+    for _, code in blocks(page, "python", "toml"):
+        if name := re.match(r"# (\w+\.(?:py|toml))\n", code):
             Path(name[1]).write_text(code, encoding="utf-8")
 
 
@@ -119,6 +119,9 @@ def shrunk(arguments):
     """The same command at a tiny size. Of two equal flags, the later counts."""
     if arguments[0] == "collect":
         return [*arguments, "--frames", "450", "--no-progress"]
+    if arguments[0] == "sweep":
+        sizes = shrunk(["train", arguments[1].split(",")[0], arguments[2].split(",")[0]])[3:]
+        return [*arguments, *sizes, "--seeds", "0", "--no-check"]
     if arguments[0] != "train" or "--help" in arguments:
         return arguments
     known = {field.name for field in dataclasses.fields(parse_training(arguments))}
@@ -189,7 +192,7 @@ def run_shell(page, *, fully):
             case ["rlkit", *arguments]:
                 if "PATH" in arguments and not Path("PATH").exists():
                     save_dataset(GymEnv(arguments[2]).rollout(200), "PATH")
-                eager = ["--no-compile"] * (arguments[0] == "train" and not fully)
+                eager = ["--no-compile"] * (arguments[0] in ("train", "sweep") and not fully)
                 output = rlkit([*shrunk(arguments), *eager])
                 assert shown in (None, output.replace(os.sep, "/"))
             case ["torchrun", *_]:
@@ -205,7 +208,7 @@ def test_links_lead_to_files_and_every_block_is_of_a_kind_that_runs(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", prose(page))
     assert [link for link in links if not (page.parent / link).exists()] == []
     languages = {language for language, _ in FENCE.findall(page.read_text(encoding="utf-8"))}
-    assert languages <= {"python", "sh", "console", "text"}
+    assert languages <= {"python", "sh", "console", "text", "toml"}
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 import json
 
+import matplotlib
 import pytest
 from PIL import Image
 
 from rlkit.cli import main
-from rlkit.training.runs.curves import bands, read_curve
+from rlkit.experiments import plot
+from rlkit.training.runs.curves import plot_curve
 
 
 @pytest.fixture
@@ -28,11 +30,11 @@ def test_seeds_make_a_band_over_the_range_that_all_cover(make_run, capsys):
         make_run("c", "frames,train_return\n0,1\n10,3\n", seed=0, lr=2),
         make_run("d", "updates,eval_return\n5,7\n", algorithm="bc"),
     ]
-    seeds, other, offline = bands([read_curve(folder, None, None, 1) for folder in folders])
-    assert (seeds.label, other.label, offline.label) == ("ppo, lr=1", "ppo, lr=2", "bc")
-    lines = [line.tolist() for line in (seeds.x, seeds.low, seeds.mean, seeds.high)]
+    offline, seeds, other = plot(folders, "a.svg")
+    assert (seeds.variant, other.variant, offline.variant) == ("ppo, lr=1", "ppo, lr=2", "bc")
+    lines = [line.tolist() for line in (seeds.x, seeds.low, seeds.y, seeds.high)]
     assert lines == [[0, 10, 20], [0, 4, 6], [1, 12, 23], [2, 20, 40]]
-    assert read_curve(folders[0], None, None, 2).y.tolist() == [0, 20, 45]
+    assert plot(folders[0], "a.svg", smooth=2)[0].y.tolist() == [0, 20, 45]
 
     assert main(["plot", "runs", "runs/a"]) == 0
     assert "train_return 23 at 20 frames, 2 runs from 6 to 40" in capsys.readouterr().out
@@ -49,12 +51,12 @@ def test_runs_on_other_ranks_or_timed_another_way_are_not_seeds(make_run):
     ]
 
     def labels(against):
-        return [b.label for b in bands([read_curve(f, None, against, 1) for f in folders])]
+        return sorted(band.variant for band in plot(folders, "a.svg", against=against))
 
     assert labels(None) == ["ppo, ranks=1", "ppo, ranks=2"]
     assert labels("train_seconds") == [
-        "ppo, compile=True, ranks=1",
         "ppo, compile=False, ranks=1",
+        "ppo, compile=True, ranks=1",
         "ppo, compile=True, ranks=2",
     ]
 
@@ -68,6 +70,29 @@ def test_runs_that_have_no_values_yet_are_named_and_left_out(make_run, capsys):
     out, err = capsys.readouterr()
     assert "train_return 2 at 1 frames" in out
     assert ("no-episode" in err, "no-row" in err, err.count("left out")) == (True, True, 2)
+
+
+@pytest.mark.filterwarnings("default:.*left out")
+def test_neither_other_code_nor_a_repeated_seed_is_averaged_in(make_run, capsys):
+    make_run("a", "frames,train_return\n1,2\n", seed=0)
+    make_run("b", "frames,train_return\n1,4\n", seed=1, origin={"loop": "x.py", "code": "1"})
+    make_run("c", "frames,train_return\n1,8\n", seed=0)
+    assert main(["plot", "runs"]) == 0
+    out, err = capsys.readouterr()
+    assert out.splitlines()[:2] == [
+        "ppo on A-v0: train_return 2 at 1 frames",
+        "ppo (x.py) on A-v0: train_return 4 at 1 frames",
+    ]
+    assert "c repeats the seed" in err
+
+
+def test_names_are_drawn_as_text(make_run, tmp_path):
+    make_run("a", "frames,$a_$\n1,2\n", algorithm="_mine", env="$b_$")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        plot("runs", "a.svg", metric="$a_$")
+        plot_curve([{"frames": 1}], 2, "$c_$", tmp_path / "b.svg")
+    drawn = "".join((tmp_path / name).read_text() for name in ("a.svg", "b.svg"))
+    assert [n for n in ("$a_$", "$b_$", "$c_$", "_mine") if f">{n}</text>" not in drawn] == []
 
 
 @pytest.mark.parametrize(
