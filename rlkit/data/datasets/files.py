@@ -107,7 +107,7 @@ def from_episodes(
     options = LoadOptions(keys or {}, max_episode_steps, episode_end, check, Scratch(scratch_dir))
     each = (sources.episode_arrays(e, options, f"Episode {n}") for n, e in enumerate(episodes))
     chunks = (chunk for arrays in each for chunk in arrays.chunks())
-    return gather(chunks, options, "the episodes", DatasetInfo())
+    return numbered(options.scratch.gather(chunks), "the episodes", DatasetInfo())
 
 
 def save_dataset(
@@ -203,7 +203,7 @@ def convert(source: Path, options: LoadOptions) -> TensorDict:
         chunks, info = minari.chunks(dataset, folder, options), minari.info(dataset, options)
     else:
         chunks, info = _chunks_in(source, options), DatasetInfo(indices=False)
-    return gather(chunks, options, str(source), info)
+    return numbered(options.scratch.gather(chunks), str(source), info)
 
 
 def _chunks_in(source: Path, options: LoadOptions) -> Chunks:
@@ -227,9 +227,8 @@ def _chunks_in(source: Path, options: LoadOptions) -> Chunks:
     )
 
 
-def gather(chunks: Chunks, options: LoadOptions, where: str, info: DatasetInfo) -> TensorDict:
-    """The dataset of these chunks, with its episodes numbered."""
-    leaves = options.scratch.gather(chunks)
+def numbered(leaves: Leaves, where: str, info: DatasetInfo) -> TensorDict:
+    """The dataset of these transitions, with its episodes numbered."""
     if not leaves:
         raise ValueError(
             f"There are no transitions in {where}. A step counts if it terminates or if the "

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from tensordict import TensorDict
 
 from rlkit.data.datasets.ends import EpisodeEnd, LoadOptions
-from rlkit.data.datasets.files import gather
+from rlkit.data.datasets.files import numbered
 from rlkit.data.datasets.info import DatasetInfo
 from rlkit.data.datasets.rows import Scratch
 from rlkit.data.tables.options import TableOptions
@@ -78,4 +78,4 @@ def read_tables(source: Any, options: TableOptions, load: LoadOptions) -> Tensor
         load.leave_out(sheet.where, "title", list(range(1, sheet.header_row)))
         load.leave_out(sheet.where, "empty", sheet.skipped)
     info = DatasetInfo(log.observation_columns, log.action_columns)
-    return gather(Steps(log, options, load).chunks(), load, log.sheets[0].where, info)
+    return numbered(Steps(log, options, load).transitions(load.scratch), log.sheets[0].where, info)

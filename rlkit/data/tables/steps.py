@@ -5,11 +5,11 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from rlkit._keys import KeyPath
+from rlkit._tensordicts import Leaves
 from rlkit.data.continuity import DONE, IS_INIT, TERMINATED, TRUNCATED, is_out_of_order
 from rlkit.data.datasets.ends import LoadOptions, Signs, compare_steps, settle_ends
 from rlkit.data.datasets.info import CUT_REWARD
-from rlkit.data.datasets.rows import Chunks, row_bytes, spans
+from rlkit.data.datasets.rows import Chunks, Scratch, row_bytes, spans
 from rlkit.data.tables.log import ACTION, COST, REWARD, Log
 from rlkit.data.tables.options import TableOptions
 from rlkit.data.tables.order import check_file_order, sort_rows
@@ -193,20 +193,40 @@ class Steps:
         self._leave_out(load, "cut", self._rows[dropped & ~self._first])
         self._leave_out(load, "alone", self._rows[dropped & self._first])
 
-    def chunks(self) -> Chunks:
-        """The transitions, without the numbers of their episodes."""
+    def transitions(self, scratch: Scratch) -> Leaves:
+        """The transitions, without the numbers of their episodes. This uses the log's arrays up."""
+        arrays, ends = self._log.arrays, self._kept[self._done[self._kept]]
+        own, finals = self._own_next[ends], {}
+        for key in self._observed:
+            finals[key] = arrays[key][self._after[ends]]
+            if own.any():
+                finals[key][own] = arrays["next", *key][self._rows[ends[own]]]
+        leaves = scratch.gather(self._chunks())
+        arrays.clear()  # The next observations take the room that the log's own had.
+        if leaves:
+            leaves |= scratch.gather(self._next_observations(leaves))
+            for key, values in finals.items():
+                leaves["next", *key].numpy()[leaves[DONE][:, 0].numpy()] = values
+        return leaves
+
+    def _chunks(self) -> Chunks:
         log = self._log
         for start, stop in spans(len(self._kept), row_bytes(log.arrays.values())):
             steps = self._kept[start:stop]
-            rows, after, own = self._rows[steps], self._after[steps], self._own_next[steps]
-            arrays: dict[KeyPath, np.ndarray] = {ACTION: log.arrays[ACTION].take(rows, 0)}
-            for key in self._observed:
-                arrays[key] = log.arrays[key].take(rows, 0)
-                arrays["next", *key] = log.arrays[key].take(after, 0)
-                if own.any():
-                    arrays["next", *key][own] = log.arrays["next", *key][rows[own]]
-            done, terminated = self._done[steps, None], self._terminated[steps, None]
-            arrays |= {("next", *key): values[steps, None] for key, values in self._paid.items()}
-            arrays |= {DONE: done, TERMINATED: terminated, TRUNCATED: done & ~terminated}
-            arrays |= {IS_INIT: self._first[steps, None], CUT_REWARD: self._cut_rewards[steps]}
-            yield log.sheets[0].where, {key: torch.from_numpy(rows) for key, rows in arrays.items()}
+            rows, done, terminated = self._rows[steps], self._done[steps], self._terminated[steps]
+            arrays = {key: log.arrays[key].take(rows, 0) for key in (*self._observed, ACTION)}
+            columns = {("next", *key): values[steps] for key, values in self._paid.items()}
+            columns |= {DONE: done, TERMINATED: terminated, TRUNCATED: done & ~terminated}
+            columns[IS_INIT] = self._first[steps]
+            arrays |= {key: values[:, None] for key, values in columns.items()}
+            arrays[CUT_REWARD] = self._cut_rewards[steps]
+            yield "The table", {key: torch.from_numpy(values) for key, values in arrays.items()}
+
+    def _next_observations(self, leaves: Leaves) -> Chunks:
+        """Each row's is the following row's observation. Those of last rows are replaced later."""
+        seen = {key: leaves[key] for key in self._observed}
+        for start, stop in [*spans(len(self._kept) - 1, row_bytes(seen.values())), (-1, 0)]:
+            yield (
+                "The table",
+                {("next", *k): rows[start + 1 : stop + 1] for k, rows in seen.items()},
+            )
