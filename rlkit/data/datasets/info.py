@@ -153,10 +153,11 @@ def as_dataset(leaves: Leaves, groups: Groups, info: DatasetInfo) -> TensorDict:
     """The dataset of these columns, which may include `CUT_REWARD`."""
     cut = leaves.pop(CUT_REWARD, None)
     data = build(leaves, leaves[DONE].shape[:1], groups)
-    return _describe(data, info, cut if cut is not None and cut.any() else None)
+    cut = cut if cut is not None and cut.any() else None
+    return data if cut is None and info == Dataset.info else _describe(data, info, cut)
 
 
-def dataset_info(data: TensorDictBase) -> DatasetInfo:
+def dataset_info(data: object) -> DatasetInfo:
     """What a dataset knows beyond its rows: column names, labels, specs and its env.
 
     The loaders supply it. Indexing, `clone`, `select`, `exclude`, `to`, `torch.cat` and

@@ -27,8 +27,8 @@ def decimal_marks(block: pl.DataFrame, *, between_commas: bool) -> str:
     cells = cells.filter(cells.str.contains("[.,]"))
     point, comma = (cells.str.contains(_NUMBER[mark]) for mark in ".,")
     marks = "." * (point & ~comma).any() + "," * (comma & ~point).any()
-    if between_commas and not marks and (point & cells.str.contains(".", literal=True)).any():
-        return "."
+    if between_commas and marks != "," and (point & cells.str.contains(".", literal=True)).any():
+        return "."  # There, a cell such as "1,2" is more likely a list.
     return marks
 
 

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -51,6 +50,7 @@ class Log:
     Attributes:
         sheets: The tables.
         names: For each role, its columns.
+        categories: Those that the user has named as such.
         arrays: Observations, next observations, the action, reward and cost. An empty cell is a
             NaN, or among indices a -1.
         observation_columns: Where those columns went. Likewise `action_columns`.
@@ -68,8 +68,7 @@ class Log:
         self._picked = pick(self.sheets[0], options)
         self.names = {role: list(found) for role, found in self._picked.items()}
         self._labelled: set[str] = set()
-        self._named: set[str] = set()
-        self._amounts: set[str] = set()
+        self.categories, self._amounts = self._named_in("categories"), self._named_in("amounts")
         self._pieces: dict[tuple[str, str], list[pl.Series]] = defaultdict(list)
         self._ranges: dict[str, tuple[float, float]] = {}
         self.starts = [0]
@@ -86,6 +85,10 @@ class Log:
         """A whole column that is not among `arrays`. It can be taken once."""
         pieces = [piece.to_frame("cells") for piece in self._pieces.pop((role, name))]
         return Cells(pl.concat(pieces, how="vertical_relaxed")["cells"], name, self.locate)
+
+    def _named_in(self, kind: str) -> set[str]:
+        places = self._picked[kind].values()
+        return {name for role in ROLES for name, at in self._picked[role].items() if at in places}
 
     def _read(self) -> Chunks:
         """The amounts among observations, rewards and costs. The rest goes to `_pieces`."""
@@ -106,11 +109,9 @@ class Log:
     def _find_kinds(self, block: Block) -> None:
         """Tell categories from amounts, by the user's word or else by the first rows."""
         picked = self._picked
-        places = picked["observation"] | picked["action"]
-        self._named = {n for n, place in places.items() if place in picked["categories"].values()}
-        self._amounts = {n for n, place in places.items() if place in picked["amounts"].values()}
-        for name, place in places.items():
-            if name in self._named or (name not in self._amounts and block.cells(place).is_text()):
+        for name, place in (picked["observation"] | picked["action"]).items():
+            open_to_doubt = name not in self._amounts
+            if name in self.categories or (open_to_doubt and block.cells(place).is_text()):
                 self._labelled.add(name)
         pairs = zip(picked["observation"], picked["next_observation"], strict=False)
         self._labelled |= {after for now, after in pairs if now in self._labelled}
@@ -157,8 +158,11 @@ class Log:
         if cells.values.dtype == pl.Datetime:
             return cells.values
         if cells.starts_with_number():
-            with suppress(*[ValueError] * (role == "clock")):  # An unused column may hold anything.
+            try:
                 return cells.numbers()
+            except ValueError:
+                if role == "time":  # An unused column may hold anything.
+                    raise
         return cells.text()  # Dates are read as a whole, since one of them may settle all.
 
     def _numbers(self, cells: Cells, role: str, name: str) -> pl.Series:
@@ -188,7 +192,7 @@ class Log:
 
     def _index(self, name: str, *parts: Cells) -> tuple[np.ndarray, tuple[Any, ...]]:
         indices, labels = index_labels(pl.concat([part.values for part in parts]))
-        if len(labels) > _MOST_LABELS and name not in self._named:
+        if len(labels) > _MOST_LABELS and name not in self.categories:
             raise ValueError(
                 f"{self.sheets[0].where}: {name} holds {len(labels):,} different texts, such as "
                 f"{labels[0]!r}. Name it in categories= if each is a label, or leave it out."

@@ -13,6 +13,7 @@ from rlkit.data.tables.options import TableOptions
 from rlkit.data.tables.times import SECOND, nanoseconds, read_stamps
 
 _ROUNDED = r"^\d[.,]\d{1,5}E\+[1-9]\d$"
+_TOTAL = r"(?i)^(grand )?(totals?|sum|average|mean):?$"
 _GAP = 1.9  # Of a usual step. One missing row makes it 2.
 
 
@@ -27,7 +28,7 @@ class Order:
     """Whether a gap in time follows."""
 
 
-def sort_rows(log: Log, options: TableOptions) -> Order:
+def sort_rows(log: Log, options: TableOptions, flags: dict[str, np.ndarray]) -> Order:
     """Sort by id, and within an id by time or else as in the files."""
     groups = _groups(log, options)
     if not options.time:
@@ -51,9 +52,12 @@ def sort_rows(log: Log, options: TableOptions) -> Order:
             * dated
         )
     limit = 1.001 * (options.max_gap or math.inf)  # Rounding in the stamps makes no gap.
-    if options.max_gap is None and not marked.all():
-        usual = np.quantile(steps[~marked], 0.75, method="lower")
-        for row in np.flatnonzero((steps > _GAP * usual) & ~marked)[:1]:
+    running = ~marked
+    for role, values in flags.items():
+        running &= ~values[rows[1:] if role == "is_init" else rows[:-1]]
+    if options.max_gap is None and running.any():
+        usual = np.quantile(steps[running], 0.75, method="lower")
+        for row in np.flatnonzero((steps > _GAP * usual) & running)[:1]:
             raise ValueError(
                 f"{log.locate(rows[row + 1])}: {cells.name} moves on by {steps[row]:g}"
                 f"{' seconds' * dated}, but usually by at most {usual:g}. Pass max_gap="
@@ -82,7 +86,9 @@ def _stamps(parts: list[Cells], options: TableOptions) -> Cells:
 def _groups(log: Log, options: TableOptions) -> np.ndarray:
     """For each row, a number that stands for its id and sorts like it."""
     scope, files = options.episode_scope, np.diff(log.starts)
-    ids = [_checked(log.take("episode", name)) for name in log.names["episode"]]
+    ids = [
+        _checked(log.take("episode", name), name in log.categories) for name in log.names["episode"]
+    ]
     if scope in ("file", "run") or not (scope or ids or options.time):
         ids.insert(0, pl.Series(np.arange(len(files)).repeat(files)))
     if not ids:
@@ -101,18 +107,28 @@ def _groups(log: Log, options: TableOptions) -> np.ndarray:
     return found["rank"].to_numpy().astype(np.int64)[runs]
 
 
-def _checked(cells: Cells) -> pl.Series:
+def _checked(cells: Cells, verbatim: bool) -> pl.Series:
     """Ids, which stay text: 007 is not 7."""
     ids = cells.values
     if ids.has_nulls():
         cells.refuse(ids.is_null(), "but each row needs its episode's id. Fill it in.")
-    if ids.dtype != pl.String:
+    if ids.dtype != pl.String or verbatim:
         return ids
-    unique = ids.unique()
-    if unique.str.contains(_ROUNDED).any():
-        why = "a long id that a spreadsheet has rounded. Save the ids as text."
-        cells.refuse(ids.str.contains(_ROUNDED), why)
-    return ids if unique.str.normalize("NFC").equals(unique) else ids.str.normalize("NFC")
+    unique = ids.unique(maintain_order=True)
+    composed = unique.str.normalize("NFC")
+    respelled = composed.is_first_distinct() & ~composed.str.to_lowercase().is_first_distinct()
+    doubts = {
+        "a long id that a spreadsheet has rounded. Save the ids as text": unique.str.contains(
+            _ROUNDED
+        ),
+        "as in a row of totals. Remove the row": unique.str.contains(_TOTAL),
+        "another id in another letter case. Spell them alike": respelled,
+    }
+    for why, doubtful in doubts.items():
+        if doubtful.any():
+            way_out = f"{why}, or name the column in categories= to take its ids as they are."
+            cells.refuse(ids == unique.filter(doubtful)[0], way_out)
+    return ids if composed.equals(unique) else ids.str.normalize("NFC")
 
 
 def _sort_key(ids: pl.Series, options: TableOptions) -> pl.Series | None:

@@ -137,7 +137,7 @@ class TextSheet(Sheet):
         try:
             with opener(self._path, "rt", encoding=encoding, errors=errors) as file:
                 yield file
-        except UnicodeError as error:
+        except (UnicodeError, LookupError) as error:
             raise ValueError(
                 f"{self.where} is not text in {encoding}: {error}. Save it as CSV in UTF-8, or "
                 "name its encoding, as in encoding='cp1252' or encoding='utf-16'."
@@ -268,9 +268,10 @@ def _lazy(source: Any) -> pl.LazyFrame:
 def _from_pandas(name: str, column: Any) -> pl.Series:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return pl.Series(name, column.to_numpy(), nan_to_null=True)
-    cells = pl.Series(
-        name, column.astype(object).where(column.notna(), None).tolist(), strict=False
-    )
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind == "M":
+        return pl.Series(name, column.to_numpy("datetime64[ns]"))
+    objects = column.astype(object).where(column.notna(), None)
+    cells = pl.Series(name, objects.tolist(), strict=False)
     return cells.cast(pl.String).cast(pl.Categorical) if column.dtype == "category" else cells
 
 

@@ -30,13 +30,14 @@ class Steps:
     def __init__(self, log: Log, options: TableOptions, load: LoadOptions) -> None:
         self._log, self._options = log, options
         self._observed = list(dict.fromkeys(column.key for column in log.observation_columns))
-        order = sort_rows(log, options)
-        rows, last, gaps = order.rows, np.append(order.marked, True), np.append(order.gaps, False)
         flags = {
-            role: log.take(role, name).values.to_numpy()[rows]
+            role: log.take(role, name).values.to_numpy()
             for role in MARKS
             for name in log.names[role]
         }
+        order = sort_rows(log, options, flags)
+        rows, last, gaps = order.rows, np.append(order.marked, True), np.append(order.gaps, False)
+        flags = {role: values[rows] for role, values in flags.items()}
         if "is_init" in flags:
             last[:-1] |= flags.pop("is_init")[1:]
         self._paid = {key: log.arrays[key][rows, 0] for key in (REWARD, COST) if key in log.arrays}
@@ -49,11 +50,8 @@ class Steps:
         for marks in (last, gaps, *flags.values()):
             marks |= before & np.roll(marks, -1)
         steps = ~final
-        self._rows, self._after, self._has_final = (
-            rows[steps],
-            np.roll(rows, -1)[steps],
-            before[steps],
-        )
+        self._rows, self._after = rows[steps], np.roll(rows, -1)[steps]
+        self._has_final = before[steps]
         if not len(self._rows):
             raise ValueError(f"{log.sheets[0].where} has no row with both an action and a reward.")
         self._has_next = np.full(len(self._rows), bool(options.next_observation))
@@ -224,9 +222,8 @@ class Steps:
 
     def _next_observations(self, leaves: Leaves) -> Chunks:
         """Each row's is the following row's observation. Those of last rows are replaced later."""
-        seen = {key: leaves[key] for key in self._observed}
-        for start, stop in [*spans(len(self._kept) - 1, row_bytes(seen.values())), (-1, 0)]:
-            yield (
-                "The table",
-                {("next", *k): rows[start + 1 : stop + 1] for k, rows in seen.items()},
-            )
+        seen = {("next", *key): leaves[key].numpy() for key in self._observed}
+        for start, stop in spans(len(self._kept), row_bytes(seen.values())):
+            after = np.arange(start + 1, stop + 1)
+            arrays = {key: values.take(after, 0, mode="clip") for key, values in seen.items()}
+            yield "The table", {key: torch.from_numpy(values) for key, values in arrays.items()}

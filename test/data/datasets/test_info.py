@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit.data import from_episodes, load_dataset, save_dataset
+from rlkit.data import audit, from_episodes, load_dataset, save_dataset
 from rlkit.data.datasets.info import (
     DatasetInfo,
     TableColumn,
@@ -84,6 +84,9 @@ def test_foreign_files_hold_the_envs_own_values_also_once_saved(write, tmp_path)
     save_dataset(load_dataset(file, episode_end="terminated"), tmp_path / "saved")
     assert not dataset_info(load_dataset(tmp_path / "saved")).indices
     assert dataset_info(_cut_episodes()).indices
+    assert audit(tmp_path / "saved", action_spec=Categorical(3, start=-1)) == []
+    (finding,) = audit(file, action_spec=Categorical(3, start=0))
+    assert (finding.kind, finding.rows) == ("action", [0])
 
 
 def test_a_collected_dataset_names_its_env(tmp_path):

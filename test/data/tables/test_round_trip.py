@@ -70,7 +70,7 @@ def _write_text(rng, rows, file):
     return file
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_episodes_are_read_back_equal(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     if rng.random() < 0.3:

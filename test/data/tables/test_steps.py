@@ -43,6 +43,8 @@ BACK = _log("id", *"aaabbbaaa")
             {"episode": ["id", "k"]},
             ["1 2 2!", "3 3!", "4 4!"],
         ),
+        (_log("id", *"aaAA"), ID | CUT | {"categories": "id"}, ["1 2", "3 4"]),
+        (_log("t,f", "0,0", "1,1", "9,0", "10,1"), TIMED | {"done": "f"}, ["1 2 2!", "3 4 4!"]),
         (BACK, ID | CUT | {"episode_scope": "run"}, ["1 2 3", "4 5 6", "7 8 9"]),
         (BACK, ID | CUT | {"episode_scope": "table"}, ["1 2 3 7 8 9", "4 5 6"]),
         (
@@ -101,6 +103,8 @@ def test_episodes_follow_ids_flags_and_time(read, text, options, episodes):
         (_log("f", 0, 2), {"done": "f"}, "row 3: f is '2', but a flag is"),
         (_log("id", 1, ""), ID, "row 3: id is empty"),
         (_log("id", "1.23457E+15"), ID, "row 2: id is .*a spreadsheet has rounded"),
+        (_log("id", 1, 1, "Total"), ID, "row 4: id is 'Total', as in a row of totals"),
+        (_log("id", "mon", "Mon"), ID, "row 3: id is 'Mon', another id in another.*categories="),
         (BACK, ID, "row 8: the id of .*row 4 comes back.*episode_scope="),
         (_log("t", 0, 1, 2, 1), TIMED, "row 5: t is 1, a duplicate of the time stamp in .*row 3"),
         (

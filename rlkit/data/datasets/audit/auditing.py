@@ -78,14 +78,14 @@ def audit(
             data = convert(source, LoadOptions(check=False, for_audit=True))
         if action_spec is None:
             action_spec = dataset_info(data).action_spec
-    report = Report()
+    report, indices = Report(), dataset_info(data).indices
     with streams_of(data) as streams:
         specs = _action_specs(action_spec, streams)
         flags, resets, repeats = _Flags(report), Resets(report), Repeats(report)
         limits = TimeLimits(report, max_episode_steps)
         for chunk in chunks(streams):
             _check_finite(chunk, report)
-            _check_actions(chunk, report, specs)
+            _check_actions(chunk, report, specs, indices)
             _check_continuity(chunk, report)
             for check in (flags, resets, repeats, limits):
                 check.see(chunk)
@@ -130,11 +130,14 @@ def _check_finite(chunk: Chunk, report: Report) -> None:
         report.add("non-finite", path, "it holds a NaN or an infinity.", chunk.stream, steps)
 
 
-def _check_actions(chunk: Chunk, report: Report, specs: Mapping[KeyPath, Spec]) -> None:
+def _check_actions(
+    chunk: Chunk, report: Report, specs: Mapping[KeyPath, Spec], indices: bool
+) -> None:
     """Actions that the env would not take. `specs` have the actions' shapes."""
     for path, spec in specs.items():
         rows = chunk[path]
-        inside = spec.in_range(torch.tensor(rows).view(len(rows), *spec.shape))
+        actions = torch.tensor(rows).view(len(rows), *spec.shape)
+        inside = spec.in_range(actions if indices else actions - getattr(spec, "start", 0))
         outside = ~inside.numpy().reshape(len(rows), -1).all(1)
         if not spec.dtype.is_floating_point and rows.dtype.kind == "f":
             outside |= (rows != rows.round()).any(1)
