@@ -110,6 +110,15 @@ def _keeping(method: Callable[..., Any]) -> Callable[..., Any]:
     return kept
 
 
+def _plainly(name: str) -> Callable[..., Any]:
+    """A method that writes tensordict's own formats, which can name no other class."""
+
+    def plain(self: "Dataset", *args: Any, **kwargs: Any) -> Any:
+        return getattr(_plain(self if name.endswith("_") else self.copy()), name)(*args, **kwargs)
+
+    return plain
+
+
 class Dataset(TensorDict):
     """Transitions whose description lasts through indexing, copying and `torch.cat`.
 
@@ -123,6 +132,11 @@ class Dataset(TensorDict):
     select = _keeping(TensorDict.select)
     exclude = _keeping(TensorDict.exclude)
     to = _keeping(TensorDict.to)
+    memmap, memmap_, memmap_like = map(_plainly, ("memmap", "memmap_", "memmap_like"))
+    save, dumps, consolidate = map(_plainly, ("save", "dumps", "consolidate"))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _restore, (_plain(self.copy()), self.info.to_json(), self.cut_rewards)
 
     def __getitem__(self, index: Any) -> Any:
         found, cut = super().__getitem__(index), self.cut_rewards
@@ -147,6 +161,20 @@ def _describe(data: Any, info: DatasetInfo, cut: Tensor | None) -> Any:
         data.__class__ = Dataset
         data.info, data.cut_rewards = info, cut  # type: ignore[attr-defined]
     return data
+
+
+def _plain(data: Any) -> Any:
+    data.__class__ = TensorDict
+    for name in ("info", "cut_rewards"):
+        vars(data).pop(name, None)
+    return data
+
+
+def _restore(data: TensorDict, info: Mapping[str, Any], cut: Tensor | None) -> Any:
+    return _describe(data, DatasetInfo.from_json(info), cut)
+
+
+torch.serialization.add_safe_globals([_restore])
 
 
 def as_dataset(leaves: Leaves, groups: Groups, info: DatasetInfo) -> TensorDict:

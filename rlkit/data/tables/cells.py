@@ -66,7 +66,7 @@ class Cells:
     def text(self) -> pl.Series:
         """The cells without their outer spaces. Empty ones are null."""
         values = self.values.fill_nan(None) if self.values.dtype.is_float() else self.values
-        if values.dtype.is_nested() or values.dtype in (pl.Object, pl.Binary):
+        if values.dtype.is_nested() or values.dtype in (pl.Object, pl.Binary, pl.Duration):
             self.refuse(values.is_not_null(), "but a cell must hold a number, a date or text.")
         text = values.cast(pl.String).str.strip_chars()
         return text.replace("", None) if (text == "").any() else text

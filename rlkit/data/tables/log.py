@@ -157,7 +157,7 @@ class Log:
             return cells.values.dt.total_seconds(fractional=True)
         if cells.values.dtype == pl.Datetime:
             return cells.values
-        if cells.starts_with_number():
+        if cells.starts_with_number() and not self._options.date_format:
             try:
                 return cells.numbers()
             except ValueError:

@@ -178,6 +178,7 @@ class TextSheet(Sheet):
                 decimal_comma=bool(floats) and marks == ",",
                 truncate_ragged_lines=True,
                 missing_columns="insert",
+                extra_columns="ignore",
             )
 
         # Between commas, a number can have a comma only within quotes.
@@ -257,11 +258,12 @@ def _lazy(source: Any) -> pl.LazyFrame:
     if hasattr(source, "reset_index"):  # Polars' own way from pandas needs pyarrow.
         source = source.reset_index() if {*source.index.names} - {None, *source} else source
         return pl.LazyFrame([_from_pandas(str(name), column) for name, column in source.items()])
-    if isinstance(source, Mapping) or hasattr(source, "__arrow_c_stream__"):
+    columns = isinstance(source, Mapping) and not all(map(np.isscalar, source.values()))
+    if columns or hasattr(source, "__arrow_c_stream__"):
         return pl.DataFrame(source, strict=False).lazy()
     raise TypeError(
         f"load_table takes a path, a data frame, a dict of columns or a list of those, but got a "
-        f"{type(source).__name__}."
+        f"{type(source).__name__}. Make a data frame of it."
     )
 
 

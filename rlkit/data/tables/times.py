@@ -19,6 +19,7 @@ _DATES = [
         for year in ("%Y", "%y")
     ),
 ]
+_SAMPLE, _COMMA_SECONDS = 1000, r"(:\d\d),"
 _HOURS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
 _CLOCKS = ["", *map("".join, product((" ", "T", ", "), _HOURS, ("", "%#z", " %#z", " UTC")))]
 
@@ -49,6 +50,8 @@ def read_stamps(cells: Cells, date_format: str | None) -> pl.Series:
     if values.dtype.is_numeric() or values.dtype == pl.Datetime:
         return values
     text = cells.text()
+    if text.head(_SAMPLE).str.contains(_COMMA_SECONDS).any():
+        text = text.str.replace(_COMMA_SECONDS, "$1.")
     if text.drop_nulls().head(1).str.contains(r"^\d\d?:\d\d").any():
         text, date_format = "2000-01-01 " + text, None
     first = text.drop_nulls().head(1)

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 from rlkit.data import audit, from_episodes, load_dataset, save_dataset
 from rlkit.data.datasets.info import (
@@ -70,6 +71,16 @@ def test_the_description_lasts_through_indexing_joining_and_saving(
     assert dataset_info(again) == INFO
     assert episode_returns(again).tolist() == returns
     assert set(again.keys(True, True)) == set(_cut_episodes().keys(True, True))
+
+
+def test_the_formats_of_torch_and_tensordict_take_a_described_dataset(described, tmp_path):
+    torch.save(described, tmp_path / "data.pt")
+    assert dataset_info(torch.load(tmp_path / "data.pt")) == INFO
+    described.memmap(tmp_path / "mapped")
+    described.consolidate(tmp_path / "joined")
+    assert (TensorDict.load_memmap(tmp_path / "mapped") == described).all()
+    assert (TensorDict.from_consolidated(tmp_path / "joined") == described).all()
+    assert dataset_info(described) == INFO
 
 
 def test_joined_datasets_keep_only_what_holds_for_all(described):

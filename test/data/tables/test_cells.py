@@ -24,7 +24,7 @@ def _values(data):
 @pytest.mark.parametrize(
     "text",
     [
-        "x,a,r / 0.5,0.25,1 / -1234.5,1.5,2 / 2000,3.0,3",
+        "x,a,r / 0.5,0.25,1,,, / -1234.5,1.5,2 / 2000,3.0,3",
         "\ufeffsep=;\r\nPlant\r\n\r\n X ;A;R\r\n0,5;0,25;1\r\n;;\r\n"
         "-1.234,5;1,5;2\r\n2.000;3;3\r\n",
         "x\ta\tr\r0,5\t0,25\t1\r−1\u202f234,5\t1,5\t2\r2\xa0000\t3\t3\r\r",
@@ -162,6 +162,11 @@ def test_a_pandas_frame_gives_its_index_categories_and_missing_values():
     assert _values(data) == [[1, 2, 3], [0, 1, 0], [1, 2, 3]]
     assert data["next", "gear"].tolist() == [0, 1, 0]
     assert dataset_info(data).observation_columns[1].labels == (1, 3)
+
+
+def test_rows_as_dicts_are_not_taken_for_a_table_each():
+    with pytest.raises(TypeError, match="Make a data frame"):
+        load_table([{"x": 1.0, "a": 0.5, "r": 1}] * 2, observation="x", **ROLES)
 
 
 def test_a_list_in_a_parquet_file_is_a_column_for_each_element(tmp_path):

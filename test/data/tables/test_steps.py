@@ -78,6 +78,8 @@ BACK = _log("id", *"aaabbbaaa")
             TIMED | {"date_format": "%d/%m/%Y", "max_gap": 86400},
             ["1 2 3 4 4!", "5 5!"],
         ),
+        (_log("t", '"6:30:00,25"', '"6:30:00,125"'), TIMED, ["2 1 1!"]),
+        (_log("t", 20240201, 20240131, 20240202), TIMED | {"date_format": "%Y%m%d"}, ["2 1 3 3!"]),
         (_log("t", *AUTUMN), BERLIN, ["1 2 3 4 5 5!"]),
         (_log("t", *SPRING), BERLIN, ["1 2 3 4 4!"]),
         (_log("step", 2, 1), {"in_order": True}, ["1 2 2!"]),
