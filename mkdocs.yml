@@ -66,6 +66,7 @@ nav:
       - multi-collector.md
       - buffers.md
       - datasets.md
+      - tables.md
       - modules.md
       - returns.md
       - losses.md
