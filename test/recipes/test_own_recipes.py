@@ -207,6 +207,17 @@ def test_an_edited_recipe_does_not_pass_for_the_trained_one(rlkit, env, old, new
     assert refusal in rlkit("eval run", 1)
 
 
+def test_an_edit_is_refused_if_the_policy_is_too_random_to_compare(rlkit):
+    noisy = "nn.Sequential(super().make_network(inputs, width, **options), Noise())"
+    noise = "class Noise(nn.Module):\n    forward = lambda _, x: x + x.new(x.shape).normal_()\n"
+    write("mine.py", RECIPE + noise)
+    edit("mine.py", "super().make_network(inputs, width, **options, activation=nn.Softsign)", noisy)
+    rlkit(f"train mine.py {TINY} --out run")
+    rlkit("eval run")
+    edit("mine.py", "x + x", "-x + x")
+    assert "has changed since" in rlkit("eval run", 1)
+
+
 def test_a_moved_run_finds_its_recipe_or_says_what_is_missing(rlkit, monkeypatch):
     write("lab/mine.py")
     trained = rlkit(f"train lab/mine.py {TINY} --out run")

@@ -177,7 +177,8 @@ def _builder_beside(kind: type[RunConfig]) -> ModuleType | None:
 def _behaviour(saved: SavedRun) -> dict[str, Any] | None:
     """What the policy gave for a few observations, if there is reason to doubt the rebuilt one."""
     sample = saved.state.get("behaviour") if any(saved.origin) or saved.edits() else None
-    return sample if sample and sample["outputs"] else None
+    acts = sample and any("action" in key for key, _ in sample["outputs"])  # Not if it is random.
+    return sample if acts else None
 
 
 def _can_compare(saved: SavedRun) -> bool:

@@ -224,7 +224,8 @@ def _outputs(policy: nn.Module, specs: EnvSpecs, inputs: Leaves, seed: int) -> L
         set_interaction_type(InteractionType.DETERMINISTIC),
     ):
         written = flatten(policy(batch.clone().to(device)))
-    return {k: v.cpu() for k, v in written.items() if isinstance(v, Tensor) and k not in inputs}
+    given = flatten(batch).keys()
+    return {k: v.cpu() for k, v in written.items() if isinstance(v, Tensor) and k not in given}
 
 
 def _listed(leaves: Leaves) -> list[Any]:
