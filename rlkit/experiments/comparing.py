@@ -24,6 +24,7 @@ from rlkit.experiments.groups import (
 )
 from rlkit.experiments.jobs import planned_runs
 from rlkit.experiments.statistics import Estimate, interquartile_mean, probability_of_improvement
+from rlkit.training import SavedRun
 from rlkit.training.runs.loggers import as_cell
 
 _SCORES = ("eval_return", "estimated_return")
@@ -251,9 +252,9 @@ def _notes(
         ends = "; ".join(f"{low:.6g} and {high:.6g} on {t}" for t, (low, high) in ranges.items())
         yield f"Overall, each task counts equally, and these scores count as 0 and 1: {ends}."
     if (seeds := min(len(group.runs) for group in scores.groups)) < _ENOUGH_SEEDS:
-        few = "too few seeds to tell" if seeds < _LEAST_SEEDS else "few seeds"
+        few = f", which is {_TOO_FEW}" * (seeds < _LEAST_SEEDS)
         yield (
-            f"With {seeds} of a variant on a task, there are {few}. A verdict needs "
+            f"A variant has only {seeds} run{'s' * (seeds > 1)} on a task{few}. A verdict needs "
             f"{_LEAST_SEEDS}, and intervals are too narrow below about {_ENOUGH_SEEDS}."
         )
     for variant, own in scores.by_variant.items():
@@ -264,15 +265,24 @@ def _notes(
         lengths = sorted({each.get("frames") or each.get("updates", 0) for each in settings})
         if len(lengths) > 1:
             yield f"On {task}, variants trained for {lengths[0]:,} to {lengths[-1]:,} steps."
-    served = split([(r.folder, g) for g in scores.groups for r in g.runs], lambda pair: pair[0])
-    for task, names in dict.fromkeys(
-        (uses[0][1].task, " and ".join(group.variant for _, group in uses))
-        for uses in served.values()
-        if len(uses) > 1
-    ):
-        yield f"On {task}, {names} have the same settings, and share their runs."
-    if early := [str(run) for run in served if scores.summaries[run].get("stopped_early")]:
-        yield f"These runs stopped early, and count: {', '.join(early)}."
+    yield from _notes_on_runs(scores)
+
+
+def _notes_on_runs(scores: _Scores) -> Iterator[str]:
+    served: dict[SavedRun, list[Group]] = {}
+    for group in scores.groups:
+        for run in group.runs:
+            served.setdefault(run, []).append(group)
+    shared = [(uses[0].task, *(g.variant for g in uses)) for uses in served.values() if uses[1:]]
+    for task, *names in dict.fromkeys(shared):
+        yield f"On {task}, {' and '.join(names)} have the same settings, and share their runs."
+    doubts = {
+        "stopped early": [r for r in served if scores.summaries[r.folder].get("stopped_early")],
+        "began with other settings": [r for r in served if any("changed" in s for s in r.starts)],
+    }
+    for doubt, runs in doubts.items():
+        if runs:
+            yield f"These runs {doubt}, and count: {', '.join(str(run.folder) for run in runs)}."
 
 
 def _left_out_lines(left_out: dict[Path, str]) -> list[str]:

@@ -4,6 +4,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ OVERALL = "overall"
 Range = tuple[float, float]
 _MOST_VARIANTS = 10  # There are no more colours that can be told apart.
 _POINTS, _REPLICATES = 40, 500
-_COLUMNS = 3
+_COLUMNS, _READERS = 3, 2
 
 
 def normalized(scores: np.ndarray, ends: Range) -> np.ndarray:
@@ -47,7 +48,9 @@ def draw_comparison(
     scores = {result.variant: result.iqm.value for result in results}
     ranked = sorted(variants, key=lambda name: (name != baseline, -scores.get(name, -math.inf)))
     colors = colors_of([name for name in variants if name in ranked[:_MOST_VARIANTS]])
-    curves = {(g.variant, g.task): _curves(g) for g in groups if g.variant in colors}
+    drawn = {(group.variant, group.task): group for group in groups if group.variant in colors}
+    with ThreadPoolExecutor(_READERS) as pool:  # Much of the reading needs no GIL.
+        curves = dict(zip(drawn, pool.map(_curves, drawn.values()), strict=True))
     bands = [
         _band((task, *alike[0].names), variant, [alike])
         for (variant, task), each in sorted(curves.items(), key=lambda item: item[0][1])
@@ -64,7 +67,13 @@ def draw_comparison(
     if len(colors) < len(variants):
         title += f": the baseline and the highest {len(colors) - 1} of {len(variants)} variants"
     with plain_text():
-        figure = Figure((4.8 * columns, 3.4 * rows + 0.25 * len(colors)), layout="constrained")
+        # The margins are in inches. An automatic layout would draw everything three times.
+        legend = 0.25 * len(colors) + 0.7
+        width, height = 4.8 * columns, 3.6 * rows + legend
+        figure = Figure((width, height))
+        figure.subplots_adjust(
+            0.9 / width, legend / height, 1 - 0.2 / width, 1 - 0.9 / height, 0.25, 0.45
+        )
         *others, iqm, improvement = (figure.add_subplot(rows, columns, n + 1) for n in range(count))
         for axes, shown in zip(others, panels, strict=True):
             draw_bands(axes, shown, colors)
@@ -78,8 +87,8 @@ def draw_comparison(
             improvement.set_title(iqm.get_title())
         handles = [Line2D([], [], color=color) for color in colors.values()]
         labels = [name + " (baseline)" * (name == baseline) for name in colors]
-        figure.legend(handles, labels, loc="outside lower center", frameon=False)
-        figure.suptitle(title)
+        figure.legend(handles, labels, loc="lower center", frameon=False)
+        figure.suptitle(title, y=1 - 0.1 / height)
     return figure
 
 

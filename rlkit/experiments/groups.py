@@ -20,7 +20,7 @@ from rlkit.experiments.settings import Settings, method_of, task_of
 from rlkit.recipes.common.registry import recipe_of
 from rlkit.training import RunConfig, SavedRun
 from rlkit.training.runs.origin import Origin
-from rlkit.training.runs.saved import CONFIG, settings_for, settings_of
+from rlkit.training.runs.saved import CONFIG, _before, settings_of
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Item = TypeVar("Item")
@@ -139,6 +139,7 @@ class _Recipe:
             self._module, self._kind = recipe_of(runs[0])
             edited = Origin.of_recipe(self._module, self._kind).code != code.digest
             self._is_unchanged = not (code.is_old or (runs[0].origin.recipe and edited))
+        self._before = _before(self._kind)
         self._defaults = cache(self._todays_defaults)
         by_settings = split(runs, self._task_and_method)
         self._cells = {key: _Cell(*key, found) for key, found in by_settings.items()}
@@ -162,7 +163,7 @@ class _Recipe:
         return sorted(found, key=lambda variant: (len(variant.choices), variant.choices.words()))
 
     def _task_and_method(self, run: SavedRun) -> tuple[Settings, Settings]:
-        settings = settings_for(run, self._kind) | {"ranks": run.world_size}
+        settings = self._before | run.settings | {"ranks": run.world_size}
         task = task_of({n: value for n, value in settings.items() if n not in self._ignore})
         return task, Settings(self._defaults(task, Settings()) | self._method(settings))
 

@@ -7,12 +7,13 @@ import json
 import math
 import os
 import re
+import shlex
 import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -51,6 +52,7 @@ class Job:
         cores: How many it keeps busy.
         length: Its frames or updates, or 0 if its settings do not say.
         variant: Equal for the jobs that differ only in their seeds.
+        command: The one that started the sweep, for the run to record.
         check_only: Whether it ends once its parts are built.
     """
 
@@ -63,6 +65,7 @@ class Job:
     cores: int
     length: int
     variant: str
+    command: str = field(default_factory=lambda: shlex.join(sys.orig_argv))
     check_only: bool = False
 
     @property
@@ -124,7 +127,9 @@ class Job:
             given = self.given | {"out": str(self.folder), "resume": True, "progress": False}
             with warnings.catch_warnings():
                 warnings.showwarning = _log_warning
-                recipe.train(configure(recipe, "", **given))
+                config = configure(recipe, "", **given)
+                config.command = self.command
+                recipe.train(config)
         except Exception as error:
             traceback.print_exc()
             self.fail(explain(error) or type(error).__name__)

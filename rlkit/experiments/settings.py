@@ -8,7 +8,7 @@ from typing import Any
 
 from rlkit.training import RunConfig
 
-TASK = ("env", "dataset", "env_kwargs", "wrappers", "max_episode_steps")
+TASK = ("env", "dataset", "episode_end", "env_kwargs", "wrappers", "max_episode_steps")
 SPEED = ("compile", "device", "threads", "num_workers")
 _INCIDENTAL = (
     "algorithm", "seed", "out", "progress", "profile", "checkpoint_seconds", "loggers",

@@ -64,8 +64,9 @@ def test_no_verdict_comes_from_too_few_seeds(write_runs):
 def test_runs_that_do_not_count_are_named_with_the_reason(write_runs, write_run):
     _, unfinished, diverged, damaged, _ = write_runs("ppo", "A-v0", [1, None, math.nan, 9, 3])
     (damaged / "summary.json").write_text("{")
+    mended = {"starts": [{}, {"changed": {"lr": [1, 2]}}]}
     repeat = write_run("ppo", "A-v0", 0, 1000)
-    write_run("ppo", "A-v0", 1, summary={"eval_return": 5, "stopped_early": True})
+    write_run("ppo", "A-v0", 1, summary={"eval_return": 5, "stopped_early": True}, edit=mended)
     found = compare("runs")
     assert found["A-v0", "ppo"][3:5] == (3, 4)
     assert found["A-v0", "ppo"].iqm.value == pytest.approx(3)
@@ -76,7 +77,8 @@ def test_runs_that_do_not_count_are_named_with_the_reason(write_runs, write_run)
         assert reason in found.left_out[folder]
         assert f"Left out: {folder} " in str(found)
     assert "3 of 7" in str(found)
-    assert f"stopped early, and count: {Path('runs/006')}" in str(found)
+    for doubt in "stopped early", "began with other settings":
+        assert f"These runs {doubt}, and count: {Path('runs/006')}." in found.notes
 
 
 def test_a_variant_that_lacks_a_task_has_no_overall_score(write_runs):
