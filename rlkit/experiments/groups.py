@@ -20,7 +20,7 @@ from rlkit.experiments.settings import Settings, method_of, task_of
 from rlkit.recipes.common.registry import recipe_of
 from rlkit.training import RunConfig, SavedRun
 from rlkit.training.runs.origin import Origin
-from rlkit.training.runs.saved import CONFIG, _before, settings_of
+from rlkit.training.runs.saved import CONFIG, settings_of, values_before
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Item = TypeVar("Item")
@@ -139,7 +139,7 @@ class _Recipe:
             self._module, self._kind = recipe_of(runs[0])
             edited = Origin.of_recipe(self._module, self._kind).code != code.digest
             self._is_unchanged = not (code.is_old or (runs[0].origin.recipe and edited))
-        self._before = _before(self._kind)
+        self._before = values_before(self._kind)
         self._defaults = cache(self._todays_defaults)
         by_settings = split(runs, self._task_and_method)
         self._cells = {key: _Cell(*key, found) for key, found in by_settings.items()}

@@ -140,7 +140,7 @@ class SavedRun:
         A setting that is newer than the run gets the value that keeps the run's behaviour.
         """
         check_names(kind, changes, self.algorithm)
-        settings, path = _before(kind) | self.edits() | self.settings, self.folder / CONFIG
+        settings, path = values_before(kind) | self.edits() | self.settings, self.folder / CONFIG
         check_names(kind, settings, f"{path} is refused: {self.recipe}")
         defaults = {each.name: each.default for each in fields(kind)}
         stored_defaults = as_json(defaults)  # Of a class or a function, JSON holds only the name.
@@ -181,7 +181,7 @@ class SavedRun:
         return int(self.state.get("longest", 0))
 
 
-def _before(kind: type[RunConfig]) -> dict[str, Any]:
+def values_before(kind: type[RunConfig]) -> dict[str, Any]:
     """The values that keep the behaviour of a run which is older than these settings of `kind`."""
     values = dict(_BEFORE_IT_EXISTED)
     for base in reversed(kind.__mro__):  # A subclass that changes a default need not repeat it.
@@ -192,7 +192,7 @@ def _before(kind: type[RunConfig]) -> dict[str, Any]:
 
 def settings_for(run: SavedRun, kind: type[RunConfig]) -> dict[str, Any]:
     """The settings that the run was trained with, and those of `kind` that did not exist yet."""
-    return _before(kind) | run.settings | run.edits()
+    return values_before(kind) | run.settings | run.edits()
 
 
 def settings_of(config: RunConfig) -> dict[str, Any]:
