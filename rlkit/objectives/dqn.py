@@ -6,23 +6,39 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from rlkit._keys import Key
 from rlkit.modules import NoisyLinear, QValueActor
-from rlkit.objectives.base import OffPolicyLoss, distance
+from rlkit.objectives.base import OffPolicyLoss, quantile_loss
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.toolkit import ActionValues, head_of, output_key
+from rlkit.objectives.wiring import actor_keys
+
+Q_KEYS: dict[str, Key] = {name: name for name in ("action", "action_value", "action_mask")}
+
+
+def q_keys(network: nn.Module, who: str, kind: str = "DQNLoss") -> dict[str, Key]:
+    """A Q-network's `Q_KEYS`, as far as it tells them. It must suit the loss called `kind`."""
+    head = head_of(network)
+    if isinstance(head, QValueActor):
+        suitable = "DQNLoss" if head.support is None else "DistributionalDQNLoss"
+        if (needed := "QRDQNLoss" if head.num_quantiles else suitable) != kind:
+            raise TypeError(
+                f"This QValueActor needs {needed}, not {who}. Build it with support= for C51, "
+                "num_quantiles= for QR-DQN and neither for DQN."
+            )
+        return actor_keys(network, None, who)
+    if hasattr(head, "action_keys"):
+        raise TypeError(f"{who} needs a QValueActor, not another actor.")
+    return {"action": "action", "action_value": output_key(network, "action_value")}
 
 
 class QLearningLoss(OffPolicyLoss):
     """Finds the scores of the action taken and of the best legal one that follows."""
 
-    default_keys: ClassVar[dict[str, Any]] = {
-        **OffPolicyLoss.default_keys,
-        "action_value": "action_value",
-        "action_mask": "action_mask",
-    }
+    default_keys: ClassVar[dict[str, Any]] = {**OffPolicyLoss.default_keys, **Q_KEYS}
     value_network: nn.Module
     target_value_network: nn.Module
-    _has_atoms = False
+    _kind = "DQNLoss"
 
     def __init__(
         self,
@@ -37,19 +53,7 @@ class QLearningLoss(OffPolicyLoss):
         self.add_actor(value_network, "value_network")
         self.add_targets("value_network")
         self._set_target_noise(value_network.training)
-        head = head_of(value_network)
-        if isinstance(head, QValueActor):
-            suitable = DistributionalDQNLoss if head.support is not None else DQNLoss
-            needed = QRDQNLoss if head.num_quantiles else suitable
-            if not isinstance(self, needed):
-                raise TypeError(
-                    f"This QValueActor needs {needed.__name__}, not {type(self).__name__}. "
-                    "Build it with support= for C51, num_quantiles= for QR-DQN and neither for DQN."
-                )
-        elif hasattr(head, "action_keys"):
-            raise TypeError(f"{type(self).__name__} needs a QValueActor, not another actor.")
-        else:
-            self.set_keys(action="action", action_value=output_key(value_network, "action_value"))
+        self.set_keys(**q_keys(value_network, type(self).__name__, self._kind))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -63,7 +67,7 @@ class QLearningLoss(OffPolicyLoss):
                 layer.train(on)
 
     def _values(self, network: nn.Module, rows: Rows, at_next: bool = False) -> ActionValues:
-        return ActionValues(network, rows, at_next=at_next, has_atoms=self._has_atoms)
+        return ActionValues(network, rows, at_next=at_next, has_atoms=self._kind != "DQNLoss")
 
     @torch.no_grad()
     def _best_next(self, rows: Rows) -> Tensor:
@@ -109,7 +113,7 @@ class DistributionalDQNLoss(QLearningLoss):
     """
 
     support: Tensor
-    _has_atoms = True
+    _kind = "DistributionalDQNLoss"
 
     def __init__(
         self,
@@ -167,7 +171,7 @@ class QRDQNLoss(QLearningLoss):
     A module of your own writes `[*batch, actions, quantiles]` at "action_value".
     """
 
-    _has_atoms = True
+    _kind = "QRDQNLoss"
 
     def __init__(
         self, value_network: nn.Module, *, gamma: float = 0.99, double_dqn: bool = False
@@ -179,11 +183,7 @@ class QRDQNLoss(QLearningLoss):
         rows = Rows(self, batch)
         quantiles = self._values(self.value_network, rows).taken()
         target = self.td_target(rows, self._best_next(rows))
-        count = quantiles.shape[-1]
-        levels = (torch.arange(count, dtype=target.dtype, device=target.device) + 0.5) / count
-        error = target.unsqueeze(-2) - quantiles.unsqueeze(-1)  # [*rows, predicted, target]
-        weight = torch.where(error < 0, 1 - levels[:, None], levels[:, None])
-        losses = (weight * distance(error, "smooth_l1")).mean(-1).sum(-1)
+        losses = quantile_loss(quantiles, target).sum(-1)
         return self.outputs(rows, losses, loss=rows.weighted_mean(losses))
 
     def _expectation(self, scores: Tensor) -> Tensor:

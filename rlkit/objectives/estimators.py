@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from rlkit import returns
 from rlkit._keys import Key, Keyed, to_paths
+from rlkit._modes import acting
 from rlkit._tensordicts import align, holds, read
 from rlkit.modules import Schedulable
 from rlkit.modules.networks import store
 from rlkit.modules.sequences import run_starts
+from rlkit.objectives.dqn import Q_KEYS, q_keys
 from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
-from rlkit.objectives.toolkit import Policy, output_key, values_now_and_next
+from rlkit.objectives.toolkit import ActionValues, Policy, output_key, values_now_and_next
 from rlkit.objectives.wiring import actor_keys, check_callable, check_memories
 
 
@@ -179,6 +181,32 @@ class TDLambdaEstimator(ValueEstimator):
     def estimate(self, *, value: Tensor, **steps: Any) -> tuple[Tensor, Tensor]:
         target = returns.td_lambda_return(lmbda=self.lmbda, **steps)
         return target - value, target
+
+
+class QLambdaEstimator(TDLambdaEstimator):
+    """Peng's Q(λ): the λ-return, with a state's value being that of its best legal action.
+
+    `value_network` is a Q-network, as in `DQNLoss`. Exploratory actions do not cut the trace, so
+    with λ above 0 the targets count what exploration costs.
+    """
+
+    default_keys: ClassVar[dict[str, Key]] = {**ValueEstimator.default_keys, **Q_KEYS}
+    value_network: nn.Module
+
+    def __init__(
+        self, *, gamma: float = 0.99, lmbda: float = 0.65, value_network: nn.Module
+    ) -> None:
+        super().__init__(gamma=gamma, lmbda=lmbda, value_network=value_network)
+        self.set_keys(**q_keys(value_network, type(self).__name__))
+        self.set_keys(value=(*self.key("action")[:-1], "state_value"))
+
+    def _values(self, rows: Rows, reward: Tensor) -> tuple[Tensor, Tensor]:
+        def best(at_next: bool) -> Tensor:
+            values = ActionValues(self.value_network, rows, at_next=at_next)
+            return values.of(values.legal().argmax(-1)).unsqueeze(-1)
+
+        with acting(self.value_network):
+            return best(False), best(True)
 
 
 class VTrace(ValueEstimator):

@@ -7,6 +7,7 @@ from rlkit.envs.tasks.circle import PointCircleEnv
 from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
 from rlkit.envs.tasks.navigation import NavigationEnv
 from rlkit.envs.tasks.ring import RingEnv
+from rlkit.envs.tasks.two_step import TwoStepEnv
 
 TASKS: dict[str, Callable[..., EnvBase]] = {
     "CartPole-v1": CartPoleEnv,
@@ -14,4 +15,5 @@ TASKS: dict[str, Callable[..., EnvBase]] = {
     "Navigation-v0": NavigationEnv,
     "Ring-v0": RingEnv,
     "PointCircle-v0": PointCircleEnv,
+    "TwoStep-v0": TwoStepEnv,
 }
