@@ -14,6 +14,7 @@ from rlkit.modules.exploration import (
     OrnsteinUhlenbeckProcessModule,
 )
 from rlkit.modules.layers import BatchRenorm, MonteCarloDropout
+from rlkit.modules.mixers import QMixer
 from rlkit.modules.networks import MLP, ConvNet, DuelingHead, EnsembleMLP, ValueOperator
 from rlkit.modules.noisy import NoisyLinear, make_noisy
 from rlkit.modules.offline import ActionPerturbation, BestSampleActor, ConditionalVAE
@@ -48,6 +49,7 @@ __all__ = [
     "NoisyLinear",
     "Normal",
     "OrnsteinUhlenbeckProcessModule",
+    "QMixer",
     "QValueActor",
     "ResidualMLP",
     "Schedulable",
