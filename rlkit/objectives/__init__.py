@@ -20,6 +20,7 @@ from rlkit.objectives.iql import IQLLoss
 from rlkit.objectives.lagrangian import GradientMultiplier, PIDMultiplier, PPOLagrangianLoss
 from rlkit.objectives.plas import PLASLoss
 from rlkit.objectives.ppo import ClipPPOLoss, KLPENPPOLoss
+from rlkit.objectives.qmix import QMixLoss, team_reward
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.sac import DiscreteSACLoss, REDQLoss, SACLoss
 from rlkit.objectives.targets import EMAUpdate, HardUpdate, SoftUpdate, TargetUpdater
@@ -67,6 +68,7 @@ __all__ = [
     "PPOLagrangianLoss",
     "Policy",
     "PolicyGradientLoss",
+    "QMixLoss",
     "QRDQNLoss",
     "REDQLoss",
     "ReinforceLoss",
@@ -90,4 +92,5 @@ __all__ = [
     "network_inputs",
     "output_key",
     "state_value",
+    "team_reward",
 ]
