@@ -20,6 +20,7 @@ from rlkit.objectives.iql import IQLLoss
 from rlkit.objectives.lagrangian import GradientMultiplier, PIDMultiplier, PPOLagrangianLoss
 from rlkit.objectives.plas import PLASLoss
 from rlkit.objectives.ppo import ClipPPOLoss, KLPENPPOLoss
+from rlkit.objectives.pqn import PQNLoss
 from rlkit.objectives.qmix import QMixLoss, team_reward
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.sac import DiscreteSACLoss, REDQLoss, SACLoss
@@ -66,6 +67,7 @@ __all__ = [
     "PIDMultiplier",
     "PLASLoss",
     "PPOLagrangianLoss",
+    "PQNLoss",
     "Policy",
     "PolicyGradientLoss",
     "QMixLoss",
