@@ -10,6 +10,7 @@ from rlkit.objectives.diffuser import DecisionDiffuserLoss
 from rlkit.objectives.dqn import DistributionalDQNLoss, DQNLoss, QRDQNLoss
 from rlkit.objectives.estimators import (
     GAE,
+    QLambdaEstimator,
     TD0Estimator,
     TD1Estimator,
     TDLambdaEstimator,
@@ -70,6 +71,7 @@ __all__ = [
     "PQNLoss",
     "Policy",
     "PolicyGradientLoss",
+    "QLambdaEstimator",
     "QMixLoss",
     "QRDQNLoss",
     "REDQLoss",
