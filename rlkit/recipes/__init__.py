@@ -4,6 +4,7 @@ Each has a `Config`, `defaults(env)` for the settings tuned for a task, `train(c
 `make_collector(config)` or, if it learns from a dataset, `make_policy(config)`.
 """
 
+from rlkit.recipes.common.agents import GroupLosses, agent_groups, agent_transforms
 from rlkit.recipes.common.collecting import collect_dataset
 from rlkit.recipes.common.diffuser_plots import plot_plans
 from rlkit.recipes.common.networks import make_network, policy_width
@@ -19,6 +20,7 @@ from rlkit.recipes.common.transitions import Transitions
 __all__ = [
     "ALGORITHMS",
     "AsVector",
+    "GroupLosses",
     "OffPolicyConfig",
     "OfflineConfig",
     "OfflineValueConfig",
@@ -28,6 +30,8 @@ __all__ = [
     "SoftActorConfig",
     "Transitions",
     "action_transforms",
+    "agent_groups",
+    "agent_transforms",
     "collect_dataset",
     "learn_from_dataset",
     "learn_from_replay",
