@@ -8,7 +8,14 @@ from rlkit.recipes.common.agents import GroupLosses, agent_groups, agent_transfo
 from rlkit.recipes.common.collecting import collect_dataset
 from rlkit.recipes.common.diffuser_plots import plot_plans
 from rlkit.recipes.common.networks import make_network, policy_width
-from rlkit.recipes.common.observations import AsVector, action_transforms, observed, running_norm
+from rlkit.recipes.common.observations import (
+    AsVector,
+    Standardized,
+    action_transforms,
+    is_quantity,
+    observed,
+    running_norm,
+)
 from rlkit.recipes.common.off_policy import OffPolicyConfig, SoftActorConfig, learn_from_replay
 from rlkit.recipes.common.offline import OfflineConfig, OfflineValueConfig, learn_from_dataset
 from rlkit.recipes.common.on_policy import OnPolicyConfig
@@ -28,11 +35,13 @@ __all__ = [
     "OnlineConfig",
     "ReplayScales",
     "SoftActorConfig",
+    "Standardized",
     "Transitions",
     "action_transforms",
     "agent_groups",
     "agent_transforms",
     "collect_dataset",
+    "is_quantity",
     "learn_from_dataset",
     "learn_from_replay",
     "load_policy",
