@@ -22,6 +22,7 @@ from rlkit.envs.tasks.circle import PointCircleEnv
 from rlkit.envs.tasks.classic import CartPoleEnv, PendulumEnv
 from rlkit.envs.tasks.navigation import NavigationEnv
 from rlkit.envs.tasks.ring import RingEnv
+from rlkit.envs.tasks.two_step import TwoStepEnv
 from rlkit.envs.transforms.actions import (
     ActionMask,
     ClipAction,
@@ -82,6 +83,7 @@ __all__ = [
     "ToTensorImage",
     "Transform",
     "TransformedEnv",
+    "TwoStepEnv",
     "VecNorm",
     "VelocityCost",
     "as_gymnasium",
