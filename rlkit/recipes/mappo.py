@@ -8,15 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
 
 from rlkit.collectors import Collector
-from rlkit.envs import CatFrames, ClipAction, EnvBase, RewardSum, Transform, TransformedEnv
+from rlkit.envs import ClipAction, EnvBase, RewardSum, TransformedEnv
 from rlkit.modules import MLP, StochasticActor, ValueOperator
 from rlkit.objectives import GAE, ClipPPOLoss
-from rlkit.recipes import AsVector, action_transforms, observed, policy_width, running_norm
+from rlkit.recipes import (
+    GroupLosses,
+    agent_groups,
+    agent_transforms,
+    observed,
+    policy_width,
+    running_norm,
+)
 from rlkit.specs import is_numeric
 from rlkit.training import Callback, Learner, Run, RunConfig
 
@@ -76,41 +82,14 @@ class CentralNet(MLP):
         return super().forward(*own, state.unsqueeze(-2).expand(*own[0].shape[:-1], -1))
 
 
-class GroupLosses(nn.ModuleDict):
-    """The losses of all groups as one, so that one update trains them all."""
-
-    def forward(self, batch: TensorDictBase) -> TensorDict:
-        return TensorDict({group: loss(batch) for group, loss in self.items()})
-
-
-def _groups(env: EnvBase) -> dict[str, list[Any]]:
-    """For each group, the keys of what its agents observe, apart from masks."""
-    names = [name for name in env.specs.action if (name, "action") in env.specs.action]
-    seen = [key for key in observed(env) if key[-1] != "action_mask"]
-    groups = {name: [key for key in seen if key[0] == name] for name in names}
-    if not groups or not all(groups.values()):
-        raise ValueError(
-            'mappo needs groups of agents that each have an "observation" and an "action", but '
-            f"the env's actions are {env.action_keys}. Use ppo for a single agent."
-        )
-    return groups
-
-
 def _make_env(config: Config) -> EnvBase:
     """The env, in which every observation of an agent is a standardised vector."""
     env = config.make_env(config.num_envs, training=True)
-    specs, own = observed(env), [key for keys in _groups(env).values() for key in keys]
-    transforms: list[Transform] = [ClipAction(), RewardSum()]
-    for key in own:
-        if len(specs[key].shape) != 2 or not specs[key].dtype.is_floating_point:
-            transforms.append(AsVector(key, specs[key], group_dims=1))
-    transforms += action_transforms(env) if config.rescale else []
-    transforms += [CatFrames(config.frame_stack, in_keys=own)] if config.frame_stack > 1 else []
-    state = [("state",)] if ("state",) in specs else []
-    if state and len(specs["state",].shape) != 1:
-        transforms.append(AsVector(("state",), specs["state",], group_dims=0))
+    own = [key for keys in agent_groups(env).values() for key in keys]
+    state = [("state",)] if ("state",) in observed(env) else []
+    vectors = agent_transforms(env, frame_stack=config.frame_stack, rescale=config.rescale)
     norm = running_norm([*own, *state, *env.reward_keys], config.gamma, rescale=config.rescale)
-    return TransformedEnv(env, *transforms, norm)
+    return TransformedEnv(env, ClipAction(), RewardSum(), *vectors, norm)
 
 
 def make_collector(config: Config) -> Collector:
@@ -118,7 +97,7 @@ def make_collector(config: Config) -> Collector:
     env = _make_env(config)
     env.set_seed(config.seed)
     actors = []
-    for group, keys in _groups(env).items():
+    for group, keys in agent_groups(env).items():
         actions = env.specs.action[group]
         width = sum(env.observation_spec[key].shape[-1] for key in keys)
         outputs = policy_width(actions, log_std=False) // actions.shape.numel()
@@ -141,7 +120,7 @@ def make_collector(config: Config) -> Collector:
 
 
 def _critic(config: Config, env: EnvBase, group: str) -> ValueOperator:
-    keys = _groups(env)[group]
+    keys = agent_groups(env)[group]
     if config.central_critic:
         if "state" not in env.observation_spec:
             raise ValueError(f'{config.env} has no "state" to share. Pass --no-central-critic.')
@@ -157,7 +136,7 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     with Run(config, callback=callback) as run, make_collector(config) as collector:
         actors: Any = collector.policy
         losses, estimators = GroupLosses(), nn.Sequential()
-        for group, actor in zip(_groups(collector.env), actors, strict=True):
+        for group, actor in zip(agent_groups(collector.env), actors, strict=True):
             critic = _critic(config, collector.env, group)
             keys = {name: (group, name) for name in ("reward", "advantage", "value_target")}
             gae = GAE(gamma=config.gamma, lmbda=config.lmbda, value_network=critic)

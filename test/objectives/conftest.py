@@ -26,7 +26,7 @@ ON_POLICY = ["A2CLoss", "ReinforceLoss", "ClipPPOLoss", "KLPENPPOLoss"]
 Q_LEARNING = ["DQNLoss", "DistributionalDQNLoss", "QRDQNLoss", "DiscreteCQLLoss"]
 OFF_POLICY = [*Q_LEARNING, "DDPGLoss", "TD3Loss", "SACLoss", "DiscreteSACLoss", "REDQLoss"]
 OFF_POLICY += ["TQCLoss", "CrossQLoss", "TD3BCLoss", "CQLLoss", "IQLLoss", "BEARLoss", "PLASLoss"]
-NAMES = [*ON_POLICY, *OFF_POLICY, "BCLoss"]
+NAMES = [*ON_POLICY, *OFF_POLICY, "BCLoss", "PQNLoss"]
 
 
 class Case:
@@ -43,7 +43,7 @@ class Case:
         self.warmup, self.off_policy = warmup, name in OFF_POLICY
         self.name, self.group, self.agents, self.suffix = name, group, agents, suffix
         self.recurrent, self.on_policy = recurrent, name in ON_POLICY
-        discrete = name in (*Q_LEARNING, "DiscreteSACLoss", "A2CLoss", "ReinforceLoss")
+        discrete = name in (*Q_LEARNING, "PQNLoss", "DiscreteSACLoss", "A2CLoss", "ReinforceLoss")
         leaf = Categorical(3, agents) if discrete else Bounded(-2.0, 2.0, (*agents, 2))
         self.spec = leaf
         if group:
@@ -54,6 +54,8 @@ class Case:
         if self.on_policy:
             self.keys |= {name: self.key(name) for name in ("advantage", "value_target")}
             self.estimator = objectives.GAE(value_network=critics[0]).set_keys(**self.keys)
+        if name == "PQNLoss":
+            self.keys["value_target"] = self.key("value_target")
         if name != "BCLoss":
             self.loss.set_keys(**self.keys)
         if name == "PLASLoss":
@@ -96,6 +98,8 @@ class Case:
             return self._module("critic", ValueOperator, net, also=also, out_keys=[self.key("q")])
 
         name, action = self.name, self.key("action")
+        if name == "PQNLoss":
+            return actor(QValueActor, 3), [], {}
         if name in Q_LEARNING:
             head = {
                 "DistributionalDQNLoss": {"support": torch.linspace(-3, 3, 5)},
@@ -158,6 +162,8 @@ class Case:
             td.names = [*[None] * (len(shape) - 1), "time"]
         with torch.no_grad(), set_interaction_type("random"):
             td = self.actor(td)
+        if self.name == "PQNLoss":
+            td[self.key("value_target")] = torch.randn(*rows, 1, dtype=dtype)
         if self.on_policy:
             td[self.key("advantage")] = torch.randn(*rows, 1, dtype=dtype)
             td[self.key("value_target")] = torch.randn(*rows, 1, dtype=dtype)

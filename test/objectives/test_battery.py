@@ -13,6 +13,7 @@ from rlkit.training import Learner
 
 # The first two need batches with other entries, and the last two are bases.
 APART = ("PPOLagrangianLoss", "DecisionDiffuserLoss", "OffPolicyLoss", "PolicyGradientLoss")
+APART += ("QMixLoss",)  # Its rows are teams, so test_qmix.py repeats these checks for it.
 NAMES = [name for name in objectives.__all__ if name.endswith("Loss") and name not in APART]
 
 
@@ -157,7 +158,7 @@ def test_each_term_trains_only_its_own_network(build):
     case = build()
     out = case.loss(case.batch(12))
     trained = {key: p for key, p in case.loss.named_parameters() if p.requires_grad}
-    values = ["value_network"] if "DQN" in case.name or "DiscreteCQL" in case.name else ["critics"]
+    values = ["value_network"] if "QN" in case.name or "DiscreteCQL" in case.name else ["critics"]
     owners = {"loss_alpha": ["log_alpha"], "loss_alpha_prime": ["log_alpha_prime"]}
     owners |= {"loss_vae": ["vae"], "loss_actor": ["actor", "perturbation"]}
     owners |= {term: ["actor"] for term in ("loss_objective", "loss_entropy", "loss_bc")}
@@ -220,6 +221,8 @@ def test_a_missing_key_and_a_wrong_shape_are_named(build):
     batch, key = case.batch(4), ("advantage",) if case.on_policy else ("next", "reward")
     if case.name == "BCLoss" or case.loss.phase == "vae":
         key = ("action",)
+    if case.name == "PQNLoss":
+        key = ("value_target",)
     with pytest.raises(KeyError, match=rf"{key[-1]}.* is missing.*observation"):
         case.loss(batch.exclude(key))
     with pytest.raises(ValueError, match=rf"{key[-1]}.* has shape \(4,\)"):

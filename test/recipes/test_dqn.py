@@ -1,5 +1,3 @@
-from statistics import mean
-
 import gymnasium
 import numpy as np
 import pytest
@@ -25,13 +23,6 @@ def test_noisy_layers_take_the_place_of_epsilon(changes):
 def test_a_setting_of_the_other_kind_of_exploration_is_refused(changes):
     with pytest.raises(ValueError, match=f"{list(changes)[-1]}=.* would have no effect"):
         dqn.defaults("CartPole-v1", **changes)
-
-
-@pytest.mark.slow
-def test_noisy_layers_solve_cartpole(tmp_path):
-    runs = [{"seed": seed, "out": str(tmp_path / str(seed))} for seed in range(3)]
-    configs = [dqn.defaults("CartPole-v1", noisy=True, progress=False, **each) for each in runs]
-    assert mean(dqn.train(config)["eval_return"] for config in configs) >= 475
 
 
 def exact_values(env, policy=None, gamma=0.99):

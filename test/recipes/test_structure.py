@@ -34,6 +34,7 @@ TINY = {
     "start_method": "fork",
 }  # fmt: skip
 ENVS = {"dqn": "CartPole-v1", "mappo": "Navigation-v0", "ppo-lag": "PointCircle-v0"}
+ENVS |= {"pqn": "CartPole-v1", "qmix": "TwoStep-v0"}
 every_recipe = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
 
@@ -85,7 +86,9 @@ def builders_of(config):
         critic = set() if config.algorithm == "bc" else {"make_critic"}
         return shared | critic | {"make_network", "make_optimizer", "make_batches"}
     shared |= {"make_training_env", "make_network"}
-    shared |= set() if config.algorithm == "dqn" else {"make_critic"}
+    if config.algorithm == "pqn":
+        return shared | {"make_collector"}
+    shared |= set() if config.algorithm in ("dqn", "qmix") else {"make_critic"}
     if isinstance(config, OffPolicyConfig):
         return shared | {"make_collector", "make_buffer", "make_scales", "schedule_beta"}
     return shared | {"make_actor"} | (set() if config.algorithm == "impala" else {"make_collector"})

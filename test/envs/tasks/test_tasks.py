@@ -18,7 +18,7 @@ from rlkit.envs import (
 )
 from rlkit.modules import MLP, StochasticActor
 
-IDS = ["CartPole-v1", "Pendulum-v1", "Navigation-v0"]
+IDS = ["CartPole-v1", "Pendulum-v1", "Navigation-v0", "TwoStep-v0"]
 CLASSIC = [("CartPole-v1", CartPoleEnv), ("Pendulum-v1", PendulumEnv)]
 
 
@@ -94,8 +94,8 @@ def test_task_transforms_and_policy_are_one_graph(env_id):
         task = make_env(env_id, 4, "native", seed=3, max_episode_steps=5)
         policy = NavigationEnv.scripted_policy
         if env_id != "Navigation-v0":
-            width = task.observation_spec["observation"].shape[0]
-            policy = StochasticActor(MLP(width, 2, [8]), task.action_spec)
+            key, seen = next(iter(task.observation_spec.leaves().items()))
+            policy = StochasticActor(MLP(seen.shape[-1], 2, [8]), task.action_spec, in_keys=[key])
         env = TransformedEnv(task, RewardSum())
         collector = Collector(env, policy, frames_per_batch=48, compile=compile)
         return next(iter(collector)), collector

@@ -247,6 +247,8 @@ def test_ppo_shares_weights_and_statistics_but_not_episodes(job, tiny, run_conte
             pytest.param(name, PENDULUM if name != "dqn" else CARTPOLE, marks=pytest.mark.slow)
             for name in ("sac", "a2c", "reinforce", "dqn", "ddpg", "td3", "redq")
         ),
+        pytest.param("pqn", CARTPOLE, marks=pytest.mark.slow),
+        pytest.param("qmix", "TwoStep-v0", marks=pytest.mark.slow),
     ],
 )
 def test_a_job_resumes_exactly_after_a_signal_and_after_a_kill(

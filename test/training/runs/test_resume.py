@@ -54,12 +54,16 @@ RECIPES = [
     ("sac", PENDULUM, {"save_buffer": False, "backend": "gymnasium"}),
     ("redq", PENDULUM, {"num_critics": 3}),
     ("mappo", "Navigation-v0", {"backend": "auto"}),
+    ("pqn", CARTPOLE, {}),
+    ("qmix", "TwoStep-v0", {}),
 ]
 QUICK = ("ppo", "dqn", "sac")
 CASES = [
     *(case if case[0] in QUICK else slow(*case) for case in RECIPES),
     ("dqn", CARTPOLE, {"compile": True, "frames": 96}),
     *(slow(name, env, {**changes, "compile": True}) for name, env, changes in RECIPES),
+    slow("dqn", CARTPOLE, {"noisy": True, "compile": True}),
+    slow("qmix", "mpe2/simple_speaker_listener_v4", {"backend": "auto", "prioritized": True}),
     slow("ppo", "Hopper-v5", {"backend": "gymnasium", "frames": 256}),
     slow("mappo", "mpe2/simple_spread_v4", {"backend": "auto"}),
 ]
