@@ -84,7 +84,7 @@ def _settings(recipes: Sequence[ModuleType], flags: Sequence[str]) -> dict[str, 
         if word.startswith("--") or not groups:
             groups.append([])
         groups[-1].append(word)
-    settings = {}
+    settings: dict[str, Any] = {}
     for words in sorted(groups, key=lambda words: words[0].partition("=")[0] != "--config"):
         refusals = []
         for recipe in recipes:

@@ -163,7 +163,8 @@ class _Scores:
     """The runs that count, and their scores by variant and task."""
 
     def __init__(self, groups: list[Group], metric: str | None, left_out: dict[Path, str]) -> None:
-        self.left_out, self.groups = left_out, []
+        self.left_out = left_out
+        self.groups: list[Group] = []
         self.by_variant: dict[str, dict[str, np.ndarray]] = {}
         self.metrics: dict[str, str] = {}
         self.summaries: dict[Path, dict[str, Any]] = {}

@@ -61,7 +61,8 @@ def find_runs(folders: Iterable[Path]) -> tuple[list[SavedRun], dict[Path, str]]
 
 def distinct_seeds(runs: Iterable[SavedRun]) -> tuple[list[SavedRun], dict[Path, str]]:
     """The first run with each seed, and a reason for each other. A repeat is no new evidence."""
-    kept, repeats = [], {}
+    kept = []
+    repeats: dict[Path, str] = {}
     for first, *others in split(runs, lambda run: run.settings.get("seed", run.folder)).values():
         kept.append(first)
         repeats |= {run.folder: f"repeats the seed of {first.folder}" for run in others}
@@ -142,7 +143,7 @@ class _Recipe:
         self._before = values_before(self._kind)
         self._defaults = cache(self._todays_defaults)
         by_settings = split(runs, self._task_and_method)
-        self._cells = {key: _Cell(*key, found) for key, found in by_settings.items()}
+        self._cells = {key: _Cell(key[0], key[1], found) for key, found in by_settings.items()}
         by_task = split(self._cells.values(), lambda cell: cell.task)
         self._assumed = {task: self._shared(cells) for task, cells in by_task.items()}
 
@@ -232,7 +233,8 @@ def _task_names(tasks: Collection[Settings]) -> dict[Settings, str]:
 
 def _variant_names(variants: Sequence[_Variant]) -> list[str]:
     """The recipe, with the chosen settings in which any runs differ."""
-    values, chosen, codes = defaultdict(set), defaultdict(set), defaultdict(set)
+    values, codes = defaultdict(set), defaultdict(set)
+    chosen: dict[_Code, set[str]] = defaultdict(set)
     for code, choices, cells in variants:
         codes[code.recipe].add(code)
         chosen[code].update(choices)

@@ -106,7 +106,7 @@ class _Processes:
             end: j for j, each in self.running.items() for end in (each.control, *each.connections)
         }
         fates = {}
-        for job in {ends[end] for end in wait(list(ends), 0.5)} if ends else ():  # type: ignore[index]
+        for job in {ends[end] for end in wait(list(ends), 0.5)} if ends else ():
             process, how = self.running.pop(job), "ended"
             with suppress(EOFError, OSError):
                 if process.connections[0].poll():

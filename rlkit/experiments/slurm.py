@@ -119,7 +119,8 @@ def _on_this_machine(
     jobs: Sequence[Job], limit: int | None, options: Mapping[str, Any], folder: Path
 ) -> Reports:
     """The local executor has no queue, so jobs are submitted as cores come free."""
-    waiting, running = list(jobs), {}
+    waiting = list(jobs)
+    running: dict[Job, Any] = {}
     times = {"timeout_min": options.get("time", 10**6), "setup": options.get("setup", ())}
     times |= {"signal_delay_s": options.get("signal_delay_s", 90)}
     try:
