@@ -14,6 +14,7 @@ from rlkit.training import Learner
 # The first two need batches with other entries, and the last two are bases.
 APART = ("PPOLagrangianLoss", "DecisionDiffuserLoss", "OffPolicyLoss", "PolicyGradientLoss")
 APART += ("QMixLoss",)  # Its rows are teams, so test_qmix.py repeats these checks for it.
+APART += ("RecurrentLoss", "RNDLoss")  # They wrap a loss, and their own tests call check_loss.
 NAMES = [name for name in objectives.__all__ if name.endswith("Loss") and name not in APART]
 
 

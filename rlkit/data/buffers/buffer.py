@@ -20,6 +20,7 @@ from rlkit.data.buffers.batches import ITEM, Batch, Layout, RepeatedWrite, of_da
 from rlkit.data.buffers.checks import check_slots, claim, fixed, seeded, to_torch_device
 from rlkit.data.buffers.episodes import DEFAULT_KEYS, EpisodeIndex, RowKeys, last_steps
 from rlkit.data.buffers.frames import FrameStorage, without_frames
+from rlkit.data.buffers.hindsight import HindsightSampler
 from rlkit.data.buffers.list_storage import ListStorage, RaggedLayout
 from rlkit.data.buffers.n_step import NStep
 from rlkit.data.buffers.prefetch import Prefetcher, Sample
@@ -118,6 +119,7 @@ class ReplayBuffer(Keyed):
         self._repeat = RepeatedWrite(self._rows)
         self._episodes: EpisodeIndex | None = None
         self._awaited = AwaitedPriorities(ring) if sampler.uses_priorities else None
+        self._hindsight = sampler if isinstance(sampler, HindsightSampler) else None
         self._prefetcher = Prefetcher(self.prefetch) if self.prefetch else None
         self.set_keys(**({"traj_ids": sampler.traj_key} if sampler.traj_key else {}))
         self._configure(batch_size, transform, n_step, gamma, device)
@@ -140,6 +142,8 @@ class ReplayBuffer(Keyed):
         """Check the adjustable settings, and make them count from the next sample on."""
         if (n_step := whole("n_step", n_step)) > 1 and gamma is None:
             raise ValueError(f"n_step={n_step} needs gamma: pass the discount that the loss uses.")
+        if n_step > 1 and (why := self.sampler.why_single_steps):
+            raise ValueError(f"This sampler takes n_step=1, but got {n_step}: {why}.")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, but got {type(transform).__name__}.")
         if batch_size is not None:
@@ -224,6 +228,8 @@ class ReplayBuffer(Keyed):
             self._keys.check_free(stored, self.sampler.reserved_keys)
             if self._targets:
                 self._targets.check(stored, self._keys)
+        if self._hindsight:
+            outcomes = self._hindsight.check_rows(stored, self._keys)
         if episodes:
             links = episodes.find(batch, stored, self._keys)
         if len(slots) > ring.capacity:
@@ -238,6 +244,8 @@ class ReplayBuffer(Keyed):
             self._layout.adopt(stored)
         if episodes:
             episodes.record(links)
+        if self._hindsight:
+            self._hindsight.note_rows(*outcomes)
 
     @timed("buffer")
     def update_priority(self, index: Any, priority: Any) -> None:
@@ -305,7 +313,7 @@ class ReplayBuffer(Keyed):
             count = max(1, min(most, _STACK_BYTES // (size * layout.row_bytes or 1)))
             stacks = []
             for draw in stacked_draws(self.sampler, count, size, self._rng):
-                columns, shape = self._read(draw.slots), torch.Size(draw.slots.shape[1:])
+                columns, shape = self._read(draw), torch.Size(draw.slots.shape[1:])
                 frame = Frame(shape, tuple(layout.groups.items()), _CPU, _NAMES.get(len(shape)))
                 stacks.append(Stack(columns | self._extras(draw, columns)[1], frame))
             return stacks
@@ -330,21 +338,25 @@ class ReplayBuffer(Keyed):
             if self._prefetcher:
                 future, draw, written = self._prefetcher.next(
                     lambda: checked_draw(self.sampler, batch_size, self._rng),
-                    lambda drawn: self._deliver(drawn, self._read(drawn.slots)),
+                    lambda drawn: self._deliver(drawn, self._read(drawn)),
                     written,
                 )
             else:
                 draw = checked_draw(self.sampler, batch_size, self._rng)
-                columns = self._read(draw.slots)
+                columns = self._read(draw)
             if self._awaited:
-                self._awaited.sampled(draw.slots, written)
+                self._awaited.sampled(draw.extras.get("index", draw.slots), written)
         # The move and the transform run outside the lock, so that they hold up no writer.
         return future.result() if future else self._deliver(draw, columns), draw.ends_epoch
 
-    def _read(self, slots: np.ndarray) -> Columns:
+    def _read(self, draw: Draw) -> Columns:
         if self._targets:
-            return self._targets.read(self._rows, self._layout.paths, slots, self._keys)
-        return self._rows.read(slots, self._layout.paths)
+            columns = self._targets.read(self._rows, self._layout.paths, draw.slots, self._keys)
+        else:
+            columns = self._rows.read(draw.slots, self._layout.paths)
+        if self._hindsight:
+            self._hindsight.relabel(columns, draw, self._rows, self._keys)
+        return columns
 
     def _extras(self, draw: Draw, columns: Columns) -> tuple[dict[str, Tensor], Columns]:
         """What the buffer adds to a sample: by name, and by its key there."""

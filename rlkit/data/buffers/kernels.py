@@ -107,18 +107,68 @@ def open_slices(
 
 
 @kernel
-def follow(ahead: ndarray, starts: ndarray, length: int) -> tuple[ndarray, ndarray]:
-    """The slots of `length` steps from each start, the last repeated, and which are not repeats."""
+def follow(gaps: ndarray, sign: int, starts: ndarray, length: int) -> tuple[ndarray, ndarray]:
+    """The slots of `length` steps from each start, the last repeated, and which are not repeats.
+
+    `gaps` and `sign` are a ring's `ahead` and 1, or its `behind` and -1.
+    """
     slots = np.empty((len(starts), length), np.int64)
     real = np.ones((len(starts), length), np.bool_)
     slots[:, 0] = starts
     for step in range(1, length):
         for i in range(len(starts)):
             slot = slots[i, step - 1]
-            real[i, step] = ahead[slot] > 0
-            slot += ahead[slot]
-            slots[i, step] = slot - len(ahead) if slot >= len(ahead) else slot
+            real[i, step] = gaps[slot] > 0
+            slot += sign * gaps[slot]
+            slots[i, step] = slot if 0 <= slot < len(gaps) else slot - sign * len(gaps)
     return slots, real
+
+
+@kernel
+def number_steps(
+    places: ndarray, episodes: ndarray, behind: ndarray, slots: ndarray, cursor: int
+) -> int:
+    """Enter new rows, oldest first. The search for a free episode goes on from the result.
+
+    `places` has each slot's episode and its step there, from 1. `episodes` has for each how many
+    of its rows are held, and its newest step.
+    """
+    for slot in slots:
+        if places[slot, 1]:
+            episodes[places[slot, 0], 0] -= 1
+        if behind[slot]:
+            episode = places[slot - behind[slot], 0]
+        else:
+            while episodes[cursor, 0]:
+                cursor = (cursor + 1) % len(episodes)
+            episode, episodes[cursor, 1] = cursor, 0
+        episodes[episode, 0] += 1
+        episodes[episode, 1] += 1
+        places[slot, 0], places[slot, 1] = episode, episodes[episode, 1]
+    return cursor
+
+
+@kernel
+def later_steps(
+    places: ndarray, episodes: ndarray, ahead: ndarray, slots: ndarray, luck: ndarray, share: float
+) -> ndarray:
+    """For each slot whose `luck` is below `share`, a step from its own to its episode's newest."""
+    found, steps = np.full(len(slots), -1), np.zeros(len(slots), np.int64)
+    # Two passes, so that the cache misses of all rows overlap.
+    for i, slot in enumerate(slots):
+        if luck[i] < share:
+            left = episodes[places[slot, 0], 1] - places[slot, 1]
+            steps[i] = min(int(luck[i] / share * (left + 1)), left)
+            found[i] = (slot + steps[i] * ahead[slot]) % len(
+                ahead
+            )  # If the steps are evenly spaced.
+    for i, slot in enumerate(slots):
+        same = places[found[i], 0] == places[slot, 0]
+        if steps[i] and not (same and places[found[i], 1] == places[slot, 1] + steps[i]):
+            for _ in range(steps[i]):
+                slot = (slot + ahead[slot]) % len(ahead)
+            found[i] = slot
+    return found
 
 
 @kernel

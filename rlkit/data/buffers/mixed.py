@@ -118,8 +118,8 @@ class MixedReplayBuffer(ReplayBuffer):
         """For the prior rows, the entries that the buffer has added to its `own`."""
         index, weight = (own_path(own, self._keys[name]) for name in ("index", "priority_weight"))
         discount, added = ("next", *own_path(own, self._keys["discount"][1:])), {}
-        if index in own:
-            added[index] = torch.full_like(own[index], _NO_SLOT)
+        for slots in own.keys() & {index, own_path(own, ("goal_index",))}:
+            added[slots] = torch.full_like(own[slots], _NO_SLOT)
         if weight in own:
             added[weight] = own[weight].mean(1, keepdim=True).expand_as(own[weight])
         if self.gamma is not None and discount in own:

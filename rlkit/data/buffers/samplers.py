@@ -68,7 +68,7 @@ class Ring:
                 "The buffer keeps no track of episodes, so rows cannot be followed. Set "
                 "needs_episodes = True in the sampler's class."
             )
-        return kernels().follow(self.ahead, starts.ravel(), length)
+        return kernels().follow(self.ahead, 1, starts.ravel(), length)
 
 
 class Draw(NamedTuple):
@@ -96,12 +96,14 @@ class Sampler(ABC):
         needs_episodes: Set it to have the buffer keep track of episodes, for `ring.follow`.
         traj_key: A key of episode ids that the data must then have.
         reserved_keys: Names of extras that the data may not hold. Others hide a stored key.
+        why_single_steps: Set it to a reason to have the buffer refuse an `n_step` above 1.
     """
 
     ring: Ring = fixed()
     needs_episodes: bool = False
     traj_key: KeyPath | None = None
     reserved_keys: tuple[str, ...] = ()
+    why_single_steps: str = ""
 
     @property
     def uses_priorities(self) -> bool:
@@ -144,6 +146,8 @@ class Sampler(ABC):
 
 class RandomSampler(Sampler):
     """Draws rows uniformly, with replacement."""
+
+    _draws_row_by_row = True  # One large draw equals several small ones. It is not inherited.
 
     def draw(self, batch_size: int, rng: np.random.Generator) -> Draw:
         # Twice as fast as rng.integers at this size, with a bias of 2 ** -53 per row.
@@ -251,7 +255,7 @@ class SumTree:
         return kernels().descend(self._sums, self._levels, targets)
 
 
-class _TreeSampler(Sampler):
+class TreeSampler(Sampler):
     """Draws in proportion to `(priority + eps) ** alpha`, or uniformly if `alpha` is None."""
 
     alpha: float | None = fixed()
@@ -313,7 +317,7 @@ class _TreeSampler(Sampler):
         self._largest, self.beta = state["largest"], state["beta"]
 
 
-class PrioritizedSampler(_TreeSampler):
+class PrioritizedSampler(TreeSampler):
     """Prioritized experience replay (Schaul et al., 2016), with replacement.
 
     A row is drawn with probability `P` in proportion to `(priority + eps) ** alpha`. Samples
@@ -325,19 +329,24 @@ class PrioritizedSampler(_TreeSampler):
         super().__init__(alpha, beta, eps)
 
 
-class SliceSampler(_TreeSampler):
+class SliceSampler(TreeSampler):
     """Draws runs of `slice_len` steps of one episode, as `[batch_size // slice_len, time]`.
 
     Every such run is equally likely. `traj_key` names the episode ids, if they are not a
     collector's. With `pad`, a slice may start at any row: if its episode ends early the last step
     is repeated, and `mask` is false for the repeats. With `alpha`, a slice has the priority of its
     first row, as in `PrioritizedSampler`.
+
+    With `burn_in`, so many earlier steps come before each slice, for a memory to warm up on. They
+    do not count towards `batch_size`, their `mask` is false, and their `index` is that of the
+    slice's first row. Where the episode has fewer, its earliest is repeated.
     """
 
     needs_episodes = True
     slice_len: int = fixed()
     traj_key: KeyPath | None = fixed()
     pad: bool = fixed()
+    burn_in: int = fixed()
 
     def __init__(
         self,
@@ -345,6 +354,7 @@ class SliceSampler(_TreeSampler):
         slice_len: int,
         traj_key: Key | None = None,
         pad: bool = False,
+        burn_in: int = 0,
         alpha: float | None = None,
         beta: float = 0.4,
         eps: float = 1e-8,
@@ -352,7 +362,10 @@ class SliceSampler(_TreeSampler):
         super().__init__(alpha, beta, eps)
         self.slice_len, self.pad = whole("slice_len", slice_len), pad
         self.traj_key = None if traj_key is None else to_path(traj_key)
-        self.reserved_keys = ("mask",) if pad else ()
+        self.burn_in = whole("burn_in", burn_in, 0)
+        self.reserved_keys = ("mask",) if pad or burn_in else ()
+        if burn_in:
+            self.why_single_steps = "a memory must see every step, so give n_step to RecurrentLoss"
 
     def check_batch_size(self, batch_size: int) -> None:
         if batch_size % self.slice_len:
@@ -381,8 +394,15 @@ class SliceSampler(_TreeSampler):
             )
         starts, extras, _ = super().draw(batch_size // self.slice_len, rng)
         slots, mask = self.ring.follow(starts, self.slice_len)
-        extras = {name: each[:, None].repeat(self.slice_len, 1) for name, each in extras.items()}
-        return Draw(slots, {**extras, "mask": mask} if self.pad else extras)
+        length = self.burn_in + self.slice_len
+        extras = {name: each[:, None].repeat(length, 1) for name, each in extras.items()}
+        if self.burn_in:
+            earlier = kernels().follow(self.ring.behind, -1, starts, self.burn_in + 1)[0][:, :0:-1]
+            # No loss has an error for these steps, so their own priorities must stay as they are.
+            extras["index"] = np.hstack([starts[:, None].repeat(self.burn_in, 1), slots])
+            slots = np.hstack([earlier, slots])
+            mask = np.hstack([np.zeros(earlier.shape, bool), mask])
+        return Draw(slots, {**extras, "mask": mask} if self.reserved_keys else extras)
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "slice_len": self.slice_len, "pad": self.pad}
@@ -420,11 +440,13 @@ def checked_draw(sampler: Sampler, batch_size: int, rng: np.random.Generator) ->
 
 def stacked_draws(sampler: Sampler, count: int, size: int, rng: np.random.Generator) -> list[Draw]:
     """Draws along a new first dimension. Another shape, as at an epoch's end, starts anew."""
-    if type(sampler) is RandomSampler:  # The same rows, in one call.
-        return [Draw(sampler.draw(count * size, rng).slots.reshape(count, size))]
+    if vars(type(sampler)).get("_draws_row_by_row"):  # The same rows, in one call.
+        slots, extras, _ = sampler.draw(count * size, rng)
+        named = {name: each.reshape(count, size) for name, each in extras.items()}
+        return [Draw(slots.reshape(count, size), named)]
     draws, stacks = [checked_draw(sampler, size, rng) for _ in range(count)], []
     for _, group in itertools.groupby(draws, lambda draw: draw.slots.shape):
-        slots, extras, _ = zip(*group, strict=True)
-        named = {name: np.array([each[name] for each in extras]) for name in extras[0]}
-        stacks.append(Draw(np.array(slots), named))
+        drawn, added, _ = zip(*group, strict=True)
+        named = {name: np.array([each[name] for each in added]) for name in added[0]}
+        stacks.append(Draw(np.array(drawn), named))
     return stacks

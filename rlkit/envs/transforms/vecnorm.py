@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlkit._keys import Key, KeyPath, show, to_path, to_paths
 from rlkit._moments import RunningMoments
+from rlkit._numbers import whole
 from rlkit._tensordicts import align, read, write
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.transforms.base import Transform
@@ -24,6 +25,9 @@ class VecNorm(Transform):
     to `±clip`. The statistics are float64, and `.eval()` freezes them. It is for on-policy data:
     what a replay buffer stored under earlier statistics would go stale. Agents that have left
     their episode add nothing to them.
+
+    An observation's statistics stay as they are once they have `until` samples. Each change of them
+    also changes the policy, and no trust region or learning rate holds that back.
 
     >>> from rlkit.envs import GymEnv, TransformedEnv
     >>> norm = VecNorm(["observation", "reward"])
@@ -42,10 +46,12 @@ class VecNorm(Transform):
         gamma: float = 0.99,
         clip: float | None = 10.0,
         eps: float = 1e-8,
+        until: int | None = None,
     ) -> None:
         super().__init__()
         self.in_keys = list(dict.fromkeys(to_paths(in_keys)))
         self.gamma, self.clip, self.eps = gamma, clip, eps
+        self.until = None if until is None else whole("until", until)
         self.moments = nn.ModuleDict()  # By position in `in_keys`, once the shapes are known.
         self._observations: dict[KeyPath, RunningMoments] = {}
         self._rewards: dict[KeyPath, tuple[str, RunningMoments]] = {}
@@ -134,9 +140,12 @@ class VecNorm(Transform):
         if self.in_keys and self.input_specs is None:
             raise RuntimeError("VecNorm has no statistics yet: put it in a TransformedEnv.")
         for path, moments in self._observations.items():
-            value = read(td, path)
+            value, rows = read(td, path), mask
+            if self.until is not None and self.training:
+                early = moments.count.amax() < self.until
+                rows = early.expand(td.batch_size) if mask is None else mask & early
             value = moments.standardise(
-                value, self.eps, self._limit, learn=self.training, mask=self._counted(path, mask)
+                value, self.eps, self._limit, learn=self.training, mask=self._counted(path, rows)
             )
             write(td, path, value)
         return td

@@ -90,6 +90,13 @@ def test_two_sets_of_statistics_merge():
     assert (moments.count, moments.mean, moments.var) == (2000, 1, 1)
 
 
+def test_an_observations_statistics_stop_at_until():
+    norm = VecNorm(until=3)
+    data = normalised("observation", norm, length=4, start=11).rollout(6, break_when_any_done=False)
+    assert (norm.statistics().count, norm.statistics().mean) == (3, 12)
+    assert data["next", "observation"][-1] == pytest.approx(1 / (2 / 3) ** 0.5)
+
+
 def test_one_normaliser_per_member_is_warned_about():
     with pytest.warns(UserWarning, match="Put it around the batch"):
         SerialEnv(2, lambda: TransformedEnv(CountingEnv(), VecNorm()))
