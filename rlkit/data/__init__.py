@@ -2,6 +2,7 @@
 
 from rlkit.data.batching import Stack, minibatches, random_batches
 from rlkit.data.buffers.buffer import ReplayBuffer
+from rlkit.data.buffers.hindsight import HindsightSampler
 from rlkit.data.buffers.list_storage import ListStorage
 from rlkit.data.buffers.mixed import MixedReplayBuffer
 from rlkit.data.buffers.samplers import (
@@ -25,6 +26,7 @@ __all__ = [
     "DatasetInfo",
     "Draw",
     "Finding",
+    "HindsightSampler",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
