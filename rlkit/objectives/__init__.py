@@ -23,6 +23,7 @@ from rlkit.objectives.plas import PLASLoss
 from rlkit.objectives.ppo import ClipPPOLoss, KLPENPPOLoss
 from rlkit.objectives.pqn import PQNLoss
 from rlkit.objectives.qmix import QMixLoss, team_reward
+from rlkit.objectives.rnd import Novelty, RNDBonus, RNDLoss
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.sac import DiscreteSACLoss, REDQLoss, SACLoss
 from rlkit.objectives.targets import EMAUpdate, HardUpdate, SoftUpdate, TargetUpdater
@@ -64,6 +65,7 @@ __all__ = [
     "IQLLoss",
     "KLPENPPOLoss",
     "LossModule",
+    "Novelty",
     "OffPolicyLoss",
     "PIDMultiplier",
     "PLASLoss",
@@ -75,6 +77,8 @@ __all__ = [
     "QMixLoss",
     "QRDQNLoss",
     "REDQLoss",
+    "RNDBonus",
+    "RNDLoss",
     "ReinforceLoss",
     "Rows",
     "SACLoss",
