@@ -23,6 +23,7 @@ from rlkit.objectives.plas import PLASLoss
 from rlkit.objectives.ppo import ClipPPOLoss, KLPENPPOLoss
 from rlkit.objectives.pqn import PQNLoss
 from rlkit.objectives.qmix import QMixLoss, team_reward
+from rlkit.objectives.recurrent import RecurrentLoss
 from rlkit.objectives.rnd import Novelty, RNDBonus, RNDLoss
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.sac import DiscreteSACLoss, REDQLoss, SACLoss
@@ -79,6 +80,7 @@ __all__ = [
     "REDQLoss",
     "RNDBonus",
     "RNDLoss",
+    "RecurrentLoss",
     "ReinforceLoss",
     "Rows",
     "SACLoss",
