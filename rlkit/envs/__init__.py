@@ -36,6 +36,7 @@ from rlkit.envs.transforms.episode import RewardSum, StepCounter
 from rlkit.envs.transforms.images import GrayScale, Resize, ToTensorImage
 from rlkit.envs.transforms.keys import Exclude, Rename, Select
 from rlkit.envs.transforms.maps import MapTransform
+from rlkit.envs.transforms.previous_action import PreviousAction
 from rlkit.envs.transforms.shapes import CatFrames, CatTensors, FlattenObservation
 from rlkit.envs.transforms.values import DTypeCast, ObservationNorm, RewardClipping, RewardScaling
 from rlkit.envs.transforms.vecnorm import VecNorm
@@ -67,6 +68,7 @@ __all__ = [
     "PettingZooEnv",
     "PointCircleEnv",
     "Predictor",
+    "PreviousAction",
     "Rename",
     "RescaleAction",
     "Resize",
