@@ -59,9 +59,11 @@ def is_quantity(key: KeyPath, spec: Spec, *, whole_numbers: bool = True) -> bool
     return spec.dtype.is_floating_point or whole
 
 
-def running_norm(keys: list[Any], gamma: float, *, rescale: bool) -> VecNorm:
+def running_norm(
+    keys: list[Any], gamma: float, *, rescale: bool, until: int | None = None
+) -> VecNorm:
     """The normaliser of an on-policy run. The usual ε would drown what has a small unit."""
-    return VecNorm(keys, gamma=gamma, eps=1e-30 if rescale else 1e-8)
+    return VecNorm(keys, gamma=gamma, eps=1e-30 if rescale else 1e-8, until=until)
 
 
 def action_transforms(env: EnvBase) -> list[Transform]:

@@ -10,13 +10,22 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import nn
 
-from rlkit._keys import Key, to_path
+from rlkit._keys import ASIDE, Key, to_path
 from rlkit.collectors import Collector
-from rlkit.data import LazyTensorStorage, MixedReplayBuffer, PrioritizedSampler, ReplayBuffer
+from rlkit.data import (
+    LazyTensorStorage,
+    MixedReplayBuffer,
+    PrioritizedSampler,
+    RandomSampler,
+    ReplayBuffer,
+    Sampler,
+    SliceSampler,
+)
 from rlkit.envs import EnvBase
 from rlkit.modules import ValueOperator
 from rlkit.objectives import SoftUpdate
 from rlkit.objectives.targets import target_groups
+from rlkit.recipes.common.hindsight import check_goals, hindsight_sampler
 from rlkit.recipes.common.networks import PartlySquashed, is_image, is_partly_bounded, policy_width
 from rlkit.recipes.common.observations import Standardized, is_quantity, observed
 from rlkit.recipes.common.online import OnlineConfig
@@ -76,11 +85,24 @@ class OffPolicyConfig(OnlineConfig):
     """Why the episodes of that dataset end, if its flags do not say."""
     clip_actions: bool = False
     """Clip its actions to the env's bounds, instead of refusing those that lie outside."""
+    action_scale: Literal[None, "env", "unit"] = None
+    """Whether its actions are in the env's units, or -1 and 1 stand for the bounds."""
+    her: bool = False
+    """Replay steps in hindsight, with goals that their episodes went on to achieve."""
+    her_share: float = 0.8
+    """The share of each batch that gets such a goal."""
+    goal_distance: float | None = None
+    """For an env without compute_reward: how near a goal its reward is 0, and not -1."""
 
     @property
     def support(self) -> tuple[float | None, float | None] | None:
         """The ends of C51's support in the env's units, if the settings give them."""
         return None
+
+    @property
+    def priority(self) -> dict[str, Any]:
+        """The keywords that give a sampler priorities, if the run has them."""
+        return {"alpha": 0.6} if self.prioritized else {}
 
     @property
     def _normalizes_values(self) -> bool:
@@ -94,6 +116,25 @@ class OffPolicyConfig(OnlineConfig):
         self.check_positive("init_random_frames", "weight_decay", or_zero=True)
         self._check_networks()
         self._check_prior_data()
+        self._check_hindsight()
+
+    @classmethod
+    def presets_for(cls, env: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+        presets = super().presets_for(env, changes)
+        if changes.get("her"):  # Relabelled steps are rewarded at once, and their goals are near.
+            presets |= {"n_step": 1, "init_random_frames": 1000, "gamma": 0.95}
+            presets["lr"] = max(cls.lr, 1e-3)
+        return presets
+
+    def _check_hindsight(self) -> None:
+        self.check_needs("her", "her_share", "goal_distance")
+        self.check_positive("her_share", "goal_distance", or_zero=True)
+        for name in ("n_step", "frame_stack") if self.her else ():
+            if getattr(self, name) > 1:
+                raise ValueError(
+                    f"her gives single steps another goal, but {name}={getattr(self, name)} joins "
+                    f"steps that had the old one. Set {name} to 1."
+                )
 
     def _check_networks(self) -> None:
         if "continuous" not in self.action_kinds and (self.network == "droq" or self.critic_sizes):
@@ -109,8 +150,10 @@ class OffPolicyConfig(OnlineConfig):
 
     def _check_prior_data(self) -> None:
         if self.prior_data is None:
-            if self.episode_end or self.clip_actions:
-                raise ValueError("episode_end and clip_actions describe prior_data. Name that too.")
+            if self.episode_end or self.clip_actions or self.action_scale:
+                raise ValueError(
+                    "episode_end, clip_actions and action_scale describe prior_data. Name that too."
+                )
             return
         if self.batch_size % 2:
             raise ValueError(
@@ -161,6 +204,10 @@ class OffPolicyConfig(OnlineConfig):
             )
         return env
 
+    def network_inputs(self, env: EnvBase) -> dict[Any, Spec]:
+        """The keys and specs that the actor and the critics read, apart from the action."""
+        return observed(env)
+
     def make_network(self, inputs: Mapping[Any, Spec], width: int, **options: Any) -> nn.Module:
         """As in `OnlineConfig`. `make_scales` gives it the observations' statistics."""
         normalize = options.pop("layer_norm", self._normalizes_values)
@@ -169,7 +216,8 @@ class OffPolicyConfig(OnlineConfig):
         elif normalize:
             options["layer_norm"] = True
         net = super().make_network(inputs, width, **options)
-        seen = dict(takewhile(lambda item: to_path(item[0])[0] != "action", inputs.items()))
+        unobserved = "action", ASIDE
+        seen = dict(takewhile(lambda item: to_path(item[0])[0] not in unobserved, inputs.items()))
         wanted = any(is_quantity(to_path(key), spec) for key, spec in seen.items())
         return Standardized(seen, net) if self.normalize_observations and wanted else net
 
@@ -178,7 +226,8 @@ class OffPolicyConfig(OnlineConfig):
         spec = env.action_spec
         if self._normalizes_values:
             options = {"layer_norm": False, **options}
-        net = self.make_network(observed(env), policy_width(spec, log_std=log_std), **options)
+        width = policy_width(spec, log_std=log_std)
+        net = self.make_network(self.network_inputs(env), width, **options)
         return PartlySquashed(net, spec) if self.rescale and is_partly_bounded(spec) else net
 
     def make_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Collector:
@@ -190,7 +239,7 @@ class OffPolicyConfig(OnlineConfig):
 
         `options` go to `make_network`.
         """
-        inputs, spec = observed(env), env.action_spec
+        inputs, spec = self.network_inputs(env), env.action_spec
         if self.critic_sizes:
             options = {"hidden_sizes": self.critic_sizes, **options}
         if self.network == "droq":
@@ -212,6 +261,13 @@ class OffPolicyConfig(OnlineConfig):
         groups = [group for group in groups if group["params"]]
         return torch.optim.AdamW(groups, self.lr, eps=self.adam_eps, weight_decay=self.weight_decay)
 
+    def make_sampler(self, env: EnvBase) -> Sampler:
+        """What chooses the rows of each batch and, with `her`, their goals."""
+        if not self.her:
+            return PrioritizedSampler() if self.prioritized else RandomSampler()
+        check_goals(self, env)
+        return hindsight_sampler(self, self.goal_distance, share=self.her_share, **self.priority)
+
     def make_buffer(self, env: EnvBase) -> ReplayBuffer:
         """A buffer that gives n-step samples, and keeps each frame of an image once.
 
@@ -223,14 +279,16 @@ class OffPolicyConfig(OnlineConfig):
             kind = partial(MixedReplayBuffer, **prior_options(self, env))
             batch_size //= 2
         needed = self.frames + self.num_envs * self.steps  # Unless the run is extended.
+        sampler = self.make_sampler(env)
+        n_step = 1 if isinstance(sampler, SliceSampler) else self.n_step  # A memory sums its own.
         return kind(
             LazyTensorStorage(
                 self.buffer_size if self.save_buffer else min(self.buffer_size, needed)
             ),
-            PrioritizedSampler() if self.prioritized else None,
+            sampler,
             batch_size,
-            n_step=self.n_step,
-            gamma=self.gamma if self.n_step > 1 else None,
+            n_step=n_step,
+            gamma=self.gamma if n_step > 1 else None,
             store_once=[key for key, spec in observed(env).items() if is_image(spec)],
             device=self.device,
         )
@@ -248,8 +306,9 @@ class OffPolicyConfig(OnlineConfig):
 
     def schedule_beta(self, buffer: ReplayBuffer, remaining: float) -> None:
         """Set a prioritized buffer's β for the moment when that share of the run remains."""
-        if isinstance(buffer.sampler, PrioritizedSampler):
-            buffer.sampler.beta = 1 - 0.6 * remaining
+        sampler: Any = buffer.sampler
+        if sampler.uses_priorities and hasattr(sampler, "beta"):
+            sampler.beta = 1 - 0.6 * remaining
 
     def updates_due(self, frames: int) -> int:
         """How many updates should have been made once this rank has collected so many frames."""
@@ -295,22 +354,22 @@ def learn_from_replay(
     if not isinstance(config, OffPolicyConfig):
         raise TypeError(f"The run needs an OffPolicyConfig, but has a {type(config).__name__}.")
     config.check_learns()
-    with config.make_buffer(collector.env) as buffer:
-        keys = config.stored_keys(collector.env)
-        if target_updater is None and target_groups(loss):
-            target_updater = SoftUpdate(loss, tau=config.tau)
-        learner = config.make_learner(loss, target_updater=target_updater)
-        scales = config.make_scales(collector, loss)
+    buffer = config.make_buffer(collector.env)
+    keys = config.stored_keys(collector.env)
+    if target_updater is None and target_groups(loss):
+        target_updater = SoftUpdate(loss, tau=config.tau)
+    learner = config.make_learner(loss, target_updater=target_updater)
+    scales = config.make_scales(collector, loss)
 
-        for batch in run.batches(collector, learner, buffer=buffer, scales=scales):
-            buffer.extend(batch, keys)
-            scales.follow(buffer, collector.frames)
-            if exploration is not None:
-                exploration.step(batch.numel() * world_size())
-            config.schedule_lr(learner, run.remaining)
-            config.schedule_beta(buffer, run.remaining)
-            if (updates := config.updates_due(collector.frames) - learner.updates) > 0:
-                run.log(learner.replay(buffer, updates, reward_scale=scales.reward_factor))
-        if not config.save_buffer:
-            run.drop("buffer")
-        return run.finish()
+    for batch in run.batches(collector, learner, buffer=buffer, scales=scales):
+        buffer.extend(batch, keys)
+        scales.follow(buffer, collector.frames)
+        if exploration is not None:
+            exploration.step(batch.numel() * world_size())
+        config.schedule_lr(learner, run.remaining)
+        config.schedule_beta(buffer, run.remaining)
+        if (updates := config.updates_due(collector.frames) - learner.updates) > 0:
+            run.log(learner.replay(buffer, updates, reward_scale=scales.reward_factor))
+    if not config.save_buffer:
+        run.drop("buffer")
+    return run.finish()

@@ -1,15 +1,16 @@
 """What PPO, A2C and REINFORCE share."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from rlkit.envs import ClipAction, EnvBase, Transform
 from rlkit.modules import StochasticActor, ValueOperator
-from rlkit.recipes.common.networks import policy_width
+from rlkit.recipes.common.networks import PartlySquashed, policy_width
 from rlkit.recipes.common.observations import is_quantity, observed, running_norm
 from rlkit.recipes.common.online import OnlineConfig
-from rlkit.specs import Spec, is_numeric
+from rlkit.specs import Bounded, Spec, is_numeric
 
 
 @dataclass(kw_only=True)
@@ -30,10 +31,18 @@ class OnPolicyConfig(OnlineConfig):
     """Standardise the advantages of each update."""
     normalize_observations: bool = True
     """Standardise observations, other than images, by running statistics."""
+    normalize_until: float = 1.0
+    """The share of the run after which those statistics stay as they are."""
     normalize_rewards: bool = True
     """Scale rewards by the running standard deviation of the return."""
     log_std_init: float = -0.5
     """The first log standard deviation of continuous actions."""
+    squash_mean: bool = False
+    """Keep the mean of a bounded action within its bounds by a tanh."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_positive("normalize_until")
 
     @property
     def loss_options(self) -> dict[str, Any]:
@@ -46,13 +55,16 @@ class OnPolicyConfig(OnlineConfig):
         keys = [key for key, spec in seen if is_quantity(key, spec, whole_numbers=self.rescale)]
         if self.normalize_rewards:
             keys.append("reward")
-        norm = [running_norm(keys, self.gamma, rescale=self.rescale)] if keys else []
+        until = math.ceil(self.normalize_until * self.frames) if self.normalize_until < 1 else None
+        norm = [running_norm(keys, self.gamma, rescale=self.rescale, until=until)] if keys else []
         return [ClipAction(), *super().make_transforms(env), *norm]
 
     def make_actor(self, env: EnvBase, inputs: Mapping[Any, Spec]) -> StochasticActor:
         """An actor that starts near uniform. Continuous actions are Normal, not squashed."""
         width = policy_width(env.action_spec, log_std=False)
         net = self.make_network(inputs, width, orthogonal_gain=0.01)
+        if self.squash_mean and isinstance(env.action_spec, Bounded):
+            net = PartlySquashed(net, env.action_spec)
         gaussian: dict[str, Any] = {}
         if any(map(is_numeric, env.specs.action.leaves().values())):
             gaussian = {"distribution": "normal", "log_std_init": self.log_std_init}

@@ -72,6 +72,15 @@ class OnlineConfig(RunConfig):
         if not self.hidden_sizes:
             raise ValueError("hidden_sizes is empty. List the width of at least one layer.")
 
+    def check_needs(self, flag: str, *names: str) -> None:
+        """Raise if one of these settings has been changed, although `flag` is off."""
+        for name in () if getattr(self, flag) else names:
+            if getattr(self, name) != getattr(type(self), name):
+                raise ValueError(
+                    f"{name}={getattr(self, name)} would have no effect without {flag}. Set that "
+                    f"too, or leave {name} out."
+                )
+
     @classmethod
     def tuned(cls, env: Any, table: Mapping[str, Mapping[str, Any]], /, **changes: Any) -> Self:
         """The settings that `table` has under the env's name, or under "Atari", with `changes`."""

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlkit.data import MixedReplayBuffer, ReplayBuffer
+from rlkit.data import HindsightSampler, MixedReplayBuffer, ReplayBuffer
 from rlkit.envs import RunningMoments
 from rlkit.modules import QValueActor
 from rlkit.objectives import DistributionalDQNLoss
@@ -96,9 +96,13 @@ class ReplayScales(nn.Module):
         rows = buffer.newest(count).cpu()
         self.frames.fill_(frames)
         self._inherit()
-        self._absorb(rows)
-        if isinstance(buffer, MixedReplayBuffer):
-            self._absorb_prior(buffer.sample_prior(count).cpu())
+        if isinstance(buffer.sampler, HindsightSampler):
+            # The networks see other goals and rewards than those of the episodes.
+            self._absorb_unordered(buffer.sample(count or 1).cpu(), steady=True)
+        else:
+            self._absorb(rows)
+            if isinstance(buffer, MixedReplayBuffer):
+                self._absorb_unordered(buffer.sample_prior(count).cpu())
         self._derive()
         for scaler in self._scalers:
             moments = self._moments[scaler.key]
@@ -124,11 +128,12 @@ class ReplayScales(nn.Module):
             for count, mean, var in all_gather(own):
                 moments.merge(count.flatten()[0], mean, var)
 
-    def _absorb_prior(self, rows: TensorDictBase) -> None:
-        """They come in no order, so a support is stretched over each of their rewards alone."""
+    def _absorb_unordered(self, rows: TensorDictBase, *, steady: bool = False) -> None:
+        """A support is stretched over each reward alone or, if `steady`, over a run of it."""
         self._absorb(rows)
         lowest, highest = rows[_REWARD].aminmax()
-        self.extremes.clamp_(min=torch.stack([-lowest, highest]))
+        horizon = 1 / (1 - self.gamma) if steady and self.gamma < 1 else 1
+        self.extremes.clamp_(min=horizon * torch.stack([-lowest, highest]))
 
     def _follow_returns(self, steps: TensorDictBase) -> None:
         """Stretch the supports over the lowest and highest discounted sums of any run of rewards.

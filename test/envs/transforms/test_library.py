@@ -21,6 +21,7 @@ from rlkit.envs import (
     GrayScale,
     MapTransform,
     ObservationNorm,
+    PreviousAction,
     Rename,
     RescaleAction,
     Resize,
@@ -80,6 +81,7 @@ STATELESS = {
 STATEFUL = {
     "CatFrames": Compose(CatFrames(3, in_keys=[VIEW, "observation"]), CatFrames(2, -3)),
     "FrameSkip": FrameSkip(2),
+    "PreviousAction": PreviousAction(),
     "chain": Compose(
         Rename(["observation", "agents"], ["x", "drones"]),
         CatFrames(2, in_keys="x", padding="constant"),
