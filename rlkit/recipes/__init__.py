@@ -7,6 +7,7 @@ Each has a `Config`, `defaults(env)` for the settings tuned for a task, `train(c
 from rlkit.recipes.common.agents import GroupLosses, agent_groups, agent_transforms
 from rlkit.recipes.common.collecting import collect_dataset
 from rlkit.recipes.common.diffuser_plots import plot_plans
+from rlkit.recipes.common.memory import RecurrentConfig, make_memory, previous_action
 from rlkit.recipes.common.networks import make_network, policy_width
 from rlkit.recipes.common.observations import (
     AsVector,
@@ -33,6 +34,7 @@ __all__ = [
     "OfflineValueConfig",
     "OnPolicyConfig",
     "OnlineConfig",
+    "RecurrentConfig",
     "ReplayScales",
     "SoftActorConfig",
     "Standardized",
@@ -45,9 +47,11 @@ __all__ = [
     "learn_from_dataset",
     "learn_from_replay",
     "load_policy",
+    "make_memory",
     "make_network",
     "observed",
     "plot_plans",
     "policy_width",
+    "previous_action",
     "running_norm",
 ]
