@@ -17,12 +17,12 @@ from rlkit.objectives import (
     SoftUpdate,
     TargetUpdater,
 )
-from rlkit.recipes import OffPolicyConfig, observed
+from rlkit.recipes import OffPolicyConfig, RecurrentConfig
 from rlkit.training import Callback, Run, world_size
 
 
 @dataclass(kw_only=True)
-class Config(OffPolicyConfig):
+class Config(RecurrentConfig):
     """DQN. The defaults depend on the env."""
 
     algorithm = "dqn"
@@ -116,7 +116,7 @@ def make_collector(config: Config) -> Collector:
     """The env, and an untrained Q-network that is noisy or followed by ε-greedy exploration."""
     env = config.make_training_env()
     spec: Any = env.action_spec
-    inputs, atoms = observed(env), 1
+    inputs, atoms = config.network_inputs(env), 1
     options: dict[str, Any] = {}
     if config.distribution == "c51":
         atoms = config.num_atoms
@@ -150,7 +150,7 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     with Run(config, callback=callback) as run, make_collector(config) as collector:
         config.check_learns()
         env = collector.env
-        policy: Any = collector.policy
+        policy = config.without_memory(collector.policy)
         buffer, keys = config.make_buffer(env), config.stored_keys(env)
         options: dict[str, Any] = {"gamma": config.gamma, "double_dqn": config.double_dqn}
         loss: Any
@@ -160,6 +160,7 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
             loss = QRDQNLoss(policy, **options)
         else:
             loss = DQNLoss(policy, loss_function=config.loss_function, **options)
+        loss = config.with_memory(loss, collector.policy)
         updater: TargetUpdater
         if config.target_period:
             updater = HardUpdate(loss, period=config.target_period)

@@ -1,16 +1,18 @@
 """Proximal policy optimisation: `rlkit train ppo ENV`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictSequential
+from torch import nn
 
 from rlkit.collectors import Collector
-from rlkit.modules import GRUModule, LSTMModule
-from rlkit.objectives import GAE, ClipPPOLoss
-from rlkit.recipes import OnPolicyConfig, observed
+from rlkit.envs import EnvBase, Transform
+from rlkit.objectives import GAE, ClipPPOLoss, Novelty, RNDBonus, RNDLoss
+from rlkit.recipes import OnPolicyConfig, make_memory, observed, previous_action
 from rlkit.specs import Unbounded
-from rlkit.training import Callback, Run
+from rlkit.training import Callback, Run, all_gather
 
 
 @dataclass(kw_only=True)
@@ -37,15 +39,35 @@ class Config(OnPolicyConfig):
     """Put a memory, which they share, before the actor and the critic."""
     seq_len: int = 8
     """With a memory, the steps that gradients flow through. It divides steps and minibatch_size."""
+    remember_actions: bool = field(default=True, metadata={"before": False})
+    """Show a memory the previous action beside each observation."""
+    rnd: bool = False
+    """Add a bonus for new observations, by random network distillation."""
+    rnd_coeff: float = 0.5
+    """The weight of the bonus's advantage beside the reward's."""
+    rnd_gamma: float = 0.99
+    """The discount of the bonus."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_positive("epochs", "minibatch_size", "seq_len")
+        self.check_positive("rnd_coeff", "rnd_gamma", or_zero=True)
+        self.check_needs("rnd", "rnd_coeff", "rnd_gamma")
         if self.recurrent and (self.steps % self.seq_len or self.minibatch_size % self.seq_len):
             raise ValueError(
                 f"seq_len={self.seq_len} must divide both steps={self.steps} and "
                 f"minibatch_size={self.minibatch_size}."
             )
+
+    @classmethod
+    def presets_for(cls, env: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+        # A memory adds up small offsets. Statistics that followed its drift would feed it.
+        settled = {"normalize_until": 0.2} if changes.get("recurrent") else {}
+        return super().presets_for(env, changes) | settled
+
+    def make_transforms(self, env: EnvBase) -> list[Transform]:
+        remembers = self.recurrent and self.remember_actions
+        return super().make_transforms(env) + ([previous_action(env)] if remembers else [])
 
 
 _RAW: dict[str, Any] = {"normalize_observations": False, "normalize_rewards": False}
@@ -89,41 +111,57 @@ def make_collector(config: Config) -> Collector:
     encoder = config.make_network(
         inputs, width, hidden_sizes=(), activate_last=True, orthogonal_gain=1.0
     )
-    memory = LSTMModule if config.recurrent == "lstm" else GRUModule
-    taken = any(key[0].startswith("recurrent_state") for key in inputs)
-    state_key = ("rlkit", "recurrent_state") if taken else None
-    actor = TensorDictSequential(
-        TensorDictModule(encoder, list(inputs), ["encoded"]),
-        memory(width, width, in_key="encoded", state_key=state_key),
-        config.make_actor(env, {"features": Unbounded(width)}),
-    )
-    return config.make_collector(env, actor)
+    memory = make_memory(env, encoder, config.recurrent, width)
+    actor = config.make_actor(env, {"features": Unbounded(width)})
+    return config.make_collector(env, TensorDictSequential(*memory, actor))
 
 
 def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     """Train, fill the run folder and return its summary."""
     with Run(config, callback=callback) as run, make_collector(config) as collector:
         actor: Any = collector.policy
-        critic: Any
-        if config.recurrent:
-            head = config.make_critic({"features": Unbounded(config.hidden_sizes[0])})
-            critic = TensorDictSequential(actor[0], actor[1], head)
-        else:
-            critic = config.make_critic(observed(collector.env))
+        critic = _make_critic(config, collector)
         loss = ClipPPOLoss(actor, critic, clip_epsilon=config.clip_epsilon, **config.loss_options)
         gae = GAE(gamma=config.gamma, lmbda=config.lmbda, value_network=critic)
         # A memory's steps over a whole batch would take long to compile.
         estimate = gae.to(config.device) if config.recurrent else run.compiled(gae)
-        learner = config.make_learner(loss)
+        bonus = _make_bonus(config, collector, loss) if config.rnd else None
+        learner = config.make_learner(bonus.loss if bonus else loss)
         rounds = config.epochs if config.recompute_advantage else 1
         size, epochs = config.minibatch_size, config.epochs // rounds
         seq_len = config.seq_len if config.recurrent else None
+        unread = ["collector"] if bonus else ["collector", "next"]
 
-        for batch in run.batches(collector, learner):
+        for batch in run.batches(collector, learner, **{"bonus": bonus} if bonus else {}):
             config.schedule_lr(learner, run.remaining)
             if config.anneal_clip:
                 loss.clip_epsilon.fill_(config.clip_epsilon * run.remaining)
-            for _ in range(rounds):
-                rows = estimate(batch).exclude("next", "collector")  # The loss reads neither.
-                run.log(learner.epochs(rows, size, epochs, seq_len=seq_len))
+            for turn in range(rounds):
+                rows = estimate(batch)
+                if bonus:
+                    rows = bonus(rows, learn=not turn)
+                run.log(learner.epochs(rows.exclude(*unread), size, epochs, seq_len=seq_len))
         return run.finish()
+
+
+def _make_critic(config: Config, collector: Any, key: str = "state_value") -> Any:
+    """A critic that writes `key`, behind the actor's memory if it has one."""
+    remembered = {"features": Unbounded(config.hidden_sizes[0])}
+    critic = config.make_critic(remembered if config.recurrent else observed(collector.env))
+    critic.out_keys = [key]
+    return TensorDictSequential(*collector.policy[:2], critic) if config.recurrent else critic
+
+
+def _make_bonus(config: Config, collector: Any, loss: ClipPPOLoss) -> RNDBonus:
+    """The predictor is a layer deeper than its target, so that it can match it."""
+    inputs, sizes = observed(collector.env), config.hidden_sizes
+    predictor, target = (
+        config.make_network(
+            inputs, sizes[-1], hidden_sizes=hidden, activation=nn.LeakyReLU, orthogonal_gain=1.0
+        )
+        for hidden in ((*sizes, sizes[-1]), sizes)
+    )
+    critic = _make_critic(config, collector, "bonus_value")
+    both = RNDLoss(loss, Novelty(predictor, target, inputs), critic).to(config.device)
+    options = {"gamma": config.rnd_gamma, "lmbda": config.lmbda, "coeff": config.rnd_coeff}
+    return RNDBonus(both, **options, gather=all_gather).to(config.device)

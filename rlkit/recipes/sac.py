@@ -7,13 +7,13 @@ from typing import Any
 from rlkit.collectors import Collector
 from rlkit.modules import StochasticActor
 from rlkit.objectives import DiscreteSACLoss, SACLoss, SoftUpdate
-from rlkit.recipes import SoftActorConfig, observed
+from rlkit.recipes import RecurrentConfig, SoftActorConfig
 from rlkit.specs import Categorical
 from rlkit.training import Callback, Run
 
 
 @dataclass(kw_only=True)
-class Config(SoftActorConfig):
+class Config(RecurrentConfig, SoftActorConfig):
     """SAC. The defaults depend on the env."""
 
     algorithm = "sac"
@@ -42,7 +42,7 @@ def defaults(env: Any, **changes: Any) -> Config:
 def make_collector(config: Config) -> Collector:
     """The env and an untrained stochastic actor."""
     env = config.make_training_env()
-    inputs, spec = observed(env), env.action_spec
+    inputs, spec = config.network_inputs(env), env.action_spec
     wanted = None if config.fixed_alpha else config.target_entropy
     if isinstance(spec, Categorical) and wanted is not None and not 0 <= wanted <= math.log(spec.n):
         env.close()
@@ -59,14 +59,15 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
     with Run(config, callback=callback) as run, make_collector(config) as collector:
         config.check_learns()
         env = collector.env
-        actor: Any = collector.policy
+        actor = config.without_memory(collector.policy)
         critics = [config.make_critic(env) for _ in range(2)]
         buffer, keys = config.make_buffer(env), config.stored_keys(env)
-        loss: SACLoss | DiscreteSACLoss
+        loss: Any
         if isinstance(env.action_spec, Categorical):
             loss = DiscreteSACLoss(actor, critics, target_entropy_weight=0.5, **config.loss_options)
         else:
             loss = SACLoss(actor, critics, **config.loss_options)
+        loss = config.with_memory(loss, collector.policy)
         learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
         scales = config.make_scales(collector, loss)
 

@@ -1,4 +1,4 @@
-"""TQC, CrossQ, DroQ, SimBa and RLPD: on the engine, resumed, exported and on two ranks."""
+"""The newer methods: on the engine, resumed, exported and on two ranks."""
 
 import signal
 from dataclasses import replace
@@ -13,21 +13,35 @@ from rlkit.recipes import load_policy
 from rlkit.recipes.common.registry import find_recipe
 from rlkit.training import export_policy
 
+from ..recipes.goal_envs import Slider
 from .distributed.test_distributed import job, succeeds  # noqa: F401
 
+MEMORY = {"memory_size": 4, "seq_len": 2, "burn_in": 1}
 METHODS = {
     "tqc": ("tqc", {}),
     "crossq": ("crossq", {"actor_delay": 2}),
     "droq": ("redq", {"network": "droq", "num_critics": 2, "actor_delay": 1, "droq_dropout": 0.2}),
     "simba": ("sac", {"network": "simba", "weight_decay": 0.01}),
     "rlpd": ("sac", {"prior_data": "data"}),
+    "her": ("sac", {"env": Slider, "her": True}),
+    "recurrent sac": ("sac", {"recurrent": "gru", **MEMORY}),
+    "recurrent dqn": ("dqn", {"env": "CartPole-v1", "recurrent": "lstm", "n_step": 2, **MEMORY}),
+    "rnd": ("ppo", {"rnd": True}),
 }
+FLAT = (
+    "tqc",
+    "crossq",
+    "droq",
+    "simba",
+    "rlpd",
+    "rnd",
+)  # Their policies take Pendulum's vector alone.
 slow = pytest.mark.slow
 
 
-def methods(*quick):
+def methods(*quick, among=METHODS):
     """Every method, of which all but these are marked slow."""
-    cases = [name if name in quick else pytest.param(name, marks=slow) for name in METHODS]
+    cases = [name if name in quick else pytest.param(name, marks=slow) for name in among]
     return pytest.mark.parametrize("method", cases)
 
 
@@ -36,7 +50,7 @@ def config(tiny, method, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_dataset(PendulumEnv().rollout(50, break_when_any_done=False), "data")
     algorithm, changes = METHODS[method]
-    return tiny(algorithm, "Pendulum-v1", max_episode_steps=10, **changes)
+    return tiny(algorithm, **{"env": "Pendulum-v1", "max_episode_steps": 10} | changes)
 
 
 def train(config, **changes):
@@ -52,7 +66,9 @@ def test_the_engine_runs_every_operator_and_learns_what_eager_code_does(
     monkeypatch.setattr(Executable, "__init__", lambda *given: built.append(given) or build(*given))
 
     def weights(out, **changes):
-        summary = train(config, out=out, batch_size=128, updates_per_frame=0.25, **changes)
+        if config.algorithm != "ppo":
+            changes |= {"batch_size": 128, "updates_per_frame": 0.25}
+        summary = train(config, out=out, **changes)
         assert summary["compiled"] == ("compile" in changes)
         return torch.cat([each.flatten() for each in load_policy(out)[0].parameters()])
 
@@ -76,7 +92,7 @@ def test_a_resumed_run_equals_one_that_was_never_stopped(
     assert_same_run("whole", config.out)
 
 
-@methods("crossq")
+@methods("crossq", among=FLAT)
 @pytest.mark.parametrize("file", ["policy.pt2", pytest.param("policy.onnx", marks=slow)])
 def test_the_exported_policy_acts_on_one_row_as_on_many(config, file):
     train(config)
