@@ -11,7 +11,7 @@ import pytest
 from benchmarks.harness import conditions
 from benchmarks.harness.conditions import sized
 from rlkit.cli import main
-from rlkit.data import load_dataset
+from rlkit.data import load_dataset, load_table
 
 ROWS = {"1M": 10**6, "10M": 10**7}
 FLAGS = "--observation s* --action a* --reward reward --episode day --episode-end terminated"
@@ -44,12 +44,16 @@ def command(log):
     return ["convert", str(log), *FLAGS.split(), "--out", str(out)]
 
 
-@pytest.mark.parametrize("library", ["rlkit", "polars"])
+@pytest.mark.parametrize("library", ["rlkit", "load_table", "polars"])
 def test_convert(benchmark, log, library, request):
     """All of `rlkit convert` but its imports: the dataset is on the disk when it ends."""
     benchmark.group = f"convert {request.node.callspec.params['log']} rows"
     if library == "polars":
         benchmark.pedantic(pl.read_csv, (log,), rounds=3)
+        return
+    if library == "load_table":  # Like Polars, it writes nothing.
+        roles = {"observation": "s*", "action": "a*", "reward": "reward", "episode": "day"}
+        benchmark.pedantic(load_table, (log,), roles | {"episode_end": "terminated"}, rounds=3)
         return
     assert benchmark.pedantic(main, setup=lambda: ((command(log),), {}), rounds=3) == 0
     first = pl.read_csv(log, n_rows=1000).select(pl.col("^s.*$")).to_numpy().astype(np.float32)

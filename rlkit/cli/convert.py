@@ -84,7 +84,7 @@ def _read(flags: _Convert) -> tuple[Any, list[dict[str, Any]]]:
         if keys or not flags.check:
             raise ValueError("--keys and --no-check are for arrays. For a table, leave them out.")
         return read_tables(flags.files, flags, load), load.left_out
-    parts = [read_dataset(file.expanduser(), load) for file in flags.files]
+    parts: Any = [read_dataset(file.expanduser(), load) for file in flags.files]
     return torch.cat(parts) if parts[1:] else parts[0], load.left_out
 
 

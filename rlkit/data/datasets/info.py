@@ -159,7 +159,7 @@ class Dataset(TensorDict):
 def _describe(data: Any, info: DatasetInfo, cut: Tensor | None) -> Any:
     if isinstance(data, TensorDict):
         data.__class__ = Dataset
-        data.info, data.cut_rewards = info, cut  # type: ignore[attr-defined]
+        data.info, data.cut_rewards = info, cut
     return data
 
 

@@ -121,7 +121,8 @@ class Log:
 
     def _float_places(self, block: Block, picked: Picked) -> set[int]:
         """The columns whose spelling no longer matters after their first rows."""
-        floats, spelled = set(), set()
+        floats: set[int] = set()
+        spelled: set[int] = set()
         for role in (*ROLES, "clock"):
             for name, place in picked[role].items():
                 plain = role in (*_KEYS, "action") and not self._is_label(role, name)
@@ -131,7 +132,7 @@ class Log:
         return floats - spelled
 
     def _read_block(self, block: Block, picked: Picked) -> Any:
-        arrays = {_ROW: block.rows.to_numpy(writable=True)}
+        arrays: dict[KeyPath, np.ndarray] = {_ROW: block.rows.to_numpy(writable=True)}
         for role in (*ROLES, "clock"):
             amounts = []
             for name, place in picked[role].items():

@@ -14,6 +14,7 @@ from rlkit.data.tables.times import SECOND, nanoseconds, read_stamps
 
 _ROUNDED = r"^\d[.,]\d{1,5}E\+[1-9]\d$"
 _TOTAL = r"(?i)^(grand )?(totals?|sum|average|mean):?$"
+_TURNS = 0.25  # Where two ids take turns at random, half of the runs are one row long.
 _GAP = 1.9  # Of a usual step. One missing row makes it 2.
 
 
@@ -38,6 +39,7 @@ def sort_rows(log: Log, options: TableOptions, flags: dict[str, np.ndarray]) -> 
     cells = _stamps([log.take("time", name) for name in log.names["time"]], options)
     dated = cells.values.dtype == pl.Datetime
     times = nanoseconds(cells, groups, options.time_zone) if dated else cells.values.to_numpy()
+    if_clock = " If the clock was changed, pass time_zone=." if dated else ""
     ahead = np.diff(groups)
     in_order = ((ahead > 0) | ((ahead == 0) & (np.diff(times) >= 0))).all()
     rows = np.arange(len(times)) if in_order else np.lexsort((times, groups))
@@ -47,9 +49,7 @@ def sort_rows(log: Log, options: TableOptions, flags: dict[str, np.ndarray]) -> 
         raise ValueError(
             f"{log.locate(other)}: {cells.name} is {cells.values[other]}, a duplicate of the time "
             f"stamp in {log.locate(one)}. Remove one row. If they belong to two episodes, tell "
-            "those apart with episode= or episode_scope=."
-            + " If the clock was put back, pass time_zone=."
-            * dated
+            "those apart with episode= or episode_scope=." + if_clock
         )
     limit = 1.001 * (options.max_gap or math.inf)  # Rounding in the stamps makes no gap.
     running = ~marked
@@ -62,8 +62,7 @@ def sort_rows(log: Log, options: TableOptions, flags: dict[str, np.ndarray]) -> 
                 f"{log.locate(rows[row + 1])}: {cells.name} moves on by {steps[row]:g}"
                 f"{' seconds' * dated}, but usually by at most {usual:g}. Pass max_gap="
                 f"{1.5 * usual:g} to end an episode at such a gap, or max_gap=inf to go on."
-                + " If the clock was put forward, pass time_zone=."
-                * dated
+                + if_clock
             )
     return Order(rows, marked, (steps > limit) & ~marked)
 
@@ -72,9 +71,9 @@ def _stamps(parts: list[Cells], options: TableOptions) -> Cells:
     """One column of numbers or datetimes, from a column or from a date's and a time's."""
     for part in parts:
         values = part.values
-        missing = (
-            ~values.is_finite().fill_null(False) if values.dtype.is_float() else values.is_null()
-        )
+        missing = values.is_null()
+        if values.dtype.is_float():
+            missing |= ~values.is_finite()
         if missing.any():
             part.refuse(missing, "but must be a time. Fill it in.")
     cells = parts[0]
@@ -86,23 +85,21 @@ def _stamps(parts: list[Cells], options: TableOptions) -> Cells:
 def _groups(log: Log, options: TableOptions) -> np.ndarray:
     """For each row, a number that stands for its id and sorts like it."""
     scope, files = options.episode_scope, np.diff(log.starts)
-    ids = [
-        _checked(log.take("episode", name), name in log.categories) for name in log.names["episode"]
-    ]
+    names = log.names["episode"]
+    ids = [_checked(log.take("episode", name), name in log.categories) for name in names]
     if scope in ("file", "run") or not (scope or ids or options.time):
         ids.insert(0, pl.Series(np.arange(len(files)).repeat(files)))
     if not ids:
         return np.zeros(len(log.rows), np.int64)
     frame = pl.DataFrame({str(number): each for number, each in enumerate(ids)})
-    runs = frame.select(pl.struct(pl.all()).rle_id() if ids[1:] else pl.first().rle_id())
-    runs = runs.to_series().to_numpy().astype(np.int64)
+    runs = (frame.to_struct() if ids[1:] else ids[0]).rle_id().to_numpy().astype(np.int64)
     if scope == "run":
         return runs
     heads = frame[np.flatnonzero(np.diff(runs, prepend=-1))]
     unique = heads.unique(maintain_order=True)
     keys = [_sort_key(column, options) for column in unique]
     if all(key is not None for key in keys):
-        unique = unique.sort([*keys, *unique.columns])  # type: ignore[list-item]
+        unique = unique.sort([*keys, *unique.columns])
     found = heads.join(unique.with_row_index("rank"), on=frame.columns, maintain_order="left")
     return found["rank"].to_numpy().astype(np.int64)[runs]
 
@@ -118,9 +115,7 @@ def _checked(cells: Cells, verbatim: bool) -> pl.Series:
     composed = unique.str.normalize("NFC")
     respelled = composed.is_first_distinct() & ~composed.str.to_lowercase().is_first_distinct()
     doubts = {
-        "a long id that a spreadsheet has rounded. Save the ids as text": unique.str.contains(
-            _ROUNDED
-        ),
+        "which a spreadsheet has rounded. Save the ids as text": unique.str.contains(_ROUNDED),
         "as in a row of totals. Remove the row": unique.str.contains(_TOTAL),
         "another id in another letter case. Spell them alike": respelled,
     }
@@ -151,10 +146,8 @@ def check_file_order(log: Log, options: TableOptions, rows: np.ndarray, done: np
         moved = running & (np.diff(files) != 0)
         away = running & (np.diff(rows) != 1)
         # Ids that take turns row by row are those of episodes that ran side by side.
-        if (
-            away.any()
-            and np.median(np.diff(np.flatnonzero(np.r_[True, away | ~running, True]))) > 2
-        ):
+        runs = np.diff(np.flatnonzero(np.r_[True, away | ~running, True]))
+        if (runs == 1).mean() < _TURNS:
             moved |= away
         for row in np.flatnonzero(moved)[:1]:
             raise ValueError(

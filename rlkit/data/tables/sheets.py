@@ -108,7 +108,7 @@ class TextSheet(Sheet):
     ) -> None:
         super().__init__()
         self.where, self._path, self._options = str(path), path, options
-        self._found = options and options.decimal
+        self._found: str = (options and options.decimal) or ""  # The decimal marks, once known.
         if options is None:
             self.unit = "line"
         else:
@@ -223,11 +223,9 @@ class FrameSheet(Sheet):
             for place, (name, dtype) in enumerate(frame.collect_schema().items()):
                 cell = pl.nth(place)
                 if isinstance(dtype, pl.List | pl.Array):
-                    cell = cell.cast(pl.List(dtype.inner)).list
-                    width = frame.select(cell.len().max()).collect().item() or 0
-                    columns += [
-                        (f"{name}.{i}", cell.get(i, null_on_oob=True)) for i in range(width)
-                    ]
+                    items = cell.cast(pl.List(dtype.inner)).list
+                    for item in range(frame.select(items.len().max()).collect().item() or 0):
+                        columns.append((f"{name}.{item}", items.get(item, null_on_oob=True)))
                 else:
                     columns.append((name.strip(), cell))
         self.header = [name for name, _ in columns]

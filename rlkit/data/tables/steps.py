@@ -213,8 +213,8 @@ class Steps:
             steps = self._kept[start:stop]
             rows, done, terminated = self._rows[steps], self._done[steps], self._terminated[steps]
             arrays = {key: log.arrays[key].take(rows, 0) for key in (*self._observed, ACTION)}
-            columns = {("next", *key): values[steps] for key, values in self._paid.items()}
-            columns |= {DONE: done, TERMINATED: terminated, TRUNCATED: done & ~terminated}
+            columns = {DONE: done, TERMINATED: terminated, TRUNCATED: done & ~terminated}
+            columns |= {("next", *key): values[steps] for key, values in self._paid.items()}
             columns[IS_INIT] = self._first[steps]
             arrays |= {key: values[:, None] for key, values in columns.items()}
             arrays[CUT_REWARD] = self._cut_rewards[steps]

@@ -107,6 +107,7 @@ def test_episodes_follow_ids_flags_and_time(read, text, options, episodes):
         (_log("id", "1.23457E+15"), ID, "row 2: id is .*a spreadsheet has rounded"),
         (_log("id", 1, 1, "Total"), ID, "row 4: id is 'Total', as in a row of totals"),
         (_log("id", "mon", "Mon"), ID, "row 3: id is 'Mon', another id in another.*categories="),
+        (_log("id", *"11221122"), ID, "row 6: the id of .*row 3 comes back"),
         (BACK, ID, "row 8: the id of .*row 4 comes back.*episode_scope="),
         (_log("t", 0, 1, 2, 1), TIMED, "row 5: t is 1, a duplicate of the time stamp in .*row 3"),
         (
