@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from rlkit._tensordicts import Leaves
+from rlkit._tensordicts import Leaves, flatten, frame_of
 from rlkit.data import Stack
 from rlkit.graphs.loops import Call, Loop, Part, most_turns, tape
 from rlkit.graphs.program import Program
@@ -22,6 +22,10 @@ class _UpdateLoop(NamedTuple):
 
 def run_updates(update: Update, stack: Stack) -> Leaves:
     """Update on each batch of `stack`, given `update.can_loop()`. Returns the latest outputs."""
+    if stack.frame.groups:
+        # Programs go by the order of a rebuilt batch, in which a group's entries lie together.
+        first = stack.at(0)
+        stack = Stack({path: stack.leaves[path] for path in flatten(first)}, frame_of(first))
     done, length = 0, stack.length
     outputs: Leaves = {}
     with update.graphs[0].pinned() if length > 1 else nullcontext():

@@ -47,7 +47,7 @@ class History:
         stopped: Whether the run was ended early, by its goal or its callback.
         best: When the best policy was evaluated, and its merit.
         failure: The error that this state was rescued from, until training goes on.
-        holds_actor: Whether the run starts with its actor frozen.
+        holds_actor: Whether the run starts with its actor held back.
         settings: Those that the run was trained with.
         built: The settings that the learner held before it was loaded or trained.
         behaviour: A sample of what the saved policy does.

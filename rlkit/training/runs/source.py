@@ -12,6 +12,7 @@ _POLICY: dict[str, Any] = {
     "observe": [], "frame_stack": 1, "rescale": False, "normalize_observations": False,
     "recurrent": None, "dueling": False, "distribution": None, "num_atoms": ...,
     "num_quantiles": ..., "squash_mean": ..., "network": "mlp", "noisy": False,
+    "memory_size": ..., "remember_actions": ...,
 }  # fmt: skip
 _CRITICS = ("normalize_rewards", "layer_norm", "critic_sizes", "num_critics", "central_critic")
 NETWORK_SETTINGS = (*_POLICY, *_CRITICS)

@@ -26,10 +26,13 @@ from rlkit.training.runs.reporter import say
 from rlkit.training.runs.saved import as_json, settings_of
 from rlkit.training.runs.source import network_settings, open_source
 
-_HOLD_UPDATES, _HOLD_SHARE = 5000, 0.2  # An actor waits for its critic until either has passed.
+# An actor is held back for this many updates, or this share of the run if that ends sooner.
+_HOLD_UPDATES, _HOLD_SHARE = 20_000, 0.6
+_STILL, _FIRST_SHARE = 0.25, 0.003  # The part of that in which it stays, and its first pace after.
+_BURST, _BURST_EVERY, _BURSTS_END = 12, 64, 0.75  # In steps of each env, and as a part of the hold.
 _INHERITED_ROWS = 1e6  # What statistics count for, if they come without their count.
 _LOG_STD = -1.5  # Of a policy that had none.
-_ALPHA = 0.1  # The temperature of a policy that comes from another algorithm.
+_ALPHA = 0.02  # The temperature of a policy that comes from another algorithm.
 _TASK = ("algorithm", "env", "env_kwargs", "wrappers", "gamma", "normalize_rewards", "clip_rewards")
 
 Tensors = dict[str, Tensor]
@@ -52,22 +55,37 @@ def explore_gently(collector: Any) -> float:
 
 
 class ActorHold:
-    """Freezes the actor while a critic that does not know it catches up, and would mislead it."""
+    """Holds the actor back while a critic that does not know it catches up, and would mislead it.
+
+    The actor keeps only a share of what each turn has moved it: none at first, and then more and
+    more. A critic that has only seen good actions cannot tell what the others cost, so a run that
+    learns from replay takes short bursts of random ones meanwhile.
+    """
 
     def __init__(self, parts: Parts, total: int, warm_up: float) -> None:
-        self._learner, collector = parts.learner, parts.collector
-        self._until = total * (warm_up + _HOLD_SHARE * (1 - warm_up))
+        self._learner, self._first = parts.learner, total * warm_up
+        self._length = max(1.0, _HOLD_SHARE * (total - self._first))
         # A temperature would drift without end, chasing an entropy that cannot change.
         scalars = [weight for weight in parts.learner.loss.parameters() if not weight.ndim]
-        self._frozen = [w for w in (*collector.policy.parameters(), *scalars) if w.requires_grad]
+        self._weights = [w.detach() for w in (*parts.collector.policy.parameters(), *scalars)]
+        self._before = [weight.clone() for weight in self._weights]
+        self._collector = parts.collector
 
     def follow(self, done: int) -> Self | None:
-        """Freeze or thaw for the turn after `done` frames. Returns None once the wait is over."""
-        waits = done < self._until and self._learner.updates < _HOLD_UPDATES
-        if self._frozen and self._frozen[0].requires_grad == waits:
-            for weight in self._frozen:
-                weight.requires_grad_(not waits)
-        return self if waits else None
+        """End the turn that has led to `done` frames. Returns None once the actor is free."""
+        progress = max((done - self._first) / self._length, self._learner.updates / _HOLD_UPDATES)
+        collector = self._collector
+        envs = collector.env.batch_size.numel()
+        burst_end = (collector.frames // envs // _BURST_EVERY * _BURST_EVERY + _BURST) * envs
+        collector.init_random_frames = (
+            burst_end if self._first and 0 < progress < _BURSTS_END else 0
+        )
+        if progress >= 1:
+            return None
+        share = _FIRST_SHARE ** ((1 - progress) / (1 - _STILL)) if progress > _STILL else 0.0
+        for weight, before in zip(self._weights, self._before, strict=True):
+            weight.copy_(before.lerp_(weight, share))
+        return self
 
 
 @torch.no_grad()
@@ -111,7 +129,8 @@ def take_weights(config: RunConfig, parts: Parts) -> bool:
     misled = bool(untrained) or any(old.get(name) != new.get(name) for name in _TASK)
     holds = bool(parts.collector) and has_critic and misled
     fresh = f" It has nothing that fits {', '.join(untrained)}." if untrained else ""
-    say(f"starting from {source.folder}.{fresh}{' The critic learns alone at first.' * holds}")
+    held = " The actor is held back until the critic knows it." if holds else ""
+    say(f"starting from {source.folder}.{fresh}{held}")
     return holds
 
 
@@ -291,5 +310,5 @@ def _check_behaviour(sample: Any, policy: nn.Module, specs: EnvSpecs | None) -> 
     """Weights of the right shapes may still compute something else, as under another activation."""
     if sample and specs is not None:
         actions = [entry for entry in sample["outputs"] if tuple(entry[0]) in specs.flat.actions]
-        if key := other_behaviour(policy, specs, {**sample, "outputs": actions}):
+        if key := other_behaviour(policy, specs, {**sample, "outputs": actions}, on_cpus=False):
             raise _Misfit(f"with its weights, this run's policy gives another {key} than it did")

@@ -18,13 +18,14 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
+from rlkit.collectors import Collector
 from rlkit.envs import make_env
 from rlkit.modules import MLP, Actor, StochasticActor, ValueOperator
 from rlkit.objectives import ClipPPOLoss, SoftUpdate, TD3Loss
 from rlkit.recipes import load_policy, ppo
 from rlkit.recipes.common.registry import find_recipe
 from rlkit.specs import Bounded, Categorical
-from rlkit.training import DataParallelLearner, Learner, pool_advantages
+from rlkit.training import DataParallelLearner, Learner, SavedRun, pool_advantages
 from rlkit.training.checkpoints import folder as checkpoint_folder
 from rlkit.training.distributed import summing
 from rlkit.training.distributed.ranks import join
@@ -279,6 +280,31 @@ def test_a_job_resumes_exactly_after_a_signal_and_after_a_kill(
     succeeds(job(lambda rank: train(parts)))
     assert_same_run(whole.out, parts.out)
     found = run_contents(parts.out)
+    assert found["checkpoint", "learner"] == found["1", "learner"]
+
+
+@pytest.mark.filterwarnings("ignore:.*new episodes start")
+def test_all_ranks_save_when_one_has_a_signal_or_an_envs_error(job, tiny, at_frame, run_contents):
+    succeeds(job(lambda rank: train(tiny("ppo", PENDULUM, "source", frames=32))))
+    source = str(Path(tiny().out).with_name("source"))
+    options = {"init_from": source, "gamma": 0.5, "keep_best": True, "max_episode_steps": 4}
+    config = tiny("ppo", PENDULUM, resume=True, **options)
+
+    def warned(rank):
+        at_frame(32 * rank, lambda: signal.raise_signal(signal.SIGUSR1))
+        train(config)
+
+    def broken(rank):
+        at_frame(64 * rank, lambda: setattr(Collector, "_collect", lambda self: 1 / 0))
+        train(config)
+
+    assert all(f"SystemExit: {128 + signal.SIGUSR1}" in outcome for outcome in job(warned))
+    first, second = job(broken)
+    assert ("The env of rank 1 has failed" in first, "ZeroDivision" in second) == (True, True)
+    assert SavedRun(config.out).state["done"] == 64
+    succeeds(job(lambda rank: train(config, lr=1e-4)))
+    found = run_contents(config.out)
+    assert [row["frames"] for row in found["metrics"]] == ["32", "64", "96", "128"]
     assert found["checkpoint", "learner"] == found["1", "learner"]
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from rlkit.recipes import learn_from_replay, ppo, sac
+from rlkit.recipes import learn_from_replay, ppo, sac, td3
 from rlkit.training import CSVLogger, Logger, Run, TensorBoardLogger, WandbLogger
 
 
@@ -152,3 +152,49 @@ def test_an_unknown_or_missing_logger_is_refused_before_a_folder_is_made(tiny, m
     with pytest.raises(ImportError, match=r"\[wandb\]"):
         ppo.train(replace(config, loggers=("wandb",)))
     assert not Path(config.out).exists()
+
+
+def test_a_csv_file_keeps_every_name_as_text(tmp_path):
+    metrics = {"step": 9, "=1+1": 1, "-log_prob": 2, "two\nlines": 3, "'a,b": torch.tensor([4])}
+    with CSVLogger(path := tmp_path / "metrics.csv") as logger:
+        logger.log(metrics, 0)
+    with CSVLogger(path, resume=True) as logger:
+        logger.log(metrics, 1)
+    with path.open(newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["step", "logged.step", "'=1+1", "'-log_prob", "two\nlines", "''a,b"]
+    assert rows == [[step, "9", "1", "2", "3", "4"] for step in "01"]
+
+
+def test_a_row_has_all_that_was_logged_since_the_last_and_nothing_older(tiny):
+    config, rows = tiny(frames=32), []
+    with Run(config, callback=rows.append) as run, ppo.make_collector(config) as collector:
+        learner = config.make_learner(torch.nn.Linear(1, 1))
+        for turn, _ in enumerate(run.batches(collector, learner)):
+            run.log({"first": 1} if not turn else {}, frames=7, train_return=8)
+            run.log({"second": 2})
+        run.log(afterwards=3)
+        run.finish()
+    expected = {"second": 2, "logged.frames": 7, "logged.train_return": 8}
+    assert rows[0].items() >= {"frames": 16, "first": 1, **expected}.items()
+    assert "first" not in rows[1]
+    assert read_csv(Path(config.out), "afterwards", "frames") == [(32, 3)]
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_terms_of_a_delayed_actor_are_logged(tiny, compile):
+    rows = []
+    td3.train(tiny("td3", "Pendulum-v1", frames=48, compile=compile), rows.append)
+    assert ["loss_actor" in row for row in rows] == [False, True, True]
+
+
+def test_wandb_takes_the_given_id_and_shows_a_crash(tiny, at_frame, monkeypatch):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_RUN_ID", "mine")
+    at_frame(32, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ppo.train(config := tiny(frames=32, resume=True, loggers=("wandb",)))
+    ppo.train(config)
+    records = list(wandb_records(Path(config.out)))
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1, 0]
+    assert {record.run.run_id for record in records if record.HasField("run")} == {"mine"}
