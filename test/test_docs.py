@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from torch.distributed.run import get_args_parser
@@ -20,6 +21,7 @@ from rlkit.cli import main
 from rlkit.cli.entry import _COMMANDS
 from rlkit.data import save_dataset
 from rlkit.envs import GymEnv
+from rlkit.experiments.slurm import check_options
 from rlkit.recipes import ALGORITHMS
 from rlkit.recipes.common.registry import find_recipe
 
@@ -184,6 +186,10 @@ def run_shell(page, *, fully):
     only_parse = not fully and any(COSTLY & {*words} for words, _ in listed)
     for words, shown in listed:
         match words:
+            case ["rlkit", "sweep", *rest] if "--slurm" in rest:  # This machine may be a cluster's.
+                with mock.patch("rlkit.cli.sweep.sweep", return_value=[]) as sweep:
+                    rlkit(words[1:])
+                check_options(sweep.call_args.kwargs["slurm"])
             case ["rlkit", "train", *_] if only_parse:
                 parse_training(words[1:])
             case ["rlkit", *arguments] if only_parse:

@@ -41,7 +41,7 @@ def code_cells(script):
 
 def test_what_is_generated_is_up_to_date():
     assert [path.name for path in build.stale()] == [], "Run `make notebooks`."
-    assert len(SCRIPTS) == 10
+    assert len(SCRIPTS) == 11
     notebooks = sorted((ROOT / "tutorials").glob("*.ipynb"))
     assert notebooks == [script.with_suffix(".ipynb") for script in SCRIPTS]
 
@@ -294,6 +294,16 @@ def test_only_a_limit_that_binds_gets_a_price(miniature):
     prices = {label: history[-1, 3] for label, (_, history) in result.agents.items()}
     assert prices["PPO"] == 0 < prices["PPO-Lagrangian"]
     assert result.played["next", "plan"][:, 0, 0].equal(result.played["observation"][:, 0])
+
+
+def test_a_changed_loss_is_swept_beside_the_original(miniature, monkeypatch):
+    # Other tests may have used Polars, but these runs do not, and a new interpreter takes seconds.
+    monkeypatch.setattr("rlkit.experiments.processes._can_fork", lambda _: sys.platform == "linux")
+    result = miniature(11)
+    logs = [(each.folder / "metrics.csv").read_text() for each in result.outcomes]
+    assert ["clip_fraction" in text for text in logs] == [True, False] * 2
+    assert (result.comparison.baseline, result.ours.runs) == ("ppo", 2)
+    result.scratch.cleanup()
 
 
 @pytest.mark.slow

@@ -78,6 +78,7 @@ def draw_comparison(
         for axes, shown in zip(others, panels, strict=True):
             draw_bands(axes, shown, colors)
             axes.set_title(textwrap.fill(axes.get_title(), 44))
+            axes.locator_params("x", nbins=5)
         _draw_intervals(iqm, {r.variant: r.iqm for r in results}, colors)
         _draw_intervals(improvement, {r.variant: r.improvement for r in results}, colors)
         improvement.axvline(0.5, color="grey", ls=":")
@@ -134,7 +135,14 @@ def _overall_bands(
 
 def _draw_intervals(axes: Any, estimates: dict[str, Any], colors: dict[str, str]) -> None:
     for place, (variant, (value, low, high)) in enumerate(estimates.items()):
-        axes.plot([low, high], [place, place], color=colors[variant], lw=6, alpha=0.4)
+        axes.plot(
+            [low, high],
+            [place, place],
+            color=colors[variant],
+            lw=6,
+            alpha=0.4,
+            solid_capstyle="butt",
+        )
         axes.plot(value, place, "o", color=colors[variant])
     axes.set(yticks=[], ylim=(len(estimates), -1))
     axes.grid(alpha=0.3)
