@@ -94,4 +94,5 @@ nav:
       - api/graphs.md
       - api/training.md
       - api/recipes.md
+      - api/experiments.md
       - api/testing.md
