@@ -26,6 +26,7 @@ ON_POLICY = ["A2CLoss", "ReinforceLoss", "ClipPPOLoss", "KLPENPPOLoss"]
 Q_LEARNING = ["DQNLoss", "DistributionalDQNLoss", "QRDQNLoss", "DiscreteCQLLoss"]
 OFF_POLICY = [*Q_LEARNING, "DDPGLoss", "TD3Loss", "SACLoss", "DiscreteSACLoss", "REDQLoss"]
 OFF_POLICY += ["TQCLoss", "CrossQLoss", "TD3BCLoss", "CQLLoss", "IQLLoss", "BEARLoss", "PLASLoss"]
+OFF_POLICY += ["FQELoss"]
 NAMES = [*ON_POLICY, *OFF_POLICY, "BCLoss", "PQNLoss"]
 
 
@@ -69,6 +70,7 @@ class Case:
     def trained(self):
         """The parameters that the present phase trains."""
         idle = {
+            ("FQELoss", "all"): ("actor",),
             ("PLASLoss", "all"): ("vae",),
             ("PLASLoss", "vae"): ("actor", "critics", "perturbation"),
             ("BEARLoss", "warmup"): ("log_alpha",),
@@ -117,7 +119,7 @@ class Case:
         if name == "TQCLoss":
             pair = [critic(net(4, 5), action) for _ in range(2)]
             return actor(StochasticActor, 4), [pair], {"num_quantiles": 4, "drop_quantiles": 1}
-        if name == "DDPGLoss":
+        if name in ("DDPGLoss", "FQELoss"):
             return actor(Actor, 2), [critic(net(1, 5), action)], {}
         if name == "BCLoss":
             return actor(StochasticActor, 4), [], {}

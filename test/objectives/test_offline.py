@@ -31,6 +31,7 @@ from rlkit.objectives import (
     BEARLoss,
     CQLLoss,
     DiscreteCQLLoss,
+    FQELoss,
     PLASLoss,
     SoftUpdate,
     TD3BCLoss,
@@ -311,3 +312,20 @@ def stochastic(spec=BOX, *options):
 def test_parts_that_do_not_fit_are_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("most", [None, -5.0])
+def test_fqe_regresses_on_the_mean_value_of_the_actors_next_action(most):
+    torch.manual_seed(0)
+    actor, pair = Actor(net(3, 2), BOX).requires_grad_(False), critics()
+    seen, later, action, reward = (torch.randn(6, width) for width in (3, 3, 2, 1))
+    ended = torch.arange(6)[:, None] < 2
+    after = {"observation": later, "reward": reward, "done": ended, "terminated": ended}
+    batch = TensorDict(observation=seen, action=action, next=after, batch_size=[6])
+
+    def values(td):
+        return torch.cat([critic(td.clone())["state_action_value"] for critic in pair], 1)
+
+    next_q = values(actor(batch["next"].clone())).mean(1, keepdim=True) if most is None else most
+    expected = (values(batch) - (reward + 0.9 * ~ended * next_q)).square().sum(1).mean()
+    assert_close(FQELoss(actor, pair, gamma=0.9, max_value=most)(batch)["loss_qvalue"], expected)

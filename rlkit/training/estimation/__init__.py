@@ -1,0 +1,1 @@
+"""Judging a policy on logged episodes, with no simulator."""
