@@ -12,6 +12,7 @@ from rlkit._keys import ASIDE, Key, KeyPath, show, to_path
 from rlkit._tensordicts import Groups, Leaves, align
 from rlkit.specs import Binary, Bounded, Composite, Spec, Unbounded
 from rlkit.specs.choices import Choices, choice_counts, usual_mask_key
+from rlkit.specs.columns import TableColumn
 
 DONE: KeyPath = ("done",)
 TERMINATED: KeyPath = ("terminated",)
@@ -69,12 +70,15 @@ class Foreign:
 
     `found_mask` tells that the mask is not from the simulator's observation space.
     `from_info` has the name in `info` of each observation that is lifted from there.
+    Where a table stands in for the simulator, the last two fields have its columns.
     """
 
     action_space: Any
     agents: Mapping[str, list[Any]] | None = None
     found_mask: bool = False
     from_info: Mapping[KeyPath, str] = field(default_factory=dict)
+    observation_columns: tuple[TableColumn, ...] = ()
+    action_columns: tuple[TableColumn, ...] = ()
 
 
 @dataclass(frozen=True)

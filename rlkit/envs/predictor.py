@@ -1,13 +1,14 @@
 """A policy as a function from a simulator's own observation to its own action."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
-from rlkit._keys import KeyPath, show
+from rlkit._keys import KeyPath, show, suggest
 from rlkit._tensordicts import Leaves, build, flatten, groups_of
 from rlkit.envs.adapters.codec import OBSERVED, Codec, put
 from rlkit.envs.adapters.masks import MaskReader, shows_mask
@@ -17,6 +18,7 @@ from rlkit.envs.layout import IS_INIT, EnvSpecs
 from rlkit.envs.rollout import Policy
 from rlkit.specs import Spec
 from rlkit.specs.choices import MASK
+from rlkit.specs.columns import TableColumn, labels_of
 from rlkit.specs.spaces import numpy_dtype
 
 _WHO = "the caller of predict"
@@ -32,6 +34,7 @@ class Predictor:
         self.policy, self.specs = policy, specs
         self.agents = specs.foreign.agents if specs.foreign else None
         self.from_info = specs.foreign.from_info if specs.foreign else {}
+        self.columns = specs.foreign.observation_columns if specs.foreign else ()
         self.groups = dict(specs.flat.groups)
         self.carried: Leaves | None = None
 
@@ -40,14 +43,19 @@ class Predictor:
         self.carried = None
 
     def predict(self, observation: Any, info: Any = None) -> Any:
-        """The action that `evaluate` would take. `info` is needed for a mask or `info_keys`."""
+        """The action that `evaluate` would take. `info` is needed for a mask or `info_keys`.
+
+        A policy that learned from a table takes a row of it, and answers a category by its label.
+        """
         specs = self.specs
         arrays = {
             path: np.zeros(spec.shape, numpy_dtype(spec.dtype))
             for path, spec in specs.flat.observed.items()
             if path not in specs.reported
         }
-        if self.agents is None:
+        if self.columns:
+            _read_row(arrays, self.columns, observation)
+        elif self.agents is None:
             self._read(arrays, (), observation, info)
         else:
             self._read_agents(arrays, observation, info or {})
@@ -112,6 +120,8 @@ class Predictor:
             if list(actions) == [("action",)]:
                 return actions["action",][()]
             return {path[0] if len(path) == 1 else path: value for path, value in actions.items()}
+        if (columns := self.specs.foreign.action_columns) and columns[0].labels:
+            return labels_of(columns)[actions["action",]]
         if self.agents is None:
             return Codec(self._space(()), ("action",), torch.float32, _WHO).reader(actions)()
         chosen = {}
@@ -124,6 +134,33 @@ class Predictor:
                     }
                     chosen[agent] = codec.reader(own)()
         return chosen
+
+
+def _read_row(arrays: dict[KeyPath, Any], columns: Sequence[TableColumn], row: Any) -> None:
+    """Fill `arrays` from a table's row: by its names, or else from its values in their order."""
+    names = [column.name for column in columns]
+    if hasattr(row, "keys"):  # A data frame's row is no Mapping.
+        given = list(row.keys())
+        if missing := [name for name in names if name not in given]:
+            near = suggest(missing[0], [*map(str, given)])
+            raise KeyError(f"The row lacks {missing[0]!r}.{near} The policy needs {names}.")
+        row = [np.asarray(row[name], object).squeeze()[()] for name in names]
+    values = np.asarray(row, object).squeeze()
+    if values.size != len(names) or values.ndim > 1:
+        raise ValueError(
+            f"predict takes one row with the columns {names}, by name or in that order, but got "
+            f"values of shape {values.shape}."
+        )
+    for column, value in zip(columns, values.flat, strict=True):
+        place = ... if column.position is None else column.position
+        arrays[column.key][place] = column.index(value) if column.labels else _amount(column, value)
+
+
+def _amount(column: TableColumn, value: Any) -> float:
+    with suppress(TypeError, ValueError):
+        if abs(number := float(value)) <= float(np.finfo(np.float32).max):
+            return number
+    raise ValueError(f"The column {column.name!r} needs a finite number, but is {value!r:.80}.")
 
 
 def _entry(observation: Any, info: Any, path: KeyPath) -> Any:

@@ -27,11 +27,12 @@ from rlkit._tensordicts import Leaves, align, build, flatten, groups_of
 from rlkit._tracing import tracing
 from rlkit.envs.base import EnvBase, check_is_env
 from rlkit.envs.description import DescribedEnv
-from rlkit.envs.layout import IS_INIT
+from rlkit.envs.layout import IS_INIT, EnvSpecs, Foreign
 from rlkit.envs.predictor import Predictor
 from rlkit.envs.rollout import Policy, check_is_policy
 from rlkit.envs.transforms.inference import InferencePolicy, Segment
 from rlkit.graphs.recorder import no_validation
+from rlkit.specs.columns import by_key, labels_of
 
 FORMAT, VERSION = "rlkit-policy", 1
 DESCRIPTION = "rlkit.json"
@@ -145,9 +146,16 @@ class FlatPolicy(nn.Module):
         self.policy, self.specs = policy, policy.specs
         self.generator = torch.Generator().manual_seed(0)
         self.groups = dict(self.specs.flat.groups)
+        self.tables = _table_entries(self.specs)
+        # Labels that are numbers pass as themselves, since an index could be mistaken for one.
+        self.numbers = {
+            key: torch.tensor(entry["labels"])
+            for key, entry in self.tables.items()
+            if all(type(label) in (int, float) for label in entry.get("labels", [None]))
+        }
         self.inputs = [
             *(
-                Port(k, "observation", (*s.shape,), s.dtype)
+                Port(k, "observation", (*s.shape,), self.numbers.get(k, s).dtype)
                 for k, s in self.specs.flat.observed.items()
                 if k not in self.specs.reported
             ),
@@ -162,7 +170,8 @@ class FlatPolicy(nn.Module):
         written = flatten(first)
 
         def port(key: KeyPath, role: Any) -> Port:
-            return Port(key, role, (*written[key].shape[1:],), written[key].dtype)
+            dtype = self.numbers.get(key, written[key]).dtype
+            return Port(key, role, (*written[key].shape[1:],), dtype)
 
         states = [port(key, "state") for key in written if key[0] == "next"]
         self.outputs = [*(port(key, "action") for key in self.specs.flat.actions), *states]
@@ -183,20 +192,29 @@ class FlatPolicy(nn.Module):
             if port.role == "observation":
                 spec = self.specs.flat.observed[port.key]
                 value = spec.rand((batch,), generator=self.generator)
-                if port.dtype.is_floating_point:  # Bounds may be as wide as the dtype.
+                if spec.dtype.is_floating_point:  # Bounds may be as wide as the dtype.
                     value = spec.project(torch.randn(value.shape, generator=self.generator))
                 if port.key in self.specs.flat.masks:
                     choices, size = self.specs.flat.masks[port.key], torch.Size([batch])
                     value = (value > 0).contiguous()
                     for part in choices.split(value, size):
                         part[..., 0] |= ~part.any(-1)
-                given[port.name] = (value + self.starts.get(port.key, 0)).to(port.dtype)
+                given[port.name] = self._outside(port.key, value).to(port.dtype)
         return given | {"is_init": torch.ones(batch, 1, dtype=torch.bool)}
 
     def _indexed(self, given: Named) -> Leaves:
         """The inputs by key, with discrete values counted from 0."""
         leaves = {port.key: given[port.name] for port in self.inputs}
+        for key in self.numbers.keys() & leaves:
+            matches = leaves[key].unsqueeze(-1) == self.numbers[key]
+            leaves[key] = (matches * torch.arange(1, matches.shape[-1] + 1)).sum(-1) - 1
         return leaves | {k: leaves[k] - start for k, start in self.starts.items() if k in leaves}
+
+    def _outside(self, key: KeyPath, value: Tensor) -> Tensor:
+        """A value as the env or the table has it."""
+        if key in self.numbers:
+            return self.numbers[key].index_select(0, value)
+        return value + self.starts[key] if key in self.starts else value
 
     def forward(self, **given: Tensor) -> Named:
         batch = next(iter(given.values())).shape[0]
@@ -207,9 +225,7 @@ class FlatPolicy(nn.Module):
                 starts = align(leaves[IS_INIT].squeeze(-1), leaves[key])
                 leaves[key] = _unless(starts, leaves[key])
         written = flatten(self.policy(build(leaves, torch.Size([batch]), self.groups)))
-        written |= {
-            k: written[k] + self.starts[k] for k in self.starts.keys() & self.specs.flat.actions
-        }
+        written |= {key: self._outside(key, written[key]) for key in self.specs.flat.actions}
         return {port.name: written[port.key].clone() for port in self.outputs}
 
     def prune(self) -> None:
@@ -237,6 +253,17 @@ class FlatPolicy(nn.Module):
     def _steps_differ(self) -> bool:
         parts = self.policy.modules()
         return any(part.steps_differ for part in parts if isinstance(part, Segment))
+
+
+def _table_entries(specs: EnvSpecs) -> dict[KeyPath, dict[str, Any]]:
+    """For a policy that learned from a table, the columns and labels that each entry holds."""
+    table = specs.foreign or Foreign(None)
+    entries: dict[KeyPath, dict[str, Any]] = {}
+    for key, columns in by_key((*table.observation_columns, *table.action_columns)).items():
+        entries[key] = {"columns": [column.name for column in columns]}
+        if columns[0].labels:
+            entries[key]["labels"] = json.loads(json.dumps(labels_of(columns)))
+    return entries
 
 
 def _unless(mask: Tensor, value: Tensor) -> Tensor:
@@ -283,7 +310,7 @@ def _describe(flat: FlatPolicy) -> dict[str, Any]:
     def entry(port: Port) -> dict[str, Any]:
         fields = {"name": port.name, "key": list(port.key), "role": port.role}
         layout = {"shape": list(port.shape), "dtype": str(port.dtype).removeprefix("torch.")}
-        return fields | layout
+        return fields | layout | flat.tables.get(port.key, {})
 
     ports = {"inputs": list(map(entry, flat.inputs)), "outputs": list(map(entry, flat.outputs))}
     return {"format": FORMAT, "version": VERSION, **ports}

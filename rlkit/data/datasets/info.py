@@ -15,27 +15,11 @@ from rlkit.data.buffers.memory import raw
 from rlkit.data.continuity import DONE
 from rlkit.data.datasets.rows import row_bytes, spans
 from rlkit.specs import Composite, Spec
+from rlkit.specs.columns import TableColumn, columns_from_json
 from rlkit.specs.serial import spec_from_json, spec_to_json
 
 CUT_REWARD: KeyPath = (ASIDE, "cut_reward")
 """In chunks and on disk: the reward of the row after this one, if that gave no transition."""
-
-
-@dataclass(frozen=True)
-class TableColumn:
-    """Where a column of a table went.
-
-    Attributes:
-        name: The column's name.
-        key: The entry that holds it.
-        position: Its place in that entry's last dimension. None if it is the whole entry.
-        labels: For a category, what each index stands for. Empty for an amount.
-    """
-
-    name: str
-    key: KeyPath
-    position: int | None = None
-    labels: tuple[str | int | float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,10 +58,7 @@ class DatasetInfo:
         """The inverse of `to_json`."""
         fields = dict(described)
         for name in ("observation_columns", "action_columns"):
-            fields[name] = tuple(
-                TableColumn(each["name"], tuple(each["key"]), each["position"], (*each["labels"],))
-                for each in fields[name]
-            )
+            fields[name] = columns_from_json(fields[name])
         for name in ("observation_spec", "action_spec"):
             fields[name] = fields[name] and spec_from_json(fields[name])
         return cls(**fields)
