@@ -9,6 +9,7 @@ from rlkit.cli.flags import parse
 from rlkit.recipes import ALGORITHMS
 from rlkit.recipes.common.configuring import configure, read_flags
 from rlkit.recipes.common.registry import find_recipe
+from rlkit.training.estimation.estimate import report
 from rlkit.training.runs.scores import cut_note
 
 _USAGE = (
@@ -62,7 +63,10 @@ def _print_summary(summary: dict[str, Any]) -> None:
         print(f"The policy is the best one, from after {best:,} {unit}.")
     for part, seconds in (profile := summary.get("profile", {})).items():
         print(f"  {part:<20}{seconds:8.1f} s {seconds / sum(profile.values()):5.0%}")
-    print(f"The policy, the metrics and curve.png are in {summary['out']}")
+    files = ", the metrics and curve.png" if "eval_return" in summary else " and the metrics"
+    print(f"The policy{files} are in {summary['out']}")
+    if "estimated_return" in summary:
+        print(report(summary))
     if summary.get("eval_cut"):
         print(cut_note(summary["eval_cut"], summary["eval_episodes"]))
     if "eval_success" in summary:

@@ -1,4 +1,4 @@
-"""Behaviour cloning, for continuous or discrete actions: `rlkit train bc ENV --dataset PATH`."""
+"""Behaviour cloning, for continuous or discrete actions: `rlkit train bc --dataset PATH`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +12,13 @@ from rlkit.training import Callback, Run
 
 @dataclass(kw_only=True)
 class Config(OfflineConfig):
-    """Behaviour cloning. The defaults depend on the env."""
+    """Behaviour cloning. The defaults depend on the dataset."""
 
     algorithm = "bc"
 
 
-def defaults(env: Any, **changes: Any) -> Config:
-    """The settings that are tuned for `env`, with `changes`."""
+def defaults(env: Any = "", **changes: Any) -> Config:
+    """The settings that suit the `dataset` among `changes`, with those changes."""
     return Config.tuned(env, {}, **changes)
 
 
@@ -41,7 +41,8 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         batches = config.make_batches(data)
 
         run.note_longest(data.longest())
-        for _ in run.updates(config.updates, learner, config.acting(actor)):
+        acting = config.acting(actor)
+        for count in run.turns(config.updates, config.turn_size, learner, acting, dataset=data):
             config.schedule_lr(learner, run.remaining)
-            run.log(learner.step(next(batches)))
-        return run.finish(**data.summary())
+            run.log(learner.steps(batches(count)))
+        return config.finish(run, data)

@@ -1,7 +1,7 @@
-"""BEAR, which keeps to the support of its data: `rlkit train bear ENV --dataset PATH`."""
+"""BEAR, which keeps to the support of its data: `rlkit train bear --dataset PATH`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from rlkit.modules import BestSampleActor, StochasticActor
 from rlkit.objectives import BEARLoss, SoftUpdate
@@ -11,10 +11,21 @@ from rlkit.training import Callback, Run
 
 @dataclass(kw_only=True)
 class Config(OfflineValueConfig):
-    """BEAR. The defaults depend on the env."""
+    """BEAR. The defaults depend on the dataset."""
 
     algorithm = "bear"
     action_kinds = ("continuous",)
+    size_presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "small": {
+            "updates": 5000,
+            "tau": 0.05,
+            "warmup": 0.1,
+            "mmd_threshold": 0.03,
+            "mmd_sigma": 10.0,
+            "num_target_samples": 3,
+            "actor_lr_scale": 1.0,
+        }
+    }
 
     actor_lr_scale: float = 1 / 3
     """The actor's learning rate as a multiple of lr."""
@@ -36,21 +47,9 @@ class Config(OfflineValueConfig):
     """Actions, of which the policy takes the best."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {
-    "Pendulum": {
-        "updates": 5000,
-        "warmup": 0.1,
-        "mmd_threshold": 0.03,
-        "mmd_sigma": 10.0,
-        "num_target_samples": 3,
-        "actor_lr_scale": 1.0,
-    }
-}
-
-
-def defaults(env: Any, **changes: Any) -> Config:
-    """The settings that are tuned for `env`, with `changes`."""
-    return Config.tuned(env, _TUNED, **changes)
+def defaults(env: Any = "", **changes: Any) -> Config:
+    """The settings that suit the `dataset` among `changes`, with those changes."""
+    return Config.tuned(env, {}, **changes)
 
 
 def make_policy(config: Config) -> BestSampleActor:
@@ -84,7 +83,8 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         batches = config.make_batches(data)
 
         run.note_longest(data.longest())
-        for _ in run.updates(config.updates, learner, config.acting(policy)):
+        acting = config.acting(policy)
+        for count in run.turns(config.updates, config.turn_size, learner, acting, dataset=data):
             config.schedule_lr(learner, run.remaining)
-            run.log(learner.step(next(batches)))
-        return run.finish(**data.summary())
+            run.log(learner.steps(batches(count)))
+        return config.finish(run, data)

@@ -1,7 +1,7 @@
-"""Conservative Q-learning, continuous or discrete: `rlkit train cql ENV --dataset PATH`."""
+"""Conservative Q-learning, continuous or discrete: `rlkit train cql --dataset PATH`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from rlkit.modules import QValueActor, StochasticActor
 from rlkit.objectives import CQLLoss, DiscreteCQLLoss, SoftUpdate
@@ -12,9 +12,13 @@ from rlkit.training import Callback, Run
 
 @dataclass(kw_only=True)
 class Config(OfflineValueConfig):
-    """CQL. The defaults depend on the env."""
+    """CQL. The defaults depend on the dataset."""
 
     algorithm = "cql"
+    size_presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "small": {"num_random": 2, "actor_lr_scale": 1.0, "min_q_weight": 1.0},
+        "medium": {"num_random": 2},
+    }
 
     actor_lr_scale: float = 1 / 3
     """The actor's learning rate as a multiple of lr."""
@@ -26,19 +30,9 @@ class Config(OfflineValueConfig):
     """If given, a multiplier holds the penalty of continuous actions at this level."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {
-    "Pendulum": {
-        "updates": 8000,
-        "reward_scale": 0.3,
-        "num_random": 2,
-        "actor_lr_scale": 1.0,
-    }
-}
-
-
-def defaults(env: Any, **changes: Any) -> Config:
-    """The settings that are tuned for `env`, with `changes`."""
-    return Config.tuned(env, _TUNED, **changes)
+def defaults(env: Any = "", **changes: Any) -> Config:
+    """The settings that suit the `dataset` among `changes`, with those changes."""
+    return Config.tuned(env, {}, **changes)
 
 
 def make_policy(config: Config) -> QValueActor | StochasticActor:
@@ -80,7 +74,8 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         batches = config.make_batches(data)
 
         run.note_longest(data.longest())
-        for _ in run.updates(config.updates, learner, config.acting(actor)):
+        acting = config.acting(actor)
+        for count in run.turns(config.updates, config.turn_size, learner, acting, dataset=data):
             config.schedule_lr(learner, run.remaining)
-            run.log(learner.step(next(batches)))
-        return run.finish(**data.summary())
+            run.log(learner.steps(batches(count)))
+        return config.finish(run, data)

@@ -1,4 +1,4 @@
-"""Decision Diffuser: `rlkit train diffuser ENV --dataset PATH`."""
+"""Decision Diffuser: `rlkit train diffuser --dataset PATH`."""
 
 import warnings
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from rlkit.modules import (
     TemporalUNet,
 )
 from rlkit.objectives import DecisionDiffuserLoss, EMAUpdate
-from rlkit.recipes import OfflineConfig, plot_plans
+from rlkit.recipes import OfflineConfig, Transitions, plot_plans
 from rlkit.specs import Bounded, action_bounds
 from rlkit.training import Callback, Learner, Run
 
@@ -25,28 +25,24 @@ _INVERSES = {"regression": InverseDynamics, "autoregressive": AutoregressiveInve
 _SMALL: dict[str, Any] = {
     "updates": 3000, "batch_size": 128, "lr": 5e-3, "anneal_lr": True, "widths": (16, 32),
     "kernel_size": 3, "context_dim": 32, "padding": "none", "ema_decay": 0.99, "compile": False,
+    "hidden_sizes": (64, 64), "horizon": 4, "stride": 4, "next_weight": 4.0, "gamma": 0.98,
+    "truncation": "extend", "sample_steps": 4, "target_return": 1.0,
 }  # fmt: skip
-_TUNED = {
-    "Ring": {
-        **_SMALL, "hidden_sizes": (32, 32), "horizon": 6, "stride": 10, "replan_every": 50,
-        "labels": ("constraint",), "satisfy": (0, 1), "guidance": 3.5, "sample_steps": 6,
-        "updates": 10_000, "batch_size": 256, "lr": 1.2e-2, "widths": (32,), "kernel_size": 5,
-        "context_dim": 48, "octaves": 2, "focus": 0.12, "condition_dropout": 0.4,
-    },
-    "Pendulum": {
-        **_SMALL, "hidden_sizes": (64, 64), "horizon": 4, "stride": 4, "next_weight": 4.0,
-        "gamma": 0.98, "truncation": "extend", "sample_steps": 4, "target_return": 1.0,
-    },
+# The ring task is a question to the planner, which no size of data could tell.
+_RING = {
+    "hidden_sizes": (32, 32), "horizon": 6, "stride": 10, "replan_every": 50, "next_weight": 1.0,
+    "labels": ("constraint",), "satisfy": (0, 1), "guidance": 3.5, "sample_steps": 6,
+    "updates": 10_000, "batch_size": 256, "lr": 1.2e-2, "widths": (32,), "kernel_size": 5,
+    "context_dim": 48, "octaves": 2, "focus": 0.12, "condition_dropout": 0.4,
 }  # fmt: skip
 
 
 @dataclass(kw_only=True)
 class Config(OfflineConfig):
-    """Decision Diffuser. The defaults depend on the env."""
+    """Decision Diffuser. The defaults depend on the dataset."""
 
     algorithm = "diffuser"
     action_kinds = ("continuous",)
-    presets: ClassVar[dict[str, dict[str, Any]]] = {}  # The family's are for one-step losses.
     # These are not settings here: states are vectors, and are always scaled to [-1, 1].
     channels: ClassVar[tuple[int, ...]] = ()  # type: ignore[misc]
     normalize_observations: ClassVar[bool] = True  # type: ignore[misc]
@@ -92,7 +88,7 @@ class Config(OfflineConfig):
     labels: tuple[Literal["return_to_go", "cost_to_go", "constraint"], ...] = ("return_to_go",)
     """What the model is conditioned on."""
     gamma: float = 0.99
-    """The discount of the return and cost labels."""
+    """The discount of the return and cost labels, and of the estimated return."""
     truncation: Literal["stop", "extend"] = "stop"
     """Whether those labels stop at a time limit, or go on at the mean of the steps left."""
     termination_reward: float = 0.0
@@ -129,6 +125,11 @@ class Config(OfflineConfig):
                 "A plan holds earlier states by itself: use --history, not --frame-stack."
             )
 
+    @classmethod
+    def presets_by_size(cls, size: str) -> dict[str, Any]:
+        """A small model that trains in minutes, for small data."""
+        return dict(_SMALL) if size == "small" else {}
+
     def make_transforms(self, env: EnvBase) -> list[Transform]:
         """None for bounded real actions, which the inverse model scales by itself."""
         spec = env.action_spec
@@ -149,9 +150,9 @@ class Config(OfflineConfig):
         return {name: classes if name == "constraint" else 1 for name in self.labels}
 
 
-def defaults(env: Any, **changes: Any) -> Config:
-    """The settings that are tuned for `env`, with `changes`."""
-    return Config.tuned(env, _TUNED, **changes)
+def defaults(env: Any = "", **changes: Any) -> Config:
+    """The settings that suit the `dataset` among `changes`, with those changes."""
+    return Config.tuned(env, {"Ring": _RING}, **changes)
 
 
 def make_model(config: Config) -> DecisionDiffuser:
@@ -159,7 +160,8 @@ def make_model(config: Config) -> DecisionDiffuser:
     specs = list(config.observation_specs.values())
     if len(specs) != 1 or len(specs[0].shape) != 1 or not specs[0].dtype.is_floating_point:
         raise ValueError(
-            f"diffuser plans over one vector of real numbers, but {config.env} observes {specs}."
+            f"diffuser plans over one vector of real numbers, but {config.env or 'the dataset'} "
+            f"observes {specs}."
         )
     size, inverse = specs[0].shape[0], _INVERSES[config.inverse]
     return DecisionDiffuser(
@@ -223,11 +225,11 @@ def make_policy(config: Config, model: DecisionDiffuser | None = None) -> Diffus
     )
 
 
-def labelled(config: Config, stored: TensorDictBase) -> TensorDictBase:
+def labelled(config: Config, transitions: Transitions) -> TensorDictBase:
     """The columns of a dataset that the loss reads, not copied, with the labels."""
     key = config.in_keys[0]
     data = label_episodes(
-        stored,
+        transitions.dataset,
         gamma=config.gamma,
         truncation=config.truncation,
         termination_reward=config.termination_reward,
@@ -246,16 +248,16 @@ def labelled(config: Config, stored: TensorDictBase) -> TensorDictBase:
                 "Collect such episodes, or change --cost-limits."
             )
     data = data.select(key, ("next", *key), ("next", "done"), *config.labels)
-    data["action"] = stored["action"].reshape(len(data), -1)
+    data["action"] = transitions.column(("action",)).reshape(len(data), -1)
     return data
 
 
 def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
-    """Train, fill the run folder, draw plans.png and return the summary."""
+    """Train, fill the run folder, draw plans.png if there is an env, and return the summary."""
     with Run(config, callback=callback) as run:
         model, key = make_model(config), config.in_keys[0]
         transitions = config.load_transitions()
-        data = labelled(config, transitions.dataset)
+        data = labelled(config, transitions)
         model.fit(data, key)
         windows = Windows(
             data,
@@ -278,9 +280,11 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         planner = make_policy(config, loss.ema_model)
 
         run.note_longest(transitions.longest())
-        for _ in run.updates(config.updates, learner, config.acting(planner), windows=windows):
+        parts = {"windows": windows, "dataset": transitions}
+        for _ in run.updates(config.updates, learner, config.acting(planner), **parts):
             config.schedule_lr(learner, run.remaining)
             run.log(learner.step(transitions.transformed(windows.sample()).to(config.device)))
-        summary = run.finish(**transitions.summary())
-        plot_plans(config, planner, run.folder / "plans.png")
+        summary = config.finish(run, transitions)
+        if config.env:
+            plot_plans(config, planner, run.folder / "plans.png")
         return summary

@@ -1,7 +1,7 @@
-"""Implicit Q-learning, continuous or discrete: `rlkit train iql ENV --dataset PATH`."""
+"""Implicit Q-learning, continuous or discrete: `rlkit train iql --dataset PATH`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -14,27 +14,25 @@ from rlkit.training import Callback, Run
 
 @dataclass(kw_only=True)
 class Config(OfflineValueConfig):
-    """IQL. The defaults depend on the env."""
+    """IQL. The defaults depend on the dataset."""
 
     algorithm = "iql"
+    size_presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "small": {"expectile": 0.8, "temperature": 10.0},
+        "medium": {"expectile": 0.8},
+    }
 
     anneal_lr: bool = True
     """Let the learning rates decay linearly to zero."""
-    reward_scale: float | Literal["auto"] | None = None
-    """A factor on stored rewards. With auto their root mean square is 1, and with None the best
-    and worst episodes are 1000 apart."""
     expectile: float = 0.7
     """Which expectile of Q the state's value is. Nearer to 1 is nearer to the best action."""
     temperature: float = 3.0
     """The factor on advantages before they weight the imitation. 0 is behaviour cloning."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"updates": 8000, "expectile": 0.8}}
-
-
-def defaults(env: Any, **changes: Any) -> Config:
-    """The settings that are tuned for `env`, with `changes`."""
-    return Config.tuned(env, _TUNED, **changes)
+def defaults(env: Any = "", **changes: Any) -> Config:
+    """The settings that suit the `dataset` among `changes`, with those changes."""
+    return Config.tuned(env, {}, **changes)
 
 
 class WithinBounds(nn.Module):
@@ -83,7 +81,8 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         batches = config.make_batches(data)
 
         run.note_longest(data.longest())
-        for _ in run.updates(config.updates, learner, config.acting(actor)):
+        acting = config.acting(actor)
+        for count in run.turns(config.updates, config.turn_size, learner, acting, dataset=data):
             config.schedule_lr(learner, run.remaining)
-            run.log(learner.step(next(batches)))
-        return run.finish(**data.summary())
+            run.log(learner.steps(batches(count)))
+        return config.finish(run, data)

@@ -1,7 +1,7 @@
-"""PLAS, which acts through a model of its data: `rlkit train plas ENV --dataset PATH`."""
+"""PLAS, which acts through a model of its data: `rlkit train plas --dataset PATH`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tensordict.nn import TensorDictSequential
 
@@ -13,10 +13,14 @@ from rlkit.training import Callback, Run
 
 @dataclass(kw_only=True)
 class Config(OfflineValueConfig):
-    """PLAS. The defaults depend on the env."""
+    """PLAS. The defaults depend on the dataset."""
 
     algorithm = "plas"
     action_kinds = ("continuous",)
+    size_presets: ClassVar[dict[str, dict[str, Any]]] = {
+        # With wider latents, the actor follows the critics' errors out of the data.
+        "small": {"warmup": 0.1, "kl_weight": 0.05, "latent_limit": 0.6, "lmbda": 1.0}
+    }
 
     actor_lr_scale: float = 1 / 3
     """The actor's learning rate as a multiple of lr."""
@@ -32,17 +36,9 @@ class Config(OfflineValueConfig):
     """The weight of the lower critic in the target."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {
-    # With wider latents, the actor follows the critics' errors into a spin.
-    "Pendulum": {
-        "updates": 16_000, "warmup": 0.1, "kl_weight": 0.05, "latent_limit": 0.6, "lmbda": 1.0,
-    },
-}  # fmt: skip
-
-
-def defaults(env: Any, **changes: Any) -> Config:
-    """The settings that are tuned for `env`, with `changes`."""
-    return Config.tuned(env, _TUNED, **changes)
+def defaults(env: Any = "", **changes: Any) -> Config:
+    """The settings that suit the `dataset` among `changes`, with those changes."""
+    return Config.tuned(env, {}, **changes)
 
 
 def make_policy(config: Config) -> TensorDictSequential:
@@ -77,7 +73,8 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         batches = config.make_batches(data)
 
         run.note_longest(data.longest())
-        for _ in run.updates(config.updates, learner, config.acting(policy)):
+        acting = config.acting(policy)
+        for count in run.turns(config.updates, config.turn_size, learner, acting, dataset=data):
             config.schedule_lr(learner, run.remaining)
-            run.log(learner.step(next(batches)))
-        return run.finish(**data.summary())
+            run.log(learner.steps(batches(count)))
+        return config.finish(run, data)

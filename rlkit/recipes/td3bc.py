@@ -1,7 +1,7 @@
-"""TD3 that also imitates its data: `rlkit train td3bc ENV --dataset PATH`."""
+"""TD3 that also imitates its data: `rlkit train td3bc --dataset PATH`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from rlkit.modules import Actor
 from rlkit.objectives import SoftUpdate, TD3BCLoss
@@ -11,10 +11,14 @@ from rlkit.training import Callback, Run
 
 @dataclass(kw_only=True)
 class Config(OfflineValueConfig):
-    """TD3+BC. The defaults depend on the env."""
+    """TD3+BC. The defaults depend on the dataset."""
 
     algorithm = "td3bc"
     action_kinds = ("continuous",)
+    size_presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "small": {"alpha": 10.0},
+        "medium": {"alpha": 10.0},
+    }
 
     alpha: float = 2.5
     """The weight of the value against imitation."""
@@ -28,12 +32,9 @@ class Config(OfflineValueConfig):
     """Updates of the critics for each one of the actor and the targets."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {"Pendulum": {"alpha": 15.0, "min_q_scale": 20.0}}
-
-
-def defaults(env: Any, **changes: Any) -> Config:
-    """The settings that are tuned for `env`, with `changes`."""
-    return Config.tuned(env, _TUNED, **changes)
+def defaults(env: Any = "", **changes: Any) -> Config:
+    """The settings that suit the `dataset` among `changes`, with those changes."""
+    return Config.tuned(env, {}, **changes)
 
 
 def make_policy(config: Config) -> Actor:
@@ -63,7 +64,8 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         batches = config.make_batches(data)
 
         run.note_longest(data.longest())
-        for _ in run.updates(config.updates, learner, config.acting(actor)):
+        acting = config.acting(actor)
+        for count in run.turns(config.updates, config.turn_size, learner, acting, dataset=data):
             config.schedule_lr(learner, run.remaining)
-            run.log(learner.step(next(batches)))
-        return run.finish(**data.summary())
+            run.log(learner.steps(batches(count)))
+        return config.finish(run, data)

@@ -200,12 +200,29 @@ def episodes(*rewards, action=(0.0, 0.0), width=3):
         (0.0, None, [1, 3], {250, 750}),
         (0.0, None, [3], {1}),
         (-1.0, "auto", [3, -1], {1, -1}),
+        ("auto", "auto", [7, 3], {1, -1}),
     ],
 )
 def test_rewards_are_shifted_and_then_scaled(tiny, updates, shift, scale, rewards, scaled):
     data = episodes(*rewards)
     train(tiny("iql", data=data, reward_shift=shift, reward_scale=scale, batch_size=32))
     assert set(updates[0]["batch"]["next", "reward"].flatten().tolist()) == scaled
+
+
+def test_rewards_are_not_centred_where_living_longer_earns_more(tiny, updates):
+    data = from_episodes(
+        {"obs": np.ones((n + 1, 3)), "actions": np.zeros((n, 2)), "rewards": [5.0] * n}
+        | {"terminated": True}
+        for n in (2, 3)
+    )
+    train(tiny("iql", data=data))
+    assert updates[0]["batch"]["next", "reward"].unique().tolist() == [1]
+
+
+def test_turns_of_several_updates_add_up_to_the_run(tiny, updates, monkeypatch):
+    monkeypatch.setattr("rlkit.recipes.OfflineConfig.turn_size", 3)
+    assert train(tiny("iql", updates=7))["updates"] == len(updates) == 7
+    assert len({each["batch"]["observation"].sum().item() for each in updates}) == 7
 
 
 @pytest.mark.parametrize(("action", "clip"), [(9.0, True), (3.00001, False)])
@@ -282,12 +299,12 @@ def test_a_dataset_is_only_read_in_pieces(tiny, monkeypatch):
     mapped = load_dataset(config.dataset)
     monkeypatch.setattr("rlkit.recipes.common.offline.load_dataset", lambda path, **_: mapped)
     monkeypatch.setattr("rlkit.recipes.common.transitions._PIECE", 300)
-    monkeypatch.setattr("rlkit.training.Run.finish", lambda self, **extra: extra)
+    monkeypatch.setattr("rlkit.training.Run.finish", lambda self, judge, **extra: extra)
     policy = find_recipe("bc").make_policy(config)
     monkeypatch.setattr(find_recipe("bc"), "make_policy", lambda config: policy)
     with Largest() as largest:
         assert train(config) == {"dataset_frames": 2100, "dataset_return": 1400}
-    assert largest.size == 300
+    assert largest.size <= 2100  # A column of rewards, and never one of observations.
     scaler, rows = policy.net.scalers[0], seen[:, :-1].reshape(-1, 3)
     assert_close(scaler.mean, torch.tensor(rows.mean(0)).float())
     assert_close(scaler.std, torch.tensor(rows.std(0)).float())

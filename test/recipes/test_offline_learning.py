@@ -52,3 +52,23 @@ def test_it_beats_cloning_and_its_data_on_mixed_data(score, algorithm):
 
 def test_the_best_reaches_the_expert_on_mixed_data(score):
     assert max(score(algorithm, "mixed")[0] for algorithm in FIVE) >= -220
+
+
+def test_iql_and_td3bc_beat_cloning_and_the_data_on_mixed_hopper(tmp_path, monkeypatch):
+    """The data is that of docs/results.md, from three stages of one SAC."""
+    monkeypatch.chdir(tmp_path)
+    sac = "train sac Hopper-v5 --seed 100 --hidden-sizes 128 128 --lr 1e-3 --batch-size 128"
+    sac += " --n-step 3 --num-envs 1 --steps 8 --init-random-frames 5000 --no-progress"
+    main(f"{sac} --frames 30000 --out early".split())
+    main(f"{sac} --frames 84000 --alpha-init 0.2 --out medium".split())
+    main(f"{sac} --frames 120000 --alpha-init 0.2 --out late".split())
+    main(["collect", "early", "medium", "late", "--seed=100", "--frames=150000", "--out=mixed"])
+    for seed in range(3):
+        returns = {}
+        for algorithm in "bc", "td3bc", "iql":
+            recipe = find_recipe(algorithm)
+            options = {"dataset": "mixed", "out": f"{algorithm}-{seed}", "eval_episodes": 20}
+            summary = recipe.train(recipe.defaults("Hopper-v5", seed=seed, **options))
+            returns[algorithm] = summary["eval_return"]
+        bar = max(returns["bc"], summary["dataset_return"])
+        assert min(returns["td3bc"], returns["iql"]) > bar

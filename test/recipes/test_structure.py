@@ -73,7 +73,9 @@ def test_a_recipe_imports_only_public_names_and_has_its_own_loop(algorithm):
             public = importlib.import_module(node.module).__all__
             assert [each.name for each in node.names if each.name not in public] == []
     loops = [ast.unparse(node.iter) for node in nodes if isinstance(node, ast.For)]
-    assert sum(loop.startswith(("run.batches(", "run.updates(")) for loop in loops) == 1
+    assert (
+        sum(loop.startswith(("run.batches(", "run.updates(", "run.turns(")) for loop in loops) == 1
+    )
 
 
 def builders_of(config):
@@ -194,7 +196,7 @@ def test_a_bad_number_is_refused_before_a_folder_is_made(tiny, tmp_path, monkeyp
     def start(*args, **kwargs):
         raise Started
 
-    for loop in "batches", "updates":
+    for loop in "batches", "turns":
         monkeypatch.setattr(Run, loop, start)
     accepted = []
     for name, hint in (each[1:] for each in numeric_settings() if each[0] == algorithm):

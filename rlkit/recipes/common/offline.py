@@ -1,9 +1,11 @@
 """What the offline recipes share: settings, and builders for a loop over a dataset."""
 
+import json
 import math
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -11,11 +13,13 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlkit._seeding import seeded
+from rlkit._tensordicts import flatten
 from rlkit.collectors import InferencePolicy
-from rlkit.data import load_dataset
+from rlkit.data import dataset_info, episode_returns, load_dataset
 from rlkit.envs import DescribedEnv, EnvBase, NormalizeAction, Transform, TransformedEnv
 from rlkit.modules import ConditionalVAE, ValueOperator
 from rlkit.objectives import LossModule, SoftUpdate
+from rlkit.recipes.common.dataset_specs import specs_of
 from rlkit.recipes.common.networks import make_network
 from rlkit.recipes.common.observations import (
     Standardize,
@@ -29,12 +33,17 @@ from rlkit.recipes.common.observations import (
 from rlkit.recipes.common.transitions import Transitions
 from rlkit.specs import Bounded, Categorical, Spec, Unbounded
 from rlkit.training import Learner, Run, RunConfig
+from rlkit.training.estimation.estimate import estimate_return
+from rlkit.training.estimation.steps import ACTION, observation_keys
 
 _STD_FLOOR = 1e-3  # Added to standard deviations without `rescale`, as in TD3+BC.
-_SMALL: dict[str, Any] = {
-    "updates": 5000, "hidden_sizes": (64, 64), "batch_size": 128, "lr": 3e-3, "anneal_lr": True,
-}  # fmt: skip
-_SMALL_CRITICS = _SMALL | {"tau": 0.05, "reward_scale": 0.1}
+_SIZES: dict[str, dict[str, Any]] = {
+    "small": {"hidden_sizes": (64, 64), "batch_size": 128, "lr": 3e-3, "updates": 10_000},
+    "medium": {"hidden_sizes": (128, 128), "batch_size": 128, "lr": 1e-3, "updates": 20_000},
+    "wide": {"updates": 100_000},
+    "large": {},
+}
+_VALUE_SPREAD = 10.0  # Small networks fit values slowly that are further apart than this.
 
 
 @dataclass(kw_only=True)
@@ -45,16 +54,24 @@ class OfflineConfig(RunConfig):
     """The actions that the algorithm can take."""
     # A run from before this setting may need it to read its file again.
     may_change: ClassVar[tuple[str, ...]] = (*RunConfig.may_change, "episode_end")
-    presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "Pendulum": _SMALL,
-        "CartPole": _SMALL,
-    }
+    size_presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    """The algorithm's own settings for each size of data that `presets_by_size` knows."""
 
     curve_points: int = 10
     dataset: str = ""
     """What `load_dataset` reads: a folder, a file or a Minari id. It is required."""
     episode_end: Literal[None, "terminated", "truncated"] = None
     """Why the episodes of a file end, if its flags do not say."""
+    action_low: tuple[float, ...] = ()
+    """With no env, the least action: one number, or one for each element. By default the data's."""
+    action_high: tuple[float, ...] = ()
+    """Likewise, the greatest."""
+    action_scale: Literal[None, "env", "unit"] = field(default=None, metadata={"before": "env"})
+    """Whether stored actions are in the env's units, or -1 and 1 stand for its bounds."""
+    gamma: float = 0.99
+    """The discount."""
+    estimate_updates: int | None = None
+    """With no env, the updates of each critic that judges the policy. None suits the horizon."""
     updates: int = 1_000_000
     """Updates to train for."""
     batch_size: int = 256
@@ -75,6 +92,43 @@ class OfflineConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_positive("updates", "batch_size", "lr", "hidden_sizes", "channels")
+        self.check_positive("estimate_updates")
+        if not 0 < self.gamma <= 1:
+            raise ValueError(f"gamma must be above 0 and at most 1, but got {self.gamma}.")
+        if not all(map(math.isfinite, bounds := (*self.action_low, *self.action_high))):
+            raise ValueError(f"action_low and action_high must be finite, but hold {bounds}.")
+        if self.env and bounds:
+            raise ValueError(
+                f"{self.env} has its own bounds. Leave action_low and action_high out."
+            )
+        if self.action_scale == "unit" and not (self.env or (self.action_low and self.action_high)):
+            raise ValueError("action_scale='unit' needs an env, or action_low and action_high.")
+
+    @classmethod
+    def presets_for(cls, env: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings for the size of the dataset that `changes` name, and for the env it recorded."""
+        rows, inputs, recorded = 0, 0, {}
+        with suppress(OSError, ValueError, KeyError):  # Training says what is wrong with the data.
+            data = _load(changes.get("dataset"), changes.get("episode_end"))
+            columns, recorded = flatten(data), _recorded_env(data, env)
+            inputs = sum(columns[key][0].numel() for key in (*observation_keys(columns), ACTION))
+            rows = len(data)
+        recorded.pop("wrappers", None)  # A file must not choose code to import.
+        size = "small" if inputs <= 8 else "medium" if inputs <= 64 else "wide"
+        return cls.presets_by_size("large" if rows > 300_000 else size) | recorded
+
+    @classmethod
+    def presets_by_size(cls, size: str) -> dict[str, Any]:
+        """The settings for "small", "medium", "wide" or "large" data."""
+        return {"anneal_lr": True, **_SIZES[size], **cls.size_presets.get(size, {})}
+
+    def make_env(self, num_envs: int, **options: Any) -> EnvBase:
+        """The task. With no env it has the dataset's specs, and cannot be stepped."""
+        if self.env or self.stored_specs is not None:
+            return super().make_env(num_envs, **options)
+        data = _load(self.dataset, self.episode_end)
+        self.raw_specs = specs_of(data, self.action_low, self.action_high)
+        return DescribedEnv(self.raw_specs, num_envs, self.device)
 
     @property
     def observation_specs(self) -> dict[Any, Spec]:
@@ -92,6 +146,12 @@ class OfflineConfig(RunConfig):
         """The spec of the action as networks see it. Numbers lie from -1 to 1."""
         return self._env.action_spec
 
+    @property
+    def turn_size(self) -> int:
+        """The updates that run as one native loop: few for a short run, or for large batches."""
+        row = sum(spec.shape.numel() for spec in self.observation_specs.values())
+        return max(1, min(50, self.updates // 200, 2**20 // (row * self.batch_size)))
+
     @cached_property
     def _env(self) -> TransformedEnv:
         """The env's specs behind the transforms that go with the policy. It cannot be stepped."""
@@ -106,7 +166,7 @@ class OfflineConfig(RunConfig):
         if kind not in self.action_kinds:
             raise ValueError(
                 f"{self.algorithm} needs one {' or '.join(self.action_kinds)} action, but the "
-                f"action of {self.env} is {raw.action_spec}."
+                f"action of {self.env or self.dataset} is {raw.action_spec}."
                 + (" Use bc, cql or iql." if kind else "")
             )
         return env
@@ -138,14 +198,36 @@ class OfflineConfig(RunConfig):
 
     def load_transitions(self) -> Transitions:
         """The dataset, checked against the env. It settles the range of an unbounded action."""
-        if not self.dataset:
+        stored, env = _load(self.dataset, self.episode_end), self._env
+        if not self.resume:  # A run that has begun keeps its env.
+            self._check_env(_recorded_env(stored, self.env))
+        options = self.clip_actions, self._found_masks, self.frame_stack, self.action_scale
+        return Transitions(stored, env, self.env, *options)
+
+    def _check_env(self, recorded: dict[str, Any]) -> None:
+        """Refuse to score on another env than the data's, unless the settings ask for that."""
+        kwargs = recorded.get("env_kwargs", {})
+        if kwargs.keys() - self.env_kwargs.keys():
             raise ValueError(
-                f"{self.algorithm} learns from a dataset. Name one with --dataset PATH."
+                f"The dataset was recorded in {self.env} with the keywords {json.dumps(kwargs)}. "
+                "Give each of them a value with --env-kwargs."
             )
-        stored, env = load_dataset(self.dataset, episode_end=self.episode_end), self._env
-        return Transitions(
-            stored, env, self.env, self.clip_actions, self._found_masks, self.frame_stack
-        )
+        if "wrappers" in recorded and not self.wrappers:
+            raise ValueError(
+                f"The dataset was recorded in {self.env} behind the wrappers "
+                f"{' '.join(recorded['wrappers'])}. Pass --wrappers, or leave the env out."
+            )
+
+    def estimate(self, data: Transitions, policy: nn.Module) -> dict[str, Any]:
+        """With no env to play in, what `estimate_return` says of the policy. Otherwise nothing."""
+        if self.env:
+            return {}
+        options = {"gamma": self.gamma, "updates": self.estimate_updates, "compile": self.compile}
+        return estimate_return(policy, data.in_env_terms(), seed=self.eval_seed, **options)
+
+    def finish(self, run: Run, data: Transitions) -> dict[str, Any]:
+        """End `run`: score the policy in the env, or else on `data`, and return the summary."""
+        return run.finish(partial(self.estimate, data), **data.summary())
 
     def make_network(self, width: int, *more: Spec, **options: Any) -> nn.Module:
         """A network from the observations, and a tensor for each of `more`, to `width` numbers.
@@ -166,9 +248,9 @@ class OfflineConfig(RunConfig):
             mean, std = moments[scaler.key]
             scaler.fit(mean, std if self.rescale else std + _STD_FLOOR)
 
-    def make_batches(self, data: Transitions) -> Iterator[TensorDictBase]:
-        """Random batches, without end."""
-        return data.batches(self.batch_size, self.device)
+    def make_batches(self, data: Transitions) -> Callable[[int], TensorDictBase]:
+        """A function that draws so many random batches, as `[count, batch_size]`."""
+        return partial(data.stacks, size=self.batch_size, device=self.device)
 
     def make_optimizer(self, loss: LossModule) -> torch.optim.Adam:
         """Adam, on all that the loss trains."""
@@ -189,32 +271,33 @@ class OfflineConfig(RunConfig):
 class OfflineValueConfig(OfflineConfig):
     """The settings of an offline recipe that has critics."""
 
-    presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "Pendulum": _SMALL_CRITICS | {"updates": 6000, "gamma": 0.98, "layer_norm": True},
-        "CartPole": _SMALL_CRITICS | {"updates": 20_000},
-    }
-
-    gamma: float = 0.99
-    """The discount."""
     tau: float = 0.005
     """The share of the way that target networks move after an update."""
     actor_lr_scale: float = 1.0
     """The actor's learning rate as a multiple of lr."""
     layer_norm: bool = False
     """Normalise the critics' hidden layers, which bounds their values far from the data."""
-    reward_shift: float = 0.0
-    """Added to stored rewards before they are scaled. It changes a task that can terminate."""
+    reward_shift: float | Literal["auto"] = 0.0
+    """Added to stored rewards before they are scaled. It changes a task that can terminate, so
+    auto makes their mean 0 only if no episode terminates early."""
     reward_scale: float | Literal["auto"] | None = "auto"
-    """A factor on stored rewards. With auto their root mean square is 1, and with None the best
-    and worst episodes are 1000 apart."""
+    """A factor on stored rewards. With auto their root mean square is 1, or less if the episodes'
+    values would spread widely. With None the best and worst episodes are 1000 apart."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_positive("actor_lr_scale")
         if self.reward_scale != "auto":
             self.check_positive("reward_scale")
-        if not math.isfinite(self.reward_shift):
+        if self.reward_shift != "auto" and not math.isfinite(self.reward_shift):
             raise ValueError(f"reward_shift must be finite, but got {self.reward_shift}.")
+
+    @classmethod
+    def presets_by_size(cls, size: str) -> dict[str, Any]:
+        sizes = super().presets_by_size(size)
+        # Values spread by one step in 1 / tau updates, so a short run needs fast targets.
+        tau = max(cls.tau, 500 / sizes.get("updates", cls.updates))
+        return {"tau": tau, "layer_norm": True, "reward_shift": "auto"} | sizes
 
     def share_of_updates(self, warmup: float) -> int:
         """The length of a first phase that takes this share of the run."""
@@ -234,16 +317,22 @@ class OfflineValueConfig(OfflineConfig):
         decoder = self.make_network(size, Unbounded((2 * size,)))
         return ConditionalVAE(encoder, decoder, self.action_spec, in_keys=self.in_keys)
 
-    def make_batches(self, data: Transitions) -> Iterator[TensorDictBase]:
+    def make_batches(self, data: Transitions) -> Callable[[int], TensorDictBase]:
         """Random batches, whose rewards are shifted and then scaled."""
-        scale, returns = self.reward_scale, data.returns
+        shift, scale, returns = self.reward_shift, self.reward_scale, data.returns
+        mean, std = data.moments(("next", "reward"))
+        if shift == "auto":
+            shift = -float(mean) if data.has_fixed_length() else 0.0
         spread = float(returns.max() - returns.min())
         if scale == "auto" or (scale is None and self.rescale and not spread):
-            mean, std = data.moments(("next", "reward"))
-            scale = 1 / (float(std.hypot(mean + self.reward_shift)) or 1.0)
+            size = float(std.hypot(mean + shift))
+            if scale == "auto":
+                values = episode_returns(data.dataset, self.gamma)
+                size = max(size, float(values.std(correction=0)) / _VALUE_SPREAD)
+            scale = 1 / (size or 1.0)
         elif scale is None:
             scale = 1000 / spread if spread else 1.0
-        return data.batches(self.batch_size, self.device, self.reward_shift, scale)
+        return partial(super().make_batches(data), reward_shift=shift, reward_scale=scale)
 
     def make_optimizer(self, loss: LossModule) -> torch.optim.Adam:
         actor: list[Tensor] = []
@@ -276,10 +365,25 @@ def learn_from_dataset(run: Run, loss: LossModule, policy: nn.Module) -> dict[st
     batches = config.make_batches(data)
 
     run.note_longest(data.longest())
-    for _ in run.updates(config.updates, learner, config.acting(policy)):
+    acting = config.acting(policy)
+    for count in run.turns(config.updates, config.turn_size, learner, acting, dataset=data):
         config.schedule_lr(learner, run.remaining)
-        run.log(learner.step(next(batches)))
-    return run.finish(**data.summary())
+        run.log(learner.steps(batches(count)))
+    return config.finish(run, data)
+
+
+def _load(dataset: Any, episode_end: Any) -> TensorDictBase:
+    if not dataset:
+        raise ValueError("An offline recipe learns from a dataset. Name one with --dataset PATH.")
+    return load_dataset(dataset, episode_end=episode_end)
+
+
+def _recorded_env(data: TensorDictBase, env: str) -> dict[str, Any]:
+    """How `env` was made for the recording, as far as the dataset says so."""
+    recorded = dataset_info(data).env
+    same = env and recorded.get("env", "").rpartition(":")[2] == env.rpartition(":")[2]
+    names = ("env_kwargs", "max_episode_steps", "wrappers") if same else ()
+    return {name: recorded[name] for name in names if recorded.get(name)}
 
 
 def _check_action(policy: nn.Module, expected: Spec) -> None:
