@@ -17,6 +17,7 @@ from rlkit.objectives.estimators import (
     ValueEstimator,
     VTrace,
 )
+from rlkit.objectives.fqe import FQELoss
 from rlkit.objectives.iql import IQLLoss
 from rlkit.objectives.lagrangian import GradientMultiplier, PIDMultiplier, PPOLagrangianLoss
 from rlkit.objectives.plas import PLASLoss
@@ -61,6 +62,7 @@ __all__ = [
     "DiscreteSACLoss",
     "DistributionalDQNLoss",
     "EMAUpdate",
+    "FQELoss",
     "GradientMultiplier",
     "HardUpdate",
     "IQLLoss",
