@@ -3,6 +3,7 @@
 from rlkit.training.checkpoints.saving import load, read_checkpoint, save
 from rlkit.training.distributed.data_parallel import DataParallelLearner
 from rlkit.training.distributed.ranks import all_gather, pool_advantages, rank, world_size
+from rlkit.training.estimation.estimate import estimate_return
 from rlkit.training.export import export_policy
 from rlkit.training.learner.learner import Learner
 from rlkit.training.runs.config import RunConfig
@@ -22,6 +23,7 @@ __all__ = [
     "TensorBoardLogger",
     "WandbLogger",
     "all_gather",
+    "estimate_return",
     "export_policy",
     "load",
     "pool_advantages",
