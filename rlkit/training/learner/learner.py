@@ -262,7 +262,8 @@ class Learner:
 
 def latest(results: Iterator[TensorDict]) -> TensorDict:
     """The last value of each output among the results of some updates."""
-    first, merged = next(results), {}
+    first = next(results)
+    merged: Leaves = {}
     for result in results:
         merged = (merged or flatten(first)) | flatten(result)
     return build(merged, _NO_BATCH, {}) if merged else first

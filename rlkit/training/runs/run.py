@@ -6,7 +6,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -419,7 +418,7 @@ class Run:
             with seeded(config.eval_seed):  # A resumed run is judged as an unbroken one.
                 scores |= judge(policy)
         self._files.write_summary(scores | facts)
-        final = {f"final_{n}": value for n, value in scores.items() if isinstance(value, Real)}
+        final = {f"final_{n}": v for n, v in scores.items() if isinstance(v, int | float)}
         if history.done == self._first_done:  # A log's first entry replaces that of its step.
             final |= history.rows[-1]
         self._reporter.report_final(final, history.done)

@@ -225,7 +225,7 @@ def _by_kind(named: Iterable[tuple[str, Any]]) -> dict[str, list[Tensor]]:
 
 class _Statistics(NamedTuple):
     reward: KeyPath | None  # None for an observation.
-    count: Tensor
+    rows: Tensor
     mean: Tensor
     var: Tensor
 
