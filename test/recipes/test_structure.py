@@ -211,3 +211,8 @@ def test_a_bad_number_is_refused_before_a_folder_is_made(tiny, tmp_path, monkeyp
     assert accepted == []
     with pytest.raises(Started):
         find_recipe(algorithm).train(tiny(algorithm))
+
+
+def test_the_page_that_helps_to_choose_names_every_recipe():
+    page = (Path(__file__).parents[2] / "docs" / "algorithms.md").read_text("utf-8")
+    assert [name for name in ALGORITHMS if f"`{name}`" not in page] == []
