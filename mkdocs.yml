@@ -46,6 +46,7 @@ nav:
       - own-algorithm.md
       - own-data.md
       - runs.md
+      - algorithms.md
       - experiments.md
       - export.md
       - tutorials.md
