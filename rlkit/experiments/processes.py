@@ -118,8 +118,10 @@ class _Processes:
         return fates
 
     def kill(self) -> None:
-        for process in *self.running.values(), *self._free.values():
+        for process in self.running.values():
             process.stop(patient=False)
+        for process in self._free.values():
+            process.stop()
 
 
 def _can_fork(job: Job) -> bool:
