@@ -1,7 +1,6 @@
 """A team's value from the values of its agents."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,10 +43,7 @@ class QMixer(nn.Module):
 
         def hyper(outputs: int, hidden_sizes: Sequence[int], start: float) -> MLP:
             net = MLP(state_features, outputs, hidden_sizes, layer_norm=layer_norm)
-            last: Any = net.layers[-1]
-            with torch.no_grad():
-                last.weight.mul_(0.01)  # At zero, all units would stay alike.
-                last.bias.fill_(start)
+            net.layers[-1] = _NearlyConstant([state_features, *hidden_sizes][-1], outputs, start)
             return net
 
         self.first_weight = hyper(num_agents * width, hyper_sizes, width**-0.5)
@@ -67,3 +63,16 @@ class QMixer(nn.Module):
         hidden = F.elu((values.unsqueeze(-1) * weight).sum(-2) + self.first_bias(state))
         mixed = (hidden * self.second_weight(state).abs()).sum(-1, keepdim=True)
         return mixed + self.state_value(state)
+
+
+class _NearlyConstant(nn.Linear):
+    """A layer whose outputs all start near `start`, also when it is reset."""
+
+    def __init__(self, in_features: int, out_features: int, start: float) -> None:
+        self.start = start
+        super().__init__(in_features, out_features)
+
+    def reset_parameters(self) -> None:
+        limit = 0.01 * self.in_features**-0.5  # At zero, all units would stay alike.
+        nn.init.uniform_(self.weight, -limit, limit)
+        nn.init.constant_(self.bias, self.start)

@@ -32,9 +32,19 @@ class NoisyLinear(nn.Linear):
         if not 0 < sigma_init < math.inf:
             raise ValueError(f"sigma_init must be finite and above 0, but got {sigma_init}.")
         super().__init__(in_features, out_features)
-        sigma = sigma_init / math.sqrt(in_features)
-        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, sigma))
-        self.bias_sigma = nn.Parameter(torch.full_like(self.bias, sigma))
+        self.sigma_init = sigma_init
+        self.weight_sigma = nn.Parameter(torch.empty_like(self.weight))
+        self.bias_sigma = nn.Parameter(torch.empty_like(self.bias))
+        self._reset_sigmas()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._reset_sigmas()
+
+    def _reset_sigmas(self) -> None:
+        for name, sigma in self.named_parameters():  # `nn.Linear` first asks before they exist.
+            if name.endswith("_sigma"):
+                nn.init.constant_(sigma, self.sigma_init / math.sqrt(self.in_features))
 
     def forward(self, input: Tensor) -> Tensor:
         if is_sampling():

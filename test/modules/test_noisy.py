@@ -35,6 +35,9 @@ def test_weights_and_biases_are_both_scaled_by_the_fan_in():
     layer = NoisyLinear(100, 400, sigma_init=0.2)
     assert_close(layer.weight_sigma, torch.full((400, 100), 0.02))
     assert_close(layer.bias_sigma, torch.full((400,), 0.02))
+    layer.bias_sigma.data.zero_()
+    layer.reset_parameters()
+    assert_close(layer.bias_sigma, torch.full((400,), 0.02))
     for mean in layer.weight, layer.bias:
         assert 0.09 < mean.abs().max() <= 0.1
 

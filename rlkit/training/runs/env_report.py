@@ -65,9 +65,10 @@ def _spaces(specs: EnvSpecs) -> Iterator[Line]:
             yield "note", f"{show(path)} lacks a bound, so exploration has no scale. Give it both."
     lone = actions.get(("action",))
     if ("reward",) not in specs.reward.leaves():
-        yield "recipes", "mappo"
+        choices = [isinstance(s, Categorical) and len(s.shape) == 1 for s in actions.values()]
+        yield "recipes", "mappo or qmix" if all(choices) else "mappo"
     elif isinstance(lone, Categorical) and not lone.shape:
-        yield "recipes", "ppo, dqn, sac, a2c, impala or reinforce"
+        yield "recipes", "ppo, dqn, pqn, sac, a2c, impala or reinforce"
     elif lone is not None and is_numeric(lone):
         yield "recipes", "ppo, sac, td3, ddpg, redq, a2c, impala or reinforce"
     else:
