@@ -28,6 +28,7 @@ from rlkit.training import Callback, Run, world_size
 
 _FOR_ONE_AGENT = (
     "observe", "clip_rewards", "episodic_life", "channels", "standardize_images", "prior_data",
+    "her",
 )  # fmt: skip
 
 

@@ -151,6 +151,7 @@ def test_agents_that_share_a_network_can_act_apart():
         (qmix, CARTPOLE, {}, "needs groups of agents"),
         (qmix, "Navigation-v0", {}, "one discrete action for each agent.*Use mappo"),
         (qmix, TWO_STEP, {"observe": (0,)}, "observe is for recipes of one agent"),
+        (qmix, TWO_STEP, {"her": True}, "her is for recipes of one agent"),
         (qmix, TWO_STEP, {"prior_data": "logs"}, "prior_data is for recipes of one agent"),
     ],
 )
