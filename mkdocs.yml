@@ -73,6 +73,7 @@ nav:
       - returns.md
       - losses.md
       - recipes.md
+      - q-learning.md
       - offline.md
       - safe.md
       - diffuser.md
