@@ -95,6 +95,12 @@ def flag(name):
     return f"--{name.replace('_', '-')}"
 
 
+def spelled(parameter):
+    """A flag such as --from has another name than its parameter."""
+    notes = getattr(parameter.annotation, "__metadata__", ())
+    return next((note.name for note in notes if getattr(note, "name", None)), parameter.name)
+
+
 def public_api():
     folders = sorted(Path(rlkit.__file__).parent.glob("[a-z]*/__init__.py"))
     packages = {f.parent.name: importlib.import_module(f"rlkit.{f.parent.name}") for f in folders}
@@ -118,7 +124,7 @@ def public_api():
     for command in _COMMANDS.keys() - {"train"}:
         function = getattr(importlib.import_module(f"rlkit.cli.{command}"), f"_{command}")
         for p in inspect.signature(function).parameters.values():
-            word = p.name.upper() if p.kind is p.POSITIONAL_ONLY else flag(p.name)
+            word = p.name.upper() if p.kind is p.POSITIONAL_ONLY else flag(spelled(p))
             yield from argument(f"rlkit {command} {word}", p.default, p.annotation, p.empty)
 
 
