@@ -24,6 +24,7 @@ from rlkit.training.distributed.ranks import (
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.history import History
 from rlkit.training.runs.origin import Origin
+from rlkit.training.runs.pretrained import NETWORK_SETTINGS, network_settings, open_source
 from rlkit.training.runs.saved import (
     CHECKPOINT,
     CONFIG,
@@ -36,7 +37,6 @@ from rlkit.training.runs.saved import (
     settings_of,
     write_settings,
 )
-from rlkit.training.runs.source import NETWORK_SETTINGS, network_settings, open_source
 
 _LOCK = "run.lock"
 

@@ -22,9 +22,9 @@ from rlkit.training.checkpoints.saving import read_checkpoint
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.origin import other_behaviour
 from rlkit.training.runs.parts import Parts
+from rlkit.training.runs.pretrained import network_settings, open_source
 from rlkit.training.runs.reporter import say
 from rlkit.training.runs.saved import as_json, settings_of
-from rlkit.training.runs.source import network_settings, open_source
 
 # An actor is held back for this many updates, or this share of the run if that ends sooner.
 _HOLD_UPDATES, _HOLD_SHARE = 20_000, 0.6
