@@ -19,6 +19,7 @@ from rlkit.objectives.toolkit import output_key, state_value
 from rlkit.specs import Categorical, MultiCategorical, Spec
 
 _LIMIT = 5.0  # The standard deviations at which an observation is clipped.
+_LEAST_SPREAD = 0.01  # Of the discounted sums of the bonus, as a share of their mean.
 _TINY = 1e-30  # Added to a variance. The usual ε would drown what has a small unit.
 
 
@@ -129,10 +130,14 @@ class RNDBonus(Schedulable):
         gamma: The discount of the bonus.
         lmbda: Its GAE's λ.
         coeff: The paper's two parts of reward to one of bonus.
+        decay: The weight that earlier rollouts keep in that deviation with each new one. The paper
+            has 1. But a small predictor's error falls a thousandfold within its first rollout,
+            beside which every later bonus would vanish.
         gather: `rlkit.training.all_gather`, to give all ranks the same statistics.
     """
 
     coeff: Tensor
+    decay: Tensor
     loss: RNDLoss
 
     def __init__(
@@ -142,11 +147,13 @@ class RNDBonus(Schedulable):
         gamma: float = 0.99,
         lmbda: float = 0.95,
         coeff: float = 0.5,
+        decay: float = 0.0,
         gather: Callable[[Tensor], Sequence[Tensor]] | None = None,
     ) -> None:
         super().__init__()
         self.register_constants(loss=loss)  # Not a submodule, or its weights would be saved twice.
         self.register_settings(coeff=coeff)
+        self.register_settings(decay=decay, at_most=1)
         estimator = _EndlessGAE(gamma=gamma, lmbda=lmbda, value_network=loss.bonus_critic)
         self.register_constants(gamma=gamma, lmbda=lmbda, _estimator=estimator, _gather=gather)
         self.moments = RunningMoments(())
@@ -163,8 +170,11 @@ class RNDBonus(Schedulable):
             novelty = loss.novelty(batch)
         if learn:
             time = batch.names.index("time") if "time" in batch.names else -1
+            self.moments.count.mul_(self.decay)
             self._shared(self.moments, lambda: self._add_sums(novelty.movedim(time, 0)))
-        bonus = novelty / (self.moments.var + _TINY).sqrt().to(novelty)
+        # Where nothing is newer than the rest, the sums barely vary.
+        variance = self.moments.var.maximum((_LEAST_SPREAD * self.moments.mean).square())
+        bonus = novelty / (variance + _TINY).sqrt().to(novelty)
         key = ("rlkit", "bonus") if holds(batch, ("bonus",)) else ("bonus",)
         batch.set(("next", *key), bonus.unsqueeze(-1))
         estimator = self._estimator.set_keys(

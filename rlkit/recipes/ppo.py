@@ -44,7 +44,7 @@ class Config(OnPolicyConfig):
     rnd: bool = False
     """Add a bonus for new observations, by random network distillation."""
     rnd_coeff: float = 0.5
-    """The weight of the bonus's advantage beside the reward's."""
+    """The weight of the bonus's advantage beside the reward's. It decays linearly to zero."""
     rnd_gamma: float = 0.99
     """The discount of the bonus."""
 
@@ -61,9 +61,12 @@ class Config(OnPolicyConfig):
 
     @classmethod
     def presets_for(cls, env: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-        # A memory adds up small offsets. Statistics that followed its drift would feed it.
-        settled = {"normalize_until": 0.2} if changes.get("recurrent") else {}
-        return super().presets_for(env, changes) | settled
+        presets = super().presets_for(env, changes)
+        if changes.get("recurrent"):  # Statistics that followed a memory's drift would feed it.
+            presets["normalize_until"] = 0.2
+        if changes.get("rnd"):  # Until the reward is found, scaling would only magnify the costs.
+            presets["normalize_rewards"] = False
+        return presets
 
     def make_transforms(self, env: EnvBase) -> list[Transform]:
         remembers = self.recurrent and self.remember_actions
@@ -136,6 +139,8 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
             config.schedule_lr(learner, run.remaining)
             if config.anneal_clip:
                 loss.clip_epsilon.fill_(config.clip_epsilon * run.remaining)
+            if bonus:  # The bonus never fades by itself, and the last policy is to seek the reward.
+                bonus.coeff.fill_(config.rnd_coeff * run.remaining)
             for turn in range(rounds):
                 rows = estimate(batch)
                 if bonus:

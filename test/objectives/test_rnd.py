@@ -32,7 +32,7 @@ def rollout(loss, seed=0, envs=2):
 
 def test_the_bonus_and_the_advantage_are_those_of_the_paper():
     loss = make_loss()
-    bonus, seen, sums = RNDBonus(loss, gamma=0.9, lmbda=0.5), [], [np.zeros(2)]
+    bonus, seen, sums = RNDBonus(loss, gamma=0.9, lmbda=0.5, decay=1), [], [np.zeros(2)]
     for seed in range(2):
         batch = rollout(loss, seed)
         before = batch.clone()
@@ -59,6 +59,20 @@ def test_the_bonus_and_the_advantage_are_those_of_the_paper():
         torch.testing.assert_close(2 * batch["advantage"], mixed)
         for key in ("next", "reward"), "value_target":
             assert batch[key].equal(before[key])
+
+
+def test_the_bonus_keeps_its_size_when_the_predictor_has_improved():
+    bonus = RNDBonus(loss := make_loss(), gamma=0)
+    bonus(rollout(loss))
+    loss.novelty.predictor.load_state_dict(loss.novelty.target.state_dict())
+    loss.novelty.predictor.layers[-1].weight.data += 1e-3
+    assert bonus(rollout(loss))["next", "bonus"].std(correction=0) == pytest.approx(1)
+
+
+def test_a_bonus_that_is_the_same_everywhere_stays_bounded():
+    batch = rollout(loss := make_loss())
+    batch["next", "observation"].zero_()
+    assert RNDBonus(loss, gamma=0)(batch)["next", "bonus"].max() == pytest.approx(100)
 
 
 @pytest.mark.parametrize("share", [1.0, 0.25])

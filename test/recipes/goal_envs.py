@@ -1,4 +1,4 @@
-"""Envs with goals, as users write them."""
+"""Envs with goals or sparse rewards, as users write them."""
 
 import gymnasium
 import numpy as np
@@ -97,3 +97,28 @@ class Slider(EnvBase):
         reward = self.compute_reward(self.place, self.goal, {})
         seen = {"achieved_goal": self.place, "desired_goal": self.goal}
         return {**seen, "reward": reward, "terminated": reward > 0}
+
+
+class DeepSea(gymnasium.Env):
+    """Sink a row each step (Osband et al., 2020). Only always going right pays, and each try costs.
+
+    Which action goes right differs from cell to cell.
+    """
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, size=16):
+        self.size, self.right = size, np.random.default_rng(0).integers(2, size=(size, size))
+        self.observation_space = spaces.Discrete((size + 1) ** 2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.row = self.column = 0
+        return 0, {}
+
+    def step(self, action):
+        right = int(action == self.right[self.row, self.column])
+        self.row, self.column = self.row + 1, max(0, self.column + 2 * right - 1)
+        found, cell = self.column == self.size, self.row * (self.size + 1) + self.column
+        reward = found - right * 0.01 / self.size
+        return cell, reward, self.row == self.size, False, {"is_success": found}

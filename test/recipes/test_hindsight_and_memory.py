@@ -1,6 +1,7 @@
 """The flags `--her`, `--rnd` and `--recurrent`."""
 
 import csv
+from statistics import mean
 
 import gymnasium
 import numpy as np
@@ -13,7 +14,7 @@ from rlkit.recipes import load_policy
 from rlkit.recipes.common.registry import find_recipe
 from rlkit.training import Learner, export_policy, read_checkpoint
 
-from .goal_envs import Bits, Rover, Slider
+from .goal_envs import Bits, DeepSea, Rover, Slider
 
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 TINY = {
@@ -215,3 +216,27 @@ def test_the_statistics_before_a_memory_settle_early(recurrent, counts):
     saved = read_checkpoint("run/checkpoint", "policy")["policy"]
     (count,) = (value for key, value in saved.items() if key.endswith("moments.0.count"))
     assert counts[0] <= count <= counts[1]
+
+
+FETCH = {"backend": "envpool", "goal_distance": 0.05, "hidden_sizes": (64, 64), "steps": 8}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "env", "changes", "figure", "lowest", "highest"),
+    [
+        ("sac", "FetchReach-v4", {"her": True, "frames": 6000, **FETCH}, "success", 0.95, 1),
+        ("dqn", Bits, {"her": True, "frames": 50_000}, "success", 0.9, 1),
+        ("dqn", Bits, {"gamma": 0.95, "frames": 50_000}, "success", 0, 0.1),
+        ("ppo", DeepSea, {"rnd": True, "frames": 50_000}, "success", 0.6, 1),
+        ("ppo", DeepSea, {"normalize_rewards": False, "frames": 50_000}, "success", 0, 0),
+        ("dqn", CARTPOLE, {"recurrent": "lstm", "observe": (0, 2)}, "return", 400, 500),
+        ("sac", PENDULUM, {"recurrent": "gru", "observe": (0, 1)}, "return", -250, 0),
+    ],
+    ids=str,
+)
+def test_the_mean_of_three_seeds(algorithm, env, changes, figure, lowest, highest):
+    if changes.get("backend"):
+        pytest.importorskip("envpool")
+    runs = [train(algorithm, env, seed=seed, out=str(seed), **changes) for seed in range(3)]
+    assert lowest <= mean(run[f"eval_{figure}"] for run in runs) <= highest

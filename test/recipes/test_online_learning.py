@@ -16,14 +16,14 @@ NO_VELOCITIES = {
 
 @pytest.fixture
 def score(tmp_path):
-    def run(algorithm, env, budget, changes):
+    def run(algorithm, env, budget, changes, summary=median):
         recipe, returns = find_recipe(algorithm), []
         for seed in range(3):
             out = str(tmp_path / str(seed))
             config = recipe.defaults(env, seed=seed, out=out, progress=False, **changes)
             assert (config.frames, config.eval_episodes) == (budget, 100)
             returns.append(recipe.train(config)["eval_return"])
-        return median(returns)
+        return summary(returns)
 
     return run
 
@@ -43,14 +43,15 @@ def score(tmp_path):
         ("redq", "Pendulum-v1", 5000, {}, -200),
         ("ppo", "Acrobot-v1", 500_000, {}, -90),
         ("dqn", "Acrobot-v1", 100_000, {}, -90),
-        pytest.param(
-            "ppo", "CartPole-v1", 500_000, {**NO_VELOCITIES, "recurrent": "lstm"}, 400, id="lstm"
-        ),
     ],
     ids=str,
 )
 def test_it_learns(score, algorithm, env, budget, changes, reach):
     assert score(algorithm, env, budget, changes) >= reach
+
+
+def test_with_a_memory_no_seed_of_ppo_collapses(score):
+    assert score("ppo", "CartPole-v1", 500_000, {**NO_VELOCITIES, "recurrent": "lstm"}, min) >= 475
 
 
 def test_without_a_memory_hidden_velocities_defeat_ppo(score):
