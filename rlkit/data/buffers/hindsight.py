@@ -158,7 +158,7 @@ class HindsightSampler(TreeSampler):
     def relabel(self, columns: Columns, draw: Draw, storage: Storage, keys: RowKeys) -> None:
         """Change the `columns` that were read for `draw`, in place."""
         goal_index = draw.extras["goal_index"].ravel()
-        if not (rows := np.flatnonzero(goal_index >= 0)).size:
+        if not (rows := (goal_index >= 0).nonzero()[0]).size:
             return
         achieved_key, rank = ("next", *self.achieved_key), draw.slots.ndim
 
@@ -169,7 +169,7 @@ class HindsightSampler(TreeSampler):
         def put(path: KeyPath, values: np.ndarray) -> None:
             columns[path] = _with_rows(columns[path], rank, rows, values)
 
-        goals = as_array(storage.read(goal_index[rows], [achieved_key])[achieved_key])
+        goals = as_array(storage.read(goal_index.take(rows), [achieved_key])[achieved_key])
         achieved = get(achieved_key)
         rewards = self._reward(achieved, goals)
         if self._ends_at_goal or self._ended > -math.inf:
@@ -258,4 +258,6 @@ def _with_rows(column: Tensor, rank: int, rows: np.ndarray, values: np.ndarray) 
     array = as_array(column)
     flat = array.reshape(-1, *array.shape[rank:])
     flat[rows] = values.reshape(-1, *flat.shape[1:])
+    if column.is_cpu and column.is_contiguous() and array.itemsize == column.itemsize:
+        return column  # The array was a view of it, and a new tensor costs as much as the rest.
     return torch.from_numpy(flat.reshape(array.shape)).to(column)

@@ -159,9 +159,8 @@ def later_steps(
         if luck[i] < share:
             left = episodes[places[slot, 0], 1] - places[slot, 1]
             steps[i] = min(int(luck[i] / share * (left + 1)), left)
-            found[i] = (slot + steps[i] * ahead[slot]) % len(
-                ahead
-            )  # If the steps are evenly spaced.
+            # This is the step if the rows of its episode are evenly spaced.
+            found[i] = (slot + steps[i] * ahead[slot]) % len(ahead)
     for i, slot in enumerate(slots):
         same = places[found[i], 0] == places[slot, 0]
         if steps[i] and not (same and places[found[i], 1] == places[slot, 1] + steps[i]):
