@@ -73,6 +73,7 @@ nav:
       - returns.md
       - losses.md
       - recipes.md
+      - goals-and-memory.md
       - q-learning.md
       - offline.md
       - safe.md
