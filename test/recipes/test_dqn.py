@@ -10,7 +10,7 @@ from rlkit.recipes import dqn, load_policy
 RAINBOW = {"noisy": True, "dueling": True, "distribution": "c51", "prioritized": True, "n_step": 3}
 
 
-@pytest.mark.parametrize("changes", [{"noisy": True}, RAINBOW])
+@pytest.mark.parametrize("changes", [{"noisy": True, "network": "simba"}, RAINBOW])
 def test_noisy_layers_take_the_place_of_epsilon(changes):
     with dqn.make_collector(dqn.defaults("CartPole-v1", **changes)) as collector:
         layers = list(collector.policy.modules())

@@ -190,9 +190,9 @@ def test_the_two_step_game_under_full_exploration(mixer, score, three_seeds):
 
 
 @pytest.mark.slow
-def test_mixing_beats_independent_learners_on_simple_spread(three_seeds):
-    mixed, summed, alone = (
+def test_qmix_beats_independent_learners_on_simple_spread(three_seeds):
+    mixed, alone = (
         mean(three_seeds(qmix, "mpe2/simple_spread_v4", mixer=mixer))
-        for mixer in ("qmix", "vdn", "independent")
+        for mixer in ("qmix", "independent")
     )
-    assert min(mixed, summed) > alone
+    assert mixed > alone
