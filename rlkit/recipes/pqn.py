@@ -63,7 +63,7 @@ def defaults(env: Any, **changes: Any) -> Config:
 
 def make_collector(config: Config) -> Collector:
     """The env, and an untrained Q-network with layer norm, followed by ε-greedy exploration."""
-    env = config.make_training_env()
+    env: Any = config.make_training_env()
     inputs, spec = observed(env), env.action_spec
     if not isinstance(spec, Categorical) or spec.shape:
         env.close()
