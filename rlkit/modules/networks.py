@@ -210,8 +210,9 @@ class EnsembleMLP(nn.Module):
             self.biases.append(torch.empty(num_members, 1, fan_out))
         self.reset_parameters()
         self.activation = activation()
-        self.norms = nn.ModuleList(nn.Sequential() for _ in hidden_sizes)
-        for stages, width in zip(self.norms, sizes[1:], strict=False):
+        self.norms = nn.ModuleList()
+        for width in sizes[1:-1]:
+            self.norms.append(stages := nn.Sequential())
             if mc_dropout:
                 stages.append(MonteCarloDropout(mc_dropout))
             if layer_norm:

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from rlkit.cli import main
 from rlkit.data import save_dataset
-from rlkit.envs import CartPoleEnv, GymEnv, PendulumEnv, VecNorm
+from rlkit.envs import CartPoleEnv, GymEnv, NormalizeAction, PendulumEnv, TransformedEnv, VecNorm
 from rlkit.recipes import load_policy, sac
 from rlkit.recipes.common.registry import find_recipe
 from rlkit.training import Learner
@@ -107,6 +107,13 @@ def test_both_halves_have_the_same_actions_stacks_and_flags(tiny, updates):
     assert torch.stack(kept, -1).equal(batch["observation"][:, 2:])
     assert batch["next", "done"][:, 0].equal(next_time == 3)
     assert not batch["next", "terminated"].any()
+
+
+def test_actions_that_were_stored_from_minus_one_to_one_keep_their_meaning(tiny, updates):
+    source = TransformedEnv(dial(), NormalizeAction())
+    train(tiny("sac", "Dial-v0", source, action_scale="unit"))
+    batch = updates[-1][1]
+    assert_close(batch["action"][:, 0], (batch["next", "observation"][:, 2] - 1500) / 500)
 
 
 @pytest.mark.parametrize("clip_rewards", [False, True])

@@ -57,9 +57,8 @@ class MixedReplayBuffer(ReplayBuffer):
 
     def sample_prior(self, count: int) -> TensorDictBase:
         """So many random rows of the prior data alone."""
-        prior = self._prior
-        is_data = isinstance(prior, TensorDictBase) or not callable(prior)
-        return next(random_batches(prior, count)) if is_data else prior(count)
+        prior: Any = self._prior
+        return prior(count) if callable(prior) else next(random_batches(prior, count))
 
     def sample(self, batch_size: int | None = None, *, return_info: bool = False) -> Any:
         own, info = super().sample(batch_size, return_info=True)

@@ -29,7 +29,8 @@ def prior_options(config: Any, env: Any) -> dict[str, Any]:
     raw = DescribedEnv(env.base_env.specs, env.batch_size.numel())
     described = TransformedEnv(raw, *copy.deepcopy(transforms))
     data = load_dataset(config.prior_data, episode_end=config.episode_end)
-    rows = Transitions(data, described, config.env, config.clip_actions, frames=config.frame_stack)
+    options = {"frames": config.frame_stack, "action_scale": config.action_scale}
+    rows = Transitions(data, described, config.env, config.clip_actions, **options)
     batches = lru_cache(8)(lambda count: rows.batches(count, "cpu"))
 
     def draw(count: int) -> TensorDictBase:
