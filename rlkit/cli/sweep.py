@@ -3,7 +3,7 @@
 import argparse
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -47,7 +47,8 @@ def run(arguments: list[str]) -> None:
     if count not in (1, 2):
         raise ValueError(f"Name the algorithms and then the envs, with commas between: {_USAGE}.")
     recipes = [find_recipe(name) for name in _split(arguments[0])]
-    settings = _settings(recipes, flags)
+    grid = _grid(recipes, own.grid)
+    settings = _settings(recipes, flags, grid)
     settings.pop("resume", None)
     env, seed, out = (settings.pop(name, None) for name in ("env", "seed", "out"))
     out = own.out or out or OUT
@@ -58,7 +59,7 @@ def run(arguments: list[str]) -> None:
         recipes,
         _split(arguments[1]) if count == 2 else env or (),
         seeds=own.seeds or (SEEDS if seed is None else [seed]),
-        grid=_grid(recipes, own.grid),
+        grid=grid,
         out=out,
         jobs=own.jobs,
         slurm=options if own.slurm else None,
@@ -77,7 +78,9 @@ def run(arguments: list[str]) -> None:
         )
 
 
-def _settings(recipes: Sequence[ModuleType], flags: Sequence[str]) -> dict[str, Any]:
+def _settings(
+    recipes: Sequence[ModuleType], flags: Sequence[str], grid: Collection[str]
+) -> dict[str, Any]:
     """What the flags of `rlkit train` give. Each is read by the first recipe that takes it."""
     groups: list[list[str]] = []
     for word in flags:
@@ -85,17 +88,23 @@ def _settings(recipes: Sequence[ModuleType], flags: Sequence[str]) -> dict[str, 
             groups.append([])
         groups[-1].append(word)
     settings: dict[str, Any] = {}
-    for words in sorted(groups, key=lambda words: words[0].partition("=")[0] != "--config"):
+    for words in sorted(groups, key=lambda words: not _is_file(words)):
+        overridden = grid if _is_file(words) else ()
         refusals = []
         for recipe in recipes:
             try:
-                settings |= read_flags(recipe, words)
+                found = read_flags(recipe, words).items()
+                settings |= {name: value for name, value in found if name not in overridden}
                 break
             except ValueError as error:
                 refusals.append(str(error))
         else:
             raise ValueError(" ".join(dict.fromkeys(refusals)))
     return settings
+
+
+def _is_file(words: Sequence[str]) -> bool:
+    return words[0].partition("=")[0] == "--config"
 
 
 def _grid(recipes: Sequence[ModuleType], entries: Sequence[str]) -> dict[str, list[Any]]:

@@ -249,7 +249,8 @@ class Collector:
             raise ValueError("The state was not saved by a Collector in a single process.")
         if state["traj_ids"].shape != self.env.batch_size:
             return other_batch(state["traj_ids"].shape, self.env.batch_size)
-        return "the checkpoint does not hold them" if "without_episodes" in state else None
+        left_out = "they were left out on purpose, as they are after a failure"
+        return left_out if "without_episodes" in state else None
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`. Episodes that the env cannot restore start afresh.

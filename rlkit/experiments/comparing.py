@@ -248,16 +248,19 @@ def _checked_range(task: str, ends: Any, tasks: Sequence[str]) -> Range:
 def _notes(
     scores: _Scores, results: list[Result], baseline: str, ranges: dict[str, Range]
 ) -> Iterator[str]:
-    yield f"The baseline is {baseline}. Brackets hold 95% bootstrap intervals."
+    has_brackets = any(not math.isnan(result.iqm.low) for result in results)
+    yield f"The baseline is {baseline}." + " Brackets hold 95% bootstrap intervals." * has_brackets
     if results[-1].task == OVERALL:
         ends = "; ".join(f"{low:.6g} and {high:.6g} on {t}" for t, (low, high) in ranges.items())
         yield f"Overall, each task counts equally, and these scores count as 0 and 1: {ends}."
-    if (seeds := min(len(group.runs) for group in scores.groups)) < _ENOUGH_SEEDS:
-        few = f", which is {_TOO_FEW}" * (seeds < _LEAST_SEEDS)
+    if (seeds := min(len(group.runs) for group in scores.groups)) < _LEAST_SEEDS:
         yield (
-            f"A variant has only {seeds} run{'s' * (seeds > 1)} on a task{few}. A verdict needs "
-            f"{_LEAST_SEEDS}, and intervals are too narrow below about {_ENOUGH_SEEDS}."
+            f"A variant has only {seeds} run{'s' * (seeds > 1)} on a task, which is {_TOO_FEW}. "
+            f"A verdict needs {_LEAST_SEEDS}."
         )
+    elif seeds < _ENOUGH_SEEDS:
+        yield f"Intervals from {seeds} seeds are somewhat narrow. {_ENOUGH_SEEDS} make them fair."
+    yield from _notes_on_versions([run for group in scores.groups for run in group.runs])
     for variant, own in scores.by_variant.items():
         if lacking := [task for task in ranges if task not in own]:
             yield f"{variant} has no overall score, since it has no run on {'; '.join(lacking)}."
@@ -267,6 +270,19 @@ def _notes(
         if len(lengths) > 1:
             yield f"On {task}, variants trained for {lengths[0]:,} to {lengths[-1]:,} steps."
     yield from _notes_on_runs(scores)
+
+
+def _notes_on_versions(runs: list[SavedRun]) -> Iterator[str]:
+    """A digest does not say which version is the newer."""
+    versions: dict[str, dict[str, None]] = {}
+    for run in sorted(runs, key=lambda run: [str(start.get("time")) for start in run.starts]):
+        sources = {"code": run.recipe, "env_code": run.settings.get("env")}
+        for kind, value in ({"code": run.code} | run.task_digests).items():
+            source = sources.get(kind) or run.settings.get("dataset")
+            versions.setdefault(f"{kind} of {source}", {})[value] = None
+    for name, values in versions.items():
+        if len(values := {value: None for value in values if value}) > 1:
+            yield f"The {name} has changed between runs. Oldest first: {', '.join(values)}."
 
 
 def _notes_on_runs(scores: _Scores) -> Iterator[str]:

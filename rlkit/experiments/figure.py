@@ -84,8 +84,9 @@ def draw_comparison(
         improvement.axvline(0.5, color="grey", ls=":")
         improvement.set(xlabel="P(above baseline)", xlim=(-0.03, 1.03))
         for result in results[:1]:
-            iqm.set(title=textwrap.fill(result.task, 44), xlabel=f"final {result.metric}")
-            improvement.set_title(iqm.get_title())
+            iqm.set_title(textwrap.fill(f"{result.task}: final scores", 44))
+            iqm.set_xlabel(f"final {result.metric}")
+            improvement.set_title(textwrap.fill(f"{result.task}: against the baseline", 44))
         handles = [Line2D([], [], color=color) for color in colors.values()]
         labels = [name + " (baseline)" * (name == baseline) for name in colors]
         figure.legend(handles, labels, loc="lower center", frameon=False)
@@ -144,5 +145,8 @@ def _draw_intervals(axes: Any, estimates: dict[str, Any], colors: dict[str, str]
             solid_capstyle="butt",
         )
         axes.plot(value, place, "o", color=colors[variant])
+        if not math.isnan(value):
+            name = textwrap.shorten(variant, 50, placeholder="…")
+            axes.text(0.01, place - 0.15, name, size=8, transform=axes.get_yaxis_transform())
     axes.set(yticks=[], ylim=(len(estimates), -1))
     axes.grid(alpha=0.3)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rlkit._keys import suggest
 from rlkit.envs.names import stored_in
-from rlkit.experiments.settings import Settings, method_of, task_of
+from rlkit.experiments.settings import DIGESTS, Settings, method_of, task_of
 from rlkit.recipes.common.registry import recipe_of
 from rlkit.training import RunConfig, SavedRun
 from rlkit.training.runs.origin import Origin
@@ -81,7 +81,7 @@ def group_runs(
     runs: Sequence[SavedRun], ignore: Collection[str] = (), timed: bool = False
 ) -> list[Group]:
     """The groups, with rlkit's recipes before the user's, and fewer choices before more."""
-    known = {name for run in runs for name in run.settings}
+    known = {name for run in runs for name in run.settings} | {*DIGESTS}
     if unknown := [name for name in ignore if name not in known]:
         raise ValueError(f"No run has a setting {unknown[0]!r}.{suggest(unknown[0], known)}")
     runs = sorted(runs, key=lambda run: (run.settings.get("seed", 0), run.folder))
@@ -164,7 +164,7 @@ class _Recipe:
         return sorted(found, key=lambda variant: (len(variant.choices), variant.choices.words()))
 
     def _task_and_method(self, run: SavedRun) -> tuple[Settings, Settings]:
-        settings = self._before | run.settings | {"ranks": run.world_size}
+        settings = self._before | run.settings | run.task_digests | {"ranks": run.world_size}
         task = task_of({n: value for n, value in settings.items() if n not in self._ignore})
         return task, Settings(self._defaults(task, Settings()) | self._method(settings))
 
@@ -174,7 +174,7 @@ class _Recipe:
 
     def _todays_defaults(self, task: Settings, switches: Settings) -> Settings:
         """Nothing, if the recipe is not at hand or refuses these settings."""
-        given = {**task, **switches}
+        given = {name: value for name, value in (task | switches).items() if name not in DIGESTS}
         env = stored_in(self._folder, given.pop("env", ""))
         try:
             return self._method(settings_of(self._module.defaults(env, **given)) | {"ranks": 1})
@@ -222,12 +222,13 @@ def _is_switch(name: str, defaults: Settings) -> bool:
 
 
 def _task_names(tasks: Collection[Settings]) -> dict[Settings, str]:
-    """The env or the dataset, with the other settings where the env alone is ambiguous."""
+    """The env or the dataset, with the settings in which its versions differ."""
     names = {}
     for name, versions in split(tasks, lambda t: t.get("env") or t.get("dataset", "")).items():
+        alike = [key for key in versions[0] if len({task.get(key) for task in versions}) == 1]
         for task in versions:
-            others = Settings(item for item in task.items() if item[1] != name)
-            names[task] = ", ".join([name, *(others.words() if len(versions) > 1 else ())])
+            others = Settings((n, v) for n, v in task.items() if v != name and n not in alike)
+            names[task] = ", ".join([name, *others.words()])
     return names
 
 

@@ -227,7 +227,7 @@ def _identity(
 ) -> str:
     """All that makes another run of it. A setting that a later release adds changes nothing."""
     defaults = Settings(as_json({each.name: each.default for each in fields(config)}))
-    defining = task_of(settings) | method_of(settings, type(config))
+    defining = task_of(settings | config.task_digests()) | method_of(settings, type(config))
     defining |= Settings((name, settings[name]) for name in point if name not in defining)
     changed = {name: value for name, value in defining.items() if value != defaults.get(name)}
     return json.dumps([recipe, code, changed], sort_keys=True)

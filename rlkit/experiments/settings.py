@@ -9,6 +9,8 @@ from typing import Any
 from rlkit.training import RunConfig
 
 TASK = ("env", "dataset", "episode_end", "env_kwargs", "wrappers", "max_episode_steps")
+DIGESTS = ("env_code", "data")
+"""Those of `RunConfig.task_digests`, which count among a run's settings here."""
 SPEED = ("compile", "device", "threads", "num_workers")
 _INCIDENTAL = (
     "algorithm", "seed", "out", "progress", "profile", "checkpoint_seconds", "loggers",
@@ -32,7 +34,7 @@ class Settings(dict[str, Any]):
 
 def task_of(settings: Mapping[str, Any]) -> Settings:
     """Those that say what is to be solved. Scores compare only where these are equal."""
-    task = {name: settings[name] for name in TASK if settings.get(name)}
+    task = {name: settings[name] for name in (*TASK, *DIGESTS) if settings.get(name)}
     if "dataset" in task:
         task["dataset"] = os.path.normpath(task["dataset"])
     return Settings(task)
@@ -41,7 +43,7 @@ def task_of(settings: Mapping[str, Any]) -> Settings:
 def method_of(settings: Mapping[str, Any], kind: type[RunConfig], timed: bool = False) -> Settings:
     """Those that say how it is solved. If the runs are `timed`, their speed is part of that."""
     speed = () if timed else (name for name in SPEED if name in kind.may_change)
-    left_out = {*TASK, *_INCIDENTAL, *speed}
+    left_out = {*TASK, *DIGESTS, *_INCIDENTAL, *speed}
     method = {name: value for name, value in settings.items() if name not in left_out}
     if not settings.get("keep_best") and settings.get("stop_at_return") is None:
         method |= {"curve_points": None, "curve_episodes": None}  # Nothing depends on them.

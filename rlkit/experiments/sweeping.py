@@ -19,6 +19,7 @@ from rlkit.recipes.common.registry import Recipe, find_recipe
 from rlkit.training import SavedRun
 from rlkit.training.distributed.ranks import launched_ranks
 from rlkit.training.runs.reporter import say
+from rlkit.training.runs.saved import CONFIG
 
 SEEDS, OUT = (0, 1, 2, 3, 4), "runs/sweep"
 
@@ -72,6 +73,9 @@ def sweep(
     waiting, errors = [job for job in planned if not job.finished], {}
     if len(waiting) < len(planned):
         say(f"{len(planned) - len(waiting)} of {len(planned)} runs have finished already.")
+    others = {file.parent for file in Path(out).glob(f"*/{CONFIG}")} - {j.folder for j in planned}
+    if waiting and others:
+        say(f"{out} has runs with other seeds, settings or code, which stay: {len(others)}.")
     if waiting:
         if check:
             _check(waiting, None if slurm is not None else limit, on_cpu=slurm is not None)

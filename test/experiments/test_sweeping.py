@@ -297,3 +297,9 @@ def test_an_env_of_the_callers_own_in_a_fork_and_in_a_new_interpreter(threads):
     small = {"frames": 16, "steps": 8, "num_envs": 2, "eval_episodes": 1, "compile": False}
     (outcome,) = sweep(a2c, make, seeds=[0], threads=threads, check=False, **small)
     assert (outcome.error, outcome.summary["eval_return"]) == (None, 3)
+
+
+def test_a_grid_overrides_a_file_of_settings(planned):
+    Path("settings.toml").write_text("lr = 0.5\nepochs = 3")
+    jobs = planned("ppo CartPole-v1 --seeds 0 --config settings.toml --grid lr=0.1,0.2")
+    assert [(job.given["lr"], job.given["epochs"]) for job in jobs] == [(0.1, 3), (0.2, 3)]

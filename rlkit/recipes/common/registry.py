@@ -224,7 +224,7 @@ def policy_of(
         if any(origin):
             error.add_note(f"{trained}, and needs that code as it was.")
         raise
-    asked = changes.keys() - {*config.may_change, "env", "wrappers", "backend"}
+    asked = changes.keys() - {*config.may_change, "env", "env_kwargs", "wrappers", "backend"}
     if asked and origin.has_command and not is_edited:  # Other settings may mean other actions.
         return policy, config
     on_cpus = config.device == saved.settings.get("device") == "cpu"

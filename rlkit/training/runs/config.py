@@ -16,6 +16,7 @@ from rlkit.envs.make import Backend
 from rlkit.envs.seeds import stream_seed
 from rlkit.training.distributed.ranks import rank
 from rlkit.training.runs.sizes import check_sizes, least_memory
+from rlkit.training.runs.sources import digest_of_envs
 from rlkit.training.runs.values import check_names, conform, hints
 
 _EVALUATION_SEEDS = 1_000_003  # Added to a run's seed, so that evaluation meets other episodes.
@@ -76,7 +77,7 @@ class RunConfig:
     resume: bool = False
     """Continue the run in that folder, with its settings. Start it if there is none."""
     accept_edits: bool = False
-    """Resume although the code of your recipe has changed."""
+    """Resume although the code of your recipe or your env has changed."""
     init_from: str | None = None
     """Start from the weights and normalisers of the run in this folder."""
     keep_best: bool = False
@@ -198,6 +199,11 @@ class RunConfig:
     def rank_seed(self) -> int:
         """The seed of this process: `seed` itself, or on a later rank one that is drawn from it."""
         return stream_seed(self.seed, _RANK_STREAMS + rank()) >> 1 if rank() else self.seed
+
+    def task_digests(self) -> dict[str, str]:
+        """What tells two versions of a task apart under one name: the code of the user's env."""
+        code = digest_of_envs([self.env, *self.wrappers])
+        return {"env_code": code} if code else {}
 
     def check_longer(self) -> None:
         """Raise if a run with these settings cannot be made longer when it is resumed."""

@@ -12,9 +12,13 @@ def plain_text() -> Any:
 
 
 def plot_curve(
-    rows: list[dict[str, float]], final: float, title: str, path: Path | BinaryIO
+    rows: list[dict[str, float]],
+    final: float,
+    title: str,
+    path: Path | BinaryIO,
+    best_at: int | None = None,
 ) -> None:
-    """Draw the returns along a run, and the final evaluation."""
+    """Draw the returns along a run, and the final evaluation of its last or best policy."""
     from matplotlib.figure import Figure
 
     x = next(iter(rows[-1]))
@@ -25,7 +29,8 @@ def plot_curve(
         for y, label in labels.items():
             if points := [(row[x], row[y]) for row in rows if y in row]:
                 axes.plot(*zip(*points, strict=True), label=label)
-        axes.plot(rows[-1][x], final, "*", markersize=12, label=f"evaluation: {final:.1f}")
+        label = f"evaluation{' of the best policy' if best_at else ''}: {final:.1f}"
+        axes.plot(best_at or rows[-1][x], final, "*", markersize=12, label=label)
         axes.set(xlabel=x, ylabel="return", title=title)
         axes.grid(alpha=0.3)
         axes.legend()

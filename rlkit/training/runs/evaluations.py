@@ -1,6 +1,7 @@
 """The evaluations along a run: when they are due, which policy was best, and when to stop."""
 
 import copy
+import json
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from rlkit.training.distributed.ranks import on_first_rank
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.history import History
 from rlkit.training.runs.scores import means, play
+from rlkit.training.runs.sources import digest
 
 _POINTS = 20  # Evaluations for `keep_best` and `stop_at_return`, unless the settings give others.
 
@@ -74,9 +76,14 @@ class Evaluations:
     def keep_if_best(self, policy: nn.Module, scores: dict[str, float]) -> bool:
         """Returns whether the policy is the new best. Of equals, the later has trained longer."""
         history, merit = self._history, self._merit(scores)
-        if not self._config.keep_best or (history.best and merit < history.best["merit"]):
+        if not (config := self._config).keep_best:
             return False
-        history.best = {"at": history.done, "merit": merit}
+        # A resumed run may have another env, whose returns do not compare with the earlier ones.
+        task = [config.env_kwargs, config.wrappers, config.max_episode_steps, config.task_digests()]
+        stamp = digest([json.dumps(task, sort_keys=True)])
+        if history.best and history.best["task"] == stamp and merit < history.best["merit"]:
+            return False
+        history.best = {"at": history.done, "merit": merit, "task": stamp}
         self.best.load_state_dict(policy.state_dict())
         return True
 

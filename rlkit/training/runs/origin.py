@@ -160,24 +160,31 @@ def default_folder(config: RunConfig, origin: Origin) -> Path:
     return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
 
 
-def resume_advice(config: RunConfig, origin: Origin, folder: Path) -> str:
+def resume_advice(config: RunConfig, origin: Origin, folder: Path, diverged: bool = False) -> str:
     """The end of the sentence "To continue, ...": a command, if there is one that works."""
-    ranks = world_size()
+    ranks, lr = world_size(), _lower_rate(config) if diverged else ""
     how = " under the same torchrun command" if ranks > 1 else ""
     names = [origin.config, config.env, *config.wrappers]
     modules = [name.partition(":")[0] for name in names if ":" in name]
     found = config.command or all(map(sources.is_found_again, modules))
     texts = [value for value in (*vars(config).values(), *names) if isinstance(value, str)]
     if origin.loop or not found or any(map(_is_unnamed, texts)):
-        return f"run your code again{how}, with resume=True and out={str(folder)!r}."
+        lower = f", lr={lr}" if lr else ""
+        return f"run your code again{how}, with resume=True{lower} and out={str(folder)!r}."
     program = ["rlkit"] if shutil.which("rlkit") else [sys.executable, "-m", "rlkit"]
     if ranks > 1 and os.environ.get("LOCAL_WORLD_SIZE") == str(ranks):
         launcher = ["torchrun", "--standalone", "--nproc-per-node", str(ranks)]
         program, how = [*launcher, "-m", "rlkit"], ""
     words = [*program, "train", origin.recipe or config.algorithm, *filter(None, [config.env])]
     words += ["--wrappers", *config.wrappers] if config.wrappers else []
-    words += ["--out", str(folder), "--resume"]
+    words += ["--out", str(folder), "--resume", *(["--lr", lr] if lr else [])]
     return f"run this{how} (from Python, pass resume=True):\n  {shlex.join(words)}"
+
+
+def _lower_rate(config: RunConfig) -> str:
+    """A learning rate that may get past a divergence, or "" if the settings have none."""
+    rate, usual = getattr(config, "lr", None), getattr(type(config), "lr", None)
+    return f"{min(rate / 10, usual or rate):.2g}" if isinstance(rate, float) else ""
 
 
 def sample_behaviour(policy: nn.Module, specs: EnvSpecs) -> dict[str, Any]:

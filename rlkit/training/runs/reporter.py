@@ -79,7 +79,9 @@ class Reporter:
             self._log(logger, row, history.unit)
         if not self._bar.disable:
             if history.recent:
-                self._bar.set_postfix_str(f"return {fmean(history.recent):.1f}", refresh=False)
+                self._bar.set_postfix_str(
+                    f"recent returns {fmean(history.recent):.1f}", refresh=False
+                )
             self._bar.update(history.done - self._bar.n)
 
     def callback_stops(self, row: dict[str, float]) -> bool:

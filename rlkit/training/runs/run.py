@@ -389,10 +389,12 @@ class Run:
         except Exception as other:
             error.add_note(f"The run could not be saved: {other}")
         else:
-            self._say_saved("saved the last good state" if is_failure else "saved")
+            what = "saved the last good state" if is_failure else "saved"
+            self._say_saved(what, diverged=is_failure and ADVICE in str(error))
 
-    def _say_saved(self, what: str) -> None:
-        history, advice = self._history, resume_advice(self.config, self._origin, self.folder)
+    def _say_saved(self, what: str, *, diverged: bool = False) -> None:
+        history = self._history
+        advice = resume_advice(self.config, self._origin, self.folder, diverged)
         say(f"{what} after {history.done:,} {history.unit}. To continue, {advice}")
 
     # After the loop.
@@ -410,8 +412,9 @@ class Run:
                 "eval_episodes": len(result["return"]),
             }
             title = f"{config.algorithm} on {config.env}, seed {config.seed}"
+            path, best_at = self.folder / "curve.png", history.best["at"] if history.best else None
             try:
-                plot_curve(history.rows, scores["eval_return"], title, self.folder / "curve.png")
+                plot_curve(history.rows, scores["eval_return"], title, path, best_at)
             except OSError as error:
                 warnings.warn(f"curve.png could not be written: {error}", stacklevel=1)
         if judge is not None:

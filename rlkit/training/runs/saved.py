@@ -99,6 +99,15 @@ class SavedRun:
         earlier = versions if self.origin.has_command else []  # A script is edited to resume it.
         return "+".join(dict.fromkeys([*earlier, self.origin.code]))
 
+    @property
+    def task_digests(self) -> dict[str, str]:
+        """Those of the user's env and data. Each has a part for each version that the run met."""
+        found: dict[str, dict[str, None]] = {}
+        for start in self.starts:
+            for name, value in dict(start.get("task", {})).items():
+                found.setdefault(name, {})[str(value)] = None
+        return {name: "+".join(values) for name, values in found.items()}
+
     @cached_property
     def state(self) -> dict[str, Any]:
         """What the checkpoint holds about the run itself. It is empty until the run has saved."""
@@ -116,6 +125,15 @@ class SavedRun:
         """Raise if other code would go on with the run, or an edit of `config.json` be lost."""
         if self.starts or any(self.origin):  # Release 0.1 did not record whose code it ran.
             origin.check_resumes(self.origin, self.folder, config.accept_edits)
+        was = self.task_digests.get("env_code") and self.starts[-1].get("task", {}).get("env_code")
+        is_edited = was and config.task_digests().get("env_code", was) != was
+        may_differ = config.accept_edits or self.state.get("failure")  # It may have been mended.
+        if is_edited and not may_differ and config.wrappers == self.settings.get("wrappers"):
+            raise ValueError(
+                f"The code of {' or '.join([config.env, *config.wrappers])} has changed since the "
+                f"run in {self.folder} last trained on it. Restore it, or go on with the new code: "
+                "pass --accept-edits, or from Python accept_edits=True."
+            )
         written, asked = as_json(self.settings), settings_of(config)
         for name, trained in self.edits().items() if not config.recipe_module else ():
             if name in written and asked.get(name) == trained:
@@ -218,6 +236,7 @@ def write_settings(folder: Path, config: RunConfig, origin: Origin) -> None:
     header = {"format_version": FORMAT_VERSION, "rlkit_version": __version__}
     settings = {**header, "world_size": world_size(), **settings_of(config)}
     start = provenance(config) | ({"code": origin.code} if origin.code else {})
+    start |= {"task": task} if (task := config.task_digests()) else {}
     settings["starts"] = [start]
     if (folder / CONFIG).is_file():
         saved = SavedRun(folder)

@@ -155,6 +155,21 @@ def digest_of(module: ModuleType) -> str:
     return code
 
 
+def digest_of_envs(names: Iterable[str]) -> str:
+    """That of the user's files behind an env and its wrappers, or "". It imports none of them."""
+    import gymnasium
+
+    digests = set()
+    for name in names:
+        maker = getattr(gymnasium.registry.get(name), "entry_point", name)
+        module = getattr(maker, "__module__", None) or str(maker).rpartition(":")[0]
+        file = locate(module) if module not in ("", "__main__") and not is_ours(module) else None
+        if file and not is_installed(file):
+            loaded = sys.modules.get(module)
+            digests.add(digest_of(loaded) if file_of(loaded) and loaded else file_digest(file))
+    return digest(digests) if digests else ""
+
+
 def digest_behind(module: str, code: Iterable[CodeType]) -> str:
     """That of a module. For a script or a notebook, that of the file or cells which hold `code`."""
     if module != "__main__" and file_of(found := sys.modules.get(module)):
@@ -238,7 +253,7 @@ def _code(tree: ast.Module) -> str:
 
 
 def _imported(file: Path, tree: ast.Module) -> Iterator[Path]:
-    """The user's files that the import statements of `tree` name."""
+    """The user's files that the import statements and Gymnasium's entry points in `tree` name."""
     roots = [] if is_installed(file) else [_root(file), Path.cwd().resolve()]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -246,6 +261,8 @@ def _imported(file: Path, tree: ast.Module) -> Iterator[Path]:
         elif isinstance(node, ast.ImportFrom):
             folders = list(file.parents[node.level - 1 : node.level]) if node.level else roots
             names = [f"{node.module or ''}.{last}" for last in ("", *(a.name for a in node.names))]
+        elif isinstance(node, ast.keyword) and node.arg == "entry_point":
+            folders, names = roots, re.findall(r"([\w.]+):", ast.unparse(node.value))
         else:
             continue
         for name in names:

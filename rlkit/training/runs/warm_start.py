@@ -129,7 +129,8 @@ def take_weights(config: RunConfig, parts: Parts) -> bool:
     misled = bool(untrained) or any(old.get(name) != new.get(name) for name in _TASK)
     holds = bool(parts.collector) and has_critic and misled
     fresh = f" It has nothing that fits {', '.join(untrained)}." if untrained else ""
-    held = " The actor is held back until the critic knows it." if holds else ""
+    length = f"{_HOLD_UPDATES:,} updates or {_HOLD_SHARE:.0%} of the run"
+    held = f" While the critic learns, the actor is held back for up to {length}." if holds else ""
     say(f"starting from {source.folder}.{fresh}{held}")
     return holds
 
