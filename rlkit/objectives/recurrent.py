@@ -79,8 +79,8 @@ class RecurrentLoss(LossModule):
 
         names = [n for n in entries(outputs) if n.startswith("loss") and n != "loss_actor"]
         if pairs := [pair for pair in zip(live, stand_ins, strict=True) if pair[0].requires_grad]:
-            total, inputs = sum(outputs[name] for name in names), [each for _, each in pairs]
-            gradients = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True)
+            terms, inputs = [outputs[name] for name in names], [each for _, each in pairs]
+            gradients = torch.autograd.grad(terms, inputs, retain_graph=True, allow_unused=True)
             for (real, stand_in), gradient in zip(pairs, gradients, strict=True):
                 if gradient is not None:  # It adds zero to the term, and this gradient.
                     link = (gradient * (real - stand_in.detach())).sum()

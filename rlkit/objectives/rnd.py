@@ -139,6 +139,9 @@ class RNDBonus(Schedulable):
     coeff: Tensor
     decay: Tensor
     loss: RNDLoss
+    gamma: float
+    _estimator: GAE
+    _gather: Callable[[Tensor], Sequence[Tensor]] | None
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -50,8 +50,8 @@ def hindsight_sampler(
     return sampler
 
 
-def _goal_functions(config: OnlineConfig, env: Any, distance: float | None) -> tuple[Any, Any]:
-    member = env.simulator.envs[0] if isinstance(env, SerialEnv) else env
+def _goal_functions(config: OnlineConfig, env: EnvBase, distance: float | None) -> tuple[Any, Any]:
+    member = cast(Any, env.simulator).envs[0] if isinstance(env, SerialEnv) else env
     reward, terminated = (_method(member, f"compute_{name}") for name in ("reward", "terminated"))
     if reward is None and distance is None:
         raise ValueError(
