@@ -112,7 +112,7 @@ def public_api():
         yield name
         if inspect.isclass(found):
             yield from members(name, found, exported)
-        elif callable(found):
+        elif callable(found) and not typing.get_origin(found):
             yield from signature(name, found)
     for algorithm in ALGORITHMS:
         recipe = find_recipe(algorithm)
