@@ -85,6 +85,8 @@ class Config(RecurrentConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
+    # Its velocities matter most, and in its own units they are the largest inputs.
+    "Acrobot": {"n_step": 5, "normalize_observations": False, "normalize_rewards": False},
     "Atari": {
         "steps": 4, "lr": 1e-4, "anneal_lr": False, "adam_eps": 1.5e-4,
         "updates_per_frame": 0.25, "batch_size": 32, "n_step": 3, "target_period": 2000,
@@ -102,7 +104,9 @@ _TUNED: dict[str, dict[str, Any]] = {
 
 def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
-    config = Config.tuned(env, _TUNED, **changes)
+    # Quantiles need long targets to show the slow drift off the track.
+    slow = {"CartPole": {"n_step": 20}} if changes.get("distribution") == "qr" else {}
+    config = Config.tuned(env, _TUNED | slow, **changes)
     for name in ("eps_end", "eps_fraction") if config.noisy else ("noisy_sigma",):
         if name in changes and changes[name] != getattr(Config.tuned(env, _TUNED), name):
             raise ValueError(
