@@ -1,6 +1,8 @@
 """`rlkit convert FILE... --out PATH [flags]`."""
 
+import ast
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,7 +14,7 @@ import tyro
 
 from rlkit._keys import show
 from rlkit._tensordicts import flatten
-from rlkit.data import dataset_info, episode_returns, save_dataset
+from rlkit.data import TableColumn, dataset_info, episode_returns, save_dataset
 from rlkit.data.columns import as_array
 from rlkit.data.continuity import DONE, TERMINATED, observation_paths
 from rlkit.data.datasets.ends import LEFT_OUT, LoadOptions
@@ -23,8 +25,13 @@ from rlkit.data.tables.loading import read_tables
 from rlkit.data.tables.options import TableOptions
 
 _TABLES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".xlsx")
-_SHOWN_ROWS, _SHOWN_LABELS = 1000, 20
+_SHOWN_ROWS, _SHOWN_LABELS = 5, 20
 _FOLD = 256
+_TEXT = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
+_NUMBER = r"inf|-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
+_VALUE = rf"{_TEXT}|\[{_TEXT}(?:, {_TEXT})*\]|\{{{_TEXT}: {_TEXT}\}}|True|False|{_NUMBER}"
+# Quoted text and paths are the user's own, and stay as they are.
+_OPTION = re.compile(rf"(?<!\S)(?:{_TEXT}|(\w+)=({_VALUE})?(?=[.,]?(?:\s|$)))")
 
 
 @dataclass(kw_only=True)
@@ -48,28 +55,41 @@ def run(arguments: list[str]) -> None:
     flags = tyro.cli(_Convert, args=arguments, prog="rlkit convert")
     try:
         refuse_used(flags.out.expanduser())
-        data, left_out = _read(flags)
+        data, load = _read(flags)
         sources = [str(file) for file in flags.files]
-        save_dataset(data, flags.out, metadata={"files": sources, "left_out": left_out})
+        save_dataset(data, flags.out, metadata={"files": sources, "left_out": load.left_out})
     except (ValueError, KeyError, OSError) as error:
-        named = re.findall(r"\b(\w+)=", str(error))
-        if ways := [f"--{n.replace('_', '-')}" for n in dict.fromkeys(named) if n in vars(flags)]:
-            error.add_note(f"As flags: {', '.join(ways)}.")
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (_OPTION.sub(_as_flag, error.args[0]),)
         raise
-    print(*_summary(data), *_columns(data), sep="\n")
-    for entry in left_out:
+    print(*_summary(data), *_columns(data), *load.notes, sep="\n")
+    for entry in load.left_out:
         rows = entry["rows"]
-        listed = f"row{'s' * bool(rows[1:])} {_some(rows, _SHOWN_ROWS)}"
+        listed = f"row{'s' * bool(rows[1:])} {_some(rows[:_SHOWN_ROWS], len(rows))}"
         print(f"Left out of {entry['where']}, {LEFT_OUT[entry['why']]}: {listed}")
-    print(f"{'No row was left out. ' * (not left_out)}The dataset is in {flags.out}")
+    print(f"{'No row was left out. ' * (not load.left_out)}The dataset is in {flags.out}")
 
 
-def _some(values: Sequence[Any], count: int) -> str:
-    more = f" and {len(values) - count:,} more, which {MANIFEST} lists"
-    return ", ".join(map(repr, values[:count])) + more * (len(values) > count)
+def _as_flag(found: re.Match[str]) -> str:
+    """An option that a message spells as in Python, as it is typed on the command line."""
+    name, spelled = found.groups()
+    if name not in {each.name for each in fields(_Convert)}:
+        return found[0]
+    flag = name.replace("_", "-")
+    if spelled in (None, "True", "False"):
+        return f"--no-{flag}" if spelled == "False" else f"--{flag}"
+    value = ast.literal_eval(spelled) if spelled[0] in "'\"[{" else spelled
+    if isinstance(value, dict):
+        value = [f"{role}={entry}" for role, entry in value.items()]
+    return f"--{flag} {shlex.join(value if isinstance(value, list) else [value])}"
 
 
-def _read(flags: _Convert) -> tuple[Any, list[dict[str, Any]]]:
+def _some(shown: Sequence[Any], total: int) -> str:
+    more = f" and {total - len(shown):,} more, which {MANIFEST} lists"
+    return ", ".join(map(str, shown)) + more * (total > len(shown))
+
+
+def _read(flags: _Convert) -> tuple[Any, LoadOptions]:
     if wrong := [pair for pair in flags.keys if "=" not in pair]:
         raise ValueError(f"--keys takes pairs such as action=torque, but got {wrong[0]!r}.")
     keys = dict(pair.split("=", 1) for pair in flags.keys)
@@ -83,9 +103,9 @@ def _read(flags: _Convert) -> tuple[Any, list[dict[str, Any]]]:
     if for_tables or any(file.suffix.lower() in _TABLES for file in flags.files):
         if keys or not flags.check:
             raise ValueError("--keys and --no-check are for arrays. For a table, leave them out.")
-        return read_tables(flags.files, flags, load), load.left_out
+        return read_tables(flags.files, flags, load), load
     parts: Any = [read_dataset(file.expanduser(), load) for file in flags.files]
-    return torch.cat(parts) if parts[1:] else parts[0], load.left_out
+    return torch.cat(parts) if parts[1:] else parts[0], load
 
 
 def _spread(values: torch.Tensor) -> str:
@@ -116,7 +136,10 @@ def _columns(data: Any) -> Iterator[str]:
     ):
         for column in columns:
             if labels := column.labels:
-                told = f"a category of {len(labels):,}: {_some(labels, _SHOWN_LABELS)}"
+                counts = _counts(column, columns, as_array(leaves[column.key]))
+                rarest = sorted(np.argsort(counts, kind="stable")[:_SHOWN_LABELS])
+                shown = [f"{labels[index]!r} ({counts[index]:,})" for index in rarest]
+                told = f"a category of {len(labels):,}: {_some(shown, len(labels))}"
             else:
                 low, high = (side[column.position] for side in ranges[column.key])
                 told = f"an amount from {low:.6g} to {high:.6g}"
@@ -125,6 +148,13 @@ def _columns(data: Any) -> Iterator[str]:
         low, high = ranges[key]
         name = key[-1].capitalize() if key in paid else f"{show(key)} {list(leaves[key].shape[1:])}"
         yield f"{name}: from {low.min():.6g} to {high.max():.6g}"
+
+
+def _counts(column: TableColumn, columns: Sequence[TableColumn], indices: np.ndarray) -> np.ndarray:
+    """How many transitions have each label. The columns of an action share one index."""
+    sharing = [each for each in columns if each.key == column.key]
+    own = np.unravel_index(indices, [len(each.labels) for each in sharing])[sharing.index(column)]
+    return np.bincount(own, minlength=len(column.labels))
 
 
 def _range(column: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -40,6 +40,8 @@ class LoadOptions:
     """Take flags at their word and ask nothing, since an audit is there to judge them."""
     left_out: list[dict[str, Any]] = field(default_factory=list)
     """The rows of the sources that gave no transition."""
+    notes: list[str] = field(default_factory=list)
+    """What a user should check, since it is too weak a sign for a refusal."""
 
     def __post_init__(self) -> None:
         keys = self.keys

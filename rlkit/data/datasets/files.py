@@ -55,8 +55,8 @@ def load_dataset(
         max_episode_steps: The time limit, for a file that does not mark it.
         episode_end: Why episodes end, for a file that does not say: "terminated" if the task ended
             them, and "truncated" if they were cut off. Such a file is refused without it.
-        check: Verify checksums, refuse values that are not finite, and end episodes at jumps in
-            the observations. That reads all the data.
+        check: Verify checksums, refuse values that are not finite or the loss of every reward,
+            and end episodes at jumps in the observations. That reads all the data.
         scratch_dir: Where a converted dataset goes if it needs over half of the free memory.
     """
     options = LoadOptions(keys or {}, max_episode_steps, episode_end, check, Scratch(scratch_dir))
@@ -107,7 +107,7 @@ def from_episodes(
     options = LoadOptions(keys or {}, max_episode_steps, episode_end, check, Scratch(scratch_dir))
     each = (sources.episode_arrays(e, options, f"Episode {n}") for n, e in enumerate(episodes))
     chunks = (chunk for arrays in each for chunk in arrays.chunks())
-    return numbered(options.scratch.gather(chunks), "the episodes", DatasetInfo())
+    return numbered(options.scratch.gather(chunks), "the episodes", DatasetInfo(), options)
 
 
 def save_dataset(
@@ -203,7 +203,7 @@ def convert(source: Path, options: LoadOptions) -> TensorDict:
         chunks, info = minari.chunks(dataset, folder, options), minari.info(dataset, options)
     else:
         chunks, info = _chunks_in(source, options), DatasetInfo(indices=False)
-    return numbered(options.scratch.gather(chunks), str(source), info)
+    return numbered(options.scratch.gather(chunks), str(source), info, options)
 
 
 def _chunks_in(source: Path, options: LoadOptions) -> Chunks:
@@ -227,12 +227,20 @@ def _chunks_in(source: Path, options: LoadOptions) -> Chunks:
     )
 
 
-def numbered(leaves: Leaves, where: str, info: DatasetInfo) -> TensorDict:
+def numbered(leaves: Leaves, where: str, info: DatasetInfo, options: LoadOptions) -> TensorDict:
     """The dataset of these transitions, with its episodes numbered."""
     if not leaves:
         raise ValueError(
             f"There are no transitions in {where}. A step counts if it terminates or if the "
             "observation after it is known."
+        )
+    cut = leaves.get(CUT_REWARD)
+    if options.check and cut is not None and cut.any() and not leaves["next", "reward"].any():
+        raise ValueError(
+            f"No transition of {where} would have a reward: all rewards stand in the last rows of "
+            "truncated episodes, which have no next observation. If the task ended there, pass "
+            "episode_end='terminated', or flag those rows as terminated. If it was cut off, add "
+            "each episode's final observation."
         )
     starts = leaves[IS_INIT][:, 0]
     leaves[own_path(leaves, EPISODE)] = starts.cumsum(0).sub_(1)

@@ -187,10 +187,10 @@ def episode_returns(data: TensorDictBase, gamma: float = 1.0) -> Tensor:
     A cut episode's last logged row may have given no transition. Its reward counts here.
 
     >>> from rlkit.data import from_episodes
-    >>> log = {"obs": [0.0, 1, 2], "actions": [1, 0, 1], "rewards": [0, 0, 8], "truncated": True}
+    >>> log = {"obs": [0.0, 1, 2], "actions": [1, 0, 1], "rewards": [1, 0, 8], "truncated": True}
     >>> data = from_episodes([log])
     >>> len(data), episode_returns(data).tolist(), episode_returns(data, gamma=0.5).tolist()
-    (2, [8.0], [2.0])
+    (2, [9.0], [3.0])
     """
     rewards, done, cut = read(data, ("next", "reward")), read(data, DONE), cut_rewards(data)
     lasts = done[:-1, 0].nonzero()[:, 0].cpu()

@@ -36,6 +36,7 @@ def load_table(
     episode_scope: Literal["table", "file", "run"] | None = None,
     in_order: bool = False,
     reward_row: Literal["same", "next"] | None = None,
+    empty_reward: Literal["zero"] | None = None,
     decimal: Literal[".", ","] | None = None,
     date_format: str | None = None,
     time_zone: str | None = None,
@@ -65,10 +66,12 @@ def load_table(
 
 
 def read_tables(source: Any, options: TableOptions, load: LoadOptions) -> TensorDict:
-    """As `load_table`. It notes in `load` which rows it leaves out."""
+    """As `load_table`. It notes in `load` which rows it leaves out, and what else to check."""
     from rlkit.data.tables.log import Log  # Polars is imported only now.
     from rlkit.data.tables.steps import Steps
 
+    if (gap := options.max_gap) is not None and not (options.time and gap > 0):
+        raise ValueError(f"max_gap={gap} must be positive, and needs a column for time=.")
     sources = [
         Path(each).expanduser() if isinstance(each, str | os.PathLike) else each
         for each in (source if isinstance(source, list | tuple) and source else [source])
@@ -77,5 +80,11 @@ def read_tables(source: Any, options: TableOptions, load: LoadOptions) -> Tensor
     for sheet in log.sheets:
         load.leave_out(sheet.where, "title", list(range(1, sheet.header_row)))
         load.leave_out(sheet.where, "empty", sheet.skipped)
+    if unused := log.names["unused"]:
+        load.notes.append(f"Unused columns: {', '.join(unused)}")
+    if not options.time:
+        load.notes.append("The order of the rows was taken as the order of each episode's steps.")
+    load.notes += log.far_values()
     info = DatasetInfo(log.observation_columns, log.action_columns)
-    return numbered(Steps(log, options, load).transitions(load.scratch), log.sheets[0].where, info)
+    leaves = Steps(log, options, load).transitions(load.scratch)
+    return numbered(leaves, log.sheets[0].where, info, load)

@@ -1,9 +1,11 @@
 """The columns that a user has picked from one or more tables, read as what their roles need."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -16,10 +18,11 @@ from rlkit.data.datasets.info import TableColumn
 from rlkit.data.datasets.rows import Chunks, Scratch
 from rlkit.data.tables.cells import Cells, index_labels
 from rlkit.data.tables.options import TableOptions
-from rlkit.data.tables.picking import MARKS, ROLES, Picked, pick, pick_alike
+from rlkit.data.tables.picking import MARKS, ROLES, Picked, is_clock, pick, pick_alike
 from rlkit.data.tables.sheets import Block, open_sheet
 
 OBSERVATION, ACTION, REWARD, COST = ("observation",), ("action",), ("reward",), ("cost",)
+SAMPLE = 20_000  # The first rows, in which the unused columns are looked at.
 _ROW = ("row",)
 _KEYS = {
     "observation": OBSERVATION,
@@ -33,6 +36,8 @@ _RESERVED = {
 }  # fmt: skip
 _MOST_CHOICES, _MOST_LABELS = 20, 100  # Beyond these, a column is a category only if so named.
 _IF_LABELS = "Correct it, or name the column in categories= if it holds labels."
+_IF_MISSING = "Fill it in, or delete the row and pass time= and max_gap= to cut the episode there."
+_FAR = 10  # Times the range of a column's other values.
 
 
 def _read_ahead(blocks: Iterator[Block]) -> Iterator[Block]:
@@ -42,6 +47,13 @@ def _read_ahead(blocks: Iterator[Block]) -> Iterator[Block]:
         while block := coming.result():
             coming = pool.submit(next, blocks, None)
             yield block
+
+
+def _is_far(extreme: float, values: np.ndarray) -> bool:
+    others = values[(values != extreme) & ~np.isnan(values)].astype(np.float64)
+    if len(others) < 0.95 * len(values):
+        return False
+    return bool(0 < _FAR * np.ptp(others) < np.abs(others - extreme).min())
 
 
 class Log:
@@ -86,6 +98,39 @@ class Log:
         pieces = [piece.to_frame("cells") for piece in self._pieces.pop((role, name))]
         return Cells(pl.concat(pieces, how="vertical_relaxed")["cells"], name, self.locate)
 
+    def take_unused(self) -> list[Cells]:
+        """The unused columns that may speak against the order of the rows, if all tables have them.
+
+        Those that are named like a time are whole. The others are text, of the first `SAMPLE` rows.
+        """
+        columns = [
+            self.take("unused", n) for n in self.names["unused"] if self._pieces["unused", n]
+        ]
+        total = len(self.rows)
+        return [
+            c
+            for c in columns
+            if len(c.values) == (total if is_clock(c.name) else min(total, SAMPLE))
+        ]
+
+    def far_values(self) -> Iterator[str]:
+        """Words on each rare amount that lies far from all others, as a code for "missing" does."""
+        for column in (*self.observation_columns, *self.action_columns):
+            if column.position is None or column.name not in self._ranges:
+                continue
+            values = self.arrays[column.key][:, column.position]
+            for extreme in np.array(self._ranges[column.name], np.float32):
+                # A sample rules most columns out.
+                if _is_far(extreme, values[:: 1 + len(values) // 1000]) and _is_far(
+                    extreme, values
+                ):
+                    rows = np.flatnonzero(values == extreme)
+                    more = f", and so in {len(rows) - 1:,} more" * (len(rows) > 1)
+                    yield (
+                        f"{self.locate(rows[0])}: {column.name} is {extreme:g}{more}, far from all "
+                        "its other values. Check that it is no code for a missing one."
+                    )
+
     def _named_in(self, kind: str) -> set[str]:
         places = self._picked[kind].values()
         return {name for role in ROLES for name, at in self._picked[role].items() if at in places}
@@ -123,7 +168,7 @@ class Log:
         """The columns whose spelling no longer matters after their first rows."""
         floats: set[int] = set()
         spelled: set[int] = set()
-        for role in (*ROLES, "clock"):
+        for role in ROLES:
             for name, place in picked[role].items():
                 plain = role in (*_KEYS, "action") and not self._is_label(role, name)
                 if plain and role == "action":
@@ -133,7 +178,7 @@ class Log:
 
     def _read_block(self, block: Block, picked: Picked) -> Any:
         arrays: dict[KeyPath, np.ndarray] = {_ROW: block.rows.to_numpy(writable=True)}
-        for role in (*ROLES, "clock"):
+        for role in ROLES:
             amounts = []
             for name, place in picked[role].items():
                 cells = block.cells(place)
@@ -143,7 +188,20 @@ class Log:
                     self._pieces[role, name].append(self._piece(cells, role, name))
             if amounts:
                 arrays[_KEYS[role]] = pl.DataFrame(amounts).to_numpy(order="c", writable=True)
+        if not (self._options.time or self._options.in_order):
+            self._keep_unused(block, picked["unused"])
         return {key: torch.from_numpy(values) for key, values in arrays.items()}
+
+    def _keep_unused(self, block: Block, places: dict[str, int]) -> None:
+        room = SAMPLE - (self.starts[-1] - len(block.rows))
+        for name, place in places.items():
+            cells = block.cells(place)
+            with suppress(ValueError, pl.exceptions.PolarsError):  # It may hold anything.
+                if is_clock(name):
+                    self._pieces["unused", name].append(self._piece(cells, "unused", name))
+                elif room > 0:
+                    head = dataclasses.replace(cells, values=cells.values.head(room))
+                    self._pieces["unused", name].append(head.text())
 
     def _piece(self, cells: Cells, role: str, name: str) -> pl.Series:
         if role in MARKS:
@@ -170,7 +228,9 @@ class Log:
         """Amounts that fit a float32. All but an observation may be empty, on last rows."""
         numbers = cells.numbers(_IF_LABELS if role in ("observation", "action") else "Correct it.")
         if role == "observation" and (numbers.has_nulls() or math.isnan(numbers.sum())):
-            cells.refuse(~numbers.is_finite().fill_null(False), "but must be a number. Fill it in.")
+            cells.refuse(
+                ~numbers.is_finite().fill_null(False), f"but must be a number. {_IF_MISSING}"
+            )
         low, high = (float(each or 0) for each in (numbers.min(), numbers.max()))  # type: ignore[arg-type]
         if max(-low, high) > (most := float(np.finfo(np.float32).max)):
             cells.refuse(numbers.fill_nan(0).abs() > most, "which is not a finite float32.")
@@ -210,7 +270,7 @@ class Log:
                 continue
             now = self.take("observation", name)
             if now.values.has_nulls():
-                now.refuse(now.values.is_null(), "but must be a label. Fill it in.")
+                now.refuse(now.values.is_null(), f"but must be a label. {_IF_MISSING}")
             after = [self.take("next_observation", afters[number])] if afters else []
             indices, labels = self._index(name, now, *after)
             key: KeyPath = (name,)
@@ -222,11 +282,17 @@ class Log:
             columns.append(TableColumn(name, key, None, labels))
         return tuple(columns)
 
+    def _is_amount(self, part: Cells) -> bool:
+        """Whether a column of the action, which holds numbers, plainly is no set of choices."""
+        if part.name in self._amounts or part.values.dtype.is_float():
+            return True
+        return part.values.drop_nulls().n_unique() > _MOST_LABELS
+
     def _actions(self) -> tuple[TableColumn, ...]:
         """One vector of amounts, or one index that counts through all combinations of labels."""
         parts = [self.take("action", name) for name in self.names["action"]]
         numbers = [part for part in parts if not self._is_label("action", part.name)]
-        amounts = [p for p in numbers if p.name in self._amounts or p.values.dtype.is_float()]
+        amounts = [part for part in numbers if self._is_amount(part)]
         where = self.sheets[0].where
         if amounts and len(numbers) < len(parts):
             label = next(part.name for part in parts if self._is_label("action", part.name))

@@ -8,6 +8,7 @@ from rlkit.data.datasets.ends import EpisodeEnd
 _CHOICES = {
     "episode_scope": Literal["table", "file", "run"],
     "reward_row": Literal["same", "next"],
+    "empty_reward": Literal["zero"],
     "decimal": Literal[".", ","],
 }
 
@@ -54,6 +55,8 @@ class TableOptions:
     """Take an episode's rows in the file's order, even if other columns speak against it."""
     reward_row: Literal["same", "next"] | None = None
     """Whether a reward stands in the row of its action, or in the row after it."""
+    empty_reward: Literal["zero"] | None = None
+    """What an empty reward or cost beside an action stands for. By default it is an error."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, if the numbers do not show it."""
     date_format: str | None = None
@@ -72,10 +75,6 @@ class TableOptions:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in (None, *get_args(choices)):
                 raise ValueError(f"{name} must be one of {get_args(choices)}, but got {value!r}.")
-        if self.max_gap is not None and not (self.time and self.max_gap > 0):
-            raise ValueError(
-                f"max_gap={self.max_gap} must be positive, and needs a column for time=."
-            )
 
     def names(self, role: str) -> tuple[str, ...]:
         """The names and patterns that were given for a role."""

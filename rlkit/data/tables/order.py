@@ -14,8 +14,7 @@ from rlkit.data.tables.times import SECOND, nanoseconds, read_stamps
 
 _ROUNDED = r"^\d[.,]\d{1,5}E\+[1-9]\d$"
 _TOTAL = r"(?i)^(grand )?(totals?|sum|average|mean):?$"
-_TURNS = 0.25  # Where two ids take turns at random, half of the runs are one row long.
-_GAP = 1.9  # Of a usual step. One missing row makes it 2.
+GAP = 1.9  # Of a usual step. One missing row makes it 2.
 
 
 @dataclass
@@ -57,7 +56,7 @@ def sort_rows(log: Log, options: TableOptions, flags: dict[str, np.ndarray]) -> 
         running &= ~values[rows[1:] if role == "is_init" else rows[:-1]]
     if options.max_gap is None and running.any():
         usual = np.quantile(steps[running], 0.75, method="lower")
-        for row in np.flatnonzero((steps > _GAP * usual) & running)[:1]:
+        for row in np.flatnonzero((steps > GAP * usual) & running)[:1]:
             raise ValueError(
                 f"{log.locate(rows[row + 1])}: {cells.name} moves on by {steps[row]:g}"
                 f"{' seconds' * dated}, but usually by at most {usual:g}. Pass max_gap="
@@ -136,35 +135,3 @@ def _sort_key(ids: pl.Series, options: TableOptions) -> pl.Series | None:
     with suppress(ValueError):
         return read_stamps(cells, options.date_format)
     return ids.str.len_chars()
-
-
-def check_file_order(log: Log, options: TableOptions, rows: np.ndarray, done: np.ndarray) -> None:
-    """Refuse episodes whose rows, in the order of the files, may not be consecutive steps."""
-    running = ~done[:-1]
-    if not (options.episode_scope or options.next_observation):
-        files = np.searchsorted(log.starts, rows, "right")
-        moved = running & (np.diff(files) != 0)
-        away = running & (np.diff(rows) != 1)
-        # Ids that take turns row by row are those of episodes that ran side by side.
-        runs = np.diff(np.flatnonzero(np.r_[True, away | ~running, True]))
-        if (runs == 1).mean() < _TURNS:
-            moved |= away
-        for row in np.flatnonzero(moved)[:1]:
-            raise ValueError(
-                f"{log.locate(rows[row + 1])}: the {' and '.join(log.names['episode'])} of "
-                f"{log.locate(rows[row])} comes back. Pass episode_scope='table' if that episode "
-                "goes on, and episode_scope='run' or episode_scope='file' if this is a new one."
-            )
-    for name in log.names["clock"]:
-        try:
-            stamps = read_stamps(log.take("clock", name), options.date_format)
-        except ValueError:  # Whatever it holds, it is not in use.
-            continue
-        if len(stamps) == log.starts[-1]:
-            later = stamps.gather(rows[1:]) < stamps.gather(rows[:-1])
-            for row in np.flatnonzero(later.fill_null(False).to_numpy() & running)[:1]:
-                raise ValueError(
-                    f"{log.locate(rows[row + 1])}: {name} goes back within an episode. Pass "
-                    f"time={name!r} to sort by it, episode= to tell episodes apart, or "
-                    "in_order=True to keep the order of the rows."
-                )

@@ -16,7 +16,7 @@ _CLOCKS = ("t", "time", "step", "timestep", "timestamp", "stamp", "date", "datet
 
 
 def pick(sheet: Sheet, options: TableOptions) -> Picked:
-    """The columns of each role. "clock" has the unused ones that are named like a time."""
+    """The columns of each role. "unused" has those that play none."""
     listed = ", ".join(filter(None, sheet.header))
     if not listed:
         raise ValueError(f"{sheet.where} is empty. It needs a header, and a row for each step.")
@@ -50,13 +50,15 @@ def pick(sheet: Sheet, options: TableOptions) -> Picked:
             f"{both[0]!r} is both an observation and an action, so a policy would only copy it. "
             "Leave it out of one."
         )
-    picked["clock"] = {
-        name: place
-        for place, name in enumerate(sheet.header)
-        if not (options.time or options.in_order or place in taken)
-        and fold(name).replace("_", "") in _CLOCKS
+    picked["unused"] = {
+        name: at for at, name in enumerate(sheet.header) if name and at not in taken
     }
     return picked
+
+
+def is_clock(name: str) -> bool:
+    """Whether a column is named like a time."""
+    return fold(name).replace("_", "") in _CLOCKS
 
 
 def _find(sheet: Sheet, name: str, taken: set[int]) -> dict[str, int]:
@@ -75,9 +77,9 @@ def _find(sheet: Sheet, name: str, taken: set[int]) -> dict[str, int]:
 def pick_alike(sheet: Sheet, options: TableOptions, first: Picked) -> Picked:
     """The columns of a further table, under the names and in the order of the first."""
     picked = pick(sheet, options)
-    for role in (*ROLES, "clock"):
+    for role in (*ROLES, "unused"):
         found, folded = picked[role], {fold(name): p for name, p in picked[role].items()}
-        if role != "clock" and folded.keys() != {*map(fold, first[role])}:
+        if role != "unused" and folded.keys() != {*map(fold, first[role])}:
             raise ValueError(
                 f"{sheet.where} has {', '.join(found)} for the {role}, but the first table has "
                 f"{', '.join(first[role])}. Name the columns that they all have."

@@ -10,9 +10,10 @@ from rlkit.data.continuity import DONE, IS_INIT, TERMINATED, TRUNCATED, is_out_o
 from rlkit.data.datasets.ends import LoadOptions, Signs, compare_steps, settle_ends
 from rlkit.data.datasets.info import CUT_REWARD
 from rlkit.data.datasets.rows import Chunks, Scratch, row_bytes, spans
+from rlkit.data.tables.joins import check_file_order
 from rlkit.data.tables.log import ACTION, COST, REWARD, Log
 from rlkit.data.tables.options import TableOptions
-from rlkit.data.tables.order import check_file_order, sort_rows
+from rlkit.data.tables.order import sort_rows
 from rlkit.data.tables.picking import MARKS
 
 
@@ -92,6 +93,9 @@ class Steps:
         first = np.roll(last, 1)
         if late:
             self._paid = {k: np.where(last, np.nan, np.roll(v, -1)) for k, v in self._paid.items()}
+        if self._options.empty_reward:
+            for values in self._paid.values():
+                values[np.isnan(values) & ~idle & ~(last & late)] = 0
         unpaid = np.isnan(self._paid[REWARD])
         final = last & (idle | unpaid)
         if not final[last].all():  # Among full last rows, one empty cell is a slip.
@@ -101,9 +105,11 @@ class Steps:
         for row in np.flatnonzero(idle & ~final)[:1]:
             self._refuse(rows[row], log.names["action"][0], why)
         for (role,), values in self._paid.items():
-            for row in np.flatnonzero(np.isnan(values) & ~final)[:1]:
-                hint = " If it comes a row after its action, pass reward_row='next'."
-                hint *= bool(first[row]) and not late
+            missing = np.isnan(values) & ~final
+            for row in np.flatnonzero(missing)[:1]:
+                hint = " If an empty cell means 0, pass empty_reward='zero'."
+                if not late and np.array_equal(missing, first & ~final):
+                    hint += " If it comes a row after its action, pass reward_row='next'."
                 self._refuse(rows[row + late], log.names[role][0], why + hint)
             extra = np.flatnonzero(final & ~first)
             extra = extra[np.nan_to_num(values[extra]) != 0]

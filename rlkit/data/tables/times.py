@@ -8,6 +8,7 @@ import polars as pl
 from rlkit.data.tables.cells import Cells
 
 SECOND = 10**9
+TIME_OF_DAY = r"^\d\d?:\d\d"
 _DATES = [
     *(f"%Y{sign}%m{sign}%d" for sign in "-/."),
     *(
@@ -52,7 +53,7 @@ def read_stamps(cells: Cells, date_format: str | None) -> pl.Series:
     text = cells.text()
     if text.head(_SAMPLE).str.contains(_COMMA_SECONDS).any():
         text = text.str.replace(_COMMA_SECONDS, "$1.")
-    if text.drop_nulls().head(1).str.contains(r"^\d\d?:\d\d").any():
+    if text.drop_nulls().head(1).str.contains(TIME_OF_DAY).any():
         text, date_format = "2000-01-01 " + text, None
     first = text.drop_nulls().head(1)
     dates = [date_format] if date_format else _DATES

@@ -69,7 +69,9 @@ def test_the_reward_of_a_last_row_without_a_successor_is_kept_if_it_terminates(w
     with pytest.raises(ValueError, match=r"Episode 0 does not say.*episode_end="):
         from_episodes([episode])
     assert from_episodes([episode], episode_end="terminated")["next", "reward"].sum() == 7
-    assert len(from_episodes([episode], episode_end="truncated")) == 2
+    with pytest.raises(ValueError, match=r"would have a reward.*episode_end='terminated'"):
+        from_episodes([episode], episode_end="truncated")
+    assert len(from_episodes([episode], episode_end="truncated", check=False)) == 2
 
 
 @streamed

@@ -61,7 +61,7 @@ def test_options_settle_what_a_file_leaves_open(read, tmp_path):
     [
         ("high,0.5,1", "row 5: x is 'high', which is not a number.*categories="),
         ("3 kg,0.5,1", "row 5: x is '3 kg', which is not a number"),
-        (",0.5,1", "row 5: x is empty"),
+        (",0.5,1", "row 5: x is empty.*delete the row and pass time= and max_gap="),
         ("nan,0.5,1", "row 5: x is '?(?i:nan)"),
         ("1e39,0.5,1", "row 5: x is .*not a finite float32"),
         ("1,,1", "row 5: a is empty"),
@@ -132,6 +132,8 @@ def test_text_and_whole_numbers_become_categories(read, cells, options, labels, 
 def test_many_whole_numbers_may_be_either_and_several_categories_are_one_index(read):
     with pytest.raises(ValueError, match=r"only whole numbers in a.*amounts= or in categories="):
         read("x,a,r / " + " / ".join(f"1,{n},0" for n in range(30)))
+    watts = read("x,a,r / " + " / ".join(f"1,{7 * n},0" for n in range(101)))
+    assert watts["action"].tolist() == [[7.0 * n] for n in range(101)]
     data = read("x,a,b,r / 1,on,1,0 / 1,off,3,0 / 1,on,2,0", action=["a", "b"])
     places = np.unravel_index(data["action"].numpy(), (2, 3))
     assert np.array(places).tolist() == [[1, 0, 1], [0, 2, 1]]

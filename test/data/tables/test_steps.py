@@ -143,12 +143,29 @@ def test_an_id_in_several_files_is_one_episode_only_if_time_or_the_user_says_so(
 
 
 def test_a_reward_on_the_last_row_counts_however_the_episode_ends(read):
-    text = "id,x,a,r / 1,1,0.5,0 / 1,2,0.5,0 / 1,3,0.5,8 / 2,4,0.5,0 / 2,5,0.5,4"
+    text = "id,x,a,r / 1,1,0.5,1 / 1,2,0.5,0 / 1,3,0.5,8 / 2,4,0.5,0 / 2,5,0.5,4"
     ended, cut = read(text, **ID), read(text, **ID | CUT)
     assert (len(ended), len(cut)) == (5, 3)
     for data in (ended, cut):
-        assert episode_returns(data, gamma=0.5).tolist() == [2, 2]
+        assert episode_returns(data, gamma=0.5).tolist() == [3, 2]
         assert audit(data) == []
+    with pytest.raises(ValueError, match=r"would have a reward.*episode_end='terminated'"):
+        read(text.replace("0.5,1", "0.5,0"), **ID | CUT)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        ("1,1,0.5, / 1,2,0.5, / 1,3,0.5,8 / 2,4,0.5, / 2,5,0.5,", {}),
+        ("1,1,0.5, / 1,2,0.5, / 1,3,0.5,8 / 1,4,, / 2,4,0.5, / 2,5,0.5, / 2,6,,", {}),
+        ("1,1,1, / 1,2,1, / 1,3,1, / 1,4,1,8 / 2,4,1, / 2,5,1, / 2,6,1,", {"reward_row": "next"}),
+    ],
+)
+def test_an_empty_reward_is_zero_only_if_the_user_says_so(read, rows, options):
+    with pytest.raises(ValueError, match=r"r is empty.*pass empty_reward='zero'\.$"):
+        read(f"id,x,a,r / {rows}", **ID | options)
+    data = read(f"id,x,a,r / {rows}", empty_reward="zero", **ID | options)
+    assert data["next", "reward"].flatten().tolist() == [0, 0, 8, 0, 0]
 
 
 @pytest.mark.parametrize(
