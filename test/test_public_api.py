@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import rlkit
-from rlkit.cli import sweep
+from rlkit.cli import convert, sweep
 from rlkit.cli.entry import _COMMANDS
 from rlkit.recipes import ALGORITHMS
 from rlkit.recipes.common.registry import find_recipe
@@ -124,7 +124,8 @@ def public_api():
         yield from fields(recipe.Config, lambda name, a=algorithm: f"rlkit train {a} {flag(name)}")
     for action in sweep._parser()._actions[1:]:  # Its other flags are those of `train`.
         yield from (f"rlkit sweep {name} optional" for name in action.option_strings)
-    for command in _COMMANDS.keys() - {"train", "sweep"}:
+    yield from fields(convert._Convert, lambda name: f"rlkit convert {flag(name)}")
+    for command in _COMMANDS.keys() - {"train", "sweep", "convert"}:
         function = getattr(importlib.import_module(f"rlkit.cli.{command}"), f"_{command}")
         for p in inspect.signature(function).parameters.values():
             word = p.name.upper() if p.kind is p.POSITIONAL_ONLY else flag(spelled(p))
