@@ -15,10 +15,7 @@ class Config(OfflineValueConfig):
 
     algorithm = "td3bc"
     action_kinds = ("continuous",)
-    size_presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "small": {"alpha": 10.0},
-        "medium": {"alpha": 10.0},
-    }
+    size_presets: ClassVar[dict[str, dict[str, Any]]] = {"small": {"alpha": 10.0}}
 
     alpha: float = 2.5
     """The weight of the value against imitation."""

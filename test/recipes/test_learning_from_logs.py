@@ -106,6 +106,15 @@ def pendulum_case(place):
     return log, policy, (rewards @ 0.99 ** torch.arange(200)).mean().item()
 
 
+def test_the_seed_moves_an_estimate_far_less_than_its_interval_and_keeps_the_verdict():
+    log, policy, _ = oven_case(8)
+    found = [estimate_return(policy, log[:3000], seed=seed) for seed in range(3)]
+    values = [each["estimated_return"] for each in found]
+    print(found)
+    assert np.ptp(values) < (values[0] - found[0]["estimated_return_low"]) / 2
+    assert len({each["estimate_trusted"] for each in found}) == 1
+
+
 @pytest.mark.parametrize("case", [oven_case, pendulum_case])
 def test_estimates_rank_policies_and_their_intervals_hold_the_truth(case):
     """Each policy is judged on a log of its own, so that the intervals are independent."""

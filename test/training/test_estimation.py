@@ -49,9 +49,10 @@ def table(choices):
         ({"limit": 6}, 0.99, 6),
         ({"limit": 6, "terminated": True}, 1.0, 6),
         ({"ends": ENDS}, 0.9, 500),
+        pytest.param({"limit": 2}, 0.0, 1, marks=pytest.mark.slow),
         ({"ends": ENDS, "limit": 6}, 0.99, 6),
     ],
-    ids=["cut", "ended by the clock", "ended by chance", "both"],
+    ids=["cut", "ended by the clock", "ended by chance", "a bandit", "both"],
 )
 def test_a_tabular_value_is_matched_over_the_logs_horizon(log, gamma, steps):
     episodes = list(logged(1200, **log))
@@ -62,7 +63,7 @@ def test_a_tabular_value_is_matched_over_the_logs_horizon(log, gamma, steps):
     returns = [np.polyval(each["rewards"][::-1], gamma) for each in episodes]
     assert found["logged_return"] == pytest.approx(np.mean(returns))
     assert found["action_distance"] == pytest.approx(0.5, abs=0.03)
-    assert found["estimate_trusted"]
+    assert "likely better than the log" in report(found)
 
 
 @pytest.mark.parametrize("terminated", [True, False])

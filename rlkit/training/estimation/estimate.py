@@ -30,10 +30,13 @@ from rlkit.training.estimation.steps import (
 from rlkit.training.estimation.values import Scores, Task, cross_fit
 
 _MOST_STEPS = 200_000  # Of a larger dataset, the critics get a sample of whole episodes.
+_SPLIT_STEPS, _MOST_SPLITS = 60_000, 5
+_FEWEST_UPDATES = 2000
 _FEWEST_EPISODES = 10
 _MOST_OUTSIDE = 0.2
 _LEAST_OVERLAP = 0.02
 _MOST_IMPOSSIBLE = 0.01
+_GUESSWORK = 0.25  # The standard error of a gain that is all extrapolated, as a share of it.
 _QUERIES, _REFERENCES = 1000, 20_000
 _NEAR = 0.2  # Standard deviations within which an action counts as a logged one in any case.
 
@@ -50,19 +53,19 @@ def estimate_return(
     """What `policy` would have earned in the episodes of a dataset, by fitted Q evaluation.
 
     The policy takes the dataset's observations, and acts as `evaluate` would have it. `updates`
-    are those of each of two critics, and by default follow from the horizon. The result has:
+    are those of each critic, and by default follow from the horizon. The result has:
 
     - "estimated_return" and "logged_return": means over the episodes, discounted by `gamma` from
       their starts, and up to the same time limits.
     - "estimated_return_low" and "estimated_return_high": an interval that aims at 95%.
     - "action_distance": how far the policy's actions lie from the logged ones, in standard
-      deviations of those. For discrete actions it is the share that differ.
+      deviations of those. If "actions_are_discrete", it is the share that differ.
     - "actions_outside_data": the share of them that no similar state of the log has seen.
     - "estimate_trusted", and in "estimate_doubts" the reasons if it is not.
     """
     check_is_policy(policy)
-    if not 0 < gamma <= 1:
-        raise ValueError(f"gamma must be above 0 and at most 1, but got {gamma}.")
+    if not 0 <= gamma <= 1:
+        raise ValueError(f"gamma must be from 0 to 1, but got {gamma}.")
     data = data if isinstance(data, TensorDictBase) else load_dataset(data)
     columns = flatten(data)
     if data.ndim != 1 or not len(data) or {ACTION, REWARD, DONE, TERMINATED} - columns.keys():
@@ -73,10 +76,15 @@ def estimate_return(
         )
     with seeded(seed):
         task, unit, offsets = _task(policy, data, gamma)
-        updates = min(max(2000, round(50 * task.span)), 20_000) if updates is None else updates
-        scores = cross_fit(task, whole("updates", updates), compile)
+        if updates is None:
+            updates = min(max(_FEWEST_UPDATES, round(50 * task.span)), 20_000)
+        # A small log depends most on how it is split, and costs least to split again.
+        splits = min(max(1, _SPLIT_STEPS // len(task.last)), _MOST_SPLITS)
+        is_trial = whole("updates", updates) < _FEWEST_UPDATES
+        scores = cross_fit(task, 1 if is_trial else splits, updates, compile)
         distance, outside = _distances(task.steps)
-    value, margin = _with_margin(scores, offsets / unit)
+    logged = episode_returns(data, gamma).mean().item()
+    value, margin = _with_margin(scores, offsets / unit, logged / unit)
     # No policy earns more than the best logged reward on every step, as far as the log can tell.
     least, most = (limit + float(offsets.mean()) / unit for limit in task.limits)
     value = min(max(value, least), most)
@@ -87,9 +95,10 @@ def estimate_return(
         "estimated_return": unit * value,
         "estimated_return_low": unit * max(value - margin, least),
         "estimated_return_high": unit * min(value + margin, most),
-        "logged_return": episode_returns(data, gamma).mean().item(),
+        "logged_return": logged,
         "estimate_gamma": gamma,
         "action_distance": distance,
+        "actions_are_discrete": task.steps.discrete,
         "actions_outside_data": outside,
         "estimate_trusted": not doubts,
         "estimate_doubts": doubts,
@@ -99,16 +108,22 @@ def estimate_return(
 def report(estimate: Mapping[str, Any]) -> str:
     """The result of `estimate_return`, for a terminal. Its last word is the estimate."""
     low, high = estimate["estimated_return_low"], estimate["estimated_return_high"]
-    lines = [
-        f"Distance from the logged actions: {estimate['action_distance']:.2f}. "
-        f"{estimate['actions_outside_data']:.0%} of the policy's actions lie outside the data.",
-        f"Logged return, discounted by {estimate['estimate_gamma']:g}: "
-        f"{estimate['logged_return']:.6g}",
-    ]
+    logged, distance = estimate["logged_return"], estimate["action_distance"]
+    if estimate["actions_are_discrete"]:
+        apart = f"differ from the logged ones in {distance:.0%} of the steps"
+    else:
+        apart = f"lie {distance:.2f} standard deviations from the logged ones"
     if estimate["estimate_doubts"]:
-        lines.append(" ".join(["The estimate cannot be trusted.", *estimate["estimate_doubts"]]))
-    value = estimate["estimated_return"]
-    return "\n".join([*lines, f"Estimated return (from {low:.6g} to {high:.6g}): {value:.6g}"])
+        verdict = " ".join(["The estimate cannot be trusted.", *estimate["estimate_doubts"]])
+    elif low <= logged <= high:
+        verdict = "The policy is not clearly better or worse than the log."
+    else:
+        verdict = f"The policy is likely {'better' if low > logged else 'worse'} than the log."
+    return (
+        f"The policy's actions {apart}.\n{verdict}\n"
+        f"Logged return, discounted by {estimate['estimate_gamma']:g}: {logged:.6g}\n"
+        f"Estimated return (from {low:.6g} to {high:.6g}): {estimate['estimated_return']:.6g}"
+    )
 
 
 def _discounted(gamma: float, steps: Tensor) -> Tensor:
@@ -155,7 +170,7 @@ def _task(policy: Policy, data: TensorDictBase, gamma: float) -> tuple[Task, flo
     return task, unit, constant * _discounted(gamma, counted)
 
 
-def _with_margin(scores: Scores, offsets: Tensor) -> tuple[float, float]:
+def _with_margin(scores: Scores, offsets: Tensor, logged: float) -> tuple[float, float]:
     """The estimate, and half the width of its interval."""
     each = scores.start + scores.correction + offsets
     if (count := len(each)) < 2:
@@ -163,6 +178,9 @@ def _with_margin(scores: Scores, offsets: Tensor) -> tuple[float, float]:
     sampling = each.var() / count
     # What the critics disagree on, and what had to be corrected, show how inexact they are.
     fitting = scores.by_critic.var() + scores.correction.mean().square()
+    # Both critics may extrapolate alike. Negative weights show how much of the gain rests on that.
+    beyond = (-scores.weight).clamp_min(0).sum() / scores.weight.clamp_min(0).sum()
+    fitting += (_GUESSWORK * beyond.nan_to_num(1).clamp_max(1) * (each.mean() - logged)).square()
     quantile = 1.96 + 2.4 / (count - 1) + 8.4 / (count - 1) ** 3  # Student's t, within 5%.
     return float(each.mean()), quantile * float((sampling + fitting).sqrt())
 
@@ -201,8 +219,8 @@ def _doubts(scores: Scores, outside: float) -> list[str]:
     overlap = float(scores.weight.mean().square() / scores.weight.square().mean())
     if overlap < _LEAST_OVERLAP:
         doubts.append(
-            f"The policy goes where the log seldom went: the estimate rests on {overlap:.1%} of "
-            "the steps."
+            f"Step by step, the policy drifts to states that the log seldom reached: the estimate "
+            f"rests on {overlap:.1%} of the steps."
         )
     if scores.impossible.float().mean() > _MOST_IMPOSSIBLE:
         doubts.append("The fit diverged: it gives values that the logged rewards cannot add up to.")

@@ -15,8 +15,9 @@ from rlkit.training.estimation.steps import Steps
 from rlkit.training.learner.learner import Learner
 
 _FOLDS = 2
-_BATCH, _LR, _TAU = 128, 6e-3, 0.3
+_BATCH, _LR, _TAU = 128, 6e-3, 0.1
 _TURN = 100  # Updates between two changes of the learning rate.
+_RARE = 1e-3  # Features that vary less than this share of the most would give a few huge weights.
 _RIDGE = 0.3  # Damps the weights in directions that change more slowly than an episode lasts.
 
 
@@ -47,7 +48,7 @@ class Scores(NamedTuple):
         start: For each episode, the value of its first state.
         correction: For each episode, the weighted sum of the critic's errors.
         weight: For each step, how much more often the policy would take it than the log did.
-        impossible: For each step, whether its value lies far beyond the task's limits.
+        impossible: For each step, how often its value lies far beyond the task's limits.
         by_critic: For each critic, its mean value of all the first states.
     """
 
@@ -58,7 +59,14 @@ class Scores(NamedTuple):
     by_critic: Tensor
 
 
-def cross_fit(task: Task, updates: int, compile: bool) -> Scores:
+def cross_fit(task: Task, splits: int, updates: int, compile: bool) -> Scores:
+    """The mean of the scores from several random splits of the episodes."""
+    each = [_one_split(task, updates, compile) for _ in range(splits)]
+    *scores, by_critic = map(torch.stack, zip(*each, strict=True))
+    return Scores._make([*(part.double().mean(0) for part in scores), by_critic.flatten()])
+
+
+def _one_split(task: Task, updates: int, compile: bool) -> Scores:
     """Fit a critic to each half of the episodes, and score the other half with it.
 
     The value of a policy is a critic's value of the first states, plus its TD errors summed over
@@ -123,7 +131,7 @@ def _weights(taken: Tensor, following: Tensor, at_start: Tensor, span: float) ->
     The policy's discounted visits obey that equation: what flows into a feature flows out.
     """
     variance, axes = torch.linalg.eigh(taken.T @ taken / len(taken))
-    whiten = axes / (variance.clamp_min(0) + 1e-5 * variance[-1]).sqrt()
+    whiten = axes / (variance.clamp_min(0) + _RARE * variance[-1]).sqrt()
     flow = whiten.T @ ((taken - following).T @ taken) @ whiten / len(taken)
     source = whiten.T @ at_start.sum(0) / len(taken)
     ridge = (_RIDGE / span) ** 2 * torch.eye(len(flow))
