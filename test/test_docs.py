@@ -33,7 +33,7 @@ TINY = {
     "frames": "32", "num_envs": "2", "steps": "8", "epochs": "1", "minibatch_size": "16",
     "init_random_frames": "16", "batch_size": "8", "buffer_size": "64", "updates": "2",
     "hidden_sizes": "8", "eval_episodes": "1", "curve_points": "0", "widths": "8",
-    "sample_steps": "1", "max_episode_steps": "50",
+    "sample_steps": "1", "max_episode_steps": "50", "estimate_updates": "2",
 }  # fmt: skip
 COSTLY = {"diffuser", "onnx", "wandb", "Pong-v5"}  # Each takes seconds, however small the run.
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -121,6 +121,8 @@ def shrunk(arguments):
     """The same command at a tiny size. Of two equal flags, the later counts."""
     if arguments[0] == "collect":
         return [*arguments, "--frames", "450", "--no-progress"]
+    if arguments[0] == "eval" and "--dataset" in arguments:
+        return [*arguments, "--estimate-updates", TINY["estimate_updates"]]
     if arguments[0] == "sweep":
         sizes = shrunk(["train", arguments[1].split(",")[0], arguments[2].split(",")[0]])[3:]
         return [*arguments, *sizes, "--seeds", "0", "--no-check"]

@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import tyro
 
-from rlkit.cli.flags import given
+from rlkit.cli.flags import Keywords, given, parse
 from rlkit.data import load_dataset
 from rlkit.envs import DescribedEnv, TransformedEnv
 from rlkit.envs.make import Backend
@@ -20,7 +19,7 @@ from rlkit.training.runs.scores import cut_note, means, play
 
 def run(arguments: list[str]) -> None:
     """Parse the flags and evaluate."""
-    tyro.cli(_eval, args=arguments, prog="rlkit eval")
+    parse(_eval, arguments, "rlkit eval")
 
 
 def _eval(
@@ -30,6 +29,7 @@ def _eval(
     episodes: int | None = None,
     seed: int | None = None,
     env: str | None = None,
+    env_kwargs: Keywords | None = None,
     wrappers: tuple[str, ...] | None = None,
     backend: Backend | None = None,
     device: str = "cpu",
@@ -50,7 +50,8 @@ def _eval(
         episodes: By default, as many as the run's own evaluation played.
         seed: By default, that of the run's own evaluation.
         env: The run's env, named again if the folder may not name it by itself, or another.
-        wrappers: Likewise, its wrappers.
+        env_kwargs: Keywords for that env, in place of the run's. Another env gets none by default.
+        wrappers: Its wrappers, named again or others.
         backend: By default, the simulator that the run trained on.
         device: Where the policy runs.
         video: Also record one episode, as a new GIF in the folder.
@@ -61,8 +62,12 @@ def _eval(
         clip_actions: Clip those that lie outside the env's bounds, instead of refusing them.
         estimate_updates: The updates of each critic of an estimate. By default, by the horizon.
     """
-    changes = given(env=env, wrappers=wrappers, backend=backend)
     saved = SavedRun(folder)
+    # The same env may be named again with its module, or at another place.
+    same = env is None or env.split(":")[-1] == saved.settings.get("env", "").split(":")[-1]
+    if env_kwargs is None and not same and saved.settings.get("env_kwargs"):
+        env_kwargs = {}
+    changes = given(env=env, env_kwargs=env_kwargs, wrappers=wrappers, backend=backend)
     policy, config = policy_of(saved, recipe, device=device, **changes)
     seed = config.eval_seed if seed is None else seed
     torch.set_num_threads(config.threads)

@@ -37,9 +37,10 @@ def run(arguments: list[str]) -> None:
         print("rlkit: error:", error, file=sys.stderr)
         raise SystemExit(2) from None
     if {*_HELP} & {*flags}:
-        shown = configure(recipe, "" if hasattr(recipe.Config, "dataset") else "ENV", **given)
+        offline = hasattr(recipe.Config, "dataset")
+        shown = configure(recipe, "" if offline else "ENV", **given)
         about = f"{type(shown).__doc__}\n\n{_CONFIG}"
-        prog = f"rlkit train {name} {env or 'ENV'}"
+        prog = f"rlkit train {name} {env or ('[ENV]' if offline else 'ENV')}"
         parse(type(shown), ["--help"], prog, default=shown, description=about)
     config = configure(recipe, env, **given)
     config.command = shlex.join(["rlkit", "train", *arguments])

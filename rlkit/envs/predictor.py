@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
-from rlkit._keys import KeyPath, show, suggest
+from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves, build, flatten, groups_of
 from rlkit.envs.adapters.codec import OBSERVED, Codec, put
 from rlkit.envs.adapters.masks import MaskReader, shows_mask
@@ -18,10 +18,11 @@ from rlkit.envs.layout import IS_INIT, EnvSpecs
 from rlkit.envs.rollout import Policy
 from rlkit.specs import Spec
 from rlkit.specs.choices import MASK
-from rlkit.specs.columns import TableColumn, labels_of
+from rlkit.specs.columns import TableColumn, folded, labels_of
 from rlkit.specs.spaces import numpy_dtype
 
 _WHO = "the caller of predict"
+_LARGEST = float(np.finfo(np.float32).max)
 _ONE = torch.Size([1])
 
 
@@ -140,11 +141,17 @@ def _read_row(arrays: dict[KeyPath, Any], columns: Sequence[TableColumn], row: A
     """Fill `arrays` from a table's row: by its names, or else from its values in their order."""
     names = [column.name for column in columns]
     if hasattr(row, "keys"):  # A data frame's row is no Mapping.
-        given = list(row.keys())
-        if missing := [name for name in names if name not in given]:
-            near = suggest(missing[0], [*map(str, given)])
-            raise KeyError(f"The row lacks {missing[0]!r}.{near} The policy needs {names}.")
-        row = [np.asarray(row[name], object).squeeze()[()] for name in names]
+        keys = {folded(key): key for key in row.keys()}  # noqa: SIM118
+        found = [name if name in row else keys.get(folded(name)) for name in names]
+        if None in found:
+            raise KeyError(
+                f"The row lacks {names[found.index(None)]!r}. It has {[*keys.values()]}, and the "
+                f"policy needs {names}."
+            )
+        cells = [np.asarray(row[key], object).ravel() for key in found]
+        if sizes := {len(cell) for cell in cells} - {1}:
+            raise ValueError(f"predict takes one row at a time, but got {max(sizes)}.")
+        row = [cell[0] for cell in cells]
     values = np.asarray(row, object).squeeze()
     if values.size != len(names) or values.ndim > 1:
         raise ValueError(
@@ -158,9 +165,12 @@ def _read_row(arrays: dict[KeyPath, Any], columns: Sequence[TableColumn], row: A
 
 def _amount(column: TableColumn, value: Any) -> float:
     with suppress(TypeError, ValueError):
-        if abs(number := float(value)) <= float(np.finfo(np.float32).max):
+        # Whether "1.300" is about one or over a thousand depends on where it was written.
+        if not isinstance(value, str | bytes) and abs(number := float(value)) <= _LARGEST:
             return number
-    raise ValueError(f"The column {column.name!r} needs a finite number, but is {value!r:.80}.")
+    raise ValueError(
+        f"The column {column.name!r} needs a finite number, and no text, but is {value!r:.80}."
+    )
 
 
 def _entry(observation: Any, info: Any, path: KeyPath) -> Any:

@@ -14,7 +14,7 @@ DIGESTS = ("env_code", "data")
 SPEED = ("compile", "device", "threads", "num_workers")
 _INCIDENTAL = (
     "algorithm", "seed", "out", "progress", "profile", "checkpoint_seconds", "loggers",
-    "info_metrics", "eval_episodes", "save_buffer",
+    "info_metrics", "eval_episodes", "save_buffer", "estimate_updates",
 )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """The columns of a table, by which a policy that learned from one is asked and answers."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -30,13 +31,18 @@ class TableColumn:
         """The index of a label. In text, letter case and outer spaces do not count."""
         if label in self.labels:
             return self.labels.index(label)
-        spellings = [str(each).strip().casefold() for each in self.labels]
-        if (spelling := str(label).strip().casefold()) in spellings:
+        spellings = [folded(each) for each in self.labels]
+        if (spelling := folded(label)) in spellings:
             return spellings.index(spelling)
         raise ValueError(
             f"The column {self.name!r} is {label!r}, but the policy knows only the labels "
             f"{list(self.labels)!r:.300}."
         )
+
+
+def folded(text: Any) -> str:
+    """A name or a label, less what spellings of it differ in."""
+    return unicodedata.normalize("NFKC", str(text)).strip().casefold()
 
 
 def by_key(columns: Iterable[TableColumn]) -> dict[KeyPath, list[TableColumn]]:

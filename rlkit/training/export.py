@@ -177,6 +177,7 @@ class FlatPolicy(nn.Module):
         self.outputs = [*(port(key, "action") for key in self.specs.flat.actions), *states]
         self.inputs += [state._replace(key=state.key[1:]) for state in states]
         self.unread: list[Port] = []
+        self.checks_inputs = False  # Not before `prune`, where it would look like reading them all.
         names: dict[str, KeyPath] = {}
         for each in (*self.inputs, *self.outputs):
             if names.setdefault(each.name, each.key) != each.key:
@@ -224,9 +225,35 @@ class FlatPolicy(nn.Module):
             if role == "state":  # As a collector does at the start of an episode.
                 starts = align(leaves[IS_INIT].squeeze(-1), leaves[key])
                 leaves[key] = _unless(starts, leaves[key])
+        if (unusable := self._unusable(leaves) if self.checks_inputs else None) is not None:
+            # The best of NaNs is an index out of range, which would fail the whole batch.
+            leaves = {
+                k: _unless(v.isnan(), v) if v.is_floating_point() else v for k, v in leaves.items()
+            }
         written = flatten(self.policy(build(leaves, torch.Size([batch]), self.groups)))
-        written |= {key: self._outside(key, written[key]) for key in self.specs.flat.actions}
+        for key in self.specs.flat.actions:
+            written[key] = self._answer(key, written[key], unusable)
         return {port.name: written[port.key].clone() for port in self.outputs}
+
+    def _unusable(self, leaves: Leaves) -> Tensor | None:
+        """The rows that hold a NaN or an unknown label. A file has no way to raise an error."""
+        flags = []
+        for port in self.inputs:
+            value, labels = leaves[port.key], self.tables.get(port.key, {}).get("labels")
+            if value.is_floating_point():
+                flags.append(value.isnan().unsqueeze(-1).flatten(1))
+            elif labels:
+                flags.append(((value < 0) | (value >= len(labels))).unsqueeze(-1))
+        return torch.cat(flags, 1).any(1) if flags else None
+
+    def _answer(self, key: KeyPath, action: Tensor, unusable: Tensor | None) -> Tensor:
+        """The action as the env takes it, or in an unusable row one that no env would take."""
+        if unusable is None or not action.dtype.is_signed:
+            return self._outside(key, action)
+        rows = align(unusable, action)
+        action = self._outside(key, action.masked_fill(rows, 0))
+        none = torch.nan if action.is_floating_point() else torch.iinfo(action.dtype).min
+        return action.masked_fill(rows, none)
 
     def prune(self) -> None:
         """Keep the inputs that the actions depend on, now or through the state."""
@@ -249,6 +276,7 @@ class FlatPolicy(nn.Module):
         self.unread = [port for port in self.inputs if port.name not in needed]
         self.inputs = [port for port in self.inputs if port.name in needed]
         self.outputs = [port for port in self.outputs if port.name in pending]
+        self.checks_inputs = True
 
     def _steps_differ(self) -> bool:
         parts = self.policy.modules()

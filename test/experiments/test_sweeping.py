@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch
 from rlkit._workers.supervisor import Supervisor
 from rlkit.cli import main
 from rlkit.cli import sweep as command
+from rlkit.data import save_dataset
+from rlkit.envs import GymEnv
 from rlkit.experiments import compare, processes, sweep
 from rlkit.experiments.jobs import plan
 from rlkit.recipes import a2c, impala, ppo, sac
@@ -275,6 +278,31 @@ def test_an_edit_during_a_sweep_does_not_reach_its_runs(mine, tiny, held, in_bac
     Path("hold-0").unlink()
     assert os.waitpid(process, 0)[1] == 0
     assert [row.runs for row in compare("out").results] == [2]
+
+
+def test_offline_recipes_take_datasets_for_tasks():
+    for name in "one", "two":
+        save_dataset(GymEnv("CartPole-v1").rollout(100, break_when_any_done=False), name)
+    small = {"updates": 2, "hidden_sizes": (4,), "compile": False, "progress": False}
+    small["estimate_updates"] = 2
+    outcomes = sweep("iql", seeds=[0], grid={"dataset": ["one", "two"]}, check=False, **small)
+    assert [each.error for each in outcomes] == [None, None]
+    scores = [(row.task, row.iqm.value) for row in compare("runs").results[:2]]
+    assert scores == [
+        (n, o.summary["estimated_return"]) for n, o in zip(("one", "two"), outcomes, strict=True)
+    ]
+
+
+def test_a_replaced_dataset_is_trained_on_anew_and_compared_apart():
+    small = {"updates": 2, "estimate_updates": 2, "hidden_sizes": (4,), "compile": False}
+    first, second = (GymEnv("Pendulum-v1").rollout(20) for _ in range(2))
+    for data, runs in (first, 1), (first, 1), (second, 2):
+        shutil.rmtree("log", ignore_errors=True)
+        save_dataset(data, "log")
+        (outcome,) = sweep("bc", seeds=[0], dataset="log", out="out", check=False, **small)
+        assert outcome.error is None
+        assert len(list(Path("out").glob("*/summary.json"))) == runs
+    assert len({row.task for row in compare("out").results if "log" in row.task}) == 2
 
 
 def test_a_process_that_has_used_threads_is_not_forked(monkeypatch):

@@ -1,9 +1,11 @@
 """Training, judging and deploying with a dataset and nothing else."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -199,12 +201,14 @@ LEARN = {"updates": 40, "lr": 0.05, "batch_size": 32}
 
 def test_predict_takes_a_row_and_answers_in_labels(train):
     policy = load_policy(train("bc", table(shop(), SEEN, ["mode", "gear"]), **LEARN)[0].out)[0]
-    row = {"demand": 0, "line": 40, "note": "ignored", "level": 50.0, "shift": " Day"}
+    row = {"demand": 0, "line": 40, "note": "ignored", "Level": 50.0, "shift": " Day"}
     assert policy.predict(row) == ("fast", 30)
     assert policy.predict(["night", 50, 7.0, 0]) == ("eco", 10)
-    assert policy.predict(np.array(["night", 50, 40, 0])) == ("eco", 30)
+    assert policy.predict(np.array(["night", 50, 40, 0], object)) == ("eco", 30)
     for wrong, message in [
         ({"shift": "day", "levl": 1}, "lacks 'level'.*levl"),
+        (row | {"level": "101.300"}, "and no text"),
+        ({name: [value] * 2 for name, value in row.items()}, "one row at a time, but got 2"),
         (row | {"shift": "dawn"}, r"'shift' is 'dawn'.*\['day', 'night'\]"),
         (row | {"level": "high"}, "'level' needs a finite number"),
         (row | {"level": np.nan}, "'level' needs a finite number"),
@@ -218,15 +222,15 @@ def test_predict_takes_a_row_and_answers_in_labels(train):
 def test_an_exported_file_has_the_names_and_labels(train, tmp_path, format):
     policy = load_policy(train("bc", table(shop(), SEEN, ["gear"]), **LEARN)[0].out)[0]
     export_policy(policy, file := tmp_path / f"policy.{format}")
-    given = {"observation": np.float32([[50, 0]] * 2), "shift": np.array([0, 1])}
-    given["line"] = np.array([40, 7])
+    given = {"observation": np.float32([[50, 0]] * 4 + [[np.nan, 0]])}
+    given |= {"shift": np.array([0, 1, 2, 0, 0]), "line": np.array([40, 7, 7, 8, 7])}
     if format == "onnx":
         session = pytest.importorskip("onnxruntime").InferenceSession(file)
         extra, (gears,) = session.get_modelmeta().custom_metadata_map, session.run(None, given)
     else:
         module = torch.export.load(file, extra_files=(extra := {"rlkit.json": ""})).module()
         gears = module(**{name: torch.from_numpy(value) for name, value in given.items()})["action"]
-    assert gears.tolist() == [30, 10]
+    assert gears.tolist() == [30, 10] + [-(2**63)] * 3
     described = json.loads(extra["rlkit.json"])
     ports = described["inputs"] + described["outputs"]
     assert {port["name"]: (port["columns"], port.get("labels")) for port in ports} == {
@@ -237,9 +241,44 @@ def test_an_exported_file_has_the_names_and_labels(train, tmp_path, format):
     }
 
 
+def test_a_warm_start_needs_the_same_columns(train):
+    first, _ = train("bc", table(shop(), SEEN, ["gear"]))
+    assert train("bc", table(shop(60), SEEN, ["gear"]), init_from=first.out)[1]["updates"] == 4
+    with pytest.raises(ValueError, match=r"does not fit this run: .*the column 'demand'"):
+        train(
+            "bc", table(shop(), ["shift", "demand", "line", "level"], ["gear"]), init_from=first.out
+        )
+
+
+@pytest.mark.slow
+def test_the_manuals_function_runs_an_onnx_file_on_text(train, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/export.md").read_text("utf-8")
+    exec(re.search(r"import numpy as np\n\n\ndef decide[^`]*", page)[0], names := {"json": json})
+    policy = load_policy(train("bc", table(shop(), SEEN, ["mode"]), **LEARN)[0].out)[0]
+    export_policy(policy, tmp_path / "policy.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "policy.onnx")
+    row = {"shift": "night", "level": 50, "line": 7, "demand": 0}
+    assert names["decide"](session, row) == "eco"
+    assert names["decide"](session, row | {"shift": "day"}) == "fast"
+    with pytest.raises(IndexError):
+        names["decide"](session, row | {"level": np.nan})
+
+
+def test_rewards_that_tell_nothing_are_refused_to_critics(train):
+    with pytest.raises(ValueError, match="has the reward 3, so no action is better"):
+        train("iql", log(paid=(0, 3)))
+    summary = train("bc", log(paid=(0, 3)), gamma=1.0)[1]
+    assert summary["estimated_return"] == pytest.approx(15)
+
+
+def test_a_dataset_in_the_place_of_the_env_is_named_as_such(tmp_path):
+    with pytest.raises(ValueError, match="Pass it as --dataset"):
+        bc.defaults(str(tmp_path))
+
+
 def evaluated(capsys, *arguments):
     capsys.readouterr()
-    main(["eval", *map(str, arguments)])
+    assert main(["eval", *map(str, arguments)]) == 0
     return capsys.readouterr().out
 
 
@@ -256,7 +295,16 @@ def test_eval_repeats_the_estimate_and_finds_another_tables_columns_by_name(
     nights = {name: column[shop()["shift"] == "night"] for name, column in shop().items()}
     save_dataset(table(nights, SEEN, ["mode", "gear"]), tmp_path / "nights")
     printed = evaluated(capsys, config.out, "--dataset", tmp_path / "nights", *few)
-    assert "logged actions: 0.00" in printed
+    assert "in 0% of the steps" in printed
+
+
+def test_eval_takes_keywords_and_gives_another_env_none(train, capsys):
+    options = {"env_kwargs": {"g": 1.6}, "max_episode_steps": 3, "action_scale": "env"}
+    config, summary = train("bc", log(), "Pendulum-v1", **options)
+    earth = evaluated(capsys, config.out, "--env-kwargs", '{"g": 10}').split()[-1]
+    assert earth != f"{summary['eval_return']:.2f}"
+    other = "gymnasium.envs.classic_control:PendulumEnv"
+    assert evaluated(capsys, config.out, "--env", other).split()[-1] == earth
 
 
 def test_an_online_run_is_judged_on_a_dataset(tmp_path, capsys):
@@ -267,5 +315,5 @@ def test_an_online_run_is_judged_on_a_dataset(tmp_path, capsys):
     main(["collect", str(run), "--frames", "200", "--deterministic", "--out", str(data)])
     printed = evaluated(capsys, run, "--dataset", data, "--gamma", 1, "--estimate-updates", 2)
     episodes = load_dataset(data)["next", "done"].sum().item()
-    assert "logged actions: 0.00" in printed
+    assert "in 0% of the steps" in printed
     assert f"discounted by 1: {200 / episodes:.6g}" in printed

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -16,6 +17,7 @@ from rlkit._seeding import seeded
 from rlkit._tensordicts import flatten
 from rlkit.collectors import InferencePolicy
 from rlkit.data import dataset_info, episode_returns, load_dataset
+from rlkit.data.datasets.info import fingerprint
 from rlkit.envs import DescribedEnv, EnvBase, NormalizeAction, Transform, TransformedEnv
 from rlkit.modules import ConditionalVAE, ValueOperator
 from rlkit.objectives import LossModule, SoftUpdate
@@ -52,8 +54,12 @@ class OfflineConfig(RunConfig):
 
     action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
     """The actions that the algorithm can take."""
-    # A run from before this setting may need it to read its file again.
-    may_change: ClassVar[tuple[str, ...]] = (*RunConfig.may_change, "episode_end")
+    # A run from before `episode_end` may need it to read its file again.
+    may_change: ClassVar[tuple[str, ...]] = (
+        *RunConfig.may_change,
+        "episode_end",
+        "estimate_updates",
+    )
     size_presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """The algorithm's own settings for each size of data that `presets_by_size` knows."""
 
@@ -93,10 +99,12 @@ class OfflineConfig(RunConfig):
         super().__post_init__()
         self.check_positive("updates", "batch_size", "lr", "hidden_sizes", "channels")
         self.check_positive("estimate_updates")
-        if not 0 < self.gamma <= 1:
-            raise ValueError(f"gamma must be above 0 and at most 1, but got {self.gamma}.")
+        if not 0 <= self.gamma <= 1:
+            raise ValueError(f"gamma must be from 0 to 1, but got {self.gamma}.")
         if not all(map(math.isfinite, bounds := (*self.action_low, *self.action_high))):
             raise ValueError(f"action_low and action_high must be finite, but hold {bounds}.")
+        if self.env and not self.dataset and Path(self.env).exists():
+            raise ValueError(f"{self.env} is a path and no env. Pass it as --dataset {self.env}.")
         if self.env and bounds:
             raise ValueError(
                 f"{self.env} has its own bounds. Leave action_low and action_high out."
@@ -121,6 +129,14 @@ class OfflineConfig(RunConfig):
     def presets_by_size(cls, size: str) -> dict[str, Any]:
         """The settings for "small", "medium", "wide" or "large" data."""
         return {"anneal_lr": True, **_SIZES[size], **cls.size_presets.get(size, {})}
+
+    def task_digests(self) -> dict[str, str]:
+        """Those of the env, and the checksum of the dataset."""
+        return super().task_digests() | {"data": self._fingerprint}
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(_load(self.dataset, self.episode_end))
 
     def make_env(self, num_envs: int, **options: Any) -> EnvBase:
         """The task. With no env it has the dataset's specs, and cannot be stepped."""
@@ -321,6 +337,12 @@ class OfflineValueConfig(OfflineConfig):
         """Random batches, whose rewards are shifted and then scaled."""
         shift, scale, returns = self.reward_shift, self.reward_scale, data.returns
         mean, std = data.moments(("next", "reward"))
+        if not (self.env or std > 1e-9 * mean.abs()) and (data.has_fixed_length() or not mean):
+            raise ValueError(
+                f"Every transition of {self.dataset} has the reward {float(mean):g}, so no action "
+                "is better than another. If the last row of an episode pays, convert the log with "
+                "--episode-end terminated. To imitate the log, train bc."
+            )
         if shift == "auto":
             shift = -float(mean) if data.has_fixed_length() else 0.0
         spread = float(returns.max() - returns.min())

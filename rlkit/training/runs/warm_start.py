@@ -12,6 +12,7 @@ from rlkit._keys import KeyPath, show
 from rlkit._moments import RunningMoments
 from rlkit.envs import EnvSpecs, NormalizeAction, VecNorm
 from rlkit.envs.base import stepper_of
+from rlkit.envs.layout import Foreign
 from rlkit.modules import EGreedyModule, Schedulable
 from rlkit.objectives import LossModule
 from rlkit.objectives.lagrangian import Multiplier
@@ -282,7 +283,9 @@ def _check_spaces(theirs: EnvSpecs | None, ours: EnvSpecs | None) -> None:
     def layout(specs: EnvSpecs) -> list[str]:
         seen = specs.observation.exclude(*specs.reported).leaves()
         leaves = {key: spec for key, spec in seen.items() if key[-1] != "action_mask"}
-        return [
+        table = specs.foreign or Foreign(None)
+        columns = (*table.observation_columns, *table.action_columns)
+        return [f"the column {each.name!r}{each.labels or ''}" for each in columns] or [
             f"{show(key)} of shape {tuple(spec.shape)}"
             + (f" with {math.prod(counts)} choices" if (counts := choice_counts(spec)) else "")
             for key, spec in (leaves | specs.action.leaves()).items()
