@@ -41,7 +41,7 @@ def code_cells(script):
 
 def test_what_is_generated_is_up_to_date():
     assert [path.name for path in build.stale()] == [], "Run `make notebooks`."
-    assert len(SCRIPTS) == 11
+    assert len(SCRIPTS) == 12
     notebooks = sorted((ROOT / "tutorials").glob("*.ipynb"))
     assert notebooks == [script.with_suffix(".ipynb") for script in SCRIPTS]
 
@@ -303,6 +303,13 @@ def test_a_changed_loss_is_swept_beside_the_original(miniature, monkeypatch):
     logs = [(each.folder / "metrics.csv").read_text() for each in result.outcomes]
     assert ["clip_fraction" in text for text in logs] == [True, False] * 2
     assert (result.comparison.baseline, result.ours.runs) == ("ppo", 2)
+    result.scratch.cleanup()
+
+
+def test_the_file_from_a_table_gives_what_predict_does(miniature):
+    result = miniature(12)
+    flow = result.exported(observation=torch.tensor([[45.0, 3.0]]))["action"].item()
+    assert flow == pytest.approx(result.policy.predict({"demand": 3, "level": 45})[0])
     result.scratch.cleanup()
 
 
