@@ -18,8 +18,15 @@ class Config(OfflineValueConfig):
     algorithm = "plas"
     action_kinds = ("continuous",)
     size_presets: ClassVar[dict[str, dict[str, Any]]] = {
-        # With wider latents, the actor follows the critics' errors out of the data.
-        "small": {"warmup": 0.1, "kl_weight": 0.05, "latent_limit": 0.6, "lmbda": 1.0}
+        "small": {
+            "updates": 16_000,
+            "tau": 0.05,
+            "warmup": 0.3,
+            "kl_weight": 0.05,
+            # With wider latents, the actor follows the critics' errors out of the data.
+            "latent_limit": 0.6,
+            "lmbda": 1.0,
+        }
     }
 
     actor_lr_scale: float = 1 / 3

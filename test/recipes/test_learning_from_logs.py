@@ -79,7 +79,7 @@ def oven_case(place):
     def policy(td):
         return td.set("action", control(*td["observation"].T).clamp(0, 9000)[:, None])
 
-    return oven_log(place), policy, oven_value(control)
+    return oven_log(10 + place), policy, oven_value(control)
 
 
 def swing_up(strength, noise=0.0):
@@ -100,7 +100,7 @@ def pendulum_case(place):
         torch.manual_seed(seed)
         return env.rollout(200, policy)
 
-    log = play(swing_up(torch.linspace(-0.2, 1, 200), noise=0.8), 200, place).reshape(-1)
+    log = play(swing_up(torch.linspace(-0.2, 1, 200), noise=0.8), 200, 10 + place).reshape(-1)
     policy = swing_up(-0.2 + 0.11 * place)
     rewards = play(policy, 2000, 1000)["next", "reward"][..., 0]
     return log, policy, (rewards @ 0.99 ** torch.arange(200)).mean().item()

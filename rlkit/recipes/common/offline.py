@@ -238,8 +238,10 @@ class OfflineConfig(RunConfig):
         """With no env to play in, what `estimate_return` says of the policy. Otherwise nothing."""
         if self.env:
             return {}
-        options = {"gamma": self.gamma, "updates": self.estimate_updates, "compile": self.compile}
-        return estimate_return(policy, data.in_env_terms(), seed=self.eval_seed, **options)
+        options: Any = {"updates": self.estimate_updates, "compile": self.compile}
+        return estimate_return(
+            policy, data.in_env_terms(), gamma=self.gamma, seed=self.eval_seed, **options
+        )
 
     def finish(self, run: Run, data: Transitions) -> dict[str, Any]:
         """End `run`: score the policy in the env, or else on `data`, and return the summary."""
@@ -354,7 +356,8 @@ class OfflineValueConfig(OfflineConfig):
             scale = 1 / (size or 1.0)
         elif scale is None:
             scale = 1000 / spread if spread else 1.0
-        return partial(super().make_batches(data), reward_shift=shift, reward_scale=scale)
+        stacks: Any = super().make_batches(data)
+        return partial(stacks, reward_shift=shift, reward_scale=scale)
 
     def make_optimizer(self, loss: LossModule) -> torch.optim.Adam:
         actor: list[Tensor] = []

@@ -36,7 +36,8 @@ _FEWEST_EPISODES = 10
 _MOST_OUTSIDE = 0.2
 _LEAST_OVERLAP = 0.02
 _MOST_IMPOSSIBLE = 0.01
-_GUESSWORK = 0.25  # The standard error of a gain that is all extrapolated, as a share of it.
+# The standard error of a gain over the log, as a share of it: at least, and if all is extrapolated.
+_LEAST_ERROR, _MOST_ERROR = 0.05, 0.25
 _QUERIES, _REFERENCES = 1000, 20_000
 _NEAR = 0.2  # Standard deviations within which an action counts as a logged one in any case.
 
@@ -178,9 +179,10 @@ def _with_margin(scores: Scores, offsets: Tensor, logged: float) -> tuple[float,
     sampling = each.var() / count
     # What the critics disagree on, and what had to be corrected, show how inexact they are.
     fitting = scores.by_critic.var() + scores.correction.mean().square()
-    # Both critics may extrapolate alike. Negative weights show how much of the gain rests on that.
+    # All critics may err alike, the more so where they extrapolate, as negative weights show.
     beyond = (-scores.weight).clamp_min(0).sum() / scores.weight.clamp_min(0).sum()
-    fitting += (_GUESSWORK * beyond.nan_to_num(1).clamp_max(1) * (each.mean() - logged)).square()
+    share = _LEAST_ERROR + (_MOST_ERROR - _LEAST_ERROR) * beyond.nan_to_num(1).clamp_max(1)
+    fitting += (share * (each.mean() - logged)).square()
     quantile = 1.96 + 2.4 / (count - 1) + 8.4 / (count - 1) ** 3  # Student's t, within 5%.
     return float(each.mean()), quantile * float((sampling + fitting).sqrt())
 

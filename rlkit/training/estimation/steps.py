@@ -1,7 +1,7 @@
 """Logged episodes, and what a policy would do in them, as matrices that have no units."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -106,7 +106,7 @@ class _Visits:
 
 def _act(policy: Policy, visits: _Visits) -> list[Tensor]:
     """The policy's action at each visit, and then all that it remembers from there."""
-    weights = getattr(policy, "parameters", tuple)()
+    weights: Any = getattr(policy, "parameters", tuple)()
     device = next((weight.device for weight in weights), torch.device("cpu"))
 
     def call(where: Tensor, memory: Leaves) -> tuple[Tensor, Leaves]:
