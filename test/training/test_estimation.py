@@ -70,11 +70,11 @@ def test_a_tabular_value_is_matched_over_the_logs_horizon(log, gamma, steps):
 def test_pay_on_a_last_row_that_has_no_next_observation_counts(terminated):
     episodes = list(logged(300, limit=4))
     for each in episodes:
-        each |= {"obs": each["obs"][:-1], "rewards": [0, 0, 0, 8.0]}
+        each |= {"obs": each["obs"][:-1], "rewards": [1, 0, 0, 8.0]}
         each |= {"terminated": terminated, "truncated": not terminated}
     found = estimate_return(table(BEST), from_episodes(episodes), gamma=0.5, **QUICK)
-    assert found["logged_return"] == 1
-    assert found["estimated_return"] == pytest.approx(1, abs=0.05)
+    assert found["logged_return"] == 2
+    assert found["estimated_return"] == pytest.approx(2, abs=0.05)
 
 
 def test_a_policy_with_a_memory_is_judged_with_it():
