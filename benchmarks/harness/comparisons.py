@@ -210,6 +210,20 @@ BUFFERS = [
         "test_buffers.py::test_prioritized_sample_and_update[rlkit]",
         [Peer("cpprb", "test_buffers.py::test_prioritized_sample_and_update[cpprb]", 2)],
     ),
+    *(
+        Comparison(
+            f"Buffer: relabel by hindsight, {title}",
+            f"test_goals_and_memory.py::test_relabel[{rows}-50-hindsight]",
+            [
+                Peer(
+                    "A plain sample",
+                    f"test_goals_and_memory.py::test_relabel[{rows}-50-plain]",
+                    0.33,
+                )
+            ],
+        )
+        for title, rows in (("100k", 100_000), ("1M", 1_000_000))
+    ),
     Comparison(
         "Buffer: save 1M transitions",
         "test_buffers.py::test_save[tensor]",
@@ -244,7 +258,16 @@ UPDATES = [
         for name in (
             *("A2C", "Reinforce", "ClipPPO", "KLPENPPO", "DQN", "DistributionalDQN"),
             *("DiscreteSAC", "DDPG", "TD3", "REDQ", "BC", "TD3BC", "DiscreteCQL"),
+            *("TQC", "CrossQ", "DroQ", "SimBa", "RLPD"),
         )
+    ),
+    *(
+        beside_torchrl(f"Update: {name}", f"test_q_learning.py::test_update[{name}-{{}}]", 5)
+        for name in ("NoisyDQN", "PQN", "VDN", "QMIX")
+    ),
+    *(
+        beside_torchrl(f"Update: {title}", f"test_goals_and_memory.py::test_update[{name}-{{}}]", 5)
+        for title, name in (("RND", "RND"), ("recurrent DQN", "DQN"), ("recurrent SAC", "SAC"))
     ),
     *(
         Comparison(f"Update: {name}", update(name), [eager_torchrl(name, 5), products(name)])

@@ -6,17 +6,16 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlkit._keys import Key
 from rlkit.modules import NoisyLinear, QValueActor
 from rlkit.objectives.base import OffPolicyLoss, quantile_loss
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.toolkit import ActionValues, head_of, output_key
 from rlkit.objectives.wiring import actor_keys
 
-Q_KEYS: dict[str, Key] = {name: name for name in ("action", "action_value", "action_mask")}
+Q_KEYS: dict[str, Any] = {name: name for name in ("action", "action_value", "action_mask")}
 
 
-def q_keys(network: nn.Module, who: str, kind: str = "DQNLoss") -> dict[str, Key]:
+def q_keys(network: nn.Module, who: str, kind: str = "DQNLoss") -> dict[str, Any]:
     """A Q-network's `Q_KEYS`, as far as it tells them. It must suit the loss called `kind`."""
     head = head_of(network)
     if isinstance(head, QValueActor):

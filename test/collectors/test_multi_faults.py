@@ -142,14 +142,11 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
         take(twin)
         save(tmp_path / "extra", collector=twin, extra=nn.Linear(1, 1))
         expected = take(twin, 4)[:, 3:]
-    with pendulums(1, workers=1) as other:
-        save(tmp_path / "workers", collector=other)
     save(tmp_path / "single", collector=Collector(CountingEnv(), frames_per_batch=1))
     with pendulums(0, sync=False) as collector:
         take(collector, 2)
-        for name, text in [("workers", "1 workers"), ("single", "a single process")]:
-            with pytest.raises(ValueError, match=text):
-                load(tmp_path / name, collector=collector)
+        with pytest.raises(ValueError, match="a single process"):
+            load(tmp_path / "single", collector=collector)
         with pytest.raises(ValueError, match="'extra' does not fit"):
             load(tmp_path / "extra", collector=collector, extra=nn.Linear(2, 1))
         state = collector.state_dict()

@@ -237,7 +237,9 @@ def test_critics_may_give_several_atoms_each(batch):
 
 
 def test_the_algorithms_import_public_names_only():
-    algorithms = "a2c bc bear cql diffuser dqn iql lagrangian offline plas ppo sac td3"
+    algorithms = (
+        "a2c bc bear cql crossq diffuser dqn fqe iql lagrangian offline plas ppo sac td3 tqc"
+    )
     own = {f"rlkit.objectives.{name}" for name in algorithms.split()}
     public = {*objectives.__all__, *modules.__all__}
     for name in algorithms.split():

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import random
 import sys
 from functools import partial
@@ -186,9 +187,14 @@ def test_a_run_folder_calls_nothing_else_by_itself(settings, rlkit, train):
     Path("run/inside.py").write_text(f"open('marker', 'w').close()\n{PLANT}")
     plant("run", **settings)
     commands = ["eval run", "eval run --video", "collect run --frames 9 --out data"]
-    commands += ["train ppo my_env:Plant --out run --resume --frames 99"] * ("env" not in settings)
     for command in commands:
         assert "name it again" in rlkit(command, status=1)
+    if "env" not in settings:
+        resume = "train ppo my_env:Plant --out run --resume --frames 99"
+        assert "keeps its settings" in rlkit(resume, status=1)
+        shutil.rmtree("run/checkpoint")  # It knows what the run was trained with.
+        Path("run/summary.json").unlink()
+        assert "name it again" in rlkit(resume, status=1)
     assert not Path("marker").exists()
 
 

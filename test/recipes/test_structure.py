@@ -161,7 +161,7 @@ def test_a_default_that_a_dataclass_would_ignore_is_refused():
 
 SIGNED = {
     "log_std_init", "target_entropy", "v_min", "v_max", "lagrange_thresh", "reward_shift",
-    "termination_reward", "target_return", "target_cost",
+    "termination_reward", "target_return", "target_cost", "stop_at_return",
 }  # fmt: skip
 # What makes a setting count.
 ENABLED_BY = {
