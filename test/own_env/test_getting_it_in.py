@@ -2,8 +2,8 @@
 
 import csv
 import json
-import shutil
 import random
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
