@@ -128,3 +128,31 @@ def test_estimates_rank_policies_and_their_intervals_hold_the_truth(case):
     print(f"rank correlation {correlation:.2f}, {covered} of 10 covered")
     assert correlation >= 0.8
     assert covered >= 8
+
+
+def balance(gains, noise=0.0):
+    def policy(td):
+        action = (td["observation"] @ torch.tensor(gains) > 0).long()
+        at_random = torch.rand(action.shape) < noise
+        return td.set("action", torch.randint_like(action, 2).where(at_random, action))
+
+    return policy
+
+
+@pytest.mark.parametrize("gains", [(0, 0, 1.0, 0), (0, -0.3, 1, 0.1)])
+def test_the_interval_holds_the_value_of_a_policy_that_fails_slowly(tmp_path, gains):
+    """With no damping the pole swings wider and wider, which a critic does not see."""
+
+    def play(policy, envs, steps):
+        env = make_env("CartPole-v1", envs, "native")
+        env.set_seed(envs)
+        torch.manual_seed(envs)
+        return env.rollout(steps, policy, break_when_any_done=False)
+
+    save_dataset(play(balance((0, 0, 1, 0.5), noise=0.7), 5, 4000), tmp_path / "log")
+    done = play(balance(gains), 500, 500)["next", "done"][..., 0].long()
+    true = ((done.cumsum(1) - done == 0) * 0.99 ** torch.arange(500)).sum(1).mean().item()
+    found = estimate_return(balance(gains), tmp_path / "log")
+    print(true, found)
+    assert found["estimated_return_low"] <= true <= found["estimated_return_high"]
+    assert abs(found["estimated_return"] - true) < 25 or not found["estimate_trusted"]

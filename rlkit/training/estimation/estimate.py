@@ -17,6 +17,7 @@ from rlkit._tensordicts import flatten
 from rlkit.data import episode_returns, load_dataset
 from rlkit.data.datasets.info import cut_rewards
 from rlkit.envs.rollout import Policy, check_is_policy
+from rlkit.training.estimation.model import modelled_returns
 from rlkit.training.estimation.steps import (
     ACTION,
     DONE,
@@ -84,18 +85,26 @@ def estimate_return(
         is_trial = whole("updates", updates) < _FEWEST_UPDATES
         scores = cross_fit(task, 1 if is_trial else splits, updates, compile)
         distance, outside = _distances(task.steps)
+        choose = None if is_trial else task.steps.choose
+        played = modelled_returns(task, choose, compile) if choose else None
     logged = episode_returns(data, gamma).mean().item()
     value, margin = _with_margin(scores, offsets / unit, logged / unit)
     # No policy earns more than the best logged reward on every step, as far as the log can tell.
     least, most = (limit + float(offsets.mean()) / unit for limit in task.limits)
     value = min(max(value, least), most)
-    doubts = _doubts(scores, outside)
+    low, high, doubts = value - margin, value + margin, _doubts(scores, outside)
+    if played is not None and played.isfinite().all():  # The interval must hold both opinions.
+        other = float(played.mean() + offsets.mean() / unit)
+        slack = 2 * _LEAST_ERROR * abs(other - value)
+        low, high = min(low, other - slack), max(high, other + slack)
+        if abs(other - value) > 2 * margin:
+            doubts.append(f"Played in a model of the logged steps, it earns {unit * other:.6g}.")
     if any(columns[key][0].numel() > WIDEST for key in observation_keys(columns)):
         doubts.append(f"The critics see only {WIDEST} averages of each large observation.")
     return {
         "estimated_return": unit * value,
-        "estimated_return_low": unit * max(value - margin, least),
-        "estimated_return_high": unit * min(value + margin, most),
+        "estimated_return_low": unit * max(low, least),
+        "estimated_return_high": unit * min(high, most),
         "logged_return": logged,
         "estimate_gamma": gamma,
         "action_distance": distance,
@@ -167,7 +176,8 @@ def _task(policy: Policy, data: TensorDictBase, gamma: float) -> tuple[Task, flo
     most = float(_discounted(gamma, horizons.max().clamp_max(1e3 * lengths.max())))
     limits = most * min(0, float(reward.min())), most * max(0, float(reward.max()))
     last = steps.time == lengths[steps.episode] - 1
-    task = Task(steps, reward, clock(steps.time), clock(steps.time + 1), last, gamma, span, limits)
+    clocks = clock(steps.time), clock(steps.time + 1)
+    task = Task(steps, reward, *clocks, last, gamma, span, limits, horizons)
     return task, unit, constant * _discounted(gamma, counted)
 
 

@@ -1,6 +1,6 @@
 """Logged episodes, and what a policy would do in them, as matrices that have no units."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ WIDEST = 512
 """An observation with more elements, such as an image, is averaged down to this many."""
 _MOST_CATEGORIES = 256
 _PIECE = 2048  # Rows that the policy gets at once.
-_LIMIT = 10.0  # Standard deviations.
+LIMIT = 10.0  # Standard deviations.
 
 
 class Steps(NamedTuple):
@@ -36,6 +36,8 @@ class Steps(NamedTuple):
         action: The logged action.
         chosen: The policy's action.
         discrete: Whether those are choices, and so one-hot.
+        choose: The policy, from any `state` to `chosen`, if the states can be turned back into
+            its observations.
     """
 
     rows: Tensor
@@ -47,6 +49,7 @@ class Steps(NamedTuple):
     next_state: Tensor
     next_chosen: Tensor
     discrete: bool
+    choose: Callable[[Tensor], Tensor] | None
 
 
 def observation_keys(columns: Leaves) -> list[KeyPath]:
@@ -76,7 +79,29 @@ def replay(policy: Policy, data: TensorDictBase, starts: Tensor, lengths: Tensor
     now = (~visits.is_final).nonzero()[:, 0]
     where = visits.rows[now], visits.episode[now], visits.time[now]
     after = state[now + 1], chosen[now + 1]
-    return Steps(*where, state[now], action[now], chosen[now], *after, discrete)
+    kinds = {key: columns[key][:1] for key in observation_keys(columns)}
+    plain = all(each.is_floating_point() and each.numel() <= WIDEST for each in kinds.values())
+    choose = _chooser(policy, kinds, seen, logged) if plain and not memory else None
+    return Steps(*where, state[now], action[now], chosen[now], *after, discrete, choose)
+
+
+def _chooser(
+    policy: Policy, kinds: Leaves, seen: list[Tensor], logged: Tensor
+) -> Callable[[Tensor], Tensor]:
+    mean, unit = _scale(torch.cat([each.double() for each in seen], 1))
+    categories, scale = _categories(logged), _scale(logged)
+
+    def choose(state: Tensor) -> Tensor:
+        parts = (mean + unit * state).split([each.numel() for each in kinds.values()], 1)
+        given = {
+            key: part.reshape(-1, *like.shape[1:]).to(like.dtype)
+            for (key, like), part in zip(kinds.items(), parts, strict=True)
+        }
+        with scoring(policy), set_interaction_type(InteractionType.DETERMINISTIC):
+            action = _call(policy, given, {})[0]
+        return _coded(_narrow(action), categories, *scale)
+
+    return choose
 
 
 class _Visits:
@@ -104,19 +129,25 @@ class _Visits:
         return seen
 
 
-def _act(policy: Policy, visits: _Visits) -> list[Tensor]:
-    """The policy's action at each visit, and then all that it remembers from there."""
+def _call(policy: Policy, seen: Leaves, memory: Leaves) -> tuple[Tensor, Leaves]:
+    """The policy's action, and what it carries to the next step."""
     weights: Any = getattr(policy, "parameters", tuple)()
     device = next((weight.device for weight in weights), torch.device("cpu"))
+    rows = next(iter(seen.values())).shape[:1]
+    given = seen | {IS_INIT: torch.full((*rows, 1), not memory)}
+    batch = build(given | memory, rows, {}).to(device)
+    written = flatten(batch if (result := policy(batch)) is None else result)
+    if ACTION not in written:
+        raise KeyError(f'The policy must write "action", but gives {show(*written)}.')
+    carried = {key[1:]: value.cpu() for key, value in written.items() if key[0] == "next"}
+    return written[ACTION].cpu(), carried
+
+
+def _act(policy: Policy, visits: _Visits) -> list[Tensor]:
+    """The policy's action at each visit, and then all that it remembers from there."""
 
     def call(where: Tensor, memory: Leaves) -> tuple[Tensor, Leaves]:
-        given = visits.read(where) | {IS_INIT: torch.full((len(where), 1), not memory)}
-        batch = build(given | memory, where.shape, {}).to(device)
-        written = flatten(batch if (result := policy(batch)) is None else result)
-        if ACTION not in written:
-            raise KeyError(f'The policy must write "action", but gives {show(*written)}.')
-        carried = {key[1:]: value.cpu() for key, value in written.items() if key[0] == "next"}
-        return written[ACTION].cpu(), carried
+        return _call(policy, visits.read(where), memory)
 
     firsts = visits.firsts[:_PIECE]
     with seeded(0):
@@ -155,10 +186,17 @@ def _categories(logged: Tensor) -> list[Tensor]:
 
 def _encoded(values: Tensor, logged: Tensor) -> Tensor:
     """Categories one-hot, and numbers standardised, by what the log holds."""
-    if kinds := _categories(logged):
-        pairs = zip(values.T, kinds, strict=True)
+    return _coded(values, _categories(logged), *_scale(logged))
+
+
+def _coded(values: Tensor, categories: list[Tensor], mean: Tensor, unit: Tensor) -> Tensor:
+    if categories:
+        pairs = zip(values.T, categories, strict=True)
         return torch.cat([column[:, None] == each for column, each in pairs], 1).float()
+    return ((values - mean) / unit).clamp(-LIMIT, LIMIT).float()
+
+
+def _scale(logged: Tensor) -> tuple[Tensor, Tensor]:
     std, mean = torch.std_mean(logged.double(), 0, correction=0)
     # Where the log never varies, any other value is as far from it as can be.
-    unit = std.maximum(1e-6 * mean.abs()).clamp_min(1e-30)
-    return ((values - mean) / unit).clamp(-_LIMIT, _LIMIT).float()
+    return mean, std.maximum(1e-6 * mean.abs()).clamp_min(1e-30)

@@ -29,6 +29,7 @@ class Task(NamedTuple):
         last: Whether nothing counts after the step.
         span: The discounted length of the longest episode.
         limits: The lowest and the highest value that the rewards allow.
+        horizons: For each episode, the steps that it could have lasted.
     """
 
     steps: Steps
@@ -39,6 +40,7 @@ class Task(NamedTuple):
     gamma: float
     span: float
     limits: tuple[float, float]
+    horizons: Tensor
 
 
 class Scores(NamedTuple):
