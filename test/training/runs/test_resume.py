@@ -199,10 +199,12 @@ def test_the_printed_command_continues_with_the_saved_settings(
 ):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    program, *arguments = capsys.readouterr().err.splitlines()[-1].split()
+    program, _, rest = capsys.readouterr().err.splitlines()[-1].strip().partition(" train ")
+    assert program in ("rlkit", f"{sys.executable} -m rlkit")
+    arguments = ["train", *rest.split()]
     moved = Path(stopped.out).rename(stopped.out + "-moved")
     arguments[arguments.index(stopped.out)] = str(moved)
-    assert (program, main([*arguments, "--seed", "3", "--backend", "auto"])) == ("rlkit", 0)
+    assert main([*arguments, "--seed", "3", "--backend", "auto"]) == 0
     train(whole := tiny(out="whole", seed=3))
     assert_same_run(whole.out, moved)
 
