@@ -1,7 +1,14 @@
 """Losses, estimators and target updaters, and the toolkit that they are written with."""
 
 from rlkit.objectives.a2c import A2CLoss, ReinforceLoss
-from rlkit.objectives.base import DISTANCES, LossModule, OffPolicyLoss, PolicyGradientLoss, distance
+from rlkit.objectives.base import (
+    DISTANCES,
+    LossModule,
+    OffPolicyLoss,
+    PolicyGradientLoss,
+    distance,
+    quantile_loss,
+)
 from rlkit.objectives.bc import BCLoss, TD3BCLoss
 from rlkit.objectives.bear import BEARLoss
 from rlkit.objectives.cql import CQLLoss, DiscreteCQLLoss
@@ -103,6 +110,7 @@ __all__ = [
     "head_of",
     "network_inputs",
     "output_key",
+    "quantile_loss",
     "state_value",
     "team_reward",
 ]
