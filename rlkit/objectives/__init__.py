@@ -49,7 +49,7 @@ from rlkit.objectives.toolkit import (
     state_value,
 )
 from rlkit.objectives.tqc import TQCLoss
-from rlkit.objectives.wiring import bounds_of
+from rlkit.objectives.wiring import actor_keys, bounds_of
 
 __all__ = [
     "DISTANCES",
@@ -104,6 +104,7 @@ __all__ = [
     "VTrace",
     "ValueEstimator",
     "act",
+    "actor_keys",
     "bounds_of",
     "call",
     "distance",
