@@ -11,12 +11,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlkit.modules import MLP
 from rlkit.training.estimation.steps import LIMIT
-from rlkit.training.estimation.values import Task
-from rlkit.training.learner.learner import Learner
+from rlkit.training.estimation.values import Task, make_net, minimize
 
-_UPDATES, _TURN, _BATCH, _LR = 4000, 100, 128, 6e-3
+_UPDATES = 4000
 _EPISODES, _RESIDUALS = 500, 20_000
 _NEGLIGIBLE = 0.003  # The discounted share of the episodes at which the play ends.
 
@@ -26,7 +24,7 @@ class _Model(nn.Module):
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.net = MLP(inputs, width + 2, (64, 64) if inputs <= 12 else (128, 128))
+        self.net = make_net(inputs, width + 2)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         found = self.net(batch["inputs"])
@@ -49,7 +47,9 @@ def modelled_returns(task: Task, choose: Callable[[Tensor], Tensor], compile: bo
         ends=(task.last & (left > 1)).float(),
         batch_size=left.shape,
     )
-    net = _fit(data, compile)
+    model = _Model(data["inputs"].shape[1], steps.state.shape[1])
+    minimize(model, data, _UPDATES, compile)
+    net = model.net
     with torch.no_grad():
         sample = data[torch.randint(len(data), (_RESIDUALS,))]
         noise = ((sample["outcome"] - net(sample["inputs"])[:, :-1]) * sample["known"])[:, :-1]
@@ -70,13 +70,3 @@ def modelled_returns(task: Task, choose: Callable[[Tensor], Tensor], compile: bo
 
 def _inputs(state: Tensor, action: Tensor, left: Tensor) -> Tensor:
     return torch.cat([state, action, 1 / left[:, None].clamp_min(1).float()], 1)
-
-
-def _fit(data: TensorDict, compile: bool) -> MLP:
-    model = _Model(data["inputs"].shape[1], data["outcome"].shape[1] - 1)
-    learner = Learner(model, torch.optim.Adam(model.parameters(), _LR), compile=compile)
-    with torch.enable_grad():
-        for done in range(0, _UPDATES, _TURN):
-            learner.scale_lr(1 - done / _UPDATES)
-            learner.steps(data[torch.randint(len(data), (_TURN, _BATCH))])
-    return model.net

@@ -106,18 +106,30 @@ def _one_split(task: Task, updates: int, compile: bool) -> Scores:
 
 def _fit(data: Any, task: Task, updates: int, compile: bool) -> MLP:
     inputs = data["state"].shape[1] + data["action"].shape[1]
-    net = MLP(inputs, 1, (64, 64) if inputs <= 12 else (128, 128))
+    net = make_net(inputs, 1)
     # The policy never changes, so its actions were worked out once.
     actor = TensorDictModule(nn.Identity(), ["chosen"], ["action"])
     critic, (low, high) = ValueOperator(net, ["state", "action"]), task.limits
     loss = FQELoss(actor, critic, gamma=task.gamma, min_value=low, max_value=high)
+    minimize(loss, data, updates, compile, SoftUpdate(loss, tau=_TAU))
+    return net
+
+
+def make_net(inputs: int, outputs: int) -> MLP:
+    """A network that is wider for more inputs."""
+    return MLP(inputs, outputs, (64, 64) if inputs <= 12 else (128, 128))
+
+
+def minimize(
+    loss: nn.Module, data: Any, updates: int, compile: bool, updater: SoftUpdate | None = None
+) -> None:
+    """Train on random rows of `data`, at a rate that falls to zero."""
     optimizer = torch.optim.Adam(loss.parameters(), _LR)
-    learner = Learner(loss, optimizer, target_updater=SoftUpdate(loss, tau=_TAU), compile=compile)
+    learner = Learner(loss, optimizer, target_updater=updater, compile=compile)
     with torch.enable_grad():
         for done in range(0, updates, _TURN):
             learner.scale_lr(1 - done / updates)
             learner.steps(data[torch.randint(len(data), (min(_TURN, updates - done), _BATCH))])
-    return net
 
 
 @torch.no_grad()
