@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.dropout import _DropoutNd
-from torch.nn.utils.parametrizations import _SpectralNorm
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_DIFFER_IN_TRAINING = (_NormBase, _DropoutNd, _SpectralNorm, nn.RReLU, nn.MultiheadAttention)
+_RANDOM_IN_TRAINING = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout),
+    *(nn.FeatureAlphaDropout, nn.RReLU, nn.MultiheadAttention),
+)
+# The buffers of batch norm and its kin, and of both kinds of spectral norm.
+_UPDATED_IN_TRAINING = {"num_batches_tracked", "weight_u", "_u"}
 
 
 def training_layers(network: object) -> list[nn.Module]:
@@ -28,8 +30,8 @@ def training_layers(network: object) -> list[nn.Module]:
         if (layer := pending.pop()) is None:
             continue
         pending += layer._modules.values()  # noqa: SLF001
-        # The older spectral norm is a hook, which reads the mode of the layer with its vectors.
-        differs = isinstance(layer, _DIFFER_IN_TRAINING) or "weight_u" in layer._buffers  # noqa: SLF001
+        updates = not _UPDATED_IN_TRAINING.isdisjoint(layer._buffers)  # noqa: SLF001
+        differs = updates or isinstance(layer, _RANDOM_IN_TRAINING)
         if layer.training and (differs or (isinstance(layer, nn.RNNBase) and layer.dropout)):
             found.append(layer)
     return found

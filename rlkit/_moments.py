@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit._devices import WideModule, send, widened
 from rlkit._tensordicts import align
 from rlkit._tracing import is_tracing
 
 
-class RunningMoments(nn.Module):
+class RunningMoments(WideModule):
     """The float64 mean and population variance of all samples seen so far.
 
     >>> moments = RunningMoments(())
@@ -46,7 +47,7 @@ class RunningMoments(nn.Module):
         if arrays := self._arrays(samples):
             _update(*arrays, samples.numpy(), mask)
             return
-        samples = samples.detach().reshape(-1, *self.mean.shape).double()
+        samples = widened(samples.detach().reshape(-1, *self.mean.shape))
         keep = align(samples.isfinite().reshape(len(samples), -1).all(1), samples)
         keep = keep.expand(len(samples), *self.count.shape) if self.count.ndim else keep
         if mask is not None:
@@ -58,6 +59,7 @@ class RunningMoments(nn.Module):
 
     def merge(self, count: Tensor, mean: Tensor, var: Tensor) -> None:
         """Add the moments of another set of samples."""
+        count, mean, var = (send(each, self.mean.device) for each in (count, mean, var))
         _merge(self.mean, self.var, mean, var, count / self.count.add_(count).clamp_min(1))
 
     def standardise(
@@ -81,7 +83,7 @@ class RunningMoments(nn.Module):
             return torch.from_numpy(np.asarray(clipped, dtype))
         if learn:
             self.update(value, mask)
-        centred = value.double() - self.mean if centre else value.double()
+        centred = widened(value) - self.mean if centre else widened(value)
         result = centred / (self.var + eps).sqrt()
         kind = value.dtype if value.is_floating_point() else torch.float32
         return result.clamp(-limit, limit).to(kind)
@@ -134,8 +136,8 @@ class MomentSync:
         """
         parts = [torch.zeros(0, dtype=torch.float64)]
         for moments, known in zip(self.moments, self._known, strict=True):
-            total, mean, var = moments.count.cpu(), moments.mean.cpu(), moments.var.cpu()
-            old_count, old_mean, old_var = (value.cpu() for value in known)
+            both = moments.count, moments.mean, moments.var, *known
+            total, mean, var, old_count, old_mean, old_var = (x.cpu().double() for x in both)
             if ((count := total - old_count) < 0).any():
                 raise RuntimeError("Statistics were replaced since the last sync: call mark().")
             scale = total / count.clamp_min(1)
@@ -149,7 +151,7 @@ class MomentSync:
         """Merge the `increment` of one other copy into the present statistics."""
         parts = increment.split(self._sizes) if self.size else ()
         for index, moments in enumerate(self.moments):
-            count, mean, var = (p.to(moments.mean.device) for p in parts[3 * index : 3 * index + 3])
+            count, mean, var = parts[3 * index : 3 * index + 3]
             if count.any():
                 count = count.view_as(moments.count)
                 moments.merge(count, mean.view_as(moments.mean), var.view_as(moments.var))

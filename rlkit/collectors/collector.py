@@ -12,6 +12,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
+from rlkit._devices import send
 from rlkit._numbers import whole
 from rlkit._timing import timed
 from rlkit.collectors.compiled import CompiledRunner, make_runner
@@ -174,7 +175,7 @@ class Collector:
             np.maximum.accumulate(ids, -1, out=ids)
             self._traj_ids, self._trajs = ids[..., -1].copy(), self._trajs + count
         numbers = torch.from_numpy(ids)
-        return numbers if is_init.is_cpu else numbers.to(is_init.device)
+        return numbers if is_init.is_cpu else send(numbers, is_init.device)
 
     def _hides_weights(self) -> bool:
         """Whether the policy is a plain function that uses weights."""
@@ -287,6 +288,11 @@ class Collector:
     def close(self) -> None:
         """Close the env."""
         self.env.close()
+
+    def __del__(self) -> None:
+        """Free a GPU's memory now: the graphs refer to their runner, so they would linger."""
+        for graph in self._graphs.values() if "_runner" in vars(self) else ():
+            graph.release()
 
     def __enter__(self) -> Self:
         return self

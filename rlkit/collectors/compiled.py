@@ -1,7 +1,8 @@
 """A runner whose tensor work is compiled, and on a CPU runs as loops over arrays.
 
-The steps of a native env are then one native call. Around a simulator, one call takes its arrays
-through the transforms and the policy, into the batch and up to the next action.
+The steps of a native env are then one native call, as on a GPU they are one CUDA graph. Around
+a simulator, one call takes its arrays through the transforms and the policy, into the batch and up
+to the next action.
 """
 
 from abc import ABC, abstractmethod
@@ -23,6 +24,7 @@ from rlkit.envs.layout import DONE, IS_INIT
 from rlkit.envs.rollout import Policy, Runner, check_same_keys, join, next_root
 from rlkit.envs.stepper import Stepper
 from rlkit.graphs import Graph
+from rlkit.graphs.cuda.loops import replay_turns
 from rlkit.graphs.introspection import is_stock
 from rlkit.graphs.loops import Call, Loop, Part, Tapes, every_turn, most_turns, tape
 from rlkit.graphs.program import Program
@@ -128,6 +130,8 @@ class CompiledRunner(Runner):
     def _policy_chunk(self, steps: int, stop_at_end: bool) -> Leaves:
         if self.known and not stop_at_end:
             root = {path: self.env.current[path] for path in self.env.flat.root} | self.carried
+            if self.env.native and not self.loop and (chunk := self._replayed(root, steps)):
+                return chunk
             if not (self.loop and self.loop.fits(root)):
                 # There is no loop until single steps have compiled its programs.
                 loop = make_loop(self.env, self.graphs, root)
@@ -136,6 +140,21 @@ class CompiledRunner(Runner):
                 chunk, self.carried = self.loop.take(root, steps)
                 return chunk
         return self._steps(steps, stop_at_end)
+
+    def _replayed(self, root: Leaves, most: int) -> Leaves | None:
+        """Up to that many steps of a native env as one CUDA graph, once single steps are such."""
+        env, graph = self.env, self.graphs["whole_step"]
+        state, programs = graph.programs(root)
+        carried = {path: (ROOT, *path) for path in root}
+        for program in programs:
+            if taken := replay_turns(program, state, root, most, carried, len(env.batch_size)):
+                steps, chunk = taken
+                graph.calls += steps
+                env.raise_faults()
+                self.go_on_from(_pop(chunk, ROOT))
+                outcome = _pop(chunk, OUTCOME)
+                return chunk | {("next", *path): value for path, value in outcome.items()}
+        return None
 
     @contextmanager
     def _stepping(self, steps: int) -> Iterator[None]:

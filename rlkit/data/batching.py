@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from rlkit._devices import send
 from rlkit._numbers import whole
 from rlkit._tensordicts import Frame, Leaves, build, frame_of, groups_of, rebuild
 from rlkit.data.buffers.storages import Block
@@ -36,7 +37,7 @@ def minibatches(
     >>> [tuple(minibatch.shape) for minibatch in minibatches(batch, size=6, seq_len=3)]
     [(2, 3), (2, 3)]
     """
-    stacks = minibatch_stacks(batch, size, epochs, 0, shuffle, drop_last, seq_len, generator)
+    stacks = minibatch_stacks(batch, size, epochs, False, shuffle, drop_last, seq_len, generator)
     return (minibatch for stack in stacks for minibatch in stack.unstacked())
 
 
@@ -69,17 +70,22 @@ class Stack(NamedTuple):
             yield rebuild(dict(zip(self.leaves, parts, strict=True)), self.frame)
 
 
+def stack_bytes(device: torch.device | None) -> int:
+    """How large a stack may be: on a CPU, what stays in the caches."""
+    return 1 << 22 if device is None or device.type == "cpu" else 1 << 28
+
+
 def minibatch_stacks(
     batch: TensorDictBase,
     size: int,
     epochs: int,
-    most_bytes: int,
+    ahead: bool,
     shuffle: bool = True,
     drop_last: bool = False,
     seq_len: int | None = None,
     generator: torch.Generator | None = None,
 ) -> Iterator[Stack]:
-    """The `minibatches` of an epoch at a time, or of as many as fit into `most_bytes`."""
+    """The `minibatches` of an epoch at a time, or if `ahead` of as many as fit into a stack."""
     if not isinstance(batch, TensorDictBase):
         raise TypeError(f"minibatches needs a TensorDict, but got {type(batch).__name__}.")
     frames = batch.batch_size.numel()
@@ -109,17 +115,20 @@ def minibatch_stacks(
     frame = frame_of(batch)._replace(names=names)
     full = count // per_minibatch * per_minibatch
     size_of_epoch = max(1, sum(leaf.nbytes for leaf in leaves.values()))
-    together = max(1, most_bytes // size_of_epoch) if drop_last or full == count else 1
+    devices = {leaf.device for leaf in leaves.values()}
+    device = devices.pop() if len(devices) == 1 else torch.device("cpu")
+    whole_epochs = ahead and (drop_last or full == count)
+    together = max(1, stack_bytes(device) // size_of_epoch) if whole_epochs else 1
 
     def stack(order: Tensor) -> Stack:
         taken = {path: _take(leaf, order) for path, leaf in leaves.items()}
         return Stack(taken, frame._replace(batch_size=torch.Size((order.shape[1], *tail))))
 
     def drawn() -> Tensor:
-        where = None if generator is None else generator.device
-        if shuffle:
-            return torch.randperm(count, generator=generator, device=where).cpu()
-        return torch.arange(count)
+        if not shuffle:
+            return torch.arange(count, device=device)
+        where = device if generator is None else generator.device
+        return send(torch.randperm(count, generator=generator, device=where), device)
 
     def passes() -> Iterator[Stack]:
         for first in range(0, epochs, together):

@@ -9,6 +9,7 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDictBase
 from torch import Tensor
 
+from rlkit._devices import send
 from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves, entries, flatten
 
@@ -85,9 +86,8 @@ def time_last(data: TensorDictBase) -> tuple[TensorDictBase, int]:
 def move(value: Any, device: torch.device) -> Any:
     """A tensor, or the tensors in an array of objects, on `device`."""
     if isinstance(value, Tensor):
-        if device.type == "cuda" and value.is_cpu:  # From pinned memory the copy runs on its own.
-            return value.pin_memory().to(device, non_blocking=True)
-        return value.to(device)
+        # From pinned memory, even a large copy runs on its own.
+        return send(value.pin_memory() if device.type == "cuda" and value.is_cpu else value, device)
     rows = (move(row, device) if isinstance(row, Tensor) else row for row in value.flat)
     return np.fromiter(rows, object, value.size).reshape(value.shape)
 

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlkit._devices import download, send, upload
 from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves
 from rlkit._timing import timed
@@ -55,7 +56,12 @@ class SimulatorEnv(EnvBase):
 
 
 class ArrayStepper(Stepper):
-    """Steps a simulator, and checks its values as they pass."""
+    """Steps a simulator, and checks its values as they pass.
+
+    On a GPU a step is one transfer each way, and the `done` that went there is not read back.
+    """
+
+    _graph_ignore = ("sent_done",)
 
     def __init__(self, simulator: Simulator, device: torch.device) -> None:
         super().__init__(simulator.name, simulator.specs, torch.Size(simulator.batch_size), device)
@@ -73,10 +79,11 @@ class ArrayStepper(Stepper):
         self.values = [path for path in outcome if path not in ROOT_FLAGS]
         # Most steps end nothing, and those share their flags instead of making three tensors.
         self.no_end = {path: outcome[path].zero(self.batch_size) for path in ROOT_FLAGS}
+        self.sent_done: tuple[Tensor, NDArray[np.bool_]] | None = None  # On the GPU, and here.
         self.move(device)
 
     def reset(self, mask: Tensor | None, options: Any = None) -> Leaves:
-        self.restart(None if mask is None else mask.numpy(force=True), options)
+        self.restart(None if mask is None else self._on_host(mask), options)
         self.current.update(observed := self.read(self.flat.observed))
         return observed
 
@@ -84,14 +91,23 @@ class ArrayStepper(Stepper):
         actions = {}
         for path, spec in self.flat.actions.items():
             action = take_action(row, path, spec, self.batch_size)
-            action = action.float() if action.dtype is torch.bfloat16 else action
-            actions[path] = action.numpy(force=True)
-        ended = self.simulate(actions, None if mask is None else mask.numpy(force=True))
-        outcome = self.read(self.values)
-        outcome.update(self.read(ROOT_FLAGS) if ended else self.no_end)
+            actions[path] = action.float() if action.dtype is torch.bfloat16 else action
+        ended = self.simulate(download(actions), None if mask is None else mask.numpy(force=True))
+        outcome = self.read_outcome() if ended else self.read(self.values) | self.no_end
+        if ended and not self.on_cpu:
+            self.sent_done = outcome[DONE], self.simulator.arrays[DONE].copy()
         for path in self.flat.observed:
             self.current[path] = outcome[path]
         return outcome
+
+    def any_ended(self, done: Tensor) -> bool:
+        return done is not self.no_end[DONE] and any_true(self._on_host(done))
+
+    def _on_host(self, flags: Tensor) -> NDArray[np.bool_]:
+        """A flag for each env. It may be a view of the `done` that was last sent."""
+        if self.sent_done and flags.data_ptr() == self.sent_done[0].data_ptr():
+            return self.sent_done[1].reshape(flags.shape)
+        return flags.numpy(force=True)
 
     @timed("simulator")
     def restart(self, mask: Mask, options: Any = None) -> None:
@@ -131,10 +147,9 @@ class ArrayStepper(Stepper):
     def read(self, paths: Iterable[KeyPath]) -> Leaves:
         """Copies of some arrays, as tensors."""
         arrays = self.simulator.arrays
-        leaves = {path: torch.from_numpy(arrays[path].copy()) for path in paths}
         if self.on_cpu:
-            return leaves
-        return {path: value.to(self.device) for path, value in leaves.items()}
+            return {path: torch.from_numpy(arrays[path].copy()) for path in paths}
+        return upload({path: arrays[path] for path in paths}, self.device)
 
     def read_outcome(self) -> Leaves:
         """All that the last step has left in the arrays, in the order in which `step` gives it."""
@@ -180,7 +195,7 @@ class ArrayStepper(Stepper):
                     raise unusable(self.name, path, flat.outcome[path], value, " in a rollout")
         self.current.update(self.read(flat.observed))
         self.current[IS_INIT] = torch.tensor(done, device=self.device)
-        return {path: value.contiguous().to(self.device) for path, value in leaves.items()}
+        return {path: send(value.contiguous(), self.device) for path, value in leaves.items()}
 
     def _unusable(self, path: KeyPath) -> ValueError:
         spec, value = self.flat.outcome[path], torch.tensor(self.simulator.arrays[path])
@@ -221,7 +236,7 @@ class ArrayStepper(Stepper):
 
     def move(self, device: torch.device) -> None:
         super().move(device)
-        self.on_cpu = device.type == "cpu"
+        self.on_cpu, self.sent_done = device.type == "cpu", None
         self.no_end = {p: torch.zeros_like(flag, device=device) for p, flag in self.no_end.items()}
 
     def state_dict(self) -> dict[str, Any]:

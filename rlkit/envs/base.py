@@ -158,7 +158,7 @@ class EnvBase(Stateful):
         row = {path: value for path, value in flatten(td).items() if isinstance(value, Tensor)}
         outcome = stepper.step(row)
         stepper.current[IS_INIT] = torch.zeros_like(outcome[DONE])
-        stepper.raise_faults()
+        stepper.poll_faults()
         # Flags that `step_mdp` carried over would make this transition unlike an episode's first.
         for path in stepper.flat.flags.keys() & row.keys():
             del td[path]
@@ -173,7 +173,7 @@ class EnvBase(Stateful):
         carried = {p: value for p, value in outcome.items() if p not in stepper.flat.outcome}
         root = next_root(stepper, outcome, carried, stepper.native)
         stepper.current[IS_INIT] = root[IS_INIT].clone()
-        stepper.raise_faults()
+        stepper.poll_faults()
         root = {path: value.clone() for path, value in root.items()}
         return td, build(root, self.batch_size, groups_of(td["next"]), self.device)
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit._devices import held
 from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves
 from rlkit.specs import Bounded, Categorical, MultiCategorical, Spec
@@ -49,7 +50,7 @@ def conform(
                 value = value.to(spec.dtype)
         if value.shape != batch + spec.shape:
             raise wrong_shape(who, path, value.shape, batch + spec.shape)
-        if value.dtype is not spec.dtype:
+        if value.dtype is not spec.dtype and value.dtype is not held(spec.dtype, value.device):
             raise ValueError(
                 f"{show(path)} from {who} has dtype {value.dtype} but its spec asks for "
                 f"{spec.dtype}. Convert it, or give the spec that dtype."

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rlkit._devices import send
 from rlkit._keys import ASIDE, KeyPath
 from rlkit._tensordicts import Leaves
 from rlkit.envs.layout import IS_INIT, FlatSpecs
@@ -25,14 +26,14 @@ class RandomActions:
     def draw(self, steps: int, device: torch.device) -> Leaves:
         """`[steps, *batch, ...]` actions that take no notice of masks."""
         return {
-            path: spec.rand((steps, *self.batch_size), generator=self.rng).to(device)
+            path: send(spec.rand((steps, *self.batch_size), generator=self.rng), device)
             for path, spec in self.specs.actions.items()
         }
 
     def legal(self, actions: Leaves, root: Leaves) -> Leaves:
         """One step's `actions`, with each masked one drawn again from the choices that it has."""
         for key, choices in self.specs.masks.items():
-            noise = torch.rand(root[key].shape, generator=self.rng).to(root[key].device)
+            noise = send(torch.rand(root[key].shape, generator=self.rng), root[key].device)
             actions.update(choices.best(noise + 2 * root[key].bool(), self.batch_size))
         return actions
 

@@ -118,12 +118,16 @@ class Runner:
                     break
                 root = after or next_root(env, outcome, self._carry(row), native)
         env.raise_faults()
-        env.current[IS_INIT] = root.pop(IS_INIT)
-        self.carried = {p: value for p, value in root.items() if p not in env.flat.observed}
+        self.go_on_from(root)
         for path, value in self._carry(rows[0]).items():  # The very first root has no memory.
             rows[0].setdefault(path, torch.zeros_like(value))
         stacked = join(torch.stack, outcomes, rank)
         return join(torch.stack, rows, rank) | {("next", *p): v for p, v in stacked.items()}
+
+    def go_on_from(self, root: Leaves) -> None:
+        """Keep what the env does not of the root that follows some steps."""
+        self.env.current[IS_INIT] = root[IS_INIT]
+        self.carried = {p: value for p, value in root.items() if p not in self.env.flat.root}
 
     def _stepping(self, steps: int) -> AbstractContextManager[object]:
         """The context of that many steps in a row."""
@@ -176,7 +180,7 @@ def next_root(env: Stepper, outcome: Leaves, carried: Leaves, native: bool) -> L
     A `native` env is reset after every step, by mask, since a graph cannot branch on `done`.
     """
     done = outcome[DONE]
-    if native or (done.item() if done.numel() == 1 else 1 in done.numpy(force=True).tobytes()):
+    if native or env.always_resets or env.any_ended(done):
         mask = done.squeeze(-1)
         root = env.reset(mask)
         carried = {p: value.masked_fill(align(mask, value), 0) for p, value in carried.items()}

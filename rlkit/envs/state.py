@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from rlkit._devices import WideModule, send
 from rlkit._tensordicts import Leaves, align
 from rlkit._tracing import is_tracing
 from rlkit.specs import Spec
@@ -15,7 +16,7 @@ from rlkit.specs import Spec
 T = TypeVar("T")
 
 
-class Stateful(nn.Module):
+class Stateful(WideModule):
     """What envs and transforms have in common: a batch, a device, a generator and state."""
 
     native: bool | None = None
@@ -69,7 +70,7 @@ class Stateful(nn.Module):
         """The inverse of `get_extra_state`."""
         check_saved_shapes(self, state["state"])
         for name, value in state["state"].items():
-            setattr(self, name, value.to(self.device, copy=True))
+            setattr(self, name, send(value, self.device).clone())
         restore_generator(self.rng, state["rng"])
 
 
@@ -125,7 +126,7 @@ def move(part: Stateful, device: torch.device) -> None:
         part.rng = torch.Generator(device).manual_seed(part.rng.initial_seed())
     vars(part)["device"] = device  # An inference policy does this on every step.
     for name in part.registered_state:
-        setattr(part, name, getattr(part, name).to(device))
+        setattr(part, name, send(getattr(part, name), device))
 
 
 def resize(part: Stateful, batch_size: torch.Size, device: torch.device) -> None:

@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlkit._devices import send
 from rlkit._tensordicts import Leaves, build
 from rlkit.envs.contract import at_step, conform
 from rlkit.envs.layout import IS_INIT, EnvSpecs
@@ -77,6 +78,19 @@ class Stepper(ABC):
 
     def raise_faults(self) -> None:  # noqa: B027
         """Raise for any wrong value that was noted, in a graph or on a GPU, since the last call."""
+
+    def poll_faults(self) -> None:
+        """As `raise_faults`, but may leave a fault to a later call rather than wait for a GPU."""
+        self.raise_faults()
+
+    def any_ended(self, done: Tensor) -> bool:
+        """Whether any of the flags is set that a step has given, through whatever transforms."""
+        return bool(done.item()) if done.numel() == 1 else 1 in done.numpy(force=True).tobytes()
+
+    @property
+    def always_resets(self) -> bool:
+        """Whether a reset by mask should follow every step, since reading `done` would wait."""
+        return False
 
     @property
     def native(self) -> bool:
@@ -169,7 +183,7 @@ class Stepper(ABC):
     def move(self, device: torch.device) -> None:
         """Deliver to `device` from now on."""
         self.device = device
-        self.current.update({path: value.to(device) for path, value in self.current.items()})
+        self.current.update({path: send(value, device) for path, value in self.current.items()})
 
     def state_dict(self) -> dict[str, Any]:
         """Its part of the env's extra state."""
@@ -185,7 +199,7 @@ class Stepper(ABC):
         """The inverse of `state_dict`."""
         saved = self._saved_current(state)
         self.current.clear()
-        self.current.update({p: value.to(self.device, copy=True) for p, value in saved.items()})
+        self.current.update({p: send(value, self.device).clone() for p, value in saved.items()})
         restore_generator(self.random.rng, state["action_rng"])
         self.status.driver = self.status.lost = None
 

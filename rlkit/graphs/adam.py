@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.adam import adam
 
+from rlkit._devices import held
+from rlkit._torch import mark_stepped, steps_plainly
 from rlkit._tracing import is_tracing
 from rlkit.graphs.layout import dense_strides, with_strides
 
@@ -20,7 +24,7 @@ def gradient_norm(gradients: list[Tensor]) -> Tensor:
     """The Euclidean norm of all the gradients together."""
     if is_tracing():  # These fuse with the steps that make the gradients.
         return torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    return get_total_norm(gradients)
 
 
 class AdamStep:
@@ -45,13 +49,7 @@ class AdamStep:
     def applies(self) -> bool:
         """Whether `optimizer.step()` would be plain Adam, with nothing added by the user."""
         optimizer = self.optimizer
-        replaced = vars(optimizer).get("step")
-        return (
-            type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-            and (replaced is None or hasattr(replaced, "_wrapped_by_lr_sched"))
-            and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-            and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
-        )
+        return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and steps_plainly(optimizer)
 
     def refresh(self) -> None:
         """Catch up with schedulers, `load_state_dict` and `add_param_group`."""
@@ -83,7 +81,9 @@ class AdamStep:
             self._moments = list(state.values())
             self._frozen = [p for parameters, *_ in kinds for p in parameters if p not in state]
             device = next((p.device for kind in kinds for p in kind[0]), None)
-            self._table = torch.zeros(len(groups), 5, dtype=torch.float64, device=device)
+            self._table = torch.zeros(
+                len(groups), 5, dtype=held(torch.float64, device), device=device
+            )
             self._numbers = [[None] * 5 for _ in groups]
         for row, group in enumerate(groups):
             numbers = self._numbers[row]
@@ -96,7 +96,7 @@ class AdamStep:
                 elif value != numbers[i]:
                     self._table[row, i].fill_(value)  # Unlike a copy, this never waits for a GPU.
                     numbers[i] = value
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers look for it.
+        mark_stepped(self.optimizer)
 
     def discard_unused(self) -> None:
         """After a step that failed, remove the blank state that was made for it."""
@@ -130,12 +130,12 @@ class AdamStep:
             if not parameters:
                 continue
             lr, beta1, beta2, eps, decay = self._table[row].unbind()
-            steps = torch.stack([state["step"].add_(1) for state in states]).double()
+            steps = torch.stack([state["step"].add_(1) for state in states]).to(lr.dtype)
             sizes, corrections = lr / (1 - beta1**steps), (1 - beta2**steps).rsqrt()
             # A row per parameter, worked out in float64 once and not in every loop over weights.
             shared = [1 - beta1, beta2, 1 - beta2, eps, 1 - lr * decay if decoupled else decay]
             table = torch.stack([sizes, corrections, *(x.expand_as(steps) for x in shared)])
-            tables = {dtype: table.to(dtype) for dtype in (torch.float32, torch.float64)}
+            tables = {dtype: table.to(dtype) for dtype in (torch.float32, table.dtype)}
             for i, (p, grad, state) in enumerate(zip(parameters, grads, states, strict=True)):
                 numbers = tables.get(p.dtype, tables[torch.float32])
                 size, correction = numbers[0, i], numbers[1, i]
@@ -161,33 +161,15 @@ class AdamStep:
             return
         for group in self.optimizer.param_groups:
             parameters, grads, states = self._select(group["params"], gradients, group["amsgrad"])
-            kinds = [(p.dtype, p.device) for p in parameters]
-            for kind in set(kinds):
-                rows = [i for i, other in enumerate(kinds) if other == kind]
-                steps, means, squares, peaks = (
-                    [states[i][name] for i in rows] if name else []
-                    for name in (
-                        "step",
-                        "exp_avg",
-                        "exp_avg_sq",
-                        group["amsgrad"] and "max_exp_avg_sq",
-                    )
-                )
-                weights = [parameters[i] for i in rows]
-                torch._foreach_add_(steps, 1)
-                (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
-                    weights,
-                    [grads[i].contiguous() for i in rows],
-                    means,
-                    squares,
-                    peaks,
-                    steps,
-                    lr=float(group["lr"]),
-                    beta1=float(group["betas"][0]),
-                    beta2=float(group["betas"][1]),
-                    weight_decay=float(group["weight_decay"]),
-                    eps=float(group["eps"]),
-                    amsgrad=group["amsgrad"],
-                    maximize=group["maximize"],
-                )
-                torch._C._increment_version(weights)
+            names = "exp_avg", "exp_avg_sq", group["amsgrad"] and "max_exp_avg_sq", "step"
+            adam(
+                parameters,
+                [grad.contiguous() for grad in grads],
+                *([state[name] for state in states] if name else [] for name in names),
+                fused=True,
+                beta1=float(group["betas"][0]),
+                beta2=float(group["betas"][1]),
+                **{name: float(group[name]) for name in ("lr", "weight_decay", "eps")},
+                **{name: group[name] for name in ("amsgrad", "maximize", "decoupled_weight_decay")},
+            )
+            increment_version(parameters)

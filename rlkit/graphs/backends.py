@@ -1,24 +1,15 @@
-"""Turn a trace into code that runs: with the engine on a CPU, and with Inductor elsewhere."""
+"""Turn a trace into code that runs: with the engine on a CPU, and with Inductor on a GPU."""
 
 import os
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from rlkit.graphs.cpu.executable import Executable
 from rlkit.graphs.cpu.lowering import Unlowerable
-from rlkit.graphs.tracer import Trace
-
-Code = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-
-_INDUCTOR_OPTIONS = {
-    "size_asserts": False,  # A program checks its arguments itself.
-    "emulate_precision_casts": True,  # Round as eager code does under autocast.
-    "fallback_random": True,  # Draw the numbers that eager code draws.
-}
+from rlkit.graphs.cuda.inductor import has_inductor, inductor
+from rlkit.graphs.tracer import Code, Trace
 
 
 def only_traces() -> bool:
@@ -52,44 +43,6 @@ def compiled(trace: Trace) -> Code:
     try:
         return Executable(trace.graph)
     except Unlowerable:
-        on_cpu = all(example.is_cpu for example in trace.examples)
-        idle = not any(node.op == "call_function" for node in trace.graph.nodes)
-        return interpret(trace) if on_cpu or idle else _unaliased(_inductor(trace))
-
-
-def _inductor(trace: Trace) -> Code:  # pragma: no cover
-    examples = [
-        torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
-        for t in trace.examples
-    ]
-    graph = fx.Graph()  # Inductor's passes edit the graph that they are given.
-    graph.output(graph.graph_copy(trace.graph, {}))
-    for node in graph.nodes:
-        node.meta = {}
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Inductor's own
-        from torch._inductor.compile_fx import compile_fx
-
-        module = fx.GraphModule({}, graph)
-        function: Any = compile_fx(module, examples, config_patches=dict(_INDUCTOR_OPTIONS))
-    return lambda arguments: function(*arguments)
-
-
-def _unaliased(code: Code) -> Code:
-    """Copy the results that share memory with an argument or with each other.
-
-    Inductor drops copies that it finds needless. Which ones is fixed, so the first call shows it.
-    """
-    shared: list[int] | None = None
-
-    def run(arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        nonlocal shared
-        results = list(code(arguments))
-        if shared is None:
-            memory = [tensor.untyped_storage().data_ptr() for tensor in (*arguments, *results)]
-            first = len(arguments)
-            shared = [i for i in range(len(results)) if memory.index(memory[first + i]) < first + i]
-        for i in shared:
-            results[i] = results[i].clone()
-        return results
-
-    return run
+        on_gpu = any(example.is_cuda for example in trace.examples)
+        fuses = on_gpu and not trace.is_idle and has_inductor()
+        return inductor(trace) if fuses else interpret(trace)

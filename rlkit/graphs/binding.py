@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from rlkit.graphs.cpu.executable import addresses_of
 from rlkit.graphs.cpu.values import plain, row_major
@@ -76,7 +77,7 @@ class Binding:
 
     def touch_weights(self) -> None:
         """After a run, so that autograd refuses a backward pass through their old values."""
-        torch._C._increment_version([self._tensors[i] for i in self._weights])
+        increment_version([self._tensors[i] for i in self._weights])
 
     def _locate(self, state: State) -> None:
         """Note where `state` keeps each tensor, as `boxes[i][keys[i]]`."""

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rlkit._devices import widened
 from rlkit._keys import show
 from rlkit._tensordicts import Leaves
+from rlkit._torch import without_autocast
 from rlkit.graphs.backends import interpret
 from rlkit.graphs.failure import Untraceable
 from rlkit.graphs.journal import LARGEST_COPY, Journal, assign, position
@@ -65,7 +67,7 @@ def check(
                 if place < len(pool) and (value := eager.pool[place]) is not None
             }
             moves = {
-                i: _size(value.double() - pool[i].detach().double()) for i, value in written.items()
+                i: _size(widened(value) - widened(pool[i].detach())) for i, value in written.items()
             }
             outputs = program(state, leaves)
             if outputs is None:  # The first call changed which slots hold the same tensor.
@@ -120,7 +122,7 @@ def _size(tensor: Tensor) -> float:
 def _error(got: Tensor, expected: Tensor) -> float:
     if not got.is_floating_point() or not torch.equal(got.isfinite(), expected.isfinite()):
         return math.inf
-    return _size(got.double() - expected)
+    return _size(widened(got) - expected)
 
 
 @torch.no_grad()
@@ -140,7 +142,7 @@ def _rounding_noise(program: Program, pool: Sequence[Tensor]) -> dict[int, float
                 value = value * (1 + min(0.01, 64 * torch.finfo(value.dtype).eps) * size * shake)
             value = value.clone() if place in trace.written else value
             given.append(with_strides(value.to(like.dtype), like.stride()))
-        with torch._C._DisableAutocast():
+        with without_autocast():
             code([*given, *draws])
         return [given[trace.arguments.index(place)] for place in program.trained]
 
@@ -151,7 +153,7 @@ def _rounding_noise(program: Program, pool: Sequence[Tensor]) -> dict[int, float
         shakes = [shake.to(like.device) for shake, like in zip(shakes, trace.examples, strict=True)]
         both = weights_after(shakes, 1), weights_after(shakes, -1)
         for place, a, b in zip(program.trained, *both, strict=True):
-            noise[place] = max(noise[place], 4 * _size(a.double() - b))
+            noise[place] = max(noise[place], 4 * _size(widened(a) - b))
     return noise
 
 

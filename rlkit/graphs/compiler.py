@@ -7,13 +7,15 @@ import torch
 
 from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves
-from rlkit.graphs import backends, capture
+from rlkit._torch import is_autocasting, without_autocast
+from rlkit.graphs import backends
 from rlkit.graphs.check import Outcome, check
+from rlkit.graphs.cuda.replay import Capturing
 from rlkit.graphs.failure import Untraceable, explain
 from rlkit.graphs.journal import Journal
 from rlkit.graphs.program import Program
 from rlkit.graphs.state import State
-from rlkit.graphs.tracer import trace
+from rlkit.graphs.tracer import Code, trace
 from rlkit.graphs.tripwires import first_touched
 
 _MAX_CHANGES = 8  # Compilations for changed Python values, and traces in all, before giving up.
@@ -50,7 +52,7 @@ class Compiler:
     def forget(self) -> None:
         """Free all compiled code."""
         self.touched: set[str] = set()
-        self._codes: dict[str, backends.Code] = {}  # by the fingerprint of their trace
+        self._codes: dict[str, Code] = {}  # by the fingerprint of their trace
         self._traced: State | None = None  # the state at the last trace
         self._traces = self._changes = 0
 
@@ -168,7 +170,7 @@ class Compiler:
             journal.undo()
         # The trace runs eager's own kernels, so it is held to a tight tolerance, and over two
         # calls, as a frozen value shows only on the second. Compiled code rounds differently.
-        rough = torch._C._is_any_autocast_enabled() or any(
+        rough = is_autocasting() or any(
             t.dtype in (torch.float16, torch.bfloat16) for t in traced.examples
         )
         program = Program(traced, backends.interpret(traced), state, leaves)
@@ -176,22 +178,20 @@ class Compiler:
         fingerprint = traced.fingerprint()
         if fingerprint not in self._codes:
             if expected and not self._only_traces:
-                with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+                with torch.inference_mode(False), torch.no_grad(), without_autocast():
                     program.code = backends.compiled(traced)
                 journal.undo()
                 check(program, expected[:1], state, leaves, journal, 0.2 if rough else 0.01)
             self._codes[fingerprint] = program.code
             self.compilations += 1
-        program.code = code = self._codes[fingerprint]
-        if self.cudagraph and (capturer := capture.capturer_for(traced)):
-            program.code = capture.Replay(
-                code, traced, program.transient, capturer, self._uncaptured
-            )
-            try:
+        program.code = self._codes[fingerprint]
+        try:
+            if self.cudagraph and (capturing := Capturing.of(traced, self._uncaptured)):
+                program.capture(capturing)
                 check(program, expected, state, leaves, journal, 0.2 if rough else 0.01)
-            except Untraceable as error:
-                program.code = code
-                self._uncaptured(error)
+        except Untraceable as error:
+            program.capture(None)
+            self._uncaptured(error)
         return program
 
     def _uncaptured(self, error: Exception) -> None:

@@ -13,8 +13,8 @@ from tensordict.nn.probabilistic import interaction_type
 from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves
 from rlkit._timing import timed
+from rlkit._torch import LACKING, count_modes, dispatch_modes, is_autocasting
 from rlkit._tracing import is_tracing, rehearsing
-from rlkit.graphs.capture import Replay
 from rlkit.graphs.compiler import Compiler, Static, Uncompilable
 from rlkit.graphs.introspection import is_users
 from rlkit.graphs.journal import Journal
@@ -76,6 +76,8 @@ class Graph:
         self._programs: dict[Hashable, _Programs] = {}  # by the signature of their state
         self._recent: list[tuple[State, _Programs]] = []
         self._pinned: dict[Hashable, tuple[State, _Programs]] = {}  # by the static arguments
+        if compile and LACKING:
+            self.give_up(f"torch {torch.__version__} lacks {', '.join(LACKING)}")
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a graph starts with nothing compiled."""
@@ -94,9 +96,14 @@ class Graph:
     @property
     def captured(self) -> bool:
         """Whether all of that code runs as CUDA graphs."""
-        codes = [p.code for by in self._programs.values() for each in by.values() for p in each]
-        replayed = all(isinstance(code, Replay) for code in codes)
+        programs = [p for by in self._programs.values() for each in by.values() for p in each]
+        replayed = all(program.replay or program.trace.is_idle for program in programs)
         return self.compiled and self._compiler.cudagraph and replayed
+
+    def release(self) -> None:
+        """Free the compiled code and its memory now. Another call would compile again."""
+        self._programs, self._recent, self._pinned = {}, [], {}
+        self._compiler.forget()
 
     @contextmanager
     def pinned(self) -> Iterator[None]:
@@ -113,7 +120,7 @@ class Graph:
 
     def __call__(self, leaves: Leaves, *static: Hashable) -> Leaves:
         """`fn(leaves, *static)`. Compiled outputs carry no gradient and never alias the state."""
-        if self.eager or (torch._C._len_torch_dispatch_stack() and _inside_another_graph()):
+        if self.eager or (count_modes() and _inside_another_graph()):
             return self._compiler.run_eagerly(leaves, static)
         key = _key(leaves, static)
         for thorough in (False, True):
@@ -138,7 +145,7 @@ class Graph:
         It is for a caller that runs them in a loop of its own, and adds to `calls`.
         """
         state, programs = self._current(static)
-        apart = self.eager or torch._C._len_torch_dispatch_stack()
+        apart = self.eager or count_modes()
         return state, [] if apart else programs.get(_key(keys, static), [])
 
     def give_up(self, reason: str, failure: BaseException | None = None) -> None:
@@ -148,8 +155,7 @@ class Graph:
         if self._strict:
             raise RuntimeError(f"{cause} Pass compile=False to run it eagerly.") from failure
         self.eager = True
-        self._programs, self._recent, self._pinned = {}, [], {}
-        self._compiler.forget()
+        self.release()
         warnings.warn(f"{cause} It runs eagerly, which is slower.", RuntimeWarning, stacklevel=5)
 
     def _current(self, static: Hashable, thorough: bool = False) -> tuple[State, _Programs]:
@@ -201,7 +207,7 @@ def _key(keys: Iterable[KeyPath], static: Hashable) -> Hashable:
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
-        torch._C._is_any_autocast_enabled() and _autocast(),
+        is_autocasting() and _autocast(),
     )
 
 
@@ -213,5 +219,4 @@ def _autocast() -> Hashable:
 
 
 def _inside_another_graph() -> bool:
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    return is_tracing() or any(isinstance(mode, Journal) for mode in modes)
+    return is_tracing() or any(isinstance(mode, Journal) for mode in dispatch_modes())

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit._torch import OPERATORS
+
 _LIBRARIES = {"torch", "tensordict", "numpy", "numba"}  # Wherever they are installed.
 _SEALED = {*_LIBRARIES, *sys.stdlib_module_names}
 _MISSING = object()
@@ -24,7 +26,7 @@ CACHED_FUNCTION = type(cache(id))
 _CONSTANTS = (
     *(Enum, Number, frozenset, slice, EllipsisType, UnionType, PurePath, re.Pattern),
     *(datetime.date, datetime.timedelta, np.dtype, np.ufunc, np.finfo, np.iinfo),
-    *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
+    *OPERATORS,
 )
 
 
@@ -76,7 +78,7 @@ def is_users(module: str | None) -> bool:
 
 def is_stock(module: torch.nn.Module) -> bool:
     """Whether a module runs only a library's code: no class, hook or function of its user's."""
-    hooked = module._forward_hooks or module._forward_pre_hooks
+    hooked = module._forward_hooks or module._forward_pre_hooks  # noqa: SLF001
     functions = (value for value in vars(module).values() if callable(value))
     owners = (getattr(code, "__module__", None) for code in (type(module), *functions))
     return not hooked and not any(map(is_users, owners))

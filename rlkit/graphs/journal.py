@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from rlkit._torch import DispatchMode, schema_of, tree_leaves
 from rlkit.graphs.state import State
 
 LARGEST_COPY = 1 << 26  # Bytes. A larger tensor is copied only where and when it is written.
@@ -18,19 +17,19 @@ LARGEST_COPY = 1 << 26  # Bytes. A larger tensor is copied only where and when i
 
 def by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """All arguments of an ATen operator, in the order of its schema."""
-    defaults = _schema_of(op)[0]
+    defaults = _arguments_of(op)[0]
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 def written_names(op: Any, arguments: dict[str, Any]) -> list[str]:
     """The names of the arguments that an ATen operator changes in place."""
-    _, declared, statistics = _schema_of(op)
+    _, declared, statistics = _arguments_of(op)
     return declared + statistics if arguments.get("training") else declared
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """Those arguments."""
-    if not any(_schema_of(op)[1:]):
+    if not any(_arguments_of(op)[1:]):
         return []
     given = by_name(op, args, kwargs)
     found = tree_leaves([given[name] for name in written_names(op, given)])
@@ -38,8 +37,8 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
 
 
 @cache
-def _schema_of(op: Any) -> tuple[dict[str, Any], list[str], list[str]]:
-    arguments = op._schema.arguments
+def _arguments_of(op: Any) -> tuple[dict[str, Any], list[str], list[str]]:
+    arguments = schema_of(op).arguments
     declared = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
     # Batch norm updates its statistics without saying so in its schema.
     statistics = [a.name for a in arguments if a.name in ("running_mean", "running_var")]
@@ -61,7 +60,7 @@ def _rewind(generator: Any, state: Any) -> None:
         (getattr(generator, "set_state", None) or generator.setstate)(state)
 
 
-class Journal(TorchDispatchMode):
+class Journal(DispatchMode):
     """Remembers `state` and the generators as they are now.
 
     While it is entered, it also notes the tensors and generators that operators change, so that
@@ -115,7 +114,7 @@ class Journal(TorchDispatchMode):
             if isinstance(argument, torch.Generator):
                 self._positions.append((argument, position(argument)))
         result = op(*args, **kwargs)
-        if not any(returned.alias_info for returned in op._schema.returns):
+        if not any(returned.alias_info for returned in schema_of(op).returns):
             made = {_address(t) for t in tree_leaves(result) if isinstance(t, Tensor)}
             self._fresh |= made - {_address(t) for t in args if isinstance(t, Tensor)}
         return result

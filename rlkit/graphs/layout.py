@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkit._torch import TensorGuards, identity
+
 Strides = tuple[int, ...]
 
 
@@ -28,7 +30,7 @@ class Geometry:
         if tensor.layout != torch.strided:
             return cls(0, 0, tuple(tensor.shape), (0,) * tensor.ndim, tensor.dtype, False)
         plain = tensor.device.type == "cpu" and not (tensor.is_complex() or tensor.is_neg())
-        storage, offset = tensor.untyped_storage()._cdata, int(tensor.storage_offset())
+        storage, offset = identity(tensor.untyped_storage()), int(tensor.storage_offset())
         return cls(storage, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype, plain)
 
     @property
@@ -82,8 +84,7 @@ class Layout:
     def __init__(self, examples: Sequence[Tensor], *, strided: bool = False) -> None:
         self._descriptions = [describe(example) for example in examples]
         self._strides = [example.stride() for example in examples]
-        guards: Any = torch._C._dynamo.guards
-        self.exact = guards.TensorGuards(
+        self.exact = TensorGuards(
             *examples,
             dynamic_dims_sizes=[list(example.shape) for example in examples],
             dynamic_dims_strides=[

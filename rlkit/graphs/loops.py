@@ -33,7 +33,7 @@ def most_turns(*programs: Program) -> int:
     size = work = 1
     for program in programs:
         code, trace, pool = program.code, program.trace, program.pool
-        if not (isinstance(code, Executable) and code.whole) or trace.ties:
+        if not (isinstance(code, Executable) and code.whole) or trace.ties or program.replay:
             return 0
         inputs = range(program.slots, program.slots + len(program.keys))
         moving: list[Any] = [*(pool[place] for place in inputs), *code.results]

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlkit._devices import widened
+from rlkit._torch import identity
 from rlkit.graphs.failure import Untraceable
 from rlkit.graphs.journal import by_name
 
@@ -81,8 +83,8 @@ def split(
         count, first = given["num_samples"], _if_valid(first)
         if count > 1 and given["replacement"]:
             totals = first.cumsum(-1)
-            shares = (totals / totals[..., -1:]).double()
-            return torch.searchsorted(shares, uniform((*first.shape[:-1], count), torch.float64))
+            shares = widened(totals / totals[..., -1:])
+            return torch.searchsorted(shares, uniform((*first.shape[:-1], count), shares.dtype))
         race = first / fill(first, "exponential_")
         return race.argmax(-1, keepdim=True) if count == 1 else race.topk(count).indices
     if name == "native_dropout":
@@ -113,8 +115,7 @@ def uniform_sources(draws: Sequence[Draw]) -> list[torch.Generator] | None:
 
 def identity_of(generator: Any) -> int:
     """The same for all Python objects of one generator. None stands for the global one."""
-    generator = generator or torch.default_generator
-    return int(generator._cdata)
+    return int(identity(generator or torch.default_generator))
 
 
 def _copying(make: Callable[[], Tensor]) -> Draw:

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from rlkit._tensordicts import Leaves
-from rlkit.graphs.backends import Code
-from rlkit.graphs.devices import Mirror
+from rlkit._torch import is_autocasting, set_grad_enabled, without_autocast
+from rlkit.graphs.cuda.host import Mirror
+from rlkit.graphs.cuda.replay import Capturing, Replay
 from rlkit.graphs.layout import Layout, describe, is_weight, with_strides
 from rlkit.graphs.state import State
-from rlkit.graphs.tracer import Trace
+from rlkit.graphs.tracer import Code, Trace
 
 
 class Kind(NamedTuple):
@@ -34,6 +36,9 @@ class Program:
         needs_grad: Which of those are leaves that require a gradient.
         unread: The keys of the inputs whose values make no difference.
         trained: The places of the weights that it writes.
+        lasting: The arguments that are the same tensors from call to call.
+        mirrors: The arguments and draws that come from the host, and their copies on the device.
+        replay: The code as a CUDA graph, if it has been captured.
     """
 
     def __init__(self, trace: Trace, code: Code, state: State, leaves: Leaves) -> None:
@@ -67,8 +72,22 @@ class Program:
         self._outputs = _picker(list(trace.outputs.values()))
         # The places in the pool that hold another tensor on each call.
         self.transient = {*range(slots, slots + len(leaves)), *(slot for slot, _ in trace.stores)}
-        self._mirrors = [(i, Mirror(trace.examples[i])) for i in trace.uploads]
-        self._autocast = torch._C._is_any_autocast_enabled()
+        self.lasting = [i for i, place in enumerate(trace.arguments) if place not in self.transient]
+        self.mirrors = [(i, Mirror(trace.examples[i])) for i in trace.uploads]
+        self.replay: Replay | None = None
+        self._draws = trace.draws  # Those that precede the code.
+        self._autocast = is_autocasting()
+
+    def capture(self, capturing: Capturing | None) -> None:
+        """From now on run as a CUDA graph, which also draws any noise that is not the host's."""
+        trace, code = self.trace, self.code
+        on_device = capturing and all(i < len(trace.arguments) for i in trace.uploads)
+        inside, self._draws = (trace.draws, []) if on_device else ([], trace.draws)
+
+        def drawing(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            return code([*inputs, *[draw() for draw in inside]])
+
+        self.replay = capturing and Replay(drawing, self.lasting, self._written, capturing)
 
     def __call__(self, state: State, leaves: Leaves) -> Leaves | None:
         """The function's outputs, or None, with nothing done, if the tensors do not fit."""
@@ -94,33 +113,36 @@ class Program:
                 return None
         return pool, given, arguments
 
-    def _apply(self, state: State, pool: list[Any], given: Any, arguments: Any) -> Leaves:
-        trace = self.trace
+    def run(self, code: Code, inputs: Sequence[Tensor], pool: list[Any]) -> Sequence[Tensor]:
+        """`code(inputs)`, where that is this program's code or a loop over it."""
         grad = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
+        set_grad_enabled(False)
         try:
             if self._autocast:  # The casts are in the trace already.
-                with torch._C._DisableAutocast():
-                    pool += self._run(arguments)
-            else:
-                pool += self._run(arguments)
-            if arguments is not given:
-                for i in self._written:
-                    if arguments[i] is not given[i]:
-                        given[i].copy_(arguments[i])
+                with without_autocast():
+                    return code(inputs)
+            return code(inputs)
         finally:
-            torch._C._set_grad_enabled(grad)
-        if weights := self._weights(pool):  # So that autograd refuses a backward through old ones.
-            torch._C._increment_version(weights)
+            set_grad_enabled(grad)
+            if weights := self._weights(pool):  # So that autograd refuses their old values.
+                increment_version(weights)
+
+    def _apply(self, state: State, pool: list[Any], given: Any, arguments: Any) -> Leaves:
+        trace = self.trace
+        pool += self.run(self._run, arguments, pool)
+        if arguments is not given:
+            for i in self._written:
+                if arguments[i] is not given[i]:
+                    given[i].detach().copy_(arguments[i])
         for slot, place in trace.stores:
             state.boxes[slot][state.keys[slot]] = pool[place]
         return dict(zip(trace.outputs, self._outputs(pool)))  # noqa: B905
 
     def _run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs = [*arguments, *[draw() for draw in self.trace.draws]]
-        for i, mirror in self._mirrors:
+        inputs = [*arguments, *[draw() for draw in self._draws]]
+        for i, mirror in self.mirrors:
             inputs[i] = mirror(inputs[i])
-        return self.code(inputs)
+        return (self.replay or self.code)(inputs)
 
     def _conform(self, given: Sequence[Tensor]) -> list[Tensor] | None:
         """The slow way: some arguments have other strides, or are one tensor."""

@@ -7,13 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
-from torch.utils._python_dispatch import _disable_current_modes as _unfaked
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rlkit._torch import (
+    DispatchMode,
+    FakeTensor,
+    identity,
+    tree_leaves,
+    tree_map_only,
+    validates,
+    without_last_mode,
+    without_modes,
+)
 from rlkit.graphs.failure import Untraceable
 from rlkit.graphs.journal import by_name, written_by
 from rlkit.graphs.layout import Geometry, Strides, dense_strides
@@ -22,7 +28,7 @@ from rlkit.graphs.noise import DependsOnData, Draw, identity_of, is_random, spli
 aten = torch.ops.aten
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """Runs each operator on fake tensors and adds it to `graph`.
 
     Weights stay real above this mode, so that autograd and optimisers still know them. Here each
@@ -37,6 +43,7 @@ class Recorder(TorchDispatchMode):
         self.pool: list[Tensor] = []
         self.places: dict[int, int] = {}  # by the id of a stand-in or of a real tensor
         self.draws: list[tuple[Draw, Tensor, fx.Node]] = []
+        self.generators: dict[int, torch.Generator] = {}  # by their identity
         self.written: set[int] = set()  # storages
         self._drawn_inside: set[int] = set()  # the generators that the graph itself draws from
 
@@ -60,7 +67,7 @@ class Recorder(TorchDispatchMode):
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self.places:
-            with _unfaked():
+            with without_modes():
                 strides = dense_strides(tensor)
             self.admit(tensor, strides, real=True)
         return self.inputs[self.places[id(tensor)]][0]
@@ -69,9 +76,9 @@ class Recorder(TorchDispatchMode):
         return self.nodes[id(self.fake(tensor))][1]
 
     def noise(self, draw: Draw) -> Tensor:
-        with _unfaked():
+        with without_modes():
             example = draw()
-        with _pop_mode_temporarily():
+        with without_last_mode():
             fake, node = self.placeholder(example, example.stride())
         self.draws.append((draw, fake, node))
         return fake.clone()
@@ -84,7 +91,7 @@ class Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:  # `torch.tensor(...)`, whose value may be read again
             result = op(*args)
-            with _unfaked():
+            with without_modes():
                 number = None if args[0].ndim else args[0].item()
             if number is None:
                 self.record(aten.clone.default, args, {}, result)
@@ -107,7 +114,9 @@ class Recorder(TorchDispatchMode):
 
     def _random(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Draw before the graph runs where that is possible, and otherwise inside it."""
-        source = identity_of(by_name(op, args, kwargs).get("generator"))
+        source = identity_of(generator := by_name(op, args, kwargs).get("generator"))
+        if generator is not None:
+            self.generators[source] = generator
         # Once one draw is inside, those that follow it must be too, or their order would change.
         if source not in self._drawn_inside:
             with suppress(DependsOnData), self:
@@ -123,7 +132,7 @@ class Recorder(TorchDispatchMode):
     def record(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> fx.Node:
-        written = [tensor.untyped_storage()._cdata for tensor in written_by(op, args, kwargs)]
+        written = [identity(tensor.untyped_storage()) for tensor in written_by(op, args, kwargs)]
         self.written.update(written)
         node = self.graph.call_function(op, *tree_map_only(Tensor, self.node, (args, kwargs)))
         node.meta["writes"] = bool(written)
@@ -173,7 +182,7 @@ class NoPeeking(TorchFunctionMode):
 @contextmanager
 def no_validation() -> Iterator[None]:
     """Stop `torch.distributions` from checking its arguments, which reads their values."""
-    before = Distribution._validate_args
+    before = validates(Distribution)
     Distribution.set_default_validate_args(False)
     try:
         yield

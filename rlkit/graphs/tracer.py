@@ -4,16 +4,16 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 
 from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves
+from rlkit._torch import FakeTensorMode, identity, tree_map_only, use_mkldnn, uses_mkldnn
 from rlkit._tracing import tracing
-from rlkit.graphs.devices import relocate
+from rlkit.graphs.cuda.host import relocate
 from rlkit.graphs.failure import Untraceable
 from rlkit.graphs.layout import Geometry, dense_strides, is_weight, overlap
 from rlkit.graphs.noise import Draw
@@ -21,6 +21,8 @@ from rlkit.graphs.recorder import NoPeeking, Recorder, no_validation
 from rlkit.graphs.state import State
 
 aten = torch.ops.aten
+Code = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+"""What a trace is compiled to."""
 
 
 @dataclass
@@ -37,10 +39,21 @@ class Trace:
     arguments: list[int]
     constants: list[Tensor]  # tensors that are in no slot, held by reference
     draws: list[Draw]
+    generators: list[torch.Generator]  # all that it draws from, but the devices' own
     written: list[int]  # the arguments that change in place
     ties: list[tuple[int, int]]  # pairs that must be one tensor
     stores: list[tuple[int, int]]  # a slot, and what it is rebound to
     outputs: dict[KeyPath, int]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it only passes tensors on."""
+        return not any(node.op == "call_function" for node in self.graph.nodes)
+
+    def results(self) -> list[Geometry]:
+        """The shapes and dtypes of the graph's results."""
+        returned: Any = self.graph.output_node().args[0]
+        return [node.meta["geometry"] for node in returned]
 
     def written_arguments(self) -> list[int]:
         """Where the tensors that change in place are among the graph's inputs."""
@@ -89,7 +102,7 @@ def trace(
         written = [
             place
             for place, (fake, _) in recorder.inputs.items()
-            if fake.untyped_storage()._cdata in recorder.written
+            if identity(fake.untyped_storage()) in recorder.written
         ]
         ties = _merge_aliases(recorder, written)
         written = [place for place in written if place not in dict(ties)]
@@ -133,6 +146,7 @@ def trace(
         arguments=arguments,
         constants=recorder.pool[len(given) :],
         draws=[draw for draw, _, _ in recorder.draws],
+        generators=list(recorder.generators.values()),
         written=written,
         ties=ties,
         stores=[(slot, i if i >= 0 else size - i - 1) for slot, i in stores],
@@ -143,12 +157,12 @@ def trace(
 @contextmanager
 def _without_mkldnn() -> Iterator[None]:
     """Its LSTM keeps what the backward pass needs only in grad mode, in which no trace runs."""
-    enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
+    enabled = uses_mkldnn()
+    use_mkldnn(False)
     try:
         yield
     finally:
-        torch._C._set_mkldnn_enabled(enabled)
+        use_mkldnn(enabled)
 
 
 def _merge_aliases(recorder: Recorder, written: Sequence[int]) -> list[tuple[int, int]]:

@@ -2,15 +2,13 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from rlkit._numbers import whole
 
 _MOST_STRETCH, _MOST_SHIFT = 3.0, 5.0
 
 
-# The base gives it batch norm's state, and marks it as a layer that acts in evaluation mode.
-class BatchRenorm(_NormBase):
+class BatchRenorm(nn.Module):
     """Batch renormalisation (Ioffe, 2017) of the last dimension, over all the others.
 
     In training mode it is batch norm for the first `warmup` calls. Later it stretches the result by
@@ -25,7 +23,6 @@ class BatchRenorm(_NormBase):
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
-    momentum: float
 
     def __init__(
         self, num_features: int, *, eps: float = 1e-3, momentum: float = 0.01, warmup: int = 100_000
@@ -35,8 +32,17 @@ class BatchRenorm(_NormBase):
                 f"eps must be positive, and momentum above 0 and at most 1, but got {eps} and "
                 f"{momentum}."
             )
-        super().__init__(whole("num_features", num_features), eps, momentum)
-        self.warmup = whole("warmup", warmup, 0)
+        super().__init__()
+        self.num_features = size = whole("num_features", num_features)
+        self.eps, self.momentum, self.warmup = eps, momentum, whole("warmup", warmup, 0)
+        self.weight, self.bias = nn.Parameter(torch.ones(size)), nn.Parameter(torch.zeros(size))
+        self.register_buffer("running_mean", torch.zeros(size))
+        self.register_buffer("running_var", torch.ones(size))
+        self.register_buffer("num_batches_tracked", torch.tensor(0))
+
+    def reset_parameters(self) -> None:
+        """Start afresh, as torch's layers do."""
+        self.load_state_dict(BatchRenorm(self.num_features).state_dict())
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.num_features,):

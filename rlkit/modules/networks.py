@@ -11,7 +11,6 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from rlkit._keys import Key, KeyPath, show, to_key, to_path, to_paths
 from rlkit._numbers import whole
@@ -398,7 +397,9 @@ class ValueOperator(Operator):
 
 def has_batch_norm(net: nn.Module) -> bool:
     """Whether `net` needs exactly one batch dimension: batch norm takes the second for channels."""
-    return any(isinstance(layer, _BatchNorm) for layer in net.modules())
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+    lazy = nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d
+    return any(isinstance(layer, (*kinds, *lazy)) for layer in net.modules())
 
 
 def single_precision(x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from rlkit._devices import send, widened
 from rlkit._keys import Key, show, to_path
 from rlkit._modes import acting
 from rlkit._moments import MomentSync, RunningMoments
@@ -51,7 +52,7 @@ class Novelty(nn.Module):
         """Add the next observations of `batch` to the statistics."""
         moments: Any
         for place, moments in self.moments.items():
-            moments.update(read(batch, self._keys[int(place)]).double())
+            moments.update(widened(read(batch, self._keys[int(place)])))
 
     def forward(self, batch: TensorDictBase) -> Tensor:
         """The mean squared error `[*batch]`."""
@@ -203,7 +204,7 @@ class RNDBonus(Schedulable):
         for step in sums:
             latest = step.add_(latest, alpha=self.gamma)
         self._sums = latest.clone()
-        self.moments.update(sums.to(self.moments.var.device))
+        self.moments.update(send(sums, self.moments.var.device))
 
     def get_extra_state(self) -> Tensor:
         return self._sums

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
+from rlkit._devices import held, send, widened
 from rlkit._numbers import whole
 
 Shape = int | Sequence[int]
@@ -54,7 +55,9 @@ class Spec(Immutable, ABC):
 
     def zero(self, batch: Shape = (), *, device: Device = None) -> Tensor:
         """Zeros of shape `[*batch, *shape]`, whether or not zero is in range."""
-        return torch.zeros(to_size(batch) + self.shape, dtype=self.dtype, device=device)
+        return torch.zeros(
+            to_size(batch) + self.shape, dtype=held(self.dtype, device), device=device
+        )
 
     def is_in(self, value: Tensor) -> bool:
         """Whether `value` has this dtype, ends in this shape and is in range. NaN never is."""
@@ -189,11 +192,11 @@ class Bounded(Spec):
         return self._high.clone()
 
     def in_range(self, value: Tensor) -> Tensor:
-        low, high = self._low.to(value.device), self._high.to(value.device)
+        low, high = send(self._low, value.device), send(self._high, value.device)
         return (value >= low) & (value <= high) & value.isfinite()
 
     def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor:
-        unit = torch.rand(shape, dtype=torch.float64, **where)
+        unit = torch.rand(shape, dtype=held(torch.float64, where["device"]), **where)
         low, high = (bound.to(unit.device, unit.dtype) for bound in (self._low, self._high))
         if not self.dtype.is_floating_point:
             return (low + unit * (high - low + 1)).floor().minimum(high).to(self.dtype)
@@ -209,7 +212,7 @@ class Bounded(Spec):
         return value.clamp(low, high).to(self.dtype)
 
     def rand_log_prob(self, value: Tensor) -> Tensor:
-        low, high = self._low.to(value.device).double(), self._high.to(value.device).double()
+        low, high = (widened(send(bound, value.device)) for bound in (self._low, self._high))
         flat = -(high - low + (not self.dtype.is_floating_point)).log()
         logistic = -2 * (2 * (value / 2).cosh()).log()
         return torch.where(
@@ -219,7 +222,7 @@ class Bounded(Spec):
         ).float()
 
     def _project(self, value: Tensor) -> Tensor:
-        return value.maximum(self._low.to(value.device)).minimum(self._high.to(value.device))
+        return value.maximum(send(self._low, value.device)).minimum(send(self._high, value.device))
 
 
 class Categorical(Spec):
@@ -292,17 +295,17 @@ class MultiCategorical(Spec):
         return self._start.clone()
 
     def in_range(self, value: Tensor) -> Tensor:
-        return (value >= 0) & (value < self._nvec.to(value.device))
+        return (value >= 0) & (value < send(self._nvec, value.device))
 
     def _rand(self, shape: tuple[int, ...], **where: Any) -> Tensor:
-        unit = torch.rand(shape, dtype=torch.float64, **where)
+        unit = torch.rand(shape, dtype=held(torch.float64, where["device"]), **where)
         return (unit * self._nvec.to(unit.device)).to(self.dtype)
 
     def rand_log_prob(self, value: Tensor) -> Tensor:
-        return -self._nvec.to(value.device).log().expand_as(value)
+        return -send(self._nvec, value.device).log().expand_as(value)
 
     def _project(self, value: Tensor) -> Tensor:
-        return value.clamp_min(0).minimum(self._nvec.to(value.device) - 1)
+        return value.clamp_min(0).minimum(send(self._nvec, value.device) - 1)
 
 
 class OneHot(Spec):
@@ -329,7 +332,7 @@ class OneHot(Spec):
         return _uniform(self.n, value[..., 0])
 
     def _project(self, value: Tensor) -> Tensor:
-        return self.encode(value.double().argmax(-1, keepdim=True))
+        return self.encode(widened(value).argmax(-1, keepdim=True))
 
     def encode(self, index: Tensor) -> Tensor:
         """The vectors of `[..., 1]` indices."""

@@ -12,11 +12,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlkit._keys import KeyPath, show
 from rlkit._modes import copy_of
 from rlkit._tensordicts import Leaves, align, flatten
+from rlkit._torch import DispatchMode
 from rlkit.graphs import Compiled
 from rlkit.modules import MLP, Normal, QValueActor, StochasticActor, ValueOperator
 from rlkit.objectives import (
@@ -337,7 +337,7 @@ def _outputs(loss: nn.Module, batch: TensorDictBase) -> Leaves:
         return flatten(loss(batch))
 
 
-class _FixedNoise(TorchDispatchMode):
+class _FixedNoise(DispatchMode):
     """Seeds each draw apart, since a Beta's use of the generator depends on its parameters."""
 
     draws = 0

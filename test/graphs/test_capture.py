@@ -6,30 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from rlkit.graphs import Graph, capture
-from rlkit.graphs.devices import Mirror
+from rlkit.graphs import Graph
+from rlkit.graphs.cuda import capture
+from rlkit.graphs.cuda.host import Mirror
 
 X, Y = ("x",), ("y",)
-
-
-@pytest.fixture
-def captures(monkeypatch):
-    """Makes the CPU capture. Like a CUDA graph, a replay knows only its own memory."""
-    made = []
-
-    def stand_in(code, arguments):
-        memory = [argument.detach() for argument in arguments]
-        results = code(memory)  # A warm-up, which changes state.
-
-        def replay():
-            for result, value in zip(results, code(memory), strict=True):
-                result.copy_(value)
-
-        made.append(memory)
-        return replay, results
-
-    monkeypatch.setitem(capture.CAPTURERS, "cpu", stand_in)
-    return made
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -76,9 +57,7 @@ def test_replays_equal_eager_from_the_capturing_call_on(device, captures):
     twin = copy.deepcopy(module)
     graph = Graph(module, watch=[module], compile="strict")
     torch.testing.assert_close(history(graph, module, device), history(twin, twin, device))
-    if device == "cpu":
-        (memory,) = captures
-        assert module.net.weight.data_ptr() in [tensor.data_ptr() for tensor in memory]
+    assert len(captures) == 1
 
 
 def test_state_that_moves_is_followed_without_endless_captures(device, captures):
@@ -91,7 +70,7 @@ def test_state_that_moves_is_followed_without_endless_captures(device, captures)
     graph = Graph(module, watch=[module], compile="strict")
     got = history(graph, module, device, move)
     torch.testing.assert_close(got, history(twin, twin, device, move))
-    assert len(captures) == (3 if device == "cpu" else 0)
+    assert len(captures) == 3
 
 
 def test_each_variant_is_captured_once_unless_the_user_opts_out(captures):
@@ -101,13 +80,13 @@ def test_each_variant_is_captured_once_unless_the_user_opts_out(captures):
         assert (len(captures), graph.captured) == (2 * cudagraph, cudagraph)
 
 
-def refusing(code, arguments):
-    code(arguments)
+def refusing(work, device, generators):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-def idle(code, arguments):
-    return (lambda: None), code(arguments)
+def idle(work, device, generators):
+    results = work()
+    return lambda: results
 
 
 @pytest.mark.parametrize(("capturer", "cause"), [(refusing, "not permitted"), (idle, "differs")])

@@ -12,7 +12,8 @@ from torch import nn
 from rlkit._moments import RunningMoments
 from rlkit._tensordicts import build, flatten
 from rlkit._tracing import is_tracing
-from rlkit.graphs import Graph, backends
+from rlkit.graphs import Graph
+from rlkit.graphs.cuda.inductor import unaliased
 from rlkit.graphs.introspection import is_users
 from rlkit.specs import Bounded
 
@@ -84,7 +85,7 @@ def test_outputs_never_alias_state():
 
 
 def test_results_that_compiled_code_lets_share_memory_are_copied():
-    code = backends._unaliased(lambda arguments: [arguments[0][1:], y := arguments[0] + 1, y, -y])
+    code = unaliased(lambda arguments: [arguments[0][1:], y := arguments[0] + 1, y, -y])
     for x in (torch.zeros(2), torch.ones(2)):
         assert len({t.untyped_storage().data_ptr() for t in (x, *code([x]))}) == 5
 

@@ -15,7 +15,7 @@ from rlkit._keys import Key, Keyed, KeyPath, own_path, show, to_paths
 from rlkit._numbers import whole
 from rlkit._tensordicts import Frame, build
 from rlkit._timing import timed
-from rlkit.data.batching import Stack
+from rlkit.data.batching import Stack, stack_bytes
 from rlkit.data.buffers.batches import ITEM, Batch, Layout, RepeatedWrite, of_data, of_item
 from rlkit.data.buffers.checks import check_slots, claim, fixed, seeded, to_torch_device
 from rlkit.data.buffers.episodes import DEFAULT_KEYS, EpisodeIndex, RowKeys, last_steps
@@ -41,7 +41,6 @@ from rlkit.data.continuity import FLAGS, truncate
 _CPU = torch.device("cpu")
 _ADJUSTABLE = ("batch_size", "transform", "n_step", "gamma", "device")
 _NAMES = {2: (None, "time")}  # Of a sample's batch dimensions, by their number.
-_STACK_BYTES = 1 << 22  # Samples are read together up to this size, which stays in the caches.
 
 
 class ReplayBuffer(Keyed):
@@ -164,9 +163,9 @@ class ReplayBuffer(Keyed):
         if self._prefetcher:
             self._prefetcher.discard(self.sampler)
         self._targets = targets
-        on_cpu = device == self.storage.device == _CPU
-        self._moves_to = None if on_cpu else device
-        self._stackable = on_cpu and not (transform or self._prefetcher or self._awaited)
+        self._moves_to = None if device == self.storage.device == _CPU else device
+        one_by_one = transform or self._prefetcher or self._awaited
+        self._stackable = self.storage.device is not None and not one_by_one
         values = batch_size, transform, n_step, gamma, device
         vars(self).update(zip(_ADJUSTABLE, values, strict=True))
 
@@ -303,18 +302,21 @@ class ReplayBuffer(Keyed):
         """The next samples, from one up to `most`, read together for a learner's native loop.
 
         They are those that `sample` would give in turn. The list is empty if samples must come
-        one at a time: with priorities, a transform, prefetching, a `ListStorage` or a GPU.
+        one at a time: with priorities, a transform, prefetching or a `ListStorage`.
         """
         most = most if type(most) is int and most > 0 else whole("most", most)
         with self._lock:
             size, layout = self.batch_size, self._layout
             if not (self._stackable and size and self._ring.size) or ITEM in layout.paths:
                 return []
-            count = max(1, min(most, _STACK_BYTES // (size * layout.row_bytes or 1)))
+            fitting = stack_bytes(self.storage.device) // (size * layout.row_bytes or 1)
+            count, groups = max(1, min(most, fitting)), tuple(layout.groups.items())
             stacks = []
             for draw in stacked_draws(self.sampler, count, size, self._rng):
                 columns, shape = self._read(draw), torch.Size(draw.slots.shape[1:])
-                frame = Frame(shape, tuple(layout.groups.items()), _CPU, _NAMES.get(len(shape)))
+                if self._moves_to:
+                    columns = to_device(columns, self._moves_to)
+                frame = Frame(shape, groups, self.device, _NAMES.get(len(shape)))
                 stacks.append(Stack(columns | self._extras(draw, columns)[1], frame))
             return stacks
 

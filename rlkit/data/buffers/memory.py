@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit._devices import as_bytes
+
 
 def raw(tensor: Tensor) -> memoryview:
     """The bytes of a tensor in row-major order: a view, if it is contiguous and on the CPU."""
-    flat = tensor.detach().resolve_conj().cpu().contiguous().view(-1)
-    # A lone element may have any stride, which a view of another dtype refuses.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+    return as_bytes(tensor.cpu()).numpy().data
 
 
 def free_memory() -> float:
@@ -33,6 +33,14 @@ def free_memory() -> float:
         used = int((group / "memory.stat").read_text().split()[1])
         free = min(free, int((group / "memory.max").read_text()) - used)
     return free
+
+
+def free_on(device: torch.device) -> float:
+    """The same for any device. What torch holds there but does not use counts as free."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    return math.inf if device.type == "meta" else free_memory()
 
 
 def amount(size: float) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit._devices import send
 from rlkit._keys import KeyPath, own_path, show
 from rlkit.data.buffers.batches import Batch
 from rlkit.data.buffers.checks import within
@@ -92,5 +93,6 @@ def _weighted_sum(rewards: Tensor, weights: np.ndarray, shape: tuple[int, ...]) 
     if rewards.is_cpu:  # NumPy is several times faster at these sizes.
         values = np.where(weights > 0, as_array(rewards).reshape(*weights.shape[:2], -1), 0)
         return torch.from_numpy(np.einsum("rsv,rsv->rv", values, weights).reshape(shape)).to(dtype)
-    scale = torch.as_tensor(weights, dtype=dtype, device=rewards.device)
-    return (rewards.reshape(*weights.shape[:2], -1).where(scale > 0, 0) * scale).sum(1).view(shape)
+    scale = send(torch.from_numpy(weights), rewards.device)
+    terms = rewards.reshape(*weights.shape[:2], -1).where(scale > 0, 0) * scale
+    return terms.sum(1).view(shape).to(dtype)

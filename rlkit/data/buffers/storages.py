@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit._devices import send
 from rlkit._keys import KeyPath
 from rlkit._numbers import whole
 from rlkit.data.buffers import memory
 from rlkit.data.buffers.checks import fixed, to_torch_device
 from rlkit.data.columns import column_bytes, types_of
 
+_CPU = torch.device("cpu")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _IN_NUMPY = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -89,10 +91,10 @@ class Block:
             bits = tensor if self._bits is None else tensor.resolve_conj().view(self._bits)
             self._array = bits.numpy(force=True)
 
-    def take(self, slots: np.ndarray) -> Tensor:
+    def take(self, slots: Any) -> Tensor:
         """A copy of the rows in `slots`, which has at least one dimension."""
         if self._array is None:
-            return self.tensor[torch.as_tensor(slots, device=self.tensor.device)]
+            return self.tensor[_placed(slots, self.tensor.device)]
         rows = torch.from_numpy(self._array.take(slots, 0))
         return rows if self._bits is None else rows.view(self.tensor.dtype)
 
@@ -109,9 +111,9 @@ class Block:
         """Overwrite the rows at `index`, which is an array of slots or a basic index."""
         if self._array is not None:
             self._array[index] = staged
-        elif isinstance(index, np.ndarray):
+        elif isinstance(index, np.ndarray | Tensor):
             device = self.tensor.device
-            self.tensor[torch.as_tensor(index, device=device)] = staged.to(device)
+            self.tensor[_placed(index, device)] = staged.to(device)
         else:
             self.tensor[index] = staged
 
@@ -134,12 +136,13 @@ class LazyTensorStorage(Storage):
                 for key, (shape, dtype) in types_of(rows, slots.ndim).items()
             }
         staged = [(block, block.stage(rows[key])) for key, block in self._blocks.items()]
-        index = _as_index(slots)
+        index = _placed(_as_index(slots), self.device)
         for block, values in staged:
             block.put(index, values)
 
     def read(self, slots: np.ndarray, keys: Sequence[KeyPath]) -> dict[KeyPath, Tensor]:
-        return {key: self._blocks[key].take(slots) for key in keys}
+        index = _placed(slots, self.device)
+        return {key: self._blocks[key].take(index) for key in keys}
 
     def view(self, size: int, keys: Sequence[KeyPath]) -> dict[KeyPath, Tensor]:
         return {key: self._blocks[key].tensor[:size] for key in keys}
@@ -147,11 +150,8 @@ class LazyTensorStorage(Storage):
     def check_room(self, sizes: Mapping[str, int]) -> None:
         if self.device is None or self.device.type == "cpu":
             memory.check_ram(sizes)
-        elif self.device.type == "cuda":
-            free = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
-            free -= torch.cuda.memory_allocated(self.device)
-            if why := memory.shortage(sizes, free, f"on {self.device}"):
-                raise MemoryError(why)
+        elif why := memory.shortage(sizes, memory.free_on(self.device), f"on {self.device}"):
+            raise MemoryError(why)
 
 
 class LazyMemmapStorage(LazyTensorStorage):
@@ -175,6 +175,13 @@ class LazyMemmapStorage(LazyTensorStorage):
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return memory.empty(shape, dtype, self.scratch_dir)
+
+
+def _placed(index: Any, device: torch.device | None) -> Any:
+    """An index for blocks on `device`. Slots go to an accelerator once, for all its blocks."""
+    if device is None or device == _CPU or not isinstance(index, np.ndarray):
+        return index
+    return send(torch.from_numpy(np.array(index, order="C")), device)
 
 
 def _as_index(slots: np.ndarray) -> Any:

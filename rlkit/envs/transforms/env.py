@@ -156,6 +156,16 @@ class Wrapper(Stepper):
     def raise_faults(self) -> None:
         self.inner.raise_faults()
 
+    def poll_faults(self) -> None:
+        self.inner.poll_faults()
+
+    def any_ended(self, done: Tensor) -> bool:
+        return self.inner.any_ended(done)
+
+    @property
+    def always_resets(self) -> bool:
+        return self.inner.always_resets
+
     def move(self, device: torch.device) -> None:
         super().move(device)
         self.inner.move(device)
@@ -186,7 +196,7 @@ class Chain(Wrapper):
     def reset(self, mask: Tensor | None, options: Any = None) -> Leaves:
         td: TensorDictBase = self.inner.build(self.inner.reset(mask, options))
         rows = self.all_rows() if mask is None else mask
-        if mask is not None and mask.numel() == 1 and not self.native and mask:
+        if mask is not None and mask.numel() == 1 and not self.native and mask.is_cpu and mask:
             mask = None  # There is no other row to keep.
         for link in self.links:
             if link.trusts_reset:
@@ -280,6 +290,10 @@ class Chain(Wrapper):
     @property
     def native(self) -> bool:
         return not self.not_native and self.inner.native
+
+    @property
+    def always_resets(self) -> bool:
+        return not self.not_native and self.inner.always_resets
 
     def undeclared(self) -> list[str]:
         inner = self.inner.undeclared()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from rlkit._torch import schema_of
 from rlkit.graphs.cpu.ir import TYPES
 from rlkit.graphs.cpu.rules import RULES, LeftToTorch
 from rlkit.graphs.cpu.values import (
@@ -207,7 +208,7 @@ class _Memory:
             else None
             for g in items_of(result)
         ]
-        schema = op._schema.arguments
+        schema = schema_of(op).arguments
         args = [views[each.name] for each in schema if not each.kwarg_only]
         kwargs = {each.name: views[each.name] for each in schema if each.kwarg_only}
         call = Call(reads, op, args, kwargs, changes, results)

@@ -21,7 +21,6 @@ from rlkit.training.learner.update import Update
 
 _REWARD = ("next", "reward")
 _NO_BATCH = torch.Size()
-_STACK_BYTES = 1 << 22  # Batches are gathered ahead up to this size, which stays in the caches.
 _ADVICE = "Build the learner with the same networks and optimiser as the one that was saved."
 
 
@@ -74,6 +73,11 @@ class Learner:
         self._optimizer, self._compile, self._cudagraph = optimizer, compile, cudagraph
         self._first_rates = [[float(g["lr"]) for g in each.param_groups] for each in optimizers]
         self.max_grad_norm = max_grad_norm
+
+    def __del__(self) -> None:
+        """Free a GPU's memory now: the graphs refer to their update, so they would linger."""
+        for graph in self._update.graphs if "_update" in vars(self) else ():
+            graph.release()
 
     # The graph is built on the next five, so they cannot be assigned to: make a new Learner.
 
@@ -157,8 +161,8 @@ class Learner:
     def steps(self, batches: TensorDictBase) -> TensorDict:
         """`step` on `batches[0]`, `batches[1]` and so on. Returns the latest of each output.
 
-        So the terms of a phase that the last update was not in are there too. Compiled on a CPU,
-        the updates are a loop inside the program.
+        So the terms of a phase that the last update was not in are there too. Compiled, the
+        updates are a loop inside the program, which on a GPU is one CUDA graph.
         """
         if not isinstance(batches, TensorDictBase) or not (batches.ndim and len(batches)):
             raise ValueError("steps takes a TensorDict whose first dimension counts the batches.")
@@ -172,7 +176,7 @@ class Learner:
         self, batch: TensorDictBase, size: int, epochs: int = 1, *, seq_len: int | None = None
     ) -> TensorDict:
         """`steps` on `minibatches(batch, size, epochs, seq_len=seq_len)`."""
-        stacks = minibatch_stacks(batch, size, epochs, _STACK_BYTES, seq_len=seq_len)
+        stacks = minibatch_stacks(batch, size, epochs, ahead=True, seq_len=seq_len)
         return latest(map(self._steps, stacks))
 
     def replay(self, buffer: ReplayBuffer, updates: int, *, reward_scale: float = 1) -> TensorDict:

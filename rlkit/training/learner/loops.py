@@ -1,4 +1,4 @@
-"""Several of a learner's updates in one native call."""
+"""Several of a learner's updates in one native call, or as one CUDA graph."""
 
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import torch
 
 from rlkit._tensordicts import Leaves, flatten, frame_of
 from rlkit.data import Stack
+from rlkit.graphs.cuda.loops import replay_turns
 from rlkit.graphs.loops import Call, Loop, Part, most_turns, tape
 from rlkit.graphs.program import Program
 from rlkit.training.learner.update import FINITE, Update, raise_unless_finite
@@ -44,7 +45,13 @@ def _run_natively(update: Update, stack: Stack, start: int, most: int) -> Leaves
     state, programs = graph.programs(leaves, *update.static(stack.frame))
     kinds = [(leaf.shape[1:], leaf.dtype) for leaf in leaves.values()]
     program = next((p for p in programs if p.pool[p.slots :][: len(kinds)] == kinds), None)
-    if not program or any(leaf.requires_grad or not leaf.is_cpu for leaf in leaves.values()):
+    if not program or any(leaf.requires_grad for leaf in leaves.values()):
+        return None
+    if program.replay:
+        rest = {key: leaf[start:] for key, leaf in leaves.items()} if start else leaves
+        taken = replay_turns(program, state, rest, most, {})
+        return taken and _settle(update, *taken)
+    if not all(leaf.is_cpu for leaf in leaves.values()):
         return None
     if (made := program.loops.get(_UpdateLoop) or _make_loop(program)) is None:
         return None
@@ -69,6 +76,14 @@ def _run_natively(update: Update, stack: Stack, start: int, most: int) -> Leaves
     if not outputs.pop(FINITE):
         raise_unless_finite(outputs)
     return outputs
+
+
+def _settle(update: Update, count: int, outputs: Leaves) -> Leaves:
+    """Count the updates of a CUDA graph, and return the outputs of the last."""
+    update.graphs[0].calls += count
+    update.check_later(outputs.pop(FINITE), outputs)
+    update.record(count)
+    return {key: rows[-1] for key, rows in outputs.items()}
 
 
 def _make_loop(program: Program) -> _UpdateLoop | None:

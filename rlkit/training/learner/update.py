@@ -60,6 +60,7 @@ class Update:
         self._is_adam: list[bool] = []
         self._groups: list[list[Tensor]] = []  # Graphs watch this list, so it changes in place.
         self._unchecked: list[tuple[Tensor, Leaves]] = []
+        self._checked_at = 0  # The count before the first of those.
         self._inspect()
         if isinstance(self.target_updater, TargetUpdater):
             updater = self.target_updater
@@ -95,8 +96,6 @@ class Update:
                 adam.discard_unused()
             raise
         self.record(1)
-        if len(self._unchecked) >= _CHECK_EVERY:
-            self.raise_if_skipped()
         return outputs
 
     def refresh(self) -> None:
@@ -118,6 +117,8 @@ class Update:
         self.count += updates
         for _ in range(updates):
             self.phases.advance()
+        if self._unchecked and self.count - self._checked_at >= _CHECK_EVERY:
+            self.raise_if_skipped()
 
     def can_loop(self) -> bool:
         """Whether several updates may run in one native call, with no Python between them."""
@@ -143,7 +144,7 @@ class Update:
         outputs = self.graphs[0](leaves, *self.static(frame))
         finite = outputs.pop(FINITE)
         if self.all_adam and not finite.is_cpu:  # To look now would stall a GPU.
-            self._unchecked.append((finite, {k: outputs[k] for k in (*terms_of(outputs), NORM)}))
+            self.check_later(finite, outputs)
         elif not finite:
             raise_unless_finite(outputs)
         elif not self.all_adam:
@@ -224,16 +225,23 @@ class Update:
                 getattr(module, name).detach().copy_(value)
             raise
 
+    def check_later(self, finite: Tensor, outputs: Leaves) -> None:
+        """Keep what `raise_if_skipped` needs of one update, or of a row for each of several."""
+        if not self._unchecked:
+            self._checked_at = self.count
+        self._unchecked.append((finite, {k: outputs[k] for k in (*terms_of(outputs), NORM)}))
+
     def raise_if_skipped(self) -> None:
         """Report the updates that a GPU has skipped since the last look."""
         unchecked, self._unchecked = self._unchecked, []
-        if not unchecked or torch.stack([finite for finite, _ in unchecked]).all():
+        if not unchecked or (applied := torch.hstack([flags for flags, _ in unchecked])).all():
             return
-        skipped = [outputs for finite, outputs in unchecked if not finite]
-        self.count -= len(skipped)
+        finite, outputs = next(each for each in unchecked if not each[0].all())
+        first = {key: values[~finite][0] for key, values in outputs.items()}
+        self.count -= (skipped := int((~applied).sum()))
         raise FloatingPointError(
-            f"{show(_first_not_finite(skipped[0]) or NORM)} was not finite, and {len(skipped)} of "
-            f"the last {len(unchecked)} updates were skipped. {ADVICE}"
+            f"{show(_first_not_finite(first) or NORM)} was not finite, and {skipped} of the last "
+            f"{len(applied)} updates were skipped. {ADVICE}"
         )
 
     def _move_targets(self) -> None:

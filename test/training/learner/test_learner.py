@@ -9,7 +9,6 @@ import torch
 from tensordict import TensorDict
 from torch import nn, optim
 
-from rlkit.graphs import capture
 from rlkit.training import Learner
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
@@ -186,11 +185,7 @@ def test_updates_equal_a_hand_written_loop(name, compile):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("cudagraph", [False, True])
-def test_schedules_need_one_compilation(device, cudagraph, monkeypatch):
-    def stand_in(code, arguments):
-        results = code(arguments)
-        return lambda: [r.copy_(v) for r, v in zip(results, code(arguments), strict=True)], results
-
+def test_schedules_need_one_compilation(device, cudagraph, captures):
     def run(learner):
         schedule = optim.lr_scheduler.OneCycleLR(learner.optimizer, 0.05, total_steps=21)
 
@@ -200,7 +195,6 @@ def test_schedules_need_one_compilation(device, cudagraph, monkeypatch):
 
         return train(learner, 20, between)
 
-    monkeypatch.setitem(capture.CAPTURERS, "cpu", stand_in)
     loss = Loss().to(device)
     expected = run(ByHand(copy.deepcopy(loss), max_grad_norm=1.0))
     learner = learner_of(loss, max_grad_norm=1.0, compile="strict", cudagraph=cudagraph)
