@@ -28,6 +28,10 @@ CHEETAH = {
     "minibatch_size": 64, "lr": 3e-4, "gamma": 0.99, "lmbda": 0.95, "anneal_clip": False,
 }  # fmt: skip
 PPO = {"CartPole-v1": CARTPOLE, "HalfCheetah-v5": CHEETAH}
+PLAIN_SAC = {
+    "num_envs": 1, "steps": 1, "n_step": 1, "updates_per_frame": 1, "anneal_lr": False,
+    "backend": "gymnasium", "gamma": 0.99, "tau": 0.005,
+}  # fmt: skip
 LIBRARIES = ["rlkit", "sb3", "script"]
 JAX_PYTHON = Path(__file__).parents[1] / ".venv" / "jax" / "bin" / "python"
 
@@ -145,13 +149,7 @@ def test_sac(benchmark, width, library, tmp_path_factory):
             from benchmarks.baselines.sac import train
 
             return train("Pendulum-v1", **settings, width=width)
-        plain = {"num_envs": 1, "steps": 1, "n_step": 1, "updates_per_frame": 1, "anneal_lr": False}
-        plain |= {
-            "hidden_sizes": (width, width),
-            "backend": "gymnasium",
-            "gamma": 0.99,
-            "tau": 0.005,
-        }
+        plain = PLAIN_SAC | {"hidden_sizes": (width, width)}
         return ours(benchmark, tmp_path_factory, sac, "Pendulum-v1", **settings, **plain)
 
     return time_training(benchmark, train, (frames, frames - 100))

@@ -35,48 +35,19 @@ def values(critics, observation, action):
     return [critic(both) for critic in critics]
 
 
-def train(
-    env_id="Pendulum-v1", *, frames=20_000, init_random_frames=100, width=256, batch_size=256,
-    lr=1e-3, gamma=0.99, tau=0.005, seed=0,
-):  # fmt: skip
-    """Returns the frames, the updates, the seconds of training and the last training returns."""
-    torch.manual_seed(seed)
-    env = gymnasium.make(env_id)
-    seen, chosen, scale = (
-        env.observation_space.shape[0],
-        *env.action_space.shape,
-        env.action_space.high,
-    )
-    actor = mlp(seen, width, 2 * chosen)
-    critics = nn.ModuleList(mlp(seen + chosen, width, 1) for _ in range(2))
+def agent(seen, chosen, width, lr, gamma, tau, device):
+    """The actor, and a function that updates all networks on a sample."""
+    actor = mlp(seen, width, 2 * chosen).to(device)
+    critics = nn.ModuleList(mlp(seen + chosen, width, 1) for _ in range(2)).to(device)
     targets = copy.deepcopy(critics).requires_grad_(False)
-    log_alpha = torch.zeros((), requires_grad=True)
+    log_alpha = torch.zeros((), device=device, requires_grad=True)
     actor_weights = [*actor.parameters(), log_alpha]
     critic_weights, target_weights = list(critics.parameters()), list(targets.parameters())
     actor_adam = torch.optim.Adam(actor_weights, lr, fused=True)
     critic_adam = torch.optim.Adam(critic_weights, lr, fused=True)
-    columns = [seen, chosen, 1, seen, 1]
-    buffer, rng = np.zeros((frames, sum(columns)), np.float32), np.random.default_rng(seed)
-    total, finished, updates, start = 0.0, [], 0, time.perf_counter()
-    observation = env.reset(seed=seed)[0]
 
-    for frame in range(frames):
-        if frame < init_random_frames:
-            action = rng.uniform(-1, 1, chosen).astype(np.float32)
-        else:
-            with torch.no_grad():
-                action = act(actor, torch.as_tensor(observation, dtype=torch.float32))[0].numpy()
-        after, reward, terminated, truncated, _ = env.step(action * scale)
-        buffer[frame] = *observation, *action, reward, *after, terminated
-        observation, total = after, total + reward
-        if terminated or truncated:
-            finished.append(float(total))
-            observation, total = env.reset()[0], 0.0
-        if frame < init_random_frames:
-            continue
-
-        sample = torch.from_numpy(buffer[rng.integers(frame + 1, size=batch_size)])
-        now, taken, reward, after, terminal = sample.split(columns, -1)
+    def update(sample):
+        now, taken, reward, after, terminal = sample.split([seen, chosen, 1, seen, 1], -1)
         with torch.no_grad():
             alpha, (action, log_prob) = log_alpha.exp(), act(actor, after)
             soft = torch.min(*values(targets, after, action)) - alpha * log_prob
@@ -93,7 +64,43 @@ def train(
         actor_adam.step()
         with torch.no_grad():
             torch._foreach_lerp_(target_weights, critic_weights, tau)
-        updates += 1
+
+    return actor, update
+
+
+def train(
+    env_id="Pendulum-v1", *, frames=20_000, init_random_frames=100, width=256, batch_size=256,
+    lr=1e-3, gamma=0.99, tau=0.005, seed=0, device="cpu",
+):  # fmt: skip
+    """Returns the frames, the updates, the seconds of training and the last training returns."""
+    torch.manual_seed(seed)
+    env = gymnasium.make(env_id)
+    seen, chosen, scale = (
+        env.observation_space.shape[0],
+        *env.action_space.shape,
+        env.action_space.high,
+    )
+    actor, update = agent(seen, chosen, width, lr, gamma, tau, device)
+    buffer, rng = np.zeros((frames, 2 * seen + chosen + 2), np.float32), np.random.default_rng(seed)
+    total, finished, updates, start = 0.0, [], 0, time.perf_counter()
+    observation = env.reset(seed=seed)[0]
+
+    for frame in range(frames):
+        if frame < init_random_frames:
+            action = rng.uniform(-1, 1, chosen).astype(np.float32)
+        else:
+            with torch.no_grad():
+                shown = torch.as_tensor(observation, dtype=torch.float32, device=device)
+                action = act(actor, shown)[0].cpu().numpy()
+        after, reward, terminated, truncated, _ = env.step(action * scale)
+        buffer[frame] = *observation, *action, reward, *after, terminated
+        observation, total = after, total + reward
+        if terminated or truncated:
+            finished.append(float(total))
+            observation, total = env.reset()[0], 0.0
+        if frame >= init_random_frames:
+            update(torch.from_numpy(buffer[rng.integers(frame + 1, size=batch_size)]).to(device))
+            updates += 1
     return frames, updates, time.perf_counter() - start, finished[-10:]
 
 

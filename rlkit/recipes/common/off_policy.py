@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from rlkit._keys import ASIDE, Key, to_path
+from rlkit._tensordicts import flatten
 from rlkit.collectors import Collector
 from rlkit.data import (
     LazyTensorStorage,
@@ -21,6 +22,7 @@ from rlkit.data import (
     Sampler,
     SliceSampler,
 )
+from rlkit.data.buffers import memory
 from rlkit.envs import EnvBase
 from rlkit.modules import ValueOperator
 from rlkit.objectives import SoftUpdate
@@ -271,7 +273,7 @@ class OffPolicyConfig(OnlineConfig):
     def make_buffer(self, env: EnvBase) -> ReplayBuffer:
         """A buffer that gives n-step samples, and keeps each frame of an image once.
 
-        With `prior_data`, that is half of each sample.
+        It lies on the run's device if it fits there. Any `prior_data` is half of each sample.
         """
         kind: Any = ReplayBuffer
         batch_size = self.batch_size
@@ -281,15 +283,20 @@ class OffPolicyConfig(OnlineConfig):
         needed = self.frames + self.num_envs * self.steps  # Unless the run is extended.
         sampler = self.make_sampler(env)
         n_step = 1 if isinstance(sampler, SliceSampler) else self.n_step  # A memory sums its own.
+        size = self.buffer_size if self.save_buffer else min(self.buffer_size, needed)
+        images = [key for key, spec in observed(env).items() if is_image(spec)]
+        # An image is kept once, and the other half of the device is left to the networks.
+        kept = {*map(to_path, self.stored_keys(env))} - {("next", *key) for key in images}
+        step = flatten(env.fake_tensordict())
+        row = sum(step[key].nbytes for key in kept & step.keys()) // env.batch_size.numel()
+        fits = 2 * size * row <= memory.free_on(torch.device(self.device))
         return kind(
-            LazyTensorStorage(
-                self.buffer_size if self.save_buffer else min(self.buffer_size, needed)
-            ),
+            LazyTensorStorage(size, device=self.device if fits else "cpu"),
             sampler,
             batch_size,
             n_step=n_step,
             gamma=self.gamma if n_step > 1 else None,
-            store_once=[key for key, spec in observed(env).items() if is_image(spec)],
+            store_once=images,
             device=self.device,
         )
 

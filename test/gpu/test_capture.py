@@ -1,21 +1,17 @@
 """The buffers around a captured graph: on a GPU, and on the CPU with a stand-in for capture."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from torch import nn
 
 from rlkit.graphs import Graph
-from rlkit.graphs.cuda import capture
+from rlkit.graphs.cuda.capture import CAPTURERS
 from rlkit.graphs.cuda.host import Mirror
 
 X, Y = ("x",), ("y",)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request, captures):
-    return request.param
 
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -91,7 +87,7 @@ def idle(work, device, generators):
 
 @pytest.mark.parametrize(("capturer", "cause"), [(refusing, "not permitted"), (idle, "differs")])
 def test_a_failed_capture_warns_once_and_runs_compiled(capturer, cause, monkeypatch):
-    monkeypatch.setitem(capture.CAPTURERS, "cpu", capturer)
+    monkeypatch.setitem(CAPTURERS, "cpu", capturer)
     module = Drift()
     twin = copy.deepcopy(module)
     graph = Graph(module, watch=[module], compile="strict")
@@ -154,3 +150,43 @@ def test_a_capture_sees_changes_on_the_host():
     graph = Graph(module, watch=[module], compile="strict")
     torch.testing.assert_close(outputs(graph, module), outputs(module, module))
     assert (graph.captured, graph.compilations) == (True, 1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("fault", [lambda x: x.item(), lambda x: 1 / 0], ids=["cuda", "python"])
+def test_a_failed_capture_leaves_the_stream_the_generators_and_the_memory_usable(fault):
+    device, own = torch.device("cuda", 0), torch.Generator("cuda")
+    stream, x = torch.cuda.current_stream(), torch.ones((), device="cuda")
+
+    def draws():
+        return [torch.rand(3, device=device), torch.rand(3, device=device, generator=own)]
+
+    def seeded(function):
+        torch.manual_seed(1), own.manual_seed(2)
+        return [each.clone() for each in function()]
+
+    expected = seeded(draws)
+    with pytest.raises((RuntimeError, ZeroDivisionError)):
+        CAPTURERS["cuda"](lambda: [*draws(), fault(x)], device, [own])
+    assert torch.cuda.current_stream() == stream
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(seeded(draws), expected)
+    torch.testing.assert_close(seeded(CAPTURERS["cuda"](draws, device, [own])), expected)
+
+
+@pytest.mark.cuda
+def test_a_graph_outlives_others_and_the_garbage_collector():
+    x = torch.randn(4096, 64, device="cuda")
+    expected = x.T @ x
+
+    def capture():
+        return CAPTURERS["cuda"](lambda: [x.T @ x], x.device, [])
+
+    kept = capture()
+    for _ in range(40):  # torch hands out 32 streams in turn.
+        cycle = [capture()]
+        cycle.append(cycle)
+    del cycle
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(kept()[0], expected, rtol=1e-4, atol=1e-2)
