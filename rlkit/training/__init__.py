@@ -1,8 +1,9 @@
 """Updating, saving and recording a training run, in one process or several."""
 
 from rlkit.training.checkpoints.saving import load, read_checkpoint, save
+from rlkit.training.distributed.advantages import pool_advantages
 from rlkit.training.distributed.data_parallel import DataParallelLearner
-from rlkit.training.distributed.ranks import all_gather, pool_advantages, rank, world_size
+from rlkit.training.distributed.ranks import all_gather, rank, world_size
 from rlkit.training.estimation.estimate import estimate_return
 from rlkit.training.export import export_policy
 from rlkit.training.learner.learner import Learner

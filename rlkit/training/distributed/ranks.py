@@ -2,19 +2,22 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from itertools import islice
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 from torch import distributed as dist
 
-from rlkit._tensordicts import own_key
+from rlkit.training.distributed.network import routed_interface
 
-_POOLED = 32  # Minibatches whose statistics travel in one message.
+_TIMEOUT, _DEFAULT_SECONDS = "RLKIT_RANK_TIMEOUT", 600
+_BEAT_SECONDS = 1.0
+_SHORT = 1024  # JSON up to this length travels together with its length, in one exchange.
 
 
 def _joined() -> bool:
@@ -37,6 +40,15 @@ def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if started else world_size()
 
 
+def timeout() -> float:
+    """The seconds for which a rank waits for another that is silent."""
+    text = os.environ.get(_TIMEOUT) or _DEFAULT_SECONDS
+    with suppress(ValueError):
+        if 2 * _BEAT_SECONDS <= (seconds := float(text)) <= 1e6:
+            return seconds
+    raise ValueError(f"{_TIMEOUT} must be from 2 to 1000000 seconds, but is {text!r}.")
+
+
 @contextmanager
 def join(device: str) -> Iterator[None]:
     """Be in the job that `torchrun` started. A process group that exists already is used as is."""
@@ -53,11 +65,34 @@ def join(device: str) -> Iterator[None]:
             )
         torch.cuda.set_device(local)
         backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend)
+    _connect(backend)
     try:
         yield
     finally:
         dist.destroy_process_group()
+
+
+def _connect(backend: str) -> None:
+    limit = timedelta(seconds=timeout())
+    try:
+        with routed_interface():
+            store, own, size = next(dist.rendezvous("env://", timeout=limit))
+            # The store outlives a restart and a run, and has the addresses of the earlier groups.
+            fresh = dist.PrefixStore(f"rlkit/{store.add('rlkit/groups', 0)}", store)
+            dist.init_process_group(backend, store=fresh, rank=own, world_size=size, timeout=limit)
+        if own == 0:
+            store.add("rlkit/groups", 1)
+        dist.all_reduce(torch.zeros(1))  # No rank gets to its next group before that count.
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"Rank {os.environ['RANK']} could not join the other ranks. Each must start within "
+            f"{timeout():g} s ({_TIMEOUT}), and reach the others on any port, by the interface "
+            f"that leads to --master-addr or by GLOO_SOCKET_IFNAME. The cause: {_gist(error)}"
+        ) from error
+
+
+def _gist(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def communicate(collective: Callable[..., object], *arguments: Any) -> None:
@@ -65,9 +100,15 @@ def communicate(collective: Callable[..., object], *arguments: Any) -> None:
     try:
         collective(*arguments)
     except (RuntimeError, BrokenPipeError, TimeoutError) as error:
+        why = "which has ended. If it failed, its own output says why"
+        if "timed out" in str(error).lower() or "timeout" in str(error).lower():
+            why = (
+                "which has been silent for too long: its machine or the link is down, or it is "
+                f"stuck. If it is only slow, raise {_TIMEOUT} from {timeout():g} s"
+            )
         raise RuntimeError(
-            f"Rank {rank()} lost contact with another rank, which has probably died. Start the "
-            f"job again, and resume from its checkpoint. The cause: {str(error).splitlines()[0]}"
+            f"Rank {rank()} lost contact with another rank, {why}. Start the job again, and resume "
+            f"from its checkpoint. The cause: {_gist(error)}"
         ) from error
 
 
@@ -88,21 +129,34 @@ def gather_json(value: Any) -> list[Any]:
     if world_size() == 1:
         return [value]
     text = json.dumps(value).encode()
-    longest = int(max(all_gather(torch.tensor([len(text)]))))
-    padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-    return [json.loads(each.numpy().tobytes()) for each in all_gather(padded)]
+    heads = _gather_bytes(b"%16d" % len(text) + text[:_SHORT], 16 + _SHORT)
+    if (longest := max(int(head[:16]) for head in heads)) <= _SHORT:
+        return [json.loads(head[16:]) for head in heads]
+    return list(map(json.loads, _gather_bytes(text, longest)))
+
+
+def _gather_bytes(text: bytes, size: int) -> list[bytes]:
+    padded = torch.frombuffer(bytearray(text.ljust(size)), dtype=torch.uint8)
+    return [each.numpy().tobytes() for each in all_gather(padded)]
 
 
 def on_every_rank(work: Callable[[], Any]) -> Any:
-    """Do `work` on every rank. All get the JSON result of rank 0, or all raise."""
+    """Do `work` on every rank. All get the JSON result of rank 0, or all raise.
+
+    The work may outlast the timeout, and must not communicate.
+    """
     if world_size() == 1:
         return work()
-    try:
-        result = work()
-    except Exception as error:
-        gather_json({"error": str(error), "is_os_error": isinstance(error, OSError)})
-        raise
-    outcomes = gather_json({"result": result})
+    failure = None
+    with _saying_busy():
+        try:
+            own = {"result": work()}
+        except Exception as error:
+            failure, own = error, {"error": str(error), "is_os_error": isinstance(error, OSError)}
+    while None in (outcomes := gather_json(own)):
+        pass
+    if failure:
+        raise failure
     for index, outcome in enumerate(outcomes):
         if "error" in outcome:
             kind = OSError if outcome["is_os_error"] else RuntimeError
@@ -110,40 +164,24 @@ def on_every_rank(work: Callable[[], Any]) -> Any:
     return outcomes[0]["result"]
 
 
+@contextmanager
+def _saying_busy() -> Iterator[None]:
+    """Meanwhile, answer the ranks that wait with None, so that busy is told apart from silent."""
+    finished = threading.Event()
+
+    def beat() -> None:
+        while not finished.wait(_BEAT_SECONDS):
+            gather_json(None)
+
+    with ThreadPoolExecutor(1) as thread:
+        beating = thread.submit(beat)
+        try:
+            yield
+        finally:
+            finished.set()
+    beating.result()
+
+
 def on_first_rank(work: Callable[[], Any]) -> Any:
     """Do `work` on rank 0 while the others wait. All get its JSON result, or all raise."""
     return on_every_rank(work if rank() == 0 else lambda: None)
-
-
-def pool_advantages(loss: Any, minibatches: Iterable[TensorDict]) -> Iterator[TensorDict]:
-    """The minibatches, for a single-agent `loss` that may standardise advantages.
-
-    With several ranks, each would do that by its own part of an update's batch. So while this
-    iterates, it stands in for the loss's `normalize_advantage`, with the statistics of all parts.
-    """
-    remaining = iter(minibatches)
-    if world_size() == 1 or not loss.normalize_advantage:
-        yield from remaining
-        return
-    loss.normalize_advantage = False
-    try:
-        while chunk := list(islice(remaining, _POOLED)):
-            key = own_key(chunk[0], loss.key("advantage"))
-            advantages = [minibatch.get(key) for minibatch in chunk]
-            for minibatch, scaled in zip(chunk, _standardise(advantages), strict=True):
-                yield minibatch.set(key, scaled)
-    finally:
-        loss.normalize_advantage = True
-
-
-def _standardise(parts: list[Tensor]) -> list[Tensor]:
-    """Each part, by the mean and the deviation that it has together with the other ranks'."""
-    sizes = torch.tensor([part.numel() for part in parts])
-    flat = torch.cat([part.reshape(-1) for part in parts])
-    values, owner = flat.cpu().double(), torch.repeat_interleave(sizes)
-    powers = torch.stack([torch.ones_like(values), values, values.square()])
-    sums = powers.new_zeros(3, len(parts)).index_add_(1, owner, powers)
-    count, total, squares = torch.stack(all_gather(sums)).sum(0)
-    std = ((squares - total.square() / count) / (count - 1)).clamp_min(0).sqrt().clamp_min(1e-8)
-    scaled = ((values - (total / count)[owner]) / std[owner]).to(flat).split(sizes.tolist())
-    return [new.view_as(old) for new, old in zip(scaled, parts, strict=True)]

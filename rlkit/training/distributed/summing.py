@@ -17,29 +17,40 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from rlkit.training.distributed.ranks import communicate, gather_json, rank, world_size
+from rlkit.training.distributed.ranks import communicate, gather_json, rank, timeout, world_size
 
 _SHARED_MEMORY = "/dev/shm"
 _MOST_RANKS = 16  # Each rank adds up all the parts itself, which does not scale.
 _SPIN_SECONDS = 0.002  # Waking a process takes longer than most waits, so a wait spins first.
-_TIMEOUT_SECONDS = 1800
+_MOST_LAYOUTS = 8  # Each keeps its memory and its pipes.
 
 
 class AllReduce:
     """Replaces a flat tensor by its sum over the ranks, which is the same on all, bit for bit."""
 
     def __init__(self) -> None:
-        self._layout: object = None
-        self._sum: Callable[[Tensor], object] = dist.all_reduce
+        self._sums: dict[object, Callable[[Tensor], object]] = {}
 
     def __call__(self, message: Tensor) -> None:
-        if (layout := (message.shape, message.dtype)) != self._layout:
-            self._layout, self._sum = layout, _shared_sum(message) or dist.all_reduce
-        communicate(self._sum, message)
+        if (layout := (message.shape, message.dtype, message.is_cpu)) not in self._sums:
+            if len(self._sums) == _MOST_LAYOUTS:
+                self._sums.clear()
+            self._sums[layout] = _shared_sum(message) or dist.all_reduce
+        communicate(self._sums[layout], message)
+
+    def gather(self, value: Tensor) -> list[Tensor]:
+        """As `all_gather`, for a small tensor: each rank fills its own row of a sum."""
+        rows = value.new_zeros(world_size(), *value.shape)
+        rows[rank()] = value
+        self(rows.view(-1))
+        return list(rows.unbind())
 
 
 def _shared_sum(like: Tensor) -> "_SharedSum | None":
-    """A sum of such tensors, if every rank can reach the shared memory of rank 0."""
+    """A sum of such tensors, if every rank can reach the shared memory of rank 0.
+
+    Finding its random name is the proof. Containers may share a host name and have no such memory.
+    """
     if not (like.is_cpu and 1 < world_size() <= _MOST_RANKS):
         return None
     with ExitStack() as stack:  # The folder goes at once: what is open lives on without a name.
@@ -100,7 +111,7 @@ def _receive(pipe: int) -> None:
     ready.register(pipe, select.POLLIN)
     while not ready.poll(0) and time.perf_counter() < sleep_at:
         os.sched_yield()
-    if not ready.poll(1000 * _TIMEOUT_SECONDS):
-        raise TimeoutError(f"it has been silent for {_TIMEOUT_SECONDS} s.")
+    if not (ready.poll(0) or ready.poll(1000 * timeout())):
+        raise TimeoutError("its pipe timed out.")
     if not os.read(pipe, 1):
         raise BrokenPipeError("its pipe is closed.")

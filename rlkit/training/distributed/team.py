@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from rlkit._moments import MomentSync
-from rlkit.training.distributed.ranks import all_gather, rank, world_size
+from rlkit.training.distributed.ranks import rank, world_size
 from rlkit.training.distributed.summing import AllReduce
 
 
@@ -25,6 +25,6 @@ class Team:
     def meet(self, orders: Sequence[int]) -> list[int]:
         """In one message, merge the statistics and find the largest of each of these numbers."""
         own = torch.cat([torch.tensor(orders, dtype=torch.float64), self._statistics.increment()])
-        everyone = torch.stack(all_gather(own))
+        everyone = torch.stack(self._sum.gather(own))
         self._statistics.adopt(everyone[:, len(orders) :])
         return everyone[:, : len(orders)].amax(0).int().tolist()

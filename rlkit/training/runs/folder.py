@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from filelock import Timeout
 
-from rlkit._disk import is_draft, write_json
+from rlkit._disk import atomic_write, is_draft, write_json
 from rlkit.training.checkpoints.folder import MANIFEST, locked, read_manifest
 from rlkit.training.checkpoints.saving import load, read_checkpoint, write_checkpoint
 from rlkit.training.distributed.ranks import (
@@ -38,7 +38,8 @@ from rlkit.training.runs.saved import (
     write_settings,
 )
 
-_LOCK = "run.lock"
+_LOCK, _RANKS = "run.lock", "ranks"
+_SAME_PLACES = "Give each machine the folder and the --node-rank that it had"
 
 
 class Start(NamedTuple):
@@ -58,19 +59,35 @@ class Start(NamedTuple):
 
 
 class RunFolder:
-    """Only rank 0 reads and writes it, apart from each other rank's own checkpoints."""
+    """Rank 0 fills it. Any other keeps its own checkpoints there, perhaps on another disk."""
 
     def __init__(self, path: Path, config: RunConfig, origin: Origin) -> None:
         self.path, self._config, self._origin = path, config, origin
 
     def inspect(self) -> Start:
         """Raise on every rank unless the run may use the folder. It changes nothing."""
-        return Start(*on_first_rank(self._inspect))
+        start = Start(*on_first_rank(self._inspect))
+        if world_size() > 1 and not start.has_checkpoint:
+            has_begun = on_first_rank(lambda: bool(self._names()))
+            on_every_rank(lambda: self._check_unused(has_begun))
+        return start
+
+    def _names(self) -> list[str]:
+        names = os.listdir(self.path) if self.path.is_dir() else []
+        return [name for name in names if name != _LOCK and not is_draft(name, of=CONFIG)]
+
+    def _check_unused(self, has_begun: bool) -> None:
+        """Rank 0 has no checkpoint, so no disk may have more than a first save that was cut off."""
+        saves = {*self.path.glob(f"{_RANKS}/*-*")} - {*self.path.glob(f"{_RANKS}/*-1")}
+        saved = saves or (self.path / CHECKPOINT / MANIFEST).exists()
+        if saved if has_begun else self._names():
+            raise FileExistsError(
+                f"{self.path} is in use on the machine of rank {rank()}, but rank 0 has no "
+                f"checkpoint there to resume. {_SAME_PLACES}, or choose another --out."
+            )
 
     def _inspect(self) -> Start:
-        path = self.path
-        names = os.listdir(path) if path.is_dir() else []
-        names = [name for name in names if name != _LOCK and not is_draft(name, of=CONFIG)]
+        path, names = self.path, self._names()
         if not names and not path.is_file():
             return Start(self._adopted())
         if not (self._config.resume and CONFIG in names):
@@ -149,7 +166,7 @@ class RunFolder:
                 if name not in self._config.may_change and other.get(name) != value:
                     raise ValueError(
                         f"{name} is {value!r} on rank 0 but {other.get(name)!r} on rank {index}. "
-                        "Give every rank the same command."
+                        "Give every rank the same command, with that setting in it."
                     )
 
     @contextmanager
@@ -188,11 +205,28 @@ class RunFolder:
         history.saves, history.stale = history.saves + 1, list(stale)
         own = self._own_checkpoint(history.saves)
         kept = {n: part for n, part in parts.items() if n not in (*history.dropped, *stale)}
-        on_every_rank(lambda: write_checkpoint(own, {"run": history, **kept}) if rank() else None)
+
+        def write_own() -> None:
+            self._copy_settings(settings)
+            write_checkpoint(own, {"run": history, **kept})
+
+        if world_size() > 1:
+            settings = on_first_rank(self._read_settings)
+            on_every_rank(write_own if rank() else lambda: None)
         on_first_rank(lambda: write_checkpoint(own, {"run": history, **kept}, stale))
         if rank():
             for old in set(own.parent.glob(f"{rank()}-*")) - {own}:
                 shutil.rmtree(old, ignore_errors=True)
+
+    def _read_settings(self) -> str | None:
+        path = self.path / CONFIG
+        return path.read_text("utf-8") if path.is_file() else None
+
+    def _copy_settings(self, text: str | None) -> None:
+        """A machine with a disk of its own needs config.json too, for a command that resumes."""
+        if text is not None and text != self._read_settings():
+            with atomic_write(self.path / CONFIG) as draft:
+                draft.write_text(text, "utf-8")
 
     def load(self, history: History, parts: dict[str, Any]) -> None:
         """Restore every rank from the last matching set of checkpoints."""
@@ -203,6 +237,10 @@ class RunFolder:
 
         def load_own() -> None:
             own = self._own_checkpoint(number)
+            if rank() and not (own / MANIFEST).exists():
+                raise FileNotFoundError(
+                    f"Rank {rank()} lacks its checkpoint {own}. {_SAME_PLACES}."
+                )
             saved = read_manifest(own)["objects"]
             absent = {*dropped, *stale} - saved.keys()
             kept = {name: part for name, part in parts.items() if name not in absent}
@@ -213,6 +251,12 @@ class RunFolder:
 
         number, dropped, stale = on_first_rank(read_first)
         on_every_rank(load_own)
+        first, *others = gather_json([history.done, history.settings])
+        if odd := [index for index, other in enumerate(others, 1) if other != first]:
+            raise ValueError(
+                f"The checkpoint of rank {odd[0]} in {self.path} is from another run than that of "
+                f"rank 0. {_SAME_PLACES}."
+            )
         for name in stale:
             warnings.warn(
                 f"The disk had no room for the run's {name}, so it goes on with that of an "
@@ -223,7 +267,7 @@ class RunFolder:
                 parts[name].truncate_episodes()
 
     def _own_checkpoint(self, number: int) -> Path:
-        return self.path / (f"ranks/{rank()}-{number}" if rank() else CHECKPOINT)
+        return self.path / (f"{_RANKS}/{rank()}-{number}" if rank() else CHECKPOINT)
 
 
 def _needs_state(part: Any) -> bool:

@@ -66,11 +66,12 @@ class Parts:
         else:
             self.learner.updates = 0  # One that was loaded has the count of another run.
         self._history.built, self._first_done = built, self._history.done
-        self.statistics = MomentSync(self.collector.env) if self.collector else MomentSync()
-        self.last_good = LastGood(self.learner)
+        self.statistics, self.last_good = MomentSync(), LastGood(self.learner)
         if self.collector:
             # Workers that have no transforms are asked only once, and a rescue may find them dead.
-            stepper_of(self.collector.env).transforms()
+            # Those of a MultiCollector take their statistics from these transforms.
+            placed = stepper_of(env := self.collector.env).transforms()
+            self.statistics = MomentSync(env, *(transform for transform, _ in placed))
 
     def _load(self, built: dict[str, float]) -> None:
         history, longest = self._history, self._history.episodes.longest

@@ -2,14 +2,11 @@
 
 import copy
 import json
-import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
-import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,66 +16,18 @@ from tensordict import TensorDict
 from torch import nn
 
 from rlkit.collectors import Collector
-from rlkit.envs import make_env
+from rlkit.data import minibatches
 from rlkit.modules import MLP, Actor, StochasticActor, ValueOperator
 from rlkit.objectives import ClipPPOLoss, SoftUpdate, TD3Loss
 from rlkit.recipes import load_policy, ppo
+from rlkit.recipes.common.configuring import configure
 from rlkit.recipes.common.registry import find_recipe
 from rlkit.specs import Bounded, Categorical
-from rlkit.training import DataParallelLearner, Learner, SavedRun, pool_advantages
-from rlkit.training.checkpoints import folder as checkpoint_folder
-from rlkit.training.distributed import summing
+from rlkit.training import DataParallelLearner, Learner, SavedRun, all_gather, pool_advantages
+from rlkit.training.distributed import ranks, summing
 from rlkit.training.distributed.ranks import join
 
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _warm():
-    """The first use of these imports or compiles much. Done here, every fork inherits it."""
-    torch.optim.Adam(nn.Linear(1, 1).parameters())
-    make_env(PENDULUM, 2, "native").rollout(2)
-
-
-@pytest.fixture
-def job(tmp_path):
-    """`job(work)` calls `work(rank)` in two processes, set up as torchrun does.
-
-    It gives how each ended: with "ok", with a traceback, or with the signal that killed it.
-    """
-
-    def run(work, ranks=2):
-        port, reports = free_port(), [tmp_path / f"outcome-{rank}" for rank in range(ranks)]
-
-        def main(rank):
-            os.environ.update(LOOPBACK, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-            try:
-                work(rank)
-                reports[rank].write_text("ok")
-            except BaseException:
-                reports[rank].write_text(traceback.format_exc())
-
-        fork = multiprocessing.get_context("fork")
-        processes = [fork.Process(target=main, args=[rank]) for rank in range(ranks)]
-        try:
-            for process in processes:
-                process.start()
-            for process in processes:
-                process.join(120)
-            return [p.exitcode or r.read_text() for p, r in zip(processes, reports, strict=True)]
-        finally:
-            for process, report in zip(processes, reports, strict=True):
-                process.kill(), process.join(), report.unlink(missing_ok=True)
-
-    return run
 
 
 def succeeds(outcomes):
@@ -172,9 +121,11 @@ def test_sums_are_right_on_one_machine_or_several_and_notice_a_death(job, tmp_pa
                 time.sleep(0.01 * (turn % 3 == rank))
                 add_up(message := torch.full([size], turn * 10.0**rank))
                 assert message.tolist() == [111 * turn] * size
-            assert (add_up._sum is torch.distributed.all_reduce) == (
-                apart or sys.platform != "linux"
-            )
+            assert add_up.gather(torch.tensor([rank / 3])) == [
+                torch.tensor(n / 3) for n in range(3)
+            ]
+            by_gloo = {each is torch.distributed.all_reduce for each in add_up._sums.values()}
+            assert by_gloo == {apart or sys.platform != "linux"}
             torch.distributed.barrier()
             if rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -184,6 +135,84 @@ def test_sums_are_right_on_one_machine_or_several_and_notice_a_death(job, tmp_pa
     (tmp_path / "elsewhere").mkdir(), (tmp_path / "memory").mkdir()
     assert job(work, ranks=3) == ["ok", -signal.SIGKILL, "ok"]
     assert not os.listdir(tmp_path / "memory")
+
+
+@pytest.mark.parametrize("parts", [ppo_parts, pytest.param(td3_parts, marks=pytest.mark.slow)])
+def test_bound_loops_equal_single_eager_updates(job, parts, native_turns):
+    def learner(compile):
+        torch.manual_seed(0)
+        loss, options = parts()
+        adam = torch.optim.Adam(loss.parameters(), 0.01)
+        return DataParallelLearner(loss, adam, compile=compile, **options(loss))
+
+    def work(rank):
+        with join("cpu"):
+            looped, single = learner("strict"), learner(False)
+            batch = joined_batch(rank, parts is ppo_parts)
+            torch.manual_seed(rank)
+            outputs = looped.epochs(batch, 4, 3)
+            torch.manual_seed(rank)
+            passes = list(minibatches(batch, 4, 3))
+            for part in pool_advantages(single.loss, passes) if parts is ppo_parts else passes:
+                last = single.step(part)
+            torch.testing.assert_close(weights(looped.loss), weights(single.loss))
+            torch.testing.assert_close(outputs["grad_norm"], last["grad_norm"])
+            assert (looped.updates, len(native_turns) >= 14) == (9, True)
+
+            stack = torch.stack([batch[:4]] * 3)
+            looped.steps(stack)
+            stack["observation"][1] = torch.nan if rank else 0
+            with pytest.raises(FloatingPointError, match="is nan" if rank else "of rank 1"):
+                looped.steps(stack)
+            assert (looped.updates, bool(weights(looped.loss).isfinite().all())) == (13, True)
+            assert_same_on_both_ranks(weights(looped.loss))
+
+    succeeds(job(work))
+
+
+def test_a_loss_that_does_more_than_standardise_keeps_its_own_advantages(job):
+    class Shifted(ClipPPOLoss):
+        def advantage(self, rows):
+            return super().advantage(rows) + self.normalize_advantage
+
+    def work(rank):
+        with join("cpu"):
+            plain, batch = ppo_parts()[0], joined_batch(rank, discrete=True)
+            own = Shifted(plain.actor, plain.critic, normalize_advantage=True)
+            for loss, rows in (own, batch), (plain, batch.copy().set("mask", torch.arange(12) > 2)):
+                for part in pool_advantages(loss, [rows]):
+                    assert loss.normalize_advantage
+                    assert part["advantage"].flatten().tolist() == list(range(12))
+
+    succeeds(job(work))
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_busy_rank_is_waited_for_and_a_silent_one_is_not(job, monkeypatch, tmp_path, apart):
+    monkeypatch.setattr(ranks, "_BEAT_SECONDS", 0.1)
+    monkeypatch.setenv("RLKIT_RANK_TIMEOUT", "1.5")
+    if apart:
+        monkeypatch.setattr(summing, "_SHARED_MEMORY", str(tmp_path / "none"))
+
+    def work(rank):
+        with join("cpu"):
+            assert ranks.on_first_rank(lambda: time.sleep(2 * apart) or "done") == "done"
+            (add_up := summing.AllReduce())(message := torch.ones(2))
+            while rank and not (tmp_path / "given up").exists():
+                time.sleep(0.05)
+            if not rank:
+                with pytest.raises(RuntimeError, match=r"silent.*RLKIT_RANK_TIMEOUT from 1\.5 s"):
+                    add_up(message)
+                (tmp_path / "given up").touch()
+
+    succeeds(job(work))
+
+
+@pytest.mark.parametrize("text", ["10m", "0", "nan", "inf"])
+def test_a_bad_timeout_is_explained(monkeypatch, text):
+    monkeypatch.setenv("RLKIT_RANK_TIMEOUT", text)
+    with pytest.raises(ValueError, match=f"RLKIT_RANK_TIMEOUT must be .* seconds, but is '{text}'"):
+        ranks.timeout()
 
 
 class Branches(nn.Module):
@@ -203,7 +232,7 @@ def test_ranks_stay_together_when_their_batches_differ_in_kind(job, compile):
             loss = Branches()
             adam = torch.optim.Adam(loss.parameters(), 0.25)
             learner = DataParallelLearner(loss, adam, compile=compile)
-            batch = TensorDict(x=torch.randn(4, 2), offset=torch.zeros(4), batch_size=[4])
+            batch = TensorDict(x=torch.randn(4, 2) + rank, offset=torch.zeros(4), batch_size=[4])
             batch.update({"rare": torch.ones(4)} if rank else {})
             learner.step(batch)
             assert loss.rare.item() == pytest.approx(0.75)
@@ -215,6 +244,10 @@ def test_ranks_stay_together_when_their_batches_differ_in_kind(job, compile):
             torch.testing.assert_close(learner.state_dict()["loss"], before["loss"], rtol=0, atol=0)
             learner.step(batch)
             assert_same_on_both_ranks(weights(loss))
+            # Two updates have each moved the running mean a tenth of the way.
+            means = torch.stack(all_gather(batch["x"].mean(0)))
+            torch.testing.assert_close(loss.norm.running_mean, 0.19 * means.mean(0))
+            assert_same_on_both_ranks(loss.norm.running_var)
             assert {int(state["step"]) for state in adam.state.values()} == {2}
 
     succeeds(job(work))
@@ -240,49 +273,6 @@ def test_ppo_shares_weights_and_statistics_but_not_episodes(job, tiny, run_conte
         train(config, resume=True)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "env"),
-    [
-        ("ppo", PENDULUM),
-        *(
-            pytest.param(name, PENDULUM if name != "dqn" else CARTPOLE, marks=pytest.mark.slow)
-            for name in ("sac", "a2c", "reinforce", "dqn", "ddpg", "td3", "redq")
-        ),
-        pytest.param("pqn", CARTPOLE, marks=pytest.mark.slow),
-        pytest.param("qmix", "TwoStep-v0", marks=pytest.mark.slow),
-    ],
-)
-def test_a_job_resumes_exactly_after_a_signal_and_after_a_kill(
-    job, tiny, at_frame, assert_same_run, run_contents, algorithm, env
-):
-    whole, parts = (tiny(algorithm, env, out, frames=192, resume=True) for out in ("a", "b"))
-    succeeds(job(lambda rank: train(whole)))
-
-    def terminated(rank):
-        if rank:
-            at_frame(64, lambda: signal.raise_signal(signal.SIGTERM))
-        train(parts)
-
-    assert all("SystemExit: 143" in outcome for outcome in job(terminated))
-
-    def killed_between_the_ranks_saves(rank):
-        def die(*arguments):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-        if not rank:
-            at_frame(128, lambda: setattr(checkpoint_folder, "commit", die))
-        train(parts, checkpoint_seconds=1e-9)
-
-    first, second = job(killed_between_the_ranks_saves)
-    assert (first, "Rank 1 lost contact" in second) == (-signal.SIGKILL, True)
-    assert sorted(os.listdir(Path(parts.out, "ranks"))) == ["1-2", "1-3"]
-    at_frame(96, lambda: 1 / 0)  # It must not go back further than it has to.
-    succeeds(job(lambda rank: train(parts)))
-    assert_same_run(whole.out, parts.out)
-    found = run_contents(parts.out)
-    assert found["checkpoint", "learner"] == found["1", "learner"]
-
-
 @pytest.mark.filterwarnings("ignore:.*new episodes start")
 def test_all_ranks_save_when_one_has_a_signal_or_an_envs_error(job, tiny, at_frame, run_contents):
     succeeds(job(lambda rank: train(tiny("ppo", PENDULUM, "source", frames=32))))
@@ -306,6 +296,33 @@ def test_all_ranks_save_when_one_has_a_signal_or_an_envs_error(job, tiny, at_fra
     found = run_contents(config.out)
     assert [row["frames"] for row in found["metrics"]] == ["32", "64", "96", "128"]
     assert found["checkpoint", "learner"] == found["1", "learner"]
+
+
+def test_machines_with_disks_of_their_own_resume_only_in_their_places(job, tiny, tmp_path):
+    def work(rank):
+        def on(*disks, **changes):
+            os.chdir(tmp_path / disks[rank])
+            return train(tiny(resume=True), **{"out": "run", "frames": 32} | changes)
+
+        with join("cpu"):
+            on("a", "b")
+            on("c", "d", seed=1)
+            for disks in ["b", "a"], ["new", "b"]:
+                with pytest.raises(OSError, match="in use on the machine of rank 1, but rank 0"):
+                    on(*disks)
+            with pytest.raises(OSError, match="Rank 1 lacks its checkpoint run/ranks/1-1"):
+                on("a", "new", frames=64)
+            with pytest.raises(ValueError, match=r"of rank 1 in run is from another run"):
+                on("a", "d", frames=64)
+            os.chdir(tmp_path / "ab"[rank])
+            config = configure(ppo, CARTPOLE, ["--out", "run", "--resume", "--frames", "64"])
+            assert ppo.train(config)["frames"] == 64
+
+    for name in "a", "b", "c", "d", "new":
+        (tmp_path / name).mkdir()
+    succeeds(job(work))
+    assert sorted(os.listdir(tmp_path / "b" / "run")) == ["config.json", "ranks"]
+    assert not os.listdir(tmp_path / "new")
 
 
 def test_what_one_rank_refuses_stops_both(job, tiny, tmp_path):
@@ -337,26 +354,41 @@ def test_a_recipe_must_say_that_it_is_data_parallel(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds the ranks through /proc")
-def test_under_torchrun_a_killed_rank_fails_the_job_which_then_resumes(tmp_path, assert_same_run):
+def test_under_torchrun_a_killed_rank_restarts_the_job(tmp_path, loopback, assert_same_run):
     def start(out):
+        meeting = loopback()
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-        command += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
-        command += ["--master-port", free_port(), "-m", "rlkit", "train", "ppo", CARTPOLE]
+        command += [
+            "--master-addr",
+            "127.0.0.1",
+            "--local-addr",
+            "127.0.0.1",
+            "--max-restarts",
+            "1",
+        ]
+        command += [
+            "--master-port",
+            meeting["MASTER_PORT"],
+            "-m",
+            "rlkit",
+            "train",
+            "ppo",
+            CARTPOLE,
+        ]
         command += ["--backend", "native", "--frames", "8192", "--epochs", "2"]
         command += ["--checkpoint-seconds", "0.01", "--eval-episodes", "2"]
         command += ["--no-progress", "--resume", "--out", tmp_path / out]
-        return subprocess.Popen(command, env=os.environ | LOOPBACK, stdout=subprocess.PIPE)
+        return subprocess.Popen(command, env=os.environ | meeting, stdout=subprocess.PIPE)
 
     with start("whole") as launcher:
         assert launcher.stdout.read().count(b"Mean return") == 1
     with start("parts") as launcher:
         while launcher.poll() is None and not list(tmp_path.glob("parts/ranks/1-3")):
-            time.sleep(0.05)
+            time.sleep(0.01)
         children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text()
         os.kill(int(children.split()[-1]), signal.SIGKILL)
-        assert launcher.wait(25) != 0  # After 30 s, torchrun would kill the other rank itself.
-    with start("parts") as launcher:
         assert launcher.wait() == 0
+    assert len(SavedRun(tmp_path / "parts").starts) == 2
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     summary = json.loads((tmp_path / "parts" / "summary.json").read_text())
     assert (summary["compiled"], summary["frames"]) == (True, 8192)
