@@ -1,5 +1,6 @@
 """PPO under a limit on the cost of an episode (Ray et al., 2019), and its multipliers."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -184,10 +185,13 @@ class PPOLagrangianLoss(ClipPPOLoss):
         return estimator.set_keys(**shared | own | {"reward": self.key("cost")})
 
     @torch.no_grad()
-    def update_multiplier(self, batch: TensorDictBase) -> Tensor:
+    def update_multiplier(
+        self, batch: TensorDictBase, gather: Callable[[Tensor], Sequence[Tensor]] | None = None
+    ) -> Tensor:
         """Move λ, unless no episode ends in `batch`. Returns the mean cost of recent episodes.
 
         It reads the undiscounted sum that `RewardSum` writes, averaged over a group's members.
+        With `rlkit.training.all_gather` as `gather`, the episodes are those of all ranks.
         """
         rows, advice = Rows(self, batch), "the env must report a cost, and RewardSum must add it up"
         sums = rows.get(rows.locate(("next", *self.key("episode_cost"))), advice)
@@ -195,7 +199,10 @@ class PPOLagrangianLoss(ClipPPOLoss):
         sums = sums.reshape(*done.shape, -1).mean(-1)
         # Time goes first, so that the episodes that end last stay longest.
         time = batch.names.index("time") if "time" in batch.names else -1
-        costs = sums.movedim(time, 0)[done.movedim(time, 0)].to(self.recent_costs)
+        sums, done = sums.movedim(time, 0), done.movedim(time, 0)
+        if gather:
+            sums, done = (torch.stack(list(gather(each.contiguous())), 1) for each in (sums, done))
+        costs = sums[done].to(self.recent_costs)
         recent = torch.cat([self.recent_costs, costs])[-window:]
         episodes = self.episodes + len(costs)
         mean = recent.sum() / episodes.clamp(1, window)
