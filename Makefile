@@ -63,7 +63,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[box2d,dev,docs,envpool,marl,mujoco,offline,onnx,peers,slurm,tensorboard,video,wandb]'
+	$(INSTALL) --editable '.[box2d,dev,docs,envpool,marl,mujoco,offline,onnx,peers,slurm,tensorboard,video,vmas,wandb]'
 	touch $@ .venv/.core
 
 # The peers that run on JAX have an environment of their own.

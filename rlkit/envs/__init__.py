@@ -5,6 +5,8 @@ from rlkit.envs.adapters.envpool import EnvPoolEnv
 from rlkit.envs.adapters.gym import GymEnv, as_gymnasium
 from rlkit.envs.adapters.infos import VelocityCost
 from rlkit.envs.adapters.pettingzoo import PettingZooEnv
+from rlkit.envs.adapters.tensor_vector import TensorVectorEnv
+from rlkit.envs.adapters.vmas import VmasEnv
 from rlkit.envs.arrays import SimulatorEnv
 from rlkit.envs.base import EnvBase
 from rlkit.envs.checks import check_env_specs
@@ -82,12 +84,14 @@ __all__ = [
     "Simulator",
     "SimulatorEnv",
     "StepCounter",
+    "TensorVectorEnv",
     "ToTensorImage",
     "Transform",
     "TransformedEnv",
     "TwoStepEnv",
     "VecNorm",
     "VelocityCost",
+    "VmasEnv",
     "as_gymnasium",
     "check_env_specs",
     "env_name",

@@ -6,6 +6,7 @@ import torch
 
 from rlkit._keys import show
 from rlkit._tensordicts import flatten
+from rlkit.envs.adapters.batched import BatchedStepper
 from rlkit.envs.base import EnvBase, scoring, stepper_of
 from rlkit.envs.tensors import TensorStepper
 
@@ -37,6 +38,8 @@ def check_env_specs(env: EnvBase, *, steps: int = 50, seed: int = 0) -> None:
             f"{', '.join(sorted(names))}. Use register_state for that, or declare native = False."
         )
     warn_about_declarations(env)
+    if isinstance(stepper.base, BatchedStepper):  # Its rows share a random stream.
+        return
     if not stepper.native and (base or stepper.transforms()) and env.batch_size.numel() > 1:
         check_partial_reset(env, seed)
 

@@ -51,7 +51,8 @@ def make_env(
     Args:
         env_id: An id, `"module:Id-v0"` if importing that module registers it, or a class or a
             function that makes a Gymnasium, PettingZoo or rlkit env or a `Simulator`, also as
-            `"module:Name"`. Modules are found in the working folder too.
+            `"module:Name"`. Modules are found in the working folder too. One that takes
+            `num_envs` makes the whole batch, such as a `TensorVectorEnv`, and gets `device` too.
         backend: `"auto"` takes EnvPool where that is the same task, and names its choice on
             standard error and in `env.backend`.
         env_kwargs: Go to the env's constructor.
@@ -93,10 +94,12 @@ def make_env(
             raise ValueError(f"There is no native task {name!r}. There are {', '.join(TASKS)}.")
         plan = replace(plan, source=TASKS[name])
 
-    check_count(num_envs, native=plan.takes_batch() and not num_workers)
+    check_count(num_envs, native=plan.makes_batch() or (plan.takes_batch() and not num_workers))
     env: EnvBase
     if backend == "envpool":
         env = _pool(plan, num_envs, device, num_workers)
+    elif plan.makes_batch():
+        env = plan.make_batch(num_envs, device, num_workers)
     elif num_workers:
         env = ParallelEnv(num_envs, plan.make, num_workers, device=device)
     elif plan.takes_batch():
@@ -149,6 +152,32 @@ class Blueprint:
         """Whether one object can be the whole batch."""
         return self.is_rlkits() and self._takes("batch_size")
 
+    def makes_batch(self) -> bool:
+        """Whether the source is to be told the number of envs, and returns them all."""
+        if isinstance(self.source, str) or "num_envs" in self.kwargs:
+            return False
+        return self._takes("num_envs")
+
+    def make_batch(self, num_envs: int, device: Any, num_workers: int | None) -> EnvBase:
+        """The batch from such a source."""
+        if num_workers:
+            raise ValueError(f"{self.name} steps all its envs at once. Leave out num_workers.")
+        placed = self._takes("device") and "device" not in self.kwargs
+        env, limit = self._construct(
+            {"num_envs": num_envs} | ({"device": device} if placed else {})
+        )
+        if not isinstance(env, EnvBase):
+            raise TypeError(
+                f"{self.name} takes num_envs, so it must make an rlkit env of that many, but it "
+                f"made a {type(env).__name__}. Name a function that wraps it in TensorVectorEnv."
+            )
+        if env.batch_size != (num_envs,):
+            raise ValueError(
+                f"{self.name} was asked for {num_envs} envs, and made {tuple(env.batch_size)}. To "
+                "use some of a simulator's envs, return TensorVectorEnv(simulator, num_envs)."
+            )
+        return self._limited(self._own(env.to(device), batched=True), limit)
+
     def make(self, **more: Any) -> EnvBase:
         """A new env. `more` goes to the constructor."""
         import gymnasium
@@ -172,9 +201,8 @@ class Blueprint:
 
     def _construct(self, more: dict[str, Any]) -> tuple[Any, int | None]:
         """The env, and the time limit if it is still to be applied."""
-        limited = isinstance(self.source, str) or (
-            self.is_rlkits() and self._takes("max_episode_steps")
-        )
+        ours = self.is_rlkits() or self.makes_batch()
+        limited = isinstance(self.source, str) or (ours and self._takes("max_episode_steps"))
         kwargs = self.with_limit() if limited else self.kwargs
         # An env may change a list that it is given, which the next one must not see.
         kwargs = {k: copy.deepcopy(v) if type(v) in (list, dict) else v for k, v in kwargs.items()}
@@ -185,7 +213,7 @@ class Blueprint:
             kwargs["float_dtype"] = self.reading["float_dtype"]
         signature = inspect.signature(self.source)
         open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        told = self._takes("render_mode") or (open_ended and not self.is_rlkits())
+        told = self._takes("render_mode") or (open_ended and not ours)
         kwargs = (rendering if told else {}) | kwargs | more
         try:
             signature.bind(**kwargs)
@@ -230,16 +258,17 @@ class Blueprint:
     def _own(self, env: EnvBase, *, batched: bool) -> EnvBase:
         """An rlkit env, if all that was asked for applies to it."""
         asked = {**self.reading, "info_metrics": self.logged(), "wrappers": self.wrappers}
+        kind = "batch of tensors" if self.makes_batch() else "native task"
         if odd := [key for key in asked if asked[key] and key not in ("masks", "float_dtype")]:
             raise ValueError(
-                f"{self.name} is a native task, which has no info to take a cost or metrics from, "
+                f"{self.name} is a {kind}, which has no info to take a cost or metrics from, "
                 f"takes no wrappers and renders no pixels. Leave out {odd[0]}=, or the flag that "
                 "sets it, such as --cost-key or --speed-limit."
             )
         if env.batch_size and not batched:
             raise ValueError(
                 f"{self.name} makes a batch of {tuple(env.batch_size)} envs. Make one, or name a "
-                "class that takes batch_size."
+                "class that takes batch_size or a function that takes num_envs."
             )
         if any(is_learning(transform) for transform, _ in stepper_of(env).transforms()):
             raise ValueError(
@@ -261,7 +290,7 @@ def _choose(plan: Blueprint, num_workers: int | None) -> Backend:
 
     name = plan.source
     if not isinstance(name, str):
-        return "native" if plan.is_rlkits() else "gymnasium"
+        return "native" if plan.is_rlkits() or plan.makes_batch() else "gymnasium"
     registered = registered_id(name)
     # Gymnasium keeps the ids of its retired MuJoCo tasks only to raise an error.
     entry_point = gymnasium.registry[registered].entry_point if registered else None

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +15,7 @@ from typing import Any, Self
 from rlkit._errors import explain
 from rlkit._extras import installed, missing, require
 from rlkit._keys import suggest
+from rlkit.envs.adapters.vmas import VmasEnv, check_scenario
 from rlkit.envs.base import EnvBase
 from rlkit.envs.simulator import Simulator
 
@@ -171,6 +173,9 @@ def find_env(name: str) -> str | Callable[..., Any]:
         if name not in known:
             raise ValueError(f"There is no env {name}. There are {', '.join(known)}.")
         return import_module(name.replace("/", "."), name).parallel_env
+    if name.startswith("vmas/"):
+        check_scenario(scenario := name.removeprefix("vmas/"))
+        return partial(VmasEnv, scenario)
     module, _, rest = name.rpartition(":")
     if getattr(name, "target", None) is None and not name.startswith("<"):
         if not module:

@@ -103,7 +103,7 @@ class Predictor:
     def _read_agents(self, arrays: dict[KeyPath, Any], observations: Any, infos: Any) -> None:
         for group, names in (self.agents or {}).items():
             own = {path[1:]: array for path, array in arrays.items() if path[0] == group}
-            active = own.pop(("active",))
+            active = own.pop(("active",), np.zeros(len(names)))  # Agents that end together lack it.
             for row, agent in enumerate(names):
                 rows = {path: array[row, ...] for path, array in own.items()}
                 active[row] = agent in observations

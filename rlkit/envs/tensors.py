@@ -1,6 +1,7 @@
-"""Stepping an env that is written in tensors, as `_reset` and `_step`."""
+"""Stepping and checking an env that is written in tensors, as `_reset` and `_step`."""
 
 import copy
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -86,18 +87,13 @@ class Settings:
                 setattr(env, name, copy.deepcopy(value))
 
 
-class TensorStepper(Stepper):
-    """Turns what the hooks of `env` return into whole, checked steps."""
-
-    _graph_ignore = ("checked_hooks",)
+class CheckedStepper(Stepper):
+    """Checks the values of actions and outcomes in torch."""
 
     def __init__(
-        self, env: Stateful, specs: EnvSpecs, settings: Settings, saves_itself: bool
+        self, name: str, specs: EnvSpecs, batch_size: torch.Size, device: torch.device
     ) -> None:
-        super().__init__(type(env).__name__, specs, env.batch_size, env.device)
-        self.env: Any = env
-        self.settings, self.saves_itself = settings, saves_itself
-        self.checked_hooks: set[str] = set()  # Those that have once left the state in shape.
+        super().__init__(name, specs, batch_size, device)
         self.accepted = {path: with_slack(spec) for path, spec in self.flat.actions.items()}
         checked = [path for path, spec in self.flat.outcome.items() if is_checked(spec)]
         # Code that is traced or on a GPU cannot raise on a value, so it notes faults here.
@@ -106,68 +102,33 @@ class TensorStepper(Stepper):
             for path in (*self.accepted, *checked, *((_LEGAL, *key) for key in self.flat.masks))
         }
 
-    @property
-    def native(self) -> bool:
-        return bool(self.env.native)
-
-    def undeclared(self) -> list[str]:
-        return [self.name] if self.env.native is None and self.env.registered_state else []
-
-    @timed("simulator")
-    def reset(self, mask: Tensor | None, options: Any = None) -> Leaves:
-        if mask is None:
-            self.settings.running, before = True, {}
-        else:  # The hook may change a tensor in place that is also a current observation.
-            before = {path: value.clone() for path, value in self.current.items()}
-        # Only an env that is traced needs a mask for a single row.
-        rows = mask if self.batch_size or self.native else None
-        fresh = only_rows(self.env, mask, self._call, "_reset", rows, self.flat.observed, options)
-        fresh.update(starting_flags(self.specs, self.batch_size, self.device))
-        self.current.update(fresh if mask is None else merge(mask, fresh, before))
-        observed = {path: self.current[path].clone() for path in self.flat.observed}
-        self._check_values(observed)
-        if self.flat.masks:
-            self._check_masks(observed, ~(self.all_rows() if mask is None else mask))
-        return observed
-
-    @timed("simulator")
-    def step(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
-        inputs = {path: self.current[path] for path in self.flat.observed}
+    def _actions(self, row: Leaves) -> Leaves:
+        """Copies of the actions in `row`, if they are within their specs."""
+        actions = {}
         for path, spec in self.flat.actions.items():
             action = take_action(row, path, spec, self.batch_size)
             if not self._note(path, self.accepted[path].in_range(action)):
                 raise out_of_range(path, spec, action)
-            inputs[path] = spec.project(action.to(self.device))
-        outcome = self._call("_step", self.build(inputs), self.flat.outcome)
-        settle_flags(outcome, self.current, self.specs, self.batch_size, self.device)
-        self.remember(outcome)
+            actions[path] = spec.project(action.to(self.device))
+        return actions
+
+    def _check_reset(self, observed: Leaves, mask: Tensor | None) -> None:
+        self._check_values(observed)
+        if self.flat.masks:
+            self._check_masks(observed, ~(self.all_rows() if mask is None else mask))
+
+    def _check_step(self, outcome: Leaves, mask: Tensor | None) -> None:
         self._check_values(outcome)
         if self.flat.masks:
             ended = outcome[DONE].squeeze(-1)
             self._check_masks(outcome, ended if mask is None else ended | ~mask)
-        return {path: outcome[path].clone() for path in self.flat.outcome}
-
-    def _call(
-        self, name: str, argument: Any, specs: Mapping[KeyPath, Spec], options: Any = None
-    ) -> Leaves:
-        """What a hook returns, held to `specs`."""
-        hook, who = getattr(self.env, name), f"{self.name}.{name}"
-        if options is not None:
-            check_takes_options(self.name, hook)
-            hook = partial(hook, options=options)
-        outputs = hook(argument)
-        if name not in self.checked_hooks and not is_tracing():
-            check_shapes(self.env)
-            self.checked_hooks.add(name)
-        if not isinstance(outputs, Mapping | TensorDictBase):
-            raise TypeError(f"{who} must return a mapping or a TensorDict, not {type(outputs)}.")
-        optional = self.flat.derived
-        return conform(who, flatten(outputs), specs, optional, self.batch_size, self.device)
 
     def _check_values(self, leaves: Leaves) -> None:
         for path, value in leaves.items():
             spec = self.flat.outcome[path]
-            if path in self.sound and not self._note(path, passes := usable(spec, value)):
+            if path not in self.sound or _surely_finite(value):
+                continue
+            if not self._note(path, passes := usable(spec, value)):
                 raise unusable(self.name, path, spec, value, self.locate(~passes))
 
     def _check_masks(self, leaves: Leaves, excused: Tensor) -> None:
@@ -188,20 +149,97 @@ class TensorStepper(Stepper):
         self.sound[path].logical_and_(sound.all())
         return True
 
+    def _all_sound(self) -> Tensor:
+        return torch.stack(list(self.sound.values())).all()
+
     def raise_faults(self) -> None:
+        if self.device.type != "cpu" and (self.device.type == "meta" or self._all_sound()):
+            return  # That was one wait, and not one for each flag.
         for path, sound in self.sound.items():
-            if not sound.is_meta and not sound:
+            if not sound:
                 for flag in self.sound.values():
                     flag.fill_(True)
-                if path[0] == _LEGAL:
-                    raise self.flat.masks[path[1:]].error(self.name)
-                if path in self.flat.actions:
-                    raise out_of_range(path, self.flat.actions[path])
-                raise unusable(self.name, path, self.flat.outcome[path], None, "")
+                raise self._fault(path)
+
+    def _fault(self, path: KeyPath) -> Exception:
+        """The error for what was noted under `path`."""
+        if path[0] == _LEGAL:
+            return self.flat.masks[path[1:]].error(self.name)
+        if path in self.flat.actions:
+            return out_of_range(path, self.flat.actions[path])
+        return unusable(self.name, path, self.flat.outcome[path], None, "")
 
     def move(self, device: torch.device) -> None:
         super().move(device)
         self.sound.update({path: value.to(device) for path, value in self.sound.items()})
+
+
+def _surely_finite(value: Tensor) -> bool:
+    """Whether floats on the CPU have a finite sum, which is far quicker to test than each."""
+    known = value.is_cpu and value.is_floating_point() and not is_tracing()
+    return known and math.isfinite(value.detach().sum())
+
+
+class TensorStepper(CheckedStepper):
+    """Turns what the hooks of `env` return into whole, checked steps."""
+
+    _graph_ignore = ("checked_hooks",)
+
+    def __init__(
+        self, env: Stateful, specs: EnvSpecs, settings: Settings, saves_itself: bool
+    ) -> None:
+        super().__init__(type(env).__name__, specs, env.batch_size, env.device)
+        self.env: Any = env
+        self.settings, self.saves_itself = settings, saves_itself
+        self.checked_hooks: set[str] = set()  # Those that have once left the state in shape.
+
+    @property
+    def native(self) -> bool:
+        return bool(self.env.native)
+
+    def undeclared(self) -> list[str]:
+        return [self.name] if self.env.native is None and self.env.registered_state else []
+
+    @timed("simulator")
+    def reset(self, mask: Tensor | None, options: Any = None) -> Leaves:
+        if mask is None:
+            self.settings.running, before = True, {}
+        else:  # The hook may change a tensor in place that is also a current observation.
+            before = {path: value.clone() for path, value in self.current.items()}
+        # Only an env that is traced needs a mask for a single row.
+        rows = mask if self.batch_size or self.native else None
+        fresh = only_rows(self.env, mask, self._call, "_reset", rows, self.flat.observed, options)
+        fresh.update(starting_flags(self.specs, self.batch_size, self.device))
+        self.current.update(fresh if mask is None else merge(mask, fresh, before))
+        observed = {path: self.current[path].clone() for path in self.flat.observed}
+        self._check_reset(observed, mask)
+        return observed
+
+    @timed("simulator")
+    def step(self, row: Leaves, mask: Tensor | None = None) -> Leaves:
+        inputs = {path: self.current[path] for path in self.flat.observed} | self._actions(row)
+        outcome = self._call("_step", self.build(inputs), self.flat.outcome)
+        settle_flags(outcome, self.current, self.specs, self.batch_size, self.device)
+        self.remember(outcome)
+        self._check_step(outcome, mask)
+        return {path: outcome[path].clone() for path in self.flat.outcome}
+
+    def _call(
+        self, name: str, argument: Any, specs: Mapping[KeyPath, Spec], options: Any = None
+    ) -> Leaves:
+        """What a hook returns, held to `specs`."""
+        hook, who = getattr(self.env, name), f"{self.name}.{name}"
+        if options is not None:
+            check_takes_options(self.name, hook)
+            hook = partial(hook, options=options)
+        outputs = hook(argument)
+        if name not in self.checked_hooks and not is_tracing():
+            check_shapes(self.env)
+            self.checked_hooks.add(name)
+        if not isinstance(outputs, Mapping | TensorDictBase):
+            raise TypeError(f"{who} must return a mapping or a TensorDict, not {type(outputs)}.")
+        optional = self.flat.derived
+        return conform(who, flatten(outputs), specs, optional, self.batch_size, self.device)
 
     def state_dict(self) -> dict[str, Any]:
         changed = self.settings.changed(self.env)

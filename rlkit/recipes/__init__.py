@@ -4,7 +4,7 @@ Each has a `Config`, `defaults(env)` for the settings tuned for a task, `train(c
 `make_collector(config)` or, if it learns from a dataset, `make_policy(config)`.
 """
 
-from rlkit.recipes.common.agents import GroupLosses, agent_groups, agent_transforms
+from rlkit.recipes.common.agents import GroupLosses, agent_groups, agent_transforms, state_keys
 from rlkit.recipes.common.collecting import collect_dataset
 from rlkit.recipes.common.diffuser_plots import plot_plans
 from rlkit.recipes.common.memory import RecurrentConfig, make_memory, previous_action
@@ -54,4 +54,5 @@ __all__ = [
     "policy_width",
     "previous_action",
     "running_norm",
+    "state_keys",
 ]

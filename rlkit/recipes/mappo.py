@@ -1,7 +1,7 @@
-"""Multi-agent PPO: `rlkit train mappo ENV`, with `Navigation-v0` or, say, `mpe2/simple_tag_v4`.
+"""Multi-agent PPO: `rlkit train mappo ENV`, with `Navigation-v0` or, say, `vmas/navigation`.
 
-The agents of a group share an actor. Their critic also sees the state of the whole env, or with
-`--no-central-critic` only what the agent does.
+The agents of a group share an actor. Their critic also sees the state of the whole env, or all
+observations if it has none. With `--no-central-critic` it sees only what the agent does.
 """
 
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from rlkit.recipes import (
     observed,
     policy_width,
     running_norm,
+    state_keys,
 )
 from rlkit.specs import is_numeric
 from rlkit.training import Callback, Learner, Run, RunConfig
@@ -77,9 +78,13 @@ def defaults(env: Any, **changes: Any) -> Config:
 class CentralNet(MLP):
     """A value for each agent, from its own observation and the state that all share."""
 
+    own = 1
+    """How many of the inputs are the agent's own. The others make up the state."""
+
     def forward(self, *inputs: Tensor) -> Tensor:
-        *own, state = inputs
-        return super().forward(*own, state.unsqueeze(-2).expand(*own[0].shape[:-1], -1))
+        own, agents = inputs[: self.own], inputs[0].shape[:-1]
+        state = [each.reshape(*agents[:-1], 1, -1) for each in inputs[self.own :]]
+        return super().forward(*own, *(each.expand(*agents, -1) for each in state))
 
 
 def _make_env(config: Config) -> EnvBase:
@@ -120,15 +125,12 @@ def make_collector(config: Config) -> Collector:
 
 
 def _critic(config: Config, env: EnvBase, group: str) -> ValueOperator:
-    keys = agent_groups(env)[group]
-    if config.central_critic:
-        if "state" not in env.observation_spec:
-            raise ValueError(f'{config.env} has no "state" to share. Pass --no-central-critic.')
-        keys.append("state")
-    width = sum(env.observation_spec[key].shape[-1] for key in keys)
-    kind = CentralNet if config.central_critic else MLP
-    net = kind(width, 1, config.hidden_sizes, activation=nn.Tanh, orthogonal_gain=1.0)
-    return ValueOperator(net, in_keys=keys, out_keys=[(group, "state_value")])
+    specs, own = observed(env), agent_groups(env)[group]
+    state = state_keys(env) if config.central_critic else []
+    width = sum(specs[key].shape[-1] for key in own) + sum(specs[k].shape.numel() for k in state)
+    net = CentralNet(width, 1, config.hidden_sizes, activation=nn.Tanh, orthogonal_gain=1.0)
+    net.own = len(own)
+    return ValueOperator(net, in_keys=[*own, *state], out_keys=[(group, "state_value")])
 
 
 def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from rlkit.recipes import (
     agent_groups,
     agent_transforms,
     observed,
+    state_keys,
 )
 from rlkit.specs import Categorical, Unbounded
 from rlkit.training import Callback, Run, world_size
@@ -95,6 +96,8 @@ class Config(OffPolicyConfig):
 
 def defaults(env: Any, **changes: Any) -> Config:
     """The settings for `env`, with `changes`."""
+    if isinstance(env, str) and env.startswith("vmas/"):  # Its scenarios have both kinds of action.
+        changes["env_kwargs"] = {"continuous_actions": False, **changes.get("env_kwargs", {})}
     return Config.tuned(env, {}, **changes)
 
 
@@ -142,8 +145,7 @@ def _loss(config: Config, env: EnvBase, actors: list[nn.Module]) -> nn.Module:
         return GroupLosses(dict(zip(groups, losses, strict=True)))
     if config.mixer == "vdn":
         return QMixLoss(actors, **options)
-    # Where the env has no state, all that the agents observe stands in for it.
-    keys = [("state",)] if ("state",) in specs else [key for own in groups.values() for key in own]
+    keys = state_keys(env)
     agents = sum(spec.shape[0] for spec in env.specs.action.leaves().values())
     features = sum(specs[key].shape.numel() for key in keys)
     mixer: nn.Module = QMixer(features, agents, layer_norm=config.layer_norm)

@@ -14,6 +14,7 @@ TINY = {"frames": 40, "num_envs": 2, "steps": 10, "epochs": 1, "minibatch_size":
         ("Navigation-v0", {"compile": True}),
         ("Navigation-v0", {"compile": False, "central_critic": False}),
         ("mpe2/simple_tag_v4", {"compile": False}),
+        ("vmas/simple_speaker_listener", {"compile": False, "max_episode_steps": 5}),
     ],
 )
 def test_every_group_is_trained_and_reloads(env, changes, tmp_path):

@@ -86,7 +86,7 @@ class ZooSimulator(TapedSimulator):
         name = getattr(env, "metadata", {}).get("name", type(env.unwrapped).__name__)
         self.env, self.name = env, name
         first = env.reset()
-        self.group_map = _group_agents(getattr(env, "possible_agents", env.agents), group_map)
+        self.group_map = group_agents(getattr(env, "possible_agents", env.agents), group_map)
         groups = [_Group(env, *each, first, masks, float_dtype) for each in self.group_map.items()]
         self.groups, self.metrics = groups, Metrics(info_metrics, name)
         self.state = _state_codec(env, float_dtype, name) if return_state else None
@@ -234,9 +234,9 @@ class _Group:
         if self.masked:
             observed = observed.set(MASK, Binary(self.mask.width))
             self.observation.routes = [r for r in self.observation.routes if r[0] != MASK]
-        self.observed = _stack(observed, len(agents))
-        self.actions = _stack(self.action.spec, len(agents))
-        self.rewards = _stack(Composite(reward=Unbounded(1, float_dtype)), len(agents))
+        self.observed = stack_spec(observed, len(agents))
+        self.actions = stack_spec(self.action.spec, len(agents))
+        self.rewards = stack_spec(Composite(reward=Unbounded(1, float_dtype)), len(agents))
 
     def bind(self, arrays: Arrays) -> None:
         """Take the group's arrays, and each agent's `rows` of them."""
@@ -260,9 +260,10 @@ class _Group:
         self.observation.write(row, observation)
 
 
-def _group_agents(
+def group_agents(
     agents: list[Any], group_map: Mapping[str, Iterable[Hashable]] | None
 ) -> dict[str, list[Any]]:
+    """The agents of each group: as in `group_map`, or else by their names less a last number."""
     groups: dict[str, list[Any]] = {}
     if group_map is None:
         for agent in agents:
@@ -292,12 +293,14 @@ def _state_codec(env: Any, float_dtype: torch.dtype, who: str) -> Codec | None:
     return Codec(space, STATE, float_dtype, who)
 
 
-def _stack(spec: Any, n: int) -> Any:
+def stack_spec(spec: Any, n: int) -> Any:
     """The spec of `n` such values."""
     shape = (n, *spec.shape)
     match spec:
         case Composite():
-            return Composite({name: _stack(inner, n) for name, inner in spec.items()}, shape=shape)
+            return Composite(
+                {name: stack_spec(inner, n) for name, inner in spec.items()}, shape=shape
+            )
         case Bounded():
             return Bounded(spec.low, spec.high, shape, spec.dtype)
         case Categorical():

@@ -29,6 +29,13 @@ def agent_groups(env: EnvBase) -> dict[str, list[Any]]:
     return groups
 
 
+def state_keys(env: EnvBase) -> list[Any]:
+    """The key of the env's "state". Where it has none, all that the agents observe stands in."""
+    if ("state",) in observed(env):
+        return [("state",)]
+    return [key for keys in agent_groups(env).values() for key in keys]
+
+
 def agent_transforms(
     env: EnvBase, *, frame_stack: int = 1, rescale: bool = True
 ) -> list[Transform]:

@@ -14,6 +14,7 @@ from rlkit._numbers import whole
 from rlkit._seeding import seeded
 from rlkit._tensordicts import Leaves, flatten
 from rlkit.envs import EnvBase, EnvSpecs
+from rlkit.envs.adapters.batched import BatchedStepper
 from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.adapters.tape import DIVERGED
 from rlkit.envs.base import attribute_of, stepper_of
@@ -42,7 +43,9 @@ def report(config: RunConfig, steps: int) -> Iterator[Line]:
         yield from _wrappers(env)
         if names := stepper_of(env).undeclared():
             yield "note", f"{names[0]} could be compiled with the policy: declare native = True."
-    yield from _trials(config, min(_TRIAL_STEPS, max(2, played // 10)))
+        base = stepper_of(env).base
+        shared = isinstance(base, BatchedStepper) and base.driver.shared
+    yield from _trials(config, min(_TRIAL_STEPS, max(2, played // 10)), shared)
 
 
 def _play(env: EnvBase, steps: int, deadline: float) -> Leaves:
@@ -142,8 +145,8 @@ def _wrappers(env: EnvBase) -> Iterator[Line]:
         )  # fmt: skip
 
 
-def _trials(config: RunConfig, steps: int) -> Iterator[Line]:
-    """Play the same steps again with one thing changed."""
+def _trials(config: RunConfig, steps: int, shared: bool) -> Iterator[Line]:
+    """Play the same steps again with one thing changed. Envs that are `shared` take turns."""
 
     def trial(*, globals_seed: int = 0, other_actions: bool = False, twin: bool = False) -> Any:
         with seeded(globals_seed), config.make_env(1) as env, config.make_env(1) as second:
@@ -169,7 +172,7 @@ def _trials(config: RunConfig, steps: int) -> Iterator[Line]:
         yield "PROBLEM", f"Other actions gave the same {steps} observations and rewards."
     if unseeded := not _same(first, trial(globals_seed=1)):
         yield "note", "It draws from np.random or random. Runs seed those too."
-    elif not _same(first, trial(twin=True)):
+    elif not shared and not _same(first, trial(twin=True)):
         yield "PROBLEM", (
             "Stepping a second env changed the first. They share state, such as a list in the "
             "class or the module. Make it in __init__."

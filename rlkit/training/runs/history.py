@@ -15,6 +15,7 @@ from torch import Tensor
 from rlkit._keys import KeyPath
 from rlkit._tensordicts import flatten, read
 from rlkit.envs import EnvSpecs
+from rlkit.envs.adapters.batched import FIRST_RETURN
 from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.layout import METRICS
 from rlkit.training.distributed.ranks import gather_json
@@ -189,12 +190,15 @@ class EpisodeStats:
         self.longest = self.steps = 0
         self.starts: list[int] = []
         self._return_keys: list[KeyPath] = []
+        self._return_at = _DONE
         self._metric_keys: list[KeyPath] = []
 
     def watch(self, specs: EnvSpecs) -> None:
         """Find out where the batches of an env with these specs report returns and metrics."""
         reported = sorted(specs.reported)
         self._return_keys = [("next", *key) for key in reported if key[-1] == "episode_reward"]
+        if FIRST_RETURN in reported:  # It is reset in rounds, which cut its later episodes short.
+            self._return_keys, self._return_at = [("next", *FIRST_RETURN)], ("next", "truncated")
         self._metric_keys = [("next", *key) for key in reported if key[:-1] == METRICS]
 
     @property
@@ -216,8 +220,10 @@ class EpisodeStats:
             self._add_metric(key[-1], read(batch, key), done[..., 0])
 
     def _add_ends(self, batch: TensorDictBase, done: np.ndarray) -> None:
-        if self._return_keys:
-            totals = [read(batch, key).numpy(force=True)[done] for key in self._return_keys]
+        ends = done if self._return_at is _DONE else read(batch, self._return_at).numpy(force=True)
+        if self._return_keys and ends.any():
+            ends = ends.reshape(done.shape)
+            totals = [read(batch, key).numpy(force=True)[ends] for key in self._return_keys]
             # A group's return is the mean of its agents', and an env's is the sum of its groups'.
             groups = [total.reshape(len(total), -1).mean(1) for total in totals]
             self.returns += np.sum(groups, axis=0).tolist()
