@@ -4,6 +4,7 @@ The agents of a group share an actor. Their critic also sees the state of the wh
 observations if it has none. With `--no-central-critic` it sees only what the agent does.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,7 @@ from rlkit.recipes import (
     state_keys,
 )
 from rlkit.specs import is_numeric
-from rlkit.training import Callback, Learner, Run, RunConfig
+from rlkit.training import Callback, DataParallelLearner, Learner, Run, RunConfig, world_size
 
 
 @dataclass(kw_only=True)
@@ -33,6 +34,7 @@ class Config(RunConfig):
     """MAPPO. The defaults depend on the env."""
 
     algorithm = "mappo"
+    data_parallel = True
 
     frames: int = 300_000
     """Env steps to train for, rounded up to whole batches."""
@@ -100,7 +102,7 @@ def _make_env(config: Config) -> EnvBase:
 def make_collector(config: Config) -> Collector:
     """The env, its transforms and an untrained actor for each group."""
     env = _make_env(config)
-    env.set_seed(config.seed)
+    env.set_seed(config.rank_seed)
     actors = []
     for group, keys in agent_groups(env).items():
         actions = env.specs.action[group]
@@ -119,7 +121,7 @@ def make_collector(config: Config) -> Collector:
         env,
         TensorDictSequential(*actors).to(config.device),
         frames_per_batch=config.num_envs * config.steps,
-        total_frames=config.frames,
+        total_frames=math.ceil(config.frames / world_size()),
         compile=config.compile,
     )
 
@@ -153,7 +155,8 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         losses.to(config.device)
         estimate = run.compiled(estimators)
         adam = torch.optim.Adam(losses.parameters(), config.lr, eps=1e-5)
-        learner = Learner(losses, adam, max_grad_norm=config.max_grad_norm, compile=config.compile)
+        kind = DataParallelLearner if world_size() > 1 else Learner
+        learner = kind(losses, adam, max_grad_norm=config.max_grad_norm, compile=config.compile)
 
         for batch in run.batches(collector, learner):
             learner.scale_lr(run.remaining)
