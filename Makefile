@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BASE ?= main
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test coverage test-slow test-wheel lint docs api wheel bench bench-check bench-peers bench-commits notebooks tutorials
+.PHONY: demo test coverage test-slow test-wheel lint docs api wheel bench bench-check bench-peers bench-commits gpu-check notebooks tutorials
 
 demo: .venv/.core  ## Train PPO on CartPole
 	$(BIN)/rlkit train ppo CartPole-v1 --backend gymnasium --out $(DEMO_OUT)
@@ -55,6 +55,9 @@ bench-peers: .venv/.dev .venv/.jax  ## One table of ratios
 bench-commits: .venv/.dev  ## The working tree beside the commit BASE
 	$(BIN)/python -m benchmarks.harness.commits $(BASE) $(ARGS)
 
+gpu-check: .venv/.gpu  ## The tests and benchmarks that need a GPU, and one table to send us
+	$(BIN)/python -m benchmarks.harness.gpu $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -65,6 +68,10 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[box2d,dev,docs,envpool,marl,mujoco,offline,onnx,peers,slurm,tensorboard,video,vmas,wandb]'
 	touch $@ .venv/.core
+
+.venv/.gpu: .venv/.core
+	$(INSTALL) hypothesis pytest pytest-benchmark pytest-xdist
+	touch $@
 
 # The peers that run on JAX have an environment of their own.
 .venv/.jax: constraints.txt | $(BIN)/python

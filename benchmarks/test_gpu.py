@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.baselines import sac as script
-from benchmarks.harness.conditions import sized
+from benchmarks.harness.conditions import now, sized
 from benchmarks.test_losses import ACTIONS, OBSERVATIONS, RATE, make_step
 from benchmarks.test_training import PLAIN_SAC, ours, ppo_work, time_training
 from rlkit.recipes import ppo, sac
@@ -23,6 +23,9 @@ def test_sac_update(benchmark, library, device):
     else:
         _, update = script.agent(OBSERVATIONS, ACTIONS, WIDTH, RATE, 0.99, 0.005, device)
         step = partial(update, torch.rand(WIDTH, 2 * OBSERVATIONS + ACTIONS + 2, device=device))
+    start = now()
+    step()
+    benchmark.extra_info["compile_seconds"] = now() - start
     updates = benchmark.extra_info["per"] = sized(100, 1)
     benchmark.pedantic(lambda: [step() for _ in range(updates)], rounds=7, warmup_rounds=1)
 

@@ -162,14 +162,10 @@ class AdamStep:
         for group in self.optimizer.param_groups:
             parameters, grads, states = self._select(group["params"], gradients, group["amsgrad"])
             names = "exp_avg", "exp_avg_sq", group["amsgrad"] and "max_exp_avg_sq", "step"
-            adam(
-                parameters,
-                [grad.contiguous() for grad in grads],
-                *([state[name] for state in states] if name else [] for name in names),
-                fused=True,
-                beta1=float(group["betas"][0]),
-                beta2=float(group["betas"][1]),
-                **{name: float(group[name]) for name in ("lr", "weight_decay", "eps")},
-                **{name: group[name] for name in ("amsgrad", "maximize", "decoupled_weight_decay")},
-            )
+            columns: list[Any] = [[s[name] for s in states] if name else [] for name in names]
+            options: dict[str, Any] = {"fused": True}
+            options |= {n: group[n] for n in ("amsgrad", "maximize", "decoupled_weight_decay")}
+            options |= {n: float(group[n]) for n in ("lr", "weight_decay", "eps")}
+            options |= {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1])}
+            adam(parameters, [g.contiguous() for g in grads], *columns, **options)
             increment_version(parameters)

@@ -50,6 +50,7 @@ class Replay:
         self._addresses: list[int] = []
         self._moved: set[int] = set()
         self._replay: Work | None = None
+        self._results: list[list[int]] = []  # Their numbers, by dtype.
         self._failed = False
 
     def __call__(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -83,7 +84,7 @@ class Replay:
         owned = [i for i in range(len(arguments)) if i not in in_place]
         self._owned = _by_dtype(arguments, owned)
         self._returned = _by_dtype(arguments, [i for i in owned if i in self._written])
-        self._results: list[list[int]] = []
+        self._results = []
         # The aliases keep the captured memory from being freed, whatever its owners do.
         self._fixed = fixed = [
             argument.detach() if i in in_place else argument.detach().clone()
