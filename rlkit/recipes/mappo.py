@@ -69,7 +69,10 @@ class Config(RunConfig):
         self.check_positive("lr", "hidden_sizes")
 
 
-_TUNED: dict[str, dict[str, Any]] = {"mpe2/simple_spread": {"frames": 80_000}}
+_TUNED: dict[str, dict[str, Any]] = {
+    "mpe2/simple_spread": {"frames": 80_000},
+    "vmas/navigation": {"frames": 100_000},
+}
 
 
 def defaults(env: Any, **changes: Any) -> Config:
