@@ -107,9 +107,11 @@ class CheckedStepper(Stepper):
         actions = {}
         for path, spec in self.flat.actions.items():
             action = take_action(row, path, spec, self.batch_size)
+            actions[path] = nearest = spec.project(action.to(self.device))
+            if _surely_finite(action) and nearest.is_cpu and nearest.equal(action):
+                continue
             if not self._note(path, self.accepted[path].in_range(action)):
                 raise out_of_range(path, spec, action)
-            actions[path] = spec.project(action.to(self.device))
         return actions
 
     def _check_reset(self, observed: Leaves, mask: Tensor | None) -> None:
