@@ -61,6 +61,7 @@ nav:
   - Reference:
       - envs.md
       - parallel.md
+      - batched.md
       - transforms.md
       - tasks.md
       - multi-agent.md

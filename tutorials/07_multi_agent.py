@@ -54,10 +54,11 @@ def install(source, extras):
         importlib.invalidate_caches()
 
 
-install(SOURCE, extras=[])
+install(SOURCE, extras=["vmas>=1.5,<2"])
 
 # %%
 import os
+import tempfile
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -68,9 +69,10 @@ from torch import nn
 
 from rlkit.collectors import Collector, evaluate
 from rlkit.data import minibatches
-from rlkit.envs import EnvBase, ParallelEnv, check_env_specs
+from rlkit.envs import EnvBase, ParallelEnv, VmasEnv, check_env_specs, step_mdp
 from rlkit.modules import MLP, StochasticActor, ValueOperator
 from rlkit.objectives import GAE, ClipPPOLoss
+from rlkit.recipes import load_policy, mappo
 from rlkit.specs import Bounded, Categorical, Composite, Unbounded
 from rlkit.training import Learner
 
@@ -306,3 +308,44 @@ assert QUICK or arrived["learned"] > 0.9
 # %% [markdown]
 # With the signal garbled, the boats sail just as surely, and half of them to the wrong harbour.
 # `rlkit train mappo Navigation-v0` is this algorithm as a recipe, for any number of groups.
+#
+# ## Many worlds at once, with VMAS
+#
+# [VMAS](https://github.com/proroklab/VectorizedMultiAgentSimulator) is the opposite of our fog: it
+# steps all its worlds as tensors, so it needs no workers. `VmasEnv` gives its scenarios the same
+# layout, and the recipes know them as `vmas/SCENARIO`. In `navigation`, four robots must each reach
+# the goal of their own colour without colliding. This time we let the recipe train them.
+
+# %%
+size = {"frames": 16, "num_envs": 2, "steps": 8, "compile": False} if QUICK else {"frames": 48_000}
+limit = 4 if QUICK else 100
+with tempfile.TemporaryDirectory() as out:
+    config = mappo.defaults(
+        "vmas/navigation", out=out, seed=SEED, eval_episodes=20, max_episode_steps=limit, **size
+    )
+    summary = mappo.train(config)
+    robots, _ = load_policy(out)
+
+world = VmasEnv("navigation")
+td, pictures = world.reset(seed=SEED), [world.render()]
+for _ in range(limit):
+    with torch.no_grad():
+        step = world.step(robots(td))
+    pictures.append(world.render())
+    if step["next", "done"].item():
+        break
+    td = step_mdp(step)
+
+_, axes = plt.subplots(1, 4, figsize=(11, 3), layout="constrained")
+for axis, time in zip(axes, np.linspace(0, len(pictures) - 1, 4).astype(int), strict=True):
+    axis.imshow(pictures[time])
+    axis.set(title=f"step {time}", xticks=[], yticks=[])
+plt.show()
+
+chance = evaluate(VmasEnv("navigation", 20, max_episode_steps=limit), seed=SEED)["return"].mean()
+print(f"A return of {summary['eval_return']:.1f}, where random actions get {chance:.1f}.")
+assert QUICK or summary["eval_return"] > 3
+
+# %% [markdown]
+# The large discs are the robots. `TensorVectorEnv` adapts other simulators of this kind, such as
+# Isaac Lab and ManiSkill.

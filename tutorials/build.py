@@ -22,7 +22,7 @@ import jupytext
 import nbformat
 
 ROOT = Path(__file__).resolve().parent.parent
-EXTRAS = {"02_ppo": ["envpool"]}
+EXTRAS = {"02_ppo": ["envpool"], "07_multi_agent": ["vmas"]}
 """The extras of pyproject.toml that a tutorial needs."""
 
 _BADGE = "[![Open in Colab](https://colab.research.google.com/assets/colab-badge.svg)]"

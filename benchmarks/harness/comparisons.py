@@ -86,6 +86,7 @@ TRAINING = [
     ppo("a frame of HalfCheetah", "HalfCheetah-v5", "envpool", 20_480, sb3=4.5, script=1),
     sac(256, sb3=2, sbx=1.3),
     sac(64, sb3=6, sbx=2.5),
+    beside_torchrl("Training: MAPPO on VMAS's navigation", "test_batched.py::test_mappo[{}]", 1.5),
     Comparison(
         "Two ranks: PPO on HalfCheetah, a core each",
         "test_distributed.py::test_two_processes[ranks]",
@@ -159,6 +160,16 @@ ENVS = [
         "test_envs.py::test_envpool_env",
         [Peer("Raw EnvPool", "test_envs.py::test_raw_envpool", 0.9)],
         per=500,
+    ),
+    *(
+        Comparison(
+            f"Env step: `{side}`, 1,024 worlds of VMAS's {scenario}",
+            f"test_batched.py::test_steps[{scenario}-{side}]",
+            [Peer("Bare VMAS", f"test_batched.py::test_steps[{scenario}-bare]", 0.9)],
+            per=25,
+        )
+        for scenario in ("navigation", "transport")
+        for side in ("VmasEnv", "TensorVectorEnv")
     ),
     beside_torchrl("`step_mdp`, flat keys", "test_envs.py::test_step_mdp[{}-flat-default]", 1.5),
     beside_torchrl(

@@ -67,6 +67,8 @@ class Config(OffPolicyConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_positive("eps_fraction")
+        if self.env.startswith("vmas/"):  # Its scenarios offer both kinds of action.
+            self.env_kwargs = {"continuous_actions": False} | self.env_kwargs
         for name in _FOR_ONE_AGENT:
             if getattr(self, name) != getattr(OffPolicyConfig, name):
                 raise ValueError(f"{name} is for recipes of one agent, and qmix trains a team.")
@@ -96,8 +98,6 @@ class Config(OffPolicyConfig):
 
 def defaults(env: Any, **changes: Any) -> Config:
     """The settings for `env`, with `changes`."""
-    if isinstance(env, str) and env.startswith("vmas/"):  # Its scenarios have both kinds of action.
-        changes["env_kwargs"] = {"continuous_actions": False, **changes.get("env_kwargs", {})}
     return Config.tuned(env, {}, **changes)
 
 
