@@ -1,5 +1,6 @@
 """IMPALA, whose workers act while the learner learns: `rlkit train impala ENV`."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ from torch import nn
 from rlkit.collectors import MultiCollector
 from rlkit.objectives import A2CLoss, VTrace
 from rlkit.recipes import OnPolicyConfig, observed
-from rlkit.training import Callback, Run
+from rlkit.training import Callback, Run, world_size
 
 
 @dataclass(kw_only=True)
@@ -16,6 +17,7 @@ class Config(OnPolicyConfig):
     """IMPALA: an actor-critic on batches from older weights, which V-trace corrects for."""
 
     algorithm = "impala"
+    data_parallel = True
     may_change = tuple(name for name in OnPolicyConfig.may_change if name != "num_workers")
 
     num_envs: int = 32
@@ -80,10 +82,10 @@ def make_collector(config: Config) -> MultiCollector:
         share.make_training_env,
         actor,
         frames_per_batch=config.num_envs * config.steps,
-        total_frames=config.frames,
+        total_frames=math.ceil(config.frames / world_size()),
         sync=False,
         queue_size=config.queue_size,
-        seed=config.seed,
+        seed=config.rank_seed,
         compile=config.compile,
         start_method=config.start_method,
     )

@@ -9,7 +9,7 @@ from rlkit.collectors import Collector
 from rlkit.modules import ValueOperator
 from rlkit.objectives import GAE, GradientMultiplier, PIDMultiplier, PPOLagrangianLoss
 from rlkit.recipes import OnPolicyConfig, observed
-from rlkit.training import Callback, Run
+from rlkit.training import Callback, Run, all_gather
 
 
 @dataclass(kw_only=True)
@@ -17,6 +17,7 @@ class Config(OnPolicyConfig):
     """PPO-Lagrangian. The defaults depend on the env."""
 
     algorithm = "ppo-lag"
+    data_parallel = True
 
     steps: int = 256
     epochs: int = 10
@@ -104,7 +105,7 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
 
         for batch in run.batches(collector, learner):
             config.schedule_lr(learner, run.remaining)
-            cost = loss.update_multiplier(batch).item()
+            cost = loss.update_multiplier(batch, all_gather).item()
             known = {"train_cost": cost} if loss.episodes else {}
             rows = estimate(batch)
             run.log(learner.epochs(rows, config.minibatch_size, config.epochs), **known)
