@@ -106,6 +106,8 @@ class RunConfig:
     """Small evaluations along the way, evenly spaced, for the curve."""
     curve_episodes: int = 5
     """The episodes of each, unless eval_episodes is fewer."""
+    act_by: Literal["auto", "mode", "sampling"] = field(default="auto", metadata={"before": "mode"})
+    """How the trained policy acts. With auto it samples only if that is clearly better."""
     progress: bool = True
     """Show a progress bar."""
     profile: bool = False
