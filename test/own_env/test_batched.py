@@ -228,6 +228,15 @@ def test_what_is_undeclared_or_untrue_is_refused(envs, kind, options, error, mes
         play(TensorVectorEnv(getattr(envs, kind)(2), **options), 8, walk)
 
 
+def test_a_goal_that_was_achieved_must_not_be_lost(envs):
+    simulator = envs.LosesFinal(2)
+    simulator.observe = lambda: {"achieved_goal": envs.LosesFinal.observe(simulator)}
+    env = TensorVectorEnv(simulator, autoreset=True, time_limit=6)
+    assert play(env, 8, walk)["next", "truncated"].sum() == 2
+    with pytest.raises(ValueError, match="lost the goal"):
+        env.step(env.reset().set("action", torch.tensor([1, 0])))
+
+
 def test_an_env_that_has_ended_must_be_reset(envs):
     env = envs.keeps_final(2)
     td = env.step(env.reset().set("action", torch.tensor([1, 0])))

@@ -19,6 +19,7 @@ from rlkit.specs import Unbounded
 FIRST_RETURN: KeyPath = (ASIDE, "first_return")
 """Where all envs are reset in rounds, the return of each one's first episode in this round."""
 
+_GOAL: KeyPath = ("achieved_goal",)  # Hindsight reads it on terminated steps too.
 _NO_FINAL, _ENDED, _RUNNING = ("<no final>",), ("<ended>",), ("<running>",)
 _USERS: "WeakValueDictionary[int, BatchedStepper]" = WeakValueDictionary()  # by simulator
 
@@ -159,7 +160,8 @@ class BatchedStepper(CheckedStepper):
         self.fresh = {path: outcome[path] for path in self.fresh}
         if final is None:
             # A terminated step does not bootstrap, and nothing learns from an evaluation.
-            needed = done if self.driver.final_key else done & ~outcome[TERMINATED].squeeze(-1)
+            always = self.driver.final_key or _GOAL in self.fresh
+            needed = done if always else done & ~outcome[TERMINATED].squeeze(-1)
             if not self.is_scoring:
                 self._require(_NO_FINAL, ~(needed if mask is None else needed & mask))
             final = {path: self.current[path] for path in self.fresh}
@@ -223,6 +225,11 @@ class BatchedStepper(CheckedStepper):
             return KeyError(
                 f"{name} ended an episode{where} without {driver.final_key!r} in its info. Have "
                 "it report final observations, or correct final_key."
+            )
+        if _GOAL in self.fresh:
+            return ValueError(
+                f"{name} ended an episode{where} and lost the goal that it had achieved. Name the "
+                "entry of info that has the final observation, as final_key=."
             )
         limit = f", before the time_limit of {driver.time_limit}" if driver.time_limit else ""
         return ValueError(

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rlkit.envs import VmasEnv, make_env
+from rlkit.recipes import load_policy, qmix
 from rlkit.specs import Bounded, Categorical
 from rlkit.testing import assert_same, check_rollout
 
@@ -121,3 +122,12 @@ def test_it_draws_an_agent_where_it_is():
     assert (frame.shape, frame.dtype) == ((400, 400, 3), np.uint8)
     assert frame[round(200 - y / 1.2 * 200), round(200 + x / 1.2 * 200)].min() < 200
     assert (frame == 255).mean() > 0.95
+
+
+def test_qmix_takes_discrete_actions_and_predicts_by_the_agents_names(tmp_path):
+    size = {"frames": 32, "num_envs": 2, "init_random_frames": 16, "max_episode_steps": 4}
+    quiet = {"eval_episodes": 1, "compile": False, "progress": False, "out": str(tmp_path)}
+    assert qmix.train(qmix.defaults("vmas/simple_speaker_listener", **size, **quiet))["updates"]
+    bare = vmas.make_env("simple_speaker_listener", 1, continuous_actions=False, dict_spaces=True)
+    actions = load_policy(tmp_path)[0].predict({k: seen[0] for k, seen in bare.reset().items()})
+    assert bare.action_space.contains(actions)
