@@ -14,7 +14,7 @@ from rlkit.recipes.common.registry import policy_of, trained_specs
 from rlkit.specs import Bounded, Composite, Unbounded
 from rlkit.training import RunConfig, SavedRun
 from rlkit.training.estimation.estimate import estimate_return, report
-from rlkit.training.runs.scores import cut_note, means, play
+from rlkit.training.runs.scores import acting_note, cut_note, means, play
 
 
 def run(arguments: list[str]) -> None:
@@ -28,6 +28,7 @@ def _eval(
     dataset: str | None = None,
     episodes: int | None = None,
     seed: int | None = None,
+    act_by: Literal[None, "mode", "sampling"] = None,
     env: str | None = None,
     env_kwargs: Keywords | None = None,
     wrappers: tuple[str, ...] | None = None,
@@ -49,6 +50,7 @@ def _eval(
             judged on its own dataset by default.
         episodes: By default, as many as the run's own evaluation played.
         seed: By default, that of the run's own evaluation.
+        act_by: Take the most likely actions, or sample. By default, as the run chose.
         env: The run's env, named again if the folder may not name it by itself, or another.
         env_kwargs: Keywords for that env, in place of the run's. Another env gets none by default.
         wrappers: Its wrappers, named again or others.
@@ -68,7 +70,7 @@ def _eval(
     if env_kwargs is None and not same and saved.settings.get("env_kwargs"):
         env_kwargs = {}
     changes = given(env=env, env_kwargs=env_kwargs, wrappers=wrappers, backend=backend)
-    policy, config = policy_of(saved, recipe, device=device, **changes)
+    policy, config = policy_of(saved, recipe, device=device, **changes, **given(act_by=act_by))
     seed = config.eval_seed if seed is None else seed
     torch.set_num_threads(config.threads)
     options = given(
@@ -81,7 +83,8 @@ def _eval(
     if dataset is not None or not config.env:
         if video or episodes is not None:
             raise ValueError("--video and --episodes need an env, and an estimate plays in none.")
-        print(report(_estimate(saved, policy, config, dataset, seed, options)))
+        estimate = _estimate(saved, policy, config, dataset, seed, options)
+        print(acting_note(policy.act_by), report(estimate), sep="\n")
         return
     if options:
         raise ValueError(f"--{min(options).replace('_', '-')} is for an estimate. Add --dataset.")
@@ -92,6 +95,7 @@ def _eval(
         print(f"Recorded {record(config, policy, seed, folder)}")
     result = play(config, policy, episodes, seed, saved.longest_episode())
     returns, found = result["return"], means(result)
+    print(acting_note(policy.act_by))
     if found["eval_cut"]:
         print(cut_note(int(found["eval_cut"]), episodes))
     for name, value in found.items():

@@ -10,7 +10,7 @@ from rlkit.recipes import ALGORITHMS
 from rlkit.recipes.common.configuring import configure, read_flags
 from rlkit.recipes.common.registry import find_recipe
 from rlkit.training.estimation.estimate import report
-from rlkit.training.runs.scores import cut_note
+from rlkit.training.runs.scores import acting_note, cut_note
 
 _USAGE = (
     f"rlkit train ALGO ENV [flags], where ALGO is one of {', '.join(ALGORITHMS)}, or the file or "
@@ -66,6 +66,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
         print(f"  {part:<20}{seconds:8.1f} s {seconds / sum(profile.values()):5.0%}")
     files = ", the metrics and curve.png" if "eval_return" in summary else " and the metrics"
     print(f"The policy{files} are in {summary['out']}")
+    print(acting_note(summary.get("act_by", "mode")))
     if "estimated_return" in summary:
         print(report(summary))
     if summary.get("eval_cut"):

@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 from tensordict import TensorDict
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import set_interaction_type
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -16,6 +16,7 @@ from rlkit.envs import EnvBase, TransformedEnv, VecNorm
 from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.base import check_is_env, scoring, stepper_of
 from rlkit.envs.layout import METRICS, is_cost
+from rlkit.envs.predictor import interaction_of
 from rlkit.envs.rollout import Policy
 from rlkit.envs.transforms.episode import Cutoff
 from rlkit.envs.transforms.inference import InferencePolicy
@@ -30,7 +31,7 @@ def evaluate(
     episodes: int = 10,
     *,
     seed: int | None = None,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     max_steps: int = 1_000_000,
     cut_at: int | None = None,
     progress: bool = False,
@@ -39,11 +40,12 @@ def evaluate(
     """Run exactly `episodes` episodes, and give the `"return"` and `"length"` of each.
 
     Each env of a batch plays a fixed share, since the first episodes to finish would be the short
-    ones. The policy takes its mode unless `deterministic` is false, and acts at random if it is
-    None. Running statistics are frozen, `VecNorm` leaves rewards unscaled, and the global
-    generators, which `seed` seeds too, are left as they were. `"return"` adds up all rewards,
-    averaged over a group's members; `("returns", key)` has each on its own. Costs add up apart,
-    to `"cost"`.
+    ones. The policy takes its mode, unless its `act_by` is `"sampling"`, as `load_policy` may have
+    set it. `deterministic` overrides that. With no policy, actions are random.
+
+    Running statistics are frozen, `VecNorm` leaves rewards unscaled, and the global generators,
+    which `seed` seeds too, are left as they were. `"return"` adds up all rewards, averaged over a
+    group's members; `("returns", key)` has each on its own. Costs add up apart, to `"cost"`.
 
     An episode that is still running after `cut_at` steps ends there, and is marked in `"cut"`.
     Without that, one of over `max_steps` is an error. For each of the env's `info_metrics`,
@@ -71,13 +73,12 @@ def evaluate(
     shares = [len(range(row, episodes, num_envs)) for row in range(num_envs)]
     chunks: list[dict[KeyPath, Tensor]] = []
     finished, age = torch.zeros(2, num_envs, dtype=torch.int64)
-    mode = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
     devices = [env.device] if env.device.type == "cuda" else []
     runner = make_runner(env, policy, compile)
     with (
         scoring(env),
         scoring(policy),
-        set_interaction_type(mode),
+        set_interaction_type(interaction_of(policy, deterministic)),
         seeded(seed, devices),
         tqdm(
             desc="evaluating",

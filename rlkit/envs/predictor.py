@@ -24,6 +24,17 @@ from rlkit.specs.spaces import numpy_dtype
 _WHO = "the caller of predict"
 _LARGEST = float(np.finfo(np.float32).max)
 _ONE = torch.Size([1])
+MODE, SAMPLING = "mode", "sampling"
+
+
+def interaction_of(policy: object, deterministic: bool | None = None) -> InteractionType:
+    """How a trained policy is to act: as asked, or else as its `act_by` says, or by its mode."""
+    if deterministic is None:
+        act_by = getattr(getattr(policy, "__self__", policy), "act_by", MODE)
+        if act_by not in (MODE, SAMPLING):
+            raise ValueError(f'A policy\'s act_by is "{MODE}" or "{SAMPLING}", not {act_by!r}.')
+        deterministic = act_by == MODE
+    return InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
 
 
 class Predictor:
@@ -67,7 +78,7 @@ class Predictor:
         with (
             torch.no_grad(),
             scoring(self.policy),
-            set_interaction_type(InteractionType.DETERMINISTIC),
+            set_interaction_type(interaction_of(self.policy)),
         ):
             result = self.policy(build(leaves | (self.carried or {}), _ONE, self.groups))
         written = flatten(result)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlkit.modules import StochasticActor, ValueOperator
@@ -51,6 +52,15 @@ class WithinBounds(nn.Module):
         return self.low.lerp(self.high, (1 + self.net(*inputs).tanh()) / 2)
 
 
+class ClippedActor(StochasticActor):
+    """Keeps the samples of a Gaussian within the bounds when it acts. Losses see the Gaussian."""
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        (spec,) = self.action_specs.values()
+        td = super().forward(td)
+        return td.set("action", spec.project(td["action"]))
+
+
 def make_policy(config: Config) -> StochasticActor:
     """An untrained actor. A continuous one is a Gaussian whose mean a tanh keeps within bounds."""
     spec, keys = config.action_spec, config.in_keys
@@ -58,7 +68,7 @@ def make_policy(config: Config) -> StochasticActor:
     if not isinstance(spec, Bounded):
         return StochasticActor(net, spec, in_keys=keys)
     # Under a tanh-Normal, stored actions on the bounds would outweigh all others.
-    return StochasticActor(WithinBounds(net, spec), spec, "normal", in_keys=keys, log_std_init=0.0)
+    return ClippedActor(WithinBounds(net, spec), spec, "normal", in_keys=keys, log_std_init=0.0)
 
 
 def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:

@@ -195,6 +195,9 @@ def load_policy(
     and `reset()` for a loop of your own. The env is not built. The policy is on the CPU, unless
     `changes` to the settings name another `device`. `recipe` is the file or module of your own
     recipe, if it is not where the run has it.
+
+    `predict`, `evaluate` and `export_policy` follow the policy's `act_by`, which is "mode" or
+    "sampling" as the run chose. Assign it, or pass `act_by=`, for the other.
     """
     return policy_of(SavedRun(run), recipe, **changes)
 
@@ -224,7 +227,9 @@ def policy_of(
         if any(origin):
             error.add_note(f"{trained}, and needs that code as it was.")
         raise
-    asked = changes.keys() - {*config.may_change, "env", "env_kwargs", "wrappers", "backend"}
+    vars(policy)["act_by"] = saved.act_by if config.act_by == "auto" else config.act_by
+    same_network = *config.may_change, "env", "env_kwargs", "wrappers", "backend", "act_by"
+    asked = changes.keys() - same_network
     if asked and origin.has_command and not is_edited:  # Other settings may mean other actions.
         return policy, config
     on_cpus = config.device == saved.settings.get("device") == "cpu"

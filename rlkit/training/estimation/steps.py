@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import set_interaction_type
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -14,6 +14,7 @@ from rlkit._seeding import seeded
 from rlkit._tensordicts import Leaves, build, flatten
 from rlkit.envs.base import scoring
 from rlkit.envs.layout import IS_INIT, ROOT_FLAGS
+from rlkit.envs.predictor import interaction_of
 from rlkit.envs.rollout import Policy
 
 ACTION, REWARD = ("action",), ("next", "reward")
@@ -61,7 +62,7 @@ def observation_keys(columns: Leaves) -> list[KeyPath]:
 def replay(policy: Policy, data: TensorDictBase, starts: Tensor, lengths: Tensor) -> Steps:
     """Show `policy` the episodes of `data` that begin at these rows, and note its actions."""
     columns, visits = flatten(data), _Visits(data, starts, lengths)
-    with torch.no_grad(), scoring(policy), set_interaction_type(InteractionType.DETERMINISTIC):
+    with torch.no_grad(), scoring(policy), set_interaction_type(interaction_of(policy)):
         chosen, *memory = _act(policy, visits)
     logged = columns[ACTION][visits.rows]
     if chosen.shape[1:].numel() != logged.shape[1:].numel():
@@ -97,7 +98,7 @@ def _chooser(
             key: part.reshape(-1, *like.shape[1:]).to(like.dtype)
             for (key, like), part in zip(kinds.items(), parts, strict=True)
         }
-        with scoring(policy), set_interaction_type(InteractionType.DETERMINISTIC):
+        with scoring(policy), set_interaction_type(interaction_of(policy)):
             action = _call(policy, given, {})[0]
         return _coded(_narrow(action), categories, *scale)
 

@@ -18,12 +18,13 @@ from rlkit.envs import EnvSpecs
 from rlkit.envs.adapters.batched import FIRST_RETURN
 from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.layout import METRICS
+from rlkit.envs.predictor import MODE
 from rlkit.training.distributed.ranks import gather_json
 from rlkit.training.runs.loggers import Metrics, apart, scalars
 
 _STATE = (
     "done", "logged", "saves", "rows", "recent", "dropped", "stale", "compiled", "stopped", "best",
-    "failure", "holds_actor", "settings", "built", "behaviour",
+    "failure", "holds_actor", "settings", "built", "behaviour", "act_by",
 )  # fmt: skip
 _EPISODE_STATE = ("returns", "sums", "longest", "steps", "starts")
 _DONE = ("next", "done")
@@ -52,6 +53,7 @@ class History:
         settings: Those that the run was trained with.
         built: The settings that the learner held before it was loaded or trained.
         behaviour: A sample of what the saved policy does.
+        act_by: How that policy acts, as it was last chosen: "mode" or "sampling".
         outputs: The latest of the updates since the last row. They stay tensors until the next.
         extra: The same for the recipe's own numbers.
     """
@@ -71,6 +73,7 @@ class History:
         self.settings: dict[str, Any] = {}
         self.built: dict[str, float] = {}
         self.behaviour: dict[str, Any] | None = None
+        self.act_by = MODE
         self.outputs: dict[Any, Any] = {}
         self.extra: dict[str, Any] = {}
         self._earlier_compile_seconds = 0.0
@@ -112,6 +115,11 @@ class History:
     def has_news(self) -> bool:
         """Whether anything was logged since the last row."""
         return bool(self.outputs or self.extra)
+
+    @property
+    def training_returns(self) -> list[float]:
+        """Those of the latest episodes that the collector has played."""
+        return (self.recent + self.episodes.returns)[-_RECENT:] if self.unit == "frames" else []
 
     def add_row(self, evaluation: Mapping[str, float], evaluates: bool) -> dict[str, float]:
         """Make a row of the episodes of all ranks, and the means of their latest scalars.

@@ -224,7 +224,12 @@ class Run:
         parts.save()
         self._interrupts.release()
         self._obey(max(ranks.gather_json(self._interrupts.ending)))
-        facts |= {"compiled": history.compiled, "backend": self.config.backend}
+        with history.paused():
+            act_by = self._evaluations.final_choice(parts.policy())
+        if act_by != history.act_by:  # The episodes for that wait until the weights are safe.
+            history.act_by = act_by
+            parts.save()
+        facts |= {"act_by": act_by, "compiled": history.compiled, "backend": self.config.backend}
         facts |= {"stopped_early": True} if history.done < self._total else {}
         facts |= {f"best_{history.unit}": history.best["at"]} if history.best else {}
         facts |= {"out": str(self.folder), **extra}
@@ -403,6 +408,7 @@ class Run:
         config, history, policy = self.config, self._history, self._parts.policy()
         if history.best:
             policy.load_state_dict(self._evaluations.best.state_dict())
+        vars(policy)["act_by"] = history.act_by
         scores: dict[str, Any] = {}
         if config.env:
             longest = history.episodes.longest

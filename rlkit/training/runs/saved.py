@@ -12,6 +12,7 @@ from rlkit._disk import write_json
 from rlkit.envs import EnvSpecs
 from rlkit.envs.description import describe, specs_from
 from rlkit.envs.names import stored_in
+from rlkit.envs.predictor import MODE
 from rlkit.training.checkpoints.folder import MANIFEST
 from rlkit.training.checkpoints.saving import read_checkpoint
 from rlkit.training.distributed.ranks import world_size
@@ -193,6 +194,12 @@ class SavedRun:
             return dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path} is damaged. Remove it, and resume again.") from error
+
+    @property
+    def act_by(self) -> str:
+        """How its policy acts: "mode" or "sampling". Until it has chosen, that is the mode."""
+        asked = self.settings.get("act_by", "auto")
+        return str(self.state.get("act_by", MODE) if asked == "auto" else asked)
 
     def longest_episode(self) -> int:
         """The steps of the longest episode that is known to have ended in the run, or 0."""

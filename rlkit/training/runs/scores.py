@@ -10,6 +10,7 @@ from rlkit._seeding import seeded
 from rlkit._tensordicts import flatten
 from rlkit.collectors import evaluate
 from rlkit.envs.adapters.infos import SUCCESS
+from rlkit.envs.predictor import MODE
 from rlkit.envs.rollout import Policy
 from rlkit.training.runs.config import RunConfig
 
@@ -20,11 +21,19 @@ _TRIALS, _GRACE = 3, 5  # So many of the episodes that were cut get this many ti
 
 
 def play(
-    config: RunConfig, policy: Policy, episodes: int, seed: int, longest: int = 0
+    config: RunConfig,
+    policy: Policy,
+    episodes: int,
+    seed: int,
+    longest: int = 0,
+    *,
+    deterministic: bool | None = None,
+    patient: bool = True,
 ) -> TensorDict:
     """What `evaluate` finds for a policy that takes raw observations, on a fresh env.
 
     If the env has no time limit, episodes are cut far beyond the `longest` that ended in training.
+    If it is `patient`, it then tries whether they would have ended later.
     """
     gpus = [config.device] if torch.device(config.device).type == "cuda" else []
     config = copy.copy(config)
@@ -34,10 +43,18 @@ def play(
         # An env's constructor may draw from the global generators.
         with seeded(seed, gpus), config.make_env(max(1, min(episodes, _EVALUATION_ENVS))) as env:
             cut_at = None if env.time_limit else cap
-            return evaluate(env, policy, count, seed=seed, cut_at=cut_at, progress=config.progress)
+            return evaluate(
+                env,
+                policy,
+                count,
+                seed=seed,
+                deterministic=deterministic,
+                cut_at=cut_at,
+                progress=config.progress,
+            )
 
     cap = max(_SHORTEST_CAP, _PATIENCE * longest)
-    while (result := attempt(episodes, cap)).get("cut", torch.tensor(False)).any():
+    while (result := attempt(episodes, cap)).get("cut", torch.tensor(False)).any() and patient:
         # Training may have been too short to see an end. Let some that were cut go on for longer.
         count = int(result["cut"].nonzero()[:_TRIALS].max()) + 1
         trial = attempt(count, _GRACE * cap)
@@ -64,6 +81,13 @@ def means(result: TensorDict) -> dict[str, float]:
         elif path[0] == "info" and ("info", f"{path[1]}_last") in leaves:
             warnings.warn(f"No step of the evaluation had info[{path[1]!r}].", stacklevel=1)
     return found | {"eval_cut": int(cut.sum())}
+
+
+def acting_note(act_by: str) -> str:
+    """What the command line says of how a policy acts."""
+    if act_by == MODE:
+        return "The policy acts by its mode."
+    return "The policy acts by sampling. Pass --act-by mode to eval or export for its mode."
 
 
 def cut_note(cut: int, episodes: int) -> str:

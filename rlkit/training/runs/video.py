@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import set_interaction_type
 
 from rlkit._disk import unused_path
 from rlkit._extras import missing, require
@@ -14,6 +14,7 @@ from rlkit._seeding import seeded
 from rlkit.envs import EnvBase
 from rlkit.envs.base import attribute_of, scoring
 from rlkit.envs.names import registered_id
+from rlkit.envs.predictor import interaction_of
 from rlkit.envs.rollout import Policy
 from rlkit.training.runs.config import RunConfig
 
@@ -32,7 +33,7 @@ def record(config: RunConfig, policy: Policy, seed: int, folder: Path) -> Path:
         config.make_env(1, **options) as env,
         torch.no_grad(),
         scoring(policy),
-        set_interaction_type(InteractionType.DETERMINISTIC),
+        set_interaction_type(interaction_of(policy)),
     ):
         td = env.reset(seed=seed)
         for _ in range(_LONGEST):

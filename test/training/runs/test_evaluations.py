@@ -21,7 +21,7 @@ def script(monkeypatch):
     """`script(returns)` makes the evaluation after each batch of 16 frames give its return."""
 
     def install(returns):
-        def scripted(self, policy, episodes, seed):
+        def scripted(self, policy, episodes, kind, act_by):
             value = returns[self._history.done // 16 - 1]
             return {"eval_return": value[episodes > 5] if isinstance(value, tuple) else value}
 
