@@ -1,0 +1,1 @@
+"""A policy in one file that runs without rlkit."""
