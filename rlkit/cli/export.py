@@ -5,8 +5,10 @@ from typing import Literal
 
 import tyro
 
+from rlkit.cli.flags import given
 from rlkit.recipes import load_policy
 from rlkit.training import export_policy
+from rlkit.training.runs.scores import acting_note
 
 
 def run(arguments: list[str]) -> None:
@@ -19,6 +21,7 @@ def _export(
     /,
     out: Path | None = None,
     format: Literal["pt2", "onnx"] | None = None,
+    act_by: Literal[None, "mode", "sampling"] = None,
     overwrite: bool = False,
     recipe: str | None = None,
 ) -> None:
@@ -28,6 +31,7 @@ def _export(
         folder: A folder that `rlkit train` filled.
         out: The file, ending in .pt2 or .onnx. By default, policy.pt2 in the folder.
         format: pt2 for torch.export, or onnx. By default, as the file ends.
+        act_by: Take the most likely actions, or sample. By default, as the run chose.
         overwrite: Replace the file if it exists.
         recipe: The file or module of your own recipe, if it is not where the run has it.
     """
@@ -36,7 +40,9 @@ def _export(
         raise ValueError(f"--format {format} needs an --out that ends in .{format}, not {out}.")
     if out.is_file() and not overwrite:
         raise FileExistsError(f"{out} exists. Pass another --out, or --overwrite.")
-    description = export_policy(load_policy(folder, recipe=recipe)[0], out, overwrite=overwrite)
+    policy, _ = load_policy(folder, recipe=recipe, **given(act_by=act_by))
+    description = export_policy(policy, out, overwrite=overwrite)
+    print(acting_note(description["act_by"]))
     for side in ("inputs", "outputs"):
         for port in description[side]:
             shape = ", ".join(map(str, ["batch", *port["shape"]]))

@@ -5,7 +5,7 @@ from rlkit.training.distributed.advantages import pool_advantages
 from rlkit.training.distributed.data_parallel import DataParallelLearner
 from rlkit.training.distributed.ranks import all_gather, rank, world_size
 from rlkit.training.estimation.estimate import estimate_return
-from rlkit.training.export.exporting import export_policy
+from rlkit.training.export import export_policy
 from rlkit.training.learner.learner import Learner
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger

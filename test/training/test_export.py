@@ -1,3 +1,5 @@
+import json
+import math
 import subprocess
 import sys
 import zipfile
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
@@ -42,8 +45,10 @@ from rlkit.modules import (
     QValueActor,
     StochasticActor,
 )
-from rlkit.recipes import load_policy
+from rlkit.recipes import load_policy, ppo
 from rlkit.training import export_policy
+from rlkit.training.export import formats
+from rlkit.training.export.gamma import PlainGamma
 
 # Knows a file only by its description, and replays the recorded steps in three batch sizes.
 CONSUMER = """
@@ -403,3 +408,168 @@ def test_the_command_exports_the_policy_of_a_run(tmp_path, capsys):
         assert main(["export", str(run), *more]) == 1
         assert said in capsys.readouterr().err
     assert main(["export", str(run), "--overwrite"]) == 0
+
+
+DRAWS = 20_000
+
+
+def opened(file, seed):
+    """The file as a function of named tensors, seeded as the manual says."""
+    if file.suffix == ".pt2":
+        module = torch.export.load(file).module()
+        torch.manual_seed(seed)
+        return module
+    import onnxruntime
+
+    onnxruntime.set_seed(seed)
+    session = onnxruntime.InferenceSession(file)
+    names = [each.name for each in session.get_outputs()]
+
+    def run(**given):
+        results = session.run(None, {name: value.numpy() for name, value in given.items()})
+        return dict(zip(names, map(torch.from_numpy, results), strict=True))
+
+    return run
+
+
+def exported(policy, env, file):
+    if file.suffix == ".onnx":
+        pytest.importorskip("onnxscript")
+    description = export_policy(policy, file, env, deterministic=False)
+    assert description["act_by"] == "sampling"
+    return description
+
+
+def many(row, count=DRAWS):
+    return torch.as_tensor(row).expand(count, *torch.as_tensor(row).shape).clone()
+
+
+def assert_frequencies(draws, chances):
+    found = draws.bincount(minlength=len(chances)) / len(draws)
+    assert ((found - chances).abs() <= 4.5 * (chances * (1 - chances) / len(draws)).sqrt()).all()
+
+
+def assert_normal(draws, loc, scale):
+    unit, error = (draws - loc) / scale, 4.5 / math.sqrt(len(draws))
+    assert unit.mean(0).abs().max() < error
+    assert (unit.std(0) - 1).abs().max() < error
+
+
+@pytest.mark.parametrize("ending", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_only_legal_actions_are_drawn_and_by_their_chances(ending, tmp_path):
+    _, env, actor, inputs = masked()
+    description = exported(actor, env, file := tmp_path / f"a.{ending}")
+    assert [port["name"] for port in description["inputs"]] == inputs
+    legal, arm = torch.tensor([1, 0, 1, 1, 0]).bool(), torch.tensor([3.0, -2.0, 1.0])
+    kind = getattr(torch, description["inputs"][-1]["dtype"])
+    given = {"arm_angle": many(arm[:2]), "arm_speed": many(arm[2:]), "legal": many(legal).to(kind)}
+    draws = opened(file, 0)(**given)["action"]
+    assert_frequencies(draws + 2, actor.net(arm).masked_fill(~legal, -math.inf).softmax(-1))
+    assert opened(file, 0)(**given)["action"].equal(draws)
+    assert not opened(file, 1)(**given)["action"].equal(draws)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["pt2", "onnx"])
+def test_the_parts_of_a_nested_action_are_independent_under_any_seed(ending, tmp_path):
+    hand = spaces.Dict(grip=spaces.MultiBinary(1), push=spaces.Box(0, 3, (1,)))
+    space = spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(2), gear=spaces.MultiDiscrete([3]))
+    env, net = GymEnv(Sensors(spaces.Dict({**space, "hand": hand}))), MLP(3, 10, [])
+    for weight in net.parameters():
+        nn.init.zeros_(weight)
+    exported(
+        StochasticActor(net, env.action_spec, in_keys=ARM), env, file := tmp_path / f"a.{ending}"
+    )
+
+    def draw(run, count):
+        out = run(arm_angle=torch.zeros(count, 2), arm_speed=torch.zeros(count, 1))
+        return {name.rpartition("_")[2]: value.flatten() for name, value in out.items()}
+
+    for seed in range(5):
+        found = draw(opened(file, seed), DRAWS)
+        for name, count in ("a", 2), ("b", 2), ("grip", 2), ("gear", 3):
+            assert_frequencies(found[name].long(), torch.full([count], 1 / count))
+        assert_normal((found["push"].double() / 1.5 - 1).atanh(), 0, 1)
+        correlations = torch.stack([value.float() for value in found.values()]).corrcoef()
+        assert (correlations - torch.eye(5)).abs().max() < 4.5 / math.sqrt(DRAWS)
+    if ending == "onnx":  # Its generators start near 0 under a small seed.
+        assert 4 < sum(draw(opened(file, seed), 1)["a"] for seed in range(24)) < 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["pt2", "onnx"])
+def test_each_step_draws_anew_from_what_the_memory_says(ending, tmp_path):
+    env, head = pendulums(), MLP(8, 2, [])
+    actor = StochasticActor(head, env.action_spec, in_keys=["features"])
+    memory, file = GRUModule(3, 8), tmp_path / f"a.{ending}"
+    exported(TensorDictSequential(memory, actor), env, file)
+    run, state, noises = opened(file, 3), torch.zeros(DRAWS, 1, 8), []
+    td = TensorDict(batch_size=[1])
+    for step, seen in enumerate(3 * torch.randn(3, 3)):
+        td.update({"observation": seen[None], "is_init": torch.tensor([[step == 0]])})
+        loc, log_scale = head(memory(td)["features"])[0].detach()
+        out = run(observation=many(seen), is_init=many([step == 0]), recurrent_state=state)
+        state, td["recurrent_state"] = out["next_recurrent_state"], td["next", "recurrent_state"]
+        noises.append((out["action"][:, 0].double() / 2).atanh())
+        assert_normal(noises[-1], loc, log_scale.exp())
+    assert (torch.stack(noises).corrcoef() - torch.eye(3)).abs().max() < 4.5 / math.sqrt(DRAWS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["pt2", "onnx"])
+def test_each_agent_draws_for_itself(ending, tmp_path):
+    _, env, policy, _ = agents()
+    ports = exported(policy, env, file := tmp_path / f"a.{ending}")["inputs"]
+    given = {
+        p["name"]: torch.zeros(DRAWS, *p["shape"], dtype=getattr(torch, p["dtype"])) for p in ports
+    }
+    draws = opened(file, 2)(**given)["agents_action"].flatten(1)
+    assert (draws.T.corrcoef() - torch.eye(draws.shape[1])).abs().max() < 4.5 / math.sqrt(DRAWS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["pt2", "onnx"])
+def test_a_beta_policy_draws_from_its_distribution(ending, tmp_path):
+    env, net, seen = pendulums(), MLP(3, 2, []), torch.ones(3)
+    exported(StochasticActor(net, env.action_spec, Beta), env, file := tmp_path / f"a.{ending}")
+    draws = (opened(file, 0)(observation=many(seen))["action"] + 2) / 4
+    expected = torch.distributions.Beta(*(1 + net(seen).detach().exp()))
+    assert_normal(draws, expected.mean, expected.stddev)
+
+
+@pytest.mark.parametrize("shape", [0.2, 1.0, 3.0, 500.0])
+def test_gamma_samples_from_plain_noise_follow_the_distribution_function(shape):
+    torch.manual_seed(0)
+    gamma = torch.distributions.Gamma(torch.tensor(shape), 2.0)
+    with PlainGamma():
+        draws = gamma.sample([DRAWS])
+    torch.manual_seed(0)
+    assert not draws.equal(gamma.sample([DRAWS]))
+    distance = (gamma.cdf(draws.sort().values) - torch.linspace(0, 1, DRAWS)).abs().max()
+    assert distance < 1.95 / math.sqrt(DRAWS)  # Kolmogorov's bound at 0.1%.
+
+
+@pytest.mark.slow
+def test_a_file_that_draws_from_another_distribution_is_not_kept(tmp_path, monkeypatch):
+    def widen(graph):
+        (node,) = (each for each in graph.node if each.op_type == "RandomNormalLike")
+        next(each for each in node.attribute if each.name == "scale").f = 2
+
+    monkeypatch.setattr(formats, "_mend_draws", widen)
+    policy = torque(lambda seen: torch.randn(seen[:, :1].shape))
+    with pytest.raises(RuntimeError, match="'action' has another distribution"):
+        exported(policy, pendulums(), tmp_path / "a.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_command_follows_the_run_unless_it_is_told_otherwise(tiny, tmp_path, capsys):
+    run = ppo.train(tiny(act_by="sampling", frames=16))["out"]
+    for flags, act_by, count in ([], "sampling", 2), (["--act-by", "mode"], "mode", 1):
+        file = tmp_path / f"{act_by}.pt2"
+        assert main(["export", run, "--out", str(file), *flags]) == 0
+        assert act_by in capsys.readouterr().out
+        extra = {"rlkit.json": ""}
+        module = torch.export.load(file, extra_files=extra).module()
+        assert json.loads(extra["rlkit.json"])["act_by"] == act_by
+        assert len(module(observation=torch.zeros(100, 4))["action"].unique()) == count

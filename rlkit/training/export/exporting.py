@@ -13,7 +13,7 @@ from rlkit._extras import require
 from rlkit._modes import copy_of
 from rlkit.envs.base import EnvBase, check_is_env
 from rlkit.envs.description import DescribedEnv
-from rlkit.envs.predictor import Predictor
+from rlkit.envs.predictor import MODE, SAMPLING, Predictor, interaction_of
 from rlkit.envs.rollout import Policy, check_is_policy
 from rlkit.envs.transforms.inference import InferencePolicy
 from rlkit.graphs.recorder import no_validation
@@ -29,6 +29,7 @@ def export_policy(
     path: str | os.PathLike[str],
     env: EnvBase | None = None,
     *,
+    deterministic: bool | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write a policy to a `.pt2` (`torch.export`) or `.onnx` file, and return its description.
@@ -38,6 +39,9 @@ def export_policy(
     policy with the `env` that it acts in, whose transforms go into the file too. The file is run
     against the policy before it gets its name. The description, which it also holds, lists its
     `inputs` and `outputs`.
+
+    `deterministic` is as in `evaluate`. A file that samples draws from the generator of its
+    runtime: seed it with `torch.manual_seed`, or with `onnxruntime.set_seed` before the session.
 
     >>> import tempfile
     >>> from rlkit.envs import GymEnv
@@ -55,17 +59,17 @@ def export_policy(
     _refuse_existing(file, overwrite)
     for module in ("onnx", "onnxscript", "onnxruntime") if file.suffix == ".onnx" else ():
         require(module, "Exporting to ONNX", "onnx")
-    frozen = _frozen(policy, env)
+    frozen, interaction = _frozen(policy, env), interaction_of(policy, deterministic)
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
         torch.compiler.set_stance("force_eager"),  # A network may be under `torch.compile`.
         no_validation(),
-        set_interaction_type(InteractionType.DETERMINISTIC),
+        set_interaction_type(interaction),
     ):
         whole, flat = FlatPolicy(frozen), FlatPolicy(frozen)
         flat.prune()
-        description = _describe(flat)
+        description = _describe(flat, SAMPLING if interaction == InteractionType.RANDOM else MODE)
         program = trace(flat)
         file.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(file, suffix=file.suffix) as draft:
@@ -98,11 +102,11 @@ def _frozen(policy: Policy, env: EnvBase | None) -> InferencePolicy:
     return InferencePolicy(policy, env).cpu()
 
 
-def _describe(flat: FlatPolicy) -> dict[str, Any]:
+def _describe(flat: FlatPolicy, act_by: str) -> dict[str, Any]:
     def entry(port: Port) -> dict[str, Any]:
         fields = {"name": port.name, "key": list(port.key), "role": port.role}
         layout = {"shape": list(port.shape), "dtype": str(port.dtype).removeprefix("torch.")}
         return fields | layout | flat.tables.get(port.key, {})
 
     ports = {"inputs": list(map(entry, flat.inputs)), "outputs": list(map(entry, flat.outputs))}
-    return {"format": FORMAT, "version": VERSION, **ports}
+    return {"format": FORMAT, "version": VERSION, "act_by": act_by, **ports}

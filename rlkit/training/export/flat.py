@@ -14,6 +14,7 @@ from rlkit._tracing import tracing
 from rlkit.envs.layout import IS_INIT, EnvSpecs, Foreign
 from rlkit.envs.transforms.inference import InferencePolicy, Segment
 from rlkit.specs.columns import by_key, labels_of
+from rlkit.training.export.gamma import PlainGamma
 from rlkit.training.export.sources import Sources
 
 Named = dict[str, Tensor]
@@ -134,7 +135,8 @@ class FlatPolicy(nn.Module):
             leaves = {
                 k: _unless(v.isnan(), v) if v.is_floating_point() else v for k, v in leaves.items()
             }
-        written = flatten(self.policy(build(leaves, torch.Size([batch]), self.groups)))
+        with PlainGamma():
+            written = flatten(self.policy(build(leaves, torch.Size([batch]), self.groups)))
         for key in self.specs.flat.actions:
             written[key] = self._answer(key, written[key], unusable)
         return {port.name: written[port.key].clone() for port in self.outputs}

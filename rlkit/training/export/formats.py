@@ -89,6 +89,38 @@ def _onnx_where(condition: Any, yes: Any, no: Any) -> Any:
     return op.Cast(op.Where(condition, *wide), to=yes.dtype)
 
 
+def _mend_draws(graph: Any) -> None:
+    """Make the random nodes of an ONNX graph independent, whatever the runtime's seed.
+
+    ONNX Runtime gives them linear congruential generators with neighbouring seeds. Under a small
+    seed their streams are correlated, and start near 0. So each keeps one number in `stride`.
+    """
+    from onnx.helper import make_attribute, make_node
+
+    nodes, stride = [], 1
+    for node in graph.node:
+        if node.op_type not in ("RandomUniformLike", "RandomNormalLike"):
+            nodes.append(node)
+            continue
+        stride += 1
+        (like,), (drawn,) = node.input, node.output
+        axes, last, one, wide, every = (f"{drawn}.{n}" for n in range(5))
+        node.input[0], node.output[0] = wide, every
+        for each in node.attribute:
+            if each.name == "high" and each.f == 1:  # Some round up to it, which defeats a mask.
+                each.CopyFrom(make_attribute("high", 1 - 2**-24))
+        nodes += [
+            make_node("Constant", [], [axes], value_ints=[-1]),
+            make_node("Constant", [], [last], value_int=-1),
+            make_node("Unsqueeze", [like, axes], [one]),
+            make_node("Concat", [one] * stride, [wide], axis=-1),
+            node,
+            make_node("Gather", [every, last], [drawn], axis=-1),
+        ]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+
+
 def _write_onnx(
     program: ExportedProgram, flat: FlatPolicy, file: Path, description: str
 ) -> Callable[[Named], Named]:
@@ -106,7 +138,9 @@ def _write_onnx(
         assert model is not None
         model.rename_axes({str(model.model.graph.inputs[0].shape[0]): "batch"})  # type: ignore[index]
         model.model.metadata_props[DESCRIPTION] = description
-        file.write_bytes(model.model_proto.SerializeToString())
+        proto = model.model_proto
+        _mend_draws(proto.graph)
+        file.write_bytes(proto.SerializeToString())
         session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
 
     def run(given: Named) -> Named:

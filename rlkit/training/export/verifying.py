@@ -8,12 +8,16 @@ from torch import Tensor
 from rlkit.training.export.flat import FlatPolicy, Named
 from rlkit.training.export.formats import exporting
 
+_DRAWS = 512
+_STANDARD_ERRORS = 6
+
 
 def verify(
     run: Callable[[Named], Named], flat: FlatPolicy, whole: FlatPolicy, *, same_noise: bool
 ) -> None:
     """Compare the file with the unpruned policy over a few steps, in two batch sizes."""
     wrong: dict[str, list[bool]] = {port.name: [] for port in flat.outputs}
+    comparable = True
     for batch in (1, 8):
         expected: Named = {}
         for step in range(4):
@@ -42,10 +46,31 @@ def verify(
                 "trials, so nothing was written. Does the policy keep state in attributes? It "
                 'must write its state under "next" and read it from the root.'
             )
+    if not comparable:
+        _verify_draws(run, flat, whole)
+
+
+def _verify_draws(run: Callable[[Named], Named], flat: FlatPolicy, whole: FlatPolicy) -> None:
+    """Where the file has a generator of its own, compare the moments of many draws for one row."""
+    given = {name: row.repeat_interleave(_DRAWS, 0) for name, row in whole.example(1).items()}
+    found, expected = run({port.name: given[port.name] for port in flat.inputs}), whole(**given)
+    for port in flat.outputs:
+        both = torch.stack([found[port.name], expected[port.name]]).double()
+        for values in (both, (both - both.mean((0, 1))).abs()):
+            error = (values.var(1).sum(0) / _DRAWS).sqrt()
+            slack = _STANDARD_ERRORS * error + _slack(found[port.name]) + 1e-3 * both[1, 0].abs()
+            if ((values[0].mean(0) - values[1].mean(0)).abs() > slack).any():
+                raise RuntimeError(
+                    f"The exported {port.name!r} has another distribution than the policy's, so "
+                    "nothing was written. A .pt2 file draws with torch's own operators."
+                )
+
+
+def _slack(expected: Tensor) -> float:
+    return 1.0 if expected.dtype is torch.uint8 and expected.ndim > 2 else 1e-3  # Pixels round.
 
 
 def _differ(found: Tensor, expected: Tensor) -> list[bool]:
     """For each row, whether it is off by more than rounding."""
-    slack = 1.0 if expected.dtype is torch.uint8 and expected.ndim > 2 else 1e-3  # Pixels round.
-    close = found.double().isclose(expected.double(), 1e-3, slack, equal_nan=True)
+    close = found.double().isclose(expected.double(), 1e-3, _slack(expected), equal_nan=True)
     return (~close.reshape(len(close), -1).all(1)).tolist()
