@@ -2,6 +2,9 @@
 
 import json
 import math
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from tensordict import TensorDict
 from rlkit.cli import main
 from rlkit.collectors import evaluate
 from rlkit.recipes import collect_dataset, load_policy, ppo
-from rlkit.training import SavedRun, estimate_return
+from rlkit.training import SavedRun, estimate_return, read_checkpoint
 from rlkit.training.runs import scores
 from rlkit.training.runs.acting import choose
 from rlkit.training.runs.video import record
@@ -69,6 +72,31 @@ class Lever(gymnasium.Env):
     def step(self, action):
         assert abs(action[0]) <= 1
         return self.corridor.step(int(action[0] > 0))
+
+
+def two_corridors():
+    """Two agents, each in a corridor of its own."""
+
+    class Both(pytest.importorskip("pettingzoo").ParallelEnv):
+        metadata, possible_agents = {}, ["walker_0", "walker_1"]
+
+        def observation_space(self, agent):
+            return Corridor.observation_space
+
+        def action_space(self, agent):
+            return Corridor.action_space
+
+        def reset(self, seed=None, options=None):
+            self.agents, self.envs = [*self.possible_agents], {}
+            seen = {a: self.envs.setdefault(a, Corridor()).reset()[0] for a in self.agents}
+            return seen, {agent: {} for agent in seen}
+
+        def step(self, actions):
+            steps = {agent: self.envs[agent].step(actions[agent]) for agent in self.agents}
+            self.agents = [agent for agent, step in steps.items() if not any(step[2:4])]
+            return tuple({agent: step[n] for agent, step in steps.items()} for n in range(5))
+
+    return Both()
 
 
 def success_of_a_coin():
@@ -131,6 +159,7 @@ def test_the_mode_is_kept_where_the_policy_sees_enough(train):
     ("algorithm", "env", "changes", "expected"),
     [
         ("sac", Lever, {}, "sampling"),
+        ("mappo", two_corridors, {"central_critic": False}, "sampling"),
         ("dqn", Corridor, {}, "mode"),
         ("td3", Lever, {}, "mode"),
         ("dqn", Corridor, {"act_by": "sampling", "eps_end": 1.0}, "sampling"),
@@ -214,6 +243,21 @@ def test_a_run_from_before_the_choice_keeps_the_mode_when_it_is_made_longer(trai
     file.write_text(json.dumps(settings))
     assert main(["train", "ppo", "--out", "run", "--resume", "--frames", "96"]) == 0
     assert SavedRun("run").summary()["eval_return"] == 0
+
+
+@pytest.mark.slow
+def test_several_ranks_share_one_choice(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    launch += ["--local-addr", "127.0.0.1"]
+    flags = "--frames 128 --num-envs 2 --steps 16 --epochs 1 --no-compile --out run"
+    command = [*launch, "-m", "rlkit", "train", "ppo", f"{Path(__file__).stem}:Corridor"]
+    shutil.copy(__file__, ".")
+    subprocess.run([*command, *flags.split()], check=True, timeout=300)
+    assert SavedRun("run").summary()["eval_return"] > 0.5
+    (other,) = Path("run/ranks").iterdir()
+    assert SavedRun("run").act_by == read_checkpoint(other, "run")["run"]["act_by"] == "sampling"
 
 
 def share_that_samples(mode, sampling, trials=300, **options):
