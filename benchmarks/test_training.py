@@ -126,6 +126,7 @@ def test_ppo(benchmark, env, backend, library, tmp_path_factory):
 
             return train(env, **settings, normalize=normalize)
         plain = {"recompute_advantage": False, "log_std_init": -0.5, "backend": backend}
+        plain |= {"normalize_observations": normalize, "normalize_rewards": normalize}
         return ours(benchmark, tmp_path_factory, ppo, env, **settings, **plain)
 
     return time_training(benchmark, train, ppo_work(settings))
@@ -188,7 +189,9 @@ def test_process(benchmark, backend, library, tmp_path_factory):
                 f"print(list(ppo('CartPole-v1', {backend!r}, **{CARTPOLE}, episodes=100)[:2]))"
             )
             return json.loads(run_python(folder, "-c", script).splitlines()[-1])
-        command = ["rlkit", "train", "ppo", "CartPole-v1", "--frames", str(CARTPOLE["frames"])]
+        command = ["rlkit", "train", "ppo", "CartPole-v1"]
+        command += [f"--{name.replace('_', '-')}={value}" for name, value in CARTPOLE.items()]
+        command += ["--no-normalize-observations", "--no-normalize-rewards"]
         command += ["--backend", backend, "--out", "run"]
         run_python(folder, "-m", *command, NUMBA_CACHE_DIR=str(folder), TMPDIR=str(folder))
         summary = json.loads((folder / "run" / "summary.json").read_text())

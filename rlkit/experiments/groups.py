@@ -193,9 +193,9 @@ class _Recipe:
         )
 
     def _with(self, task: Settings, choices: Settings) -> Settings:
-        """The method that these choices give on a task. A switch may move other defaults."""
+        """The method that these choices give on a task. Some of them move other defaults."""
         plain = self._defaults(task, Settings())
-        switches = Settings(item for item in choices.items() if _is_switch(item[0], plain))
+        switches = Settings(item for item in choices.items() if _moves(item[0], plain))
         moved = self._defaults(task, switches) if self._is_unchanged else {}
         return Settings(plain | moved | self._assumed[task] | choices)
 
@@ -217,8 +217,9 @@ class _Recipe:
         return [self._cells[key] for key in keys if key in self._cells]
 
 
-def _is_switch(name: str, defaults: Settings) -> bool:
-    return isinstance(defaults.get(name, 0), bool | str | None)
+def _moves(name: str, defaults: Settings) -> bool:
+    """Whether other defaults may follow from it: a switch, a choice or the run's length."""
+    return name == "frames" or isinstance(defaults.get(name, 0), bool | str | None)
 
 
 def _task_names(tasks: Collection[Settings]) -> dict[Settings, str]:

@@ -25,7 +25,7 @@ class Config(OnPolicyConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    "CartPole": {"frames": 500_000, "num_envs": 32, "steps": 16, "lr": 3e-3},
+    "CartPole-v1": {"frames": 500_000, "num_envs": 32, "steps": 16, "lr": 3e-3},
     "Atari": {"num_envs": 16, "lmbda": 1.0, "entropy_coeff": 0.01, "normalize_rewards": False},
 }
 

@@ -1,7 +1,7 @@
 """SAC with batch renormalisation and no target networks: `rlkit train crossq ENV`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,17 +20,8 @@ class Config(SoftActorConfig):
     algorithm = "crossq"
     data_parallel = True
     action_kinds = ("continuous",)
-    # It has no targets, and needs no multi-step returns, which exploration would bias.
-    presets: ClassVar[dict[str, dict[str, Any]]] = {
-        env: {name: value for name, value in preset.items() if name not in ("tau", "n_step")}
-        for env, preset in SoftActorConfig.presets.items()
-    }
 
-    steps: int = 8
     lr: float = 1e-3
-    init_random_frames: int = 5000
-    batch_size: int = 128
-    alpha_init: float = 0.2
     adam_beta1: float = 0.5
     """The decay of Adam's momentum. Targets move with every update, so it is short."""
     actor_delay: int = 3
@@ -47,6 +38,12 @@ class Config(SoftActorConfig):
             raise ValueError("crossq normalises over each batch, so batch_size must be above 1.")
         if not 0 <= self.adam_beta1 < 1:
             raise ValueError(f"adam_beta1 must be from 0 to below 1, but got {self.adam_beta1}.")
+
+    @classmethod
+    def defaults_at(cls, frames: int) -> dict[str, Any]:
+        found = super().defaults_at(frames)
+        del found["tau"]
+        return found | {"lr": max(found["lr"], cls.lr)}
 
     def make_optimizer(self, loss: nn.Module) -> torch.optim.Optimizer:
         adam = super().make_optimizer(loss)

@@ -33,18 +33,18 @@ class Config(RecurrentConfig):
     frames: int = 100_000
     num_envs: int = 8
     steps: int = 8
-    lr: float = 2e-3
+    lr: float = 1e-3
     anneal_lr: bool = True
     max_grad_norm: float | None = 10.0
-    hidden_sizes: tuple[int, ...] = (64, 64)
+    hidden_sizes: tuple[int, ...] = (128, 128)
     init_random_frames: int = 1000
-    updates_per_frame: float = 0.125
+    updates_per_frame: float = 0.25
     batch_size: int = 128
     n_step: int = 1
     """Rewards in a target. More than one also count what exploration and older policies cost."""
     double_dqn: bool = True
     """Let the online network choose the next action, which the target network scores."""
-    dueling: bool = False
+    dueling: bool = True
     """Split Q into a value and advantages."""
     noisy: bool = False
     """Explore by learned noise in the linear layers, in place of ε."""
@@ -83,15 +83,20 @@ class Config(RecurrentConfig):
                 f"target_period={self.target_period} updates. Set target_period to None."
             )
 
+    @classmethod
+    def defaults_at(cls, frames: int) -> dict[str, Any]:
+        """A short run makes more of each frame, and a long one takes smaller steps."""
+        ratio = 0.5 if frames < 75_000 else 0.25 if frames < 500_000 else 0.125
+        return {"updates_per_frame": ratio, "lr": cls.lr_at(frames, 1e-3)}
+
 
 _TUNED: dict[str, dict[str, Any]] = {
-    # Its velocities matter most, and in its own units they are the largest inputs.
-    "Acrobot": {"n_step": 5, "normalize_observations": False, "normalize_rewards": False},
     "Atari": {
         "steps": 4, "lr": 1e-4, "anneal_lr": False, "adam_eps": 1.5e-4,
         "updates_per_frame": 0.25, "batch_size": 32, "n_step": 3, "target_period": 2000,
         "eps_end": 0.01, "eps_fraction": 0.1, "loss_function": "smooth_l1", "num_quantiles": 200,
         "init_random_frames": 80_000, "save_buffer": False, "normalize_rewards": False,
+        "dueling": False,
     },
     # A small network and a short schedule, for a CPU.
     "Pong": {
@@ -104,9 +109,7 @@ _TUNED: dict[str, dict[str, Any]] = {
 
 def defaults(env: Any, **changes: Any) -> Config:
     """The settings that are tuned for `env`, with `changes`."""
-    # Quantiles need long targets to show the slow drift off the track.
-    slow = {"CartPole": {"n_step": 20}} if changes.get("distribution") == "qr" else {}
-    config = Config.tuned(env, _TUNED | slow, **changes)
+    config = Config.tuned(env, _TUNED, **changes)
     for name in ("eps_end", "eps_fraction") if config.noisy else ("noisy_sigma",):
         if name in changes and changes[name] != getattr(Config.tuned(env, _TUNED), name):
             raise ValueError(

@@ -51,7 +51,7 @@ class Config(OnPolicyConfig):
 
 _TUNED: dict[str, dict[str, Any]] = {
     # Once the pole stays up the observations barely vary, and standardising them unsettles it.
-    "CartPole": {
+    "CartPole-v1": {
         "frames": 500_000, "num_envs": 64, "steps": 32, "lr": 3e-3, "normalize_observations": False,
     },
     "Atari": {"num_envs": 32, "normalize_rewards": False},

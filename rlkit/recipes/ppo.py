@@ -60,6 +60,11 @@ class Config(OnPolicyConfig):
             )
 
     @classmethod
+    def defaults_at(cls, frames: int) -> dict[str, Any]:
+        """A short run needs more batches, and must move further on each."""
+        return {"steps": 128 if frames < 500_000 else 256, "lr": cls.lr_at(frames, 1e-3)}
+
+    @classmethod
     def presets_for(cls, env: str, changes: Mapping[str, Any]) -> dict[str, Any]:
         presets = super().presets_for(env, changes)
         if changes.get("recurrent"):  # Statistics that followed a memory's drift would feed it.
@@ -73,29 +78,29 @@ class Config(OnPolicyConfig):
         return super().make_transforms(env) + ([previous_action(env)] if remembers else [])
 
 
-_RAW: dict[str, Any] = {"normalize_observations": False, "normalize_rewards": False}
 _LOCOMOTION: dict[str, Any] = {
-    "minibatch_size": 128, "lr": 6e-4, "log_std_init": -1.0, "recompute_advantage": True,
+    "steps": 256, "minibatch_size": 128, "lr": 6e-4, "log_std_init": -1.0,
+    "recompute_advantage": True,
 }  # fmt: skip
-_TUNED: dict[str, dict[str, Any]] = {
-    "CartPole": {
-        **_RAW, "frames": 100_000, "steps": 32, "epochs": 20, "minibatch_size": 256, "lr": 1e-3,
-        "gamma": 0.98, "lmbda": 0.8, "anneal_clip": True,
-    },
-    "Acrobot": {"frames": 500_000, "num_envs": 16, "epochs": 4, "lmbda": 0.94},
-    "Pendulum": {"frames": 200_000, "gamma": 0.9, "lr": 1e-3, "log_std_init": 0.0},
-    "PointCircle": {
-        "frames": 200_000, "num_envs": 32, "steps": 100, "epochs": 4, "minibatch_size": 400,
-        "lr": 2e-3, "gamma": 0.95, "lmbda": 0.9,
-    },
-    **dict.fromkeys(["Ant", "Humanoid", "Walker2d"], _LOCOMOTION),
+_MUJOCO = {
+    "Walker2d": _LOCOMOTION,
     # With little noise it may settle for one leap and a fall.
     "Hopper": {**_LOCOMOTION, "log_std_init": 0.0},
     # Nothing falls over here, so a short horizon is enough, and it lowers the variance.
     "HalfCheetah": {**_LOCOMOTION, "gamma": 0.98, "lmbda": 0.9},
+}
+_TUNED: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {"frames": 100_000},
+    "Acrobot-v1": {"frames": 100_000},
+    "Pendulum-v1": {"frames": 200_000},
+    "PointCircle": {
+        "frames": 200_000, "num_envs": 32, "steps": 100, "epochs": 4, "minibatch_size": 400,
+        "lr": 2e-3, "gamma": 0.95, "lmbda": 0.9,
+    },
+    **{f"{task}-v{version}": each for task, each in _MUJOCO.items() for version in (4, 5)},
     "Atari": {
-        **_RAW, "steps": 128, "epochs": 4, "minibatch_size": 256, "lr": 2.5e-4,
-        "clip_epsilon": 0.1, "entropy_coeff": 0.01,
+        "steps": 128, "epochs": 4, "minibatch_size": 256, "lr": 2.5e-4, "clip_epsilon": 0.1,
+        "entropy_coeff": 0.01, "normalize_observations": False, "normalize_rewards": False,
     },
 }  # fmt: skip
 

@@ -50,15 +50,16 @@ class Config(OnPolicyConfig):
         self.check_positive("epochs", "minibatch_size")
 
 
+_CHEETAH = {
+    "speed_limit": 3.2, "lr": 6e-4, "log_std_init": -1.0, "gamma": 0.98, "lmbda": 0.9, "window": 8,
+}  # fmt: skip
 _TUNED: dict[str, dict[str, Any]] = {
     "PointCircle": {
         "frames": 400_000, "num_envs": 32, "steps": 100, "epochs": 4, "minibatch_size": 400,
         "lr": 2e-3, "gamma": 0.95, "lmbda": 0.9, "cost_limit": 10.0, "window": 32,
     },
-    "HalfCheetah": {
-        "speed_limit": 3.2, "lr": 6e-4, "log_std_init": -1.0, "gamma": 0.98, "lmbda": 0.9,
-        "window": 8,
-    },
+    "HalfCheetah-v4": _CHEETAH,
+    "HalfCheetah-v5": _CHEETAH,
 }  # fmt: skip
 
 

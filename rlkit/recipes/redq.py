@@ -19,7 +19,6 @@ class Config(SoftActorConfig):
     action_kinds = ("continuous",)
 
     frames: int = 300_000
-    init_random_frames: int = 5000
     updates_per_frame: float = 20.0
     num_critics: int = 10
     """The size of the ensemble."""
@@ -29,9 +28,12 @@ class Config(SoftActorConfig):
     """Updates of the critics for each one of the actor."""
 
 
-_TUNED = {
-    "Pendulum": {"frames": 5000, "batch_size": 64, "updates_per_frame": 5.0, "actor_delay": 5},
-}
+_TUNED: dict[str, dict[str, Any]] = {
+    "Pendulum-v1": {
+        "frames": 5000, "updates_per_frame": 5.0, "actor_delay": 5, "hidden_sizes": (64, 64),
+        "batch_size": 64, "lr": 3e-3, "anneal_lr": True, "tau": 0.02,
+    },
+}  # fmt: skip
 
 
 def defaults(env: Any, **changes: Any) -> Config:

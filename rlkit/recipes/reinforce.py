@@ -22,7 +22,7 @@ class Config(OnPolicyConfig):
     """Learn a value to subtract, which also completes the returns that a rollout cuts short."""
 
 
-_TUNED: dict[str, dict[str, Any]] = {"CartPole": {"frames": 500_000, "lr": 5e-3}}
+_TUNED: dict[str, dict[str, Any]] = {"CartPole-v1": {"frames": 500_000, "lr": 5e-3}}
 
 
 def defaults(env: Any, **changes: Any) -> Config:

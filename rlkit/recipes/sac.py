@@ -21,15 +21,10 @@ class Config(RecurrentConfig, SoftActorConfig):
 
 
 _TUNED: dict[str, dict[str, Any]] = {
-    # Long targets, which suit only recent data, show the slow drift off the track.
-    "CartPole": {
-        "frames": 100_000, "init_random_frames": 1000, "num_envs": 8, "steps": 8, "n_step": 20,
-        "hidden_sizes": (64, 64), "batch_size": 128, "lr": 2e-3, "anneal_lr": True,
-        "updates_per_frame": 0.125, "tau": 0.02, "alpha_init": 0.2, "buffer_size": 15_000,
-    },
+    "CartPole-v1": {"frames": 20_000},
     "Atari": {
         "init_random_frames": 20_000, "batch_size": 64, "updates_per_frame": 0.25,
-        "save_buffer": False, "normalize_rewards": False,
+        "alpha_init": 1.0, "save_buffer": False, "normalize_rewards": False,
     },
 }  # fmt: skip
 

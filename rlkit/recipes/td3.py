@@ -20,7 +20,6 @@ class Config(OffPolicyConfig):
     data_parallel = True
     action_kinds = ("continuous",)
 
-    init_random_frames: int = 25_000
     noise: Literal["gaussian", "ou"] = "gaussian"
     """Explore with independent noise, or with an Ornstein-Uhlenbeck process."""
     sigma: float = 0.1

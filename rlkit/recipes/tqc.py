@@ -1,7 +1,7 @@
 """Truncated quantile critics: `rlkit train tqc ENV`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from rlkit.collectors import Collector
 from rlkit.modules import StochasticActor
@@ -17,17 +17,7 @@ class Config(SoftActorConfig):
     algorithm = "tqc"
     data_parallel = True
     action_kinds = ("continuous",)
-    # It needs no multi-step returns, which exploration would bias.
-    presets: ClassVar[dict[str, dict[str, Any]]] = {
-        env: preset | {"n_step": 1} for env, preset in SoftActorConfig.presets.items()
-    }
 
-    steps: int = 8
-    lr: float = 1e-3
-    hidden_sizes: tuple[int, ...] = (128, 128)
-    init_random_frames: int = 5000
-    batch_size: int = 128
-    alpha_init: float = 0.2
     num_critics: int = 2
     """The critics whose quantiles are pooled."""
     num_quantiles: int = 25

@@ -30,7 +30,7 @@ def run(tmp_path_factory):
 
 def test_a_run_folder_holds_settings_metrics_curve_and_summary(run):
     config, summary = (json.loads((run / f"{n}.json").read_text()) for n in ("config", "summary"))
-    assert (config["algorithm"], config["epochs"], config["gamma"]) == ("ppo", 1, 0.98)
+    assert (config["algorithm"], config["epochs"], config["gamma"]) == ("ppo", 1, 0.99)
     assert (summary["frames"], summary["compiled"], summary["compile_seconds"]) == (512, False, 0)
     assert summary["train_seconds"] > 0
     with (run / "metrics.csv").open() as file:
@@ -137,7 +137,7 @@ def test_a_damaged_run_is_explained(run, edit, message, capsys, tmp_path):
 
 
 def test_help_shows_the_defaults_that_are_tuned_for_the_env(capsys):
-    assert main(["train", "ppo", "CartPole-v1", "--help"]) == 0
+    assert main(["train", "ppo", "HalfCheetah-v5", "--help"]) == 0
     assert "0.98" in capsys.readouterr().out
 
 

@@ -14,6 +14,11 @@ ENVS = ("CartPole-v1", "Acrobot-v1")
 RELEASED = Path(__file__).parents[1] / "released/0.1.0"
 
 
+@pytest.fixture(autouse=True)
+def _defaults_differ_by_task(monkeypatch):
+    monkeypatch.setitem(ppo._TUNED, ENVS[0], {"frames": 100_000, "lr": 0.002, "epochs": 20})
+
+
 def groups(**options):
     """For each variant and task, the numbers of its runs, which count up as they are written."""
     found = {}
@@ -119,6 +124,15 @@ def test_defaults_that_a_switch_moves_are_no_choices(write_run, monkeypatch):
     assert groups() == {
         "ppo": on_both([0], [1]),
         "ppo, critic_coeff=0.5": {ENVS[0]: [2]},
+    }
+
+
+def test_defaults_that_follow_from_the_length_are_no_choices(write_run):
+    for frames, env in itertools.product([8000, 900_000], ENVS):
+        write_run("sac", env, 0, frames=frames)
+    assert groups() == {
+        "sac, frames=8000": on_both([0], [1]),
+        "sac, frames=900000": on_both([2], [3]),
     }
 
 

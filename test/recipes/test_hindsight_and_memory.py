@@ -75,7 +75,7 @@ def test_c51_makes_room_for_relabelled_returns():
             seen, reward, _, cut, info = super().step(action)
             return seen, reward, False, cut, info
 
-    tiny("dqn", Paid, her=True, distribution="c51", normalize_rewards=False)
+    tiny("dqn", Paid, her=True, distribution="c51", dueling=False, normalize_rewards=False)
     learned = read_checkpoint("run/checkpoint", "learner")["learner"]["loss"]
     assert learned["value_network.module.0.support"][-1] >= 1 / (1 - 0.95)
 

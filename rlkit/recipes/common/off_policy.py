@@ -43,13 +43,7 @@ class OffPolicyConfig(OnlineConfig):
 
     action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
     """The actions that the algorithm can take."""
-    presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "Pendulum": {
-            "frames": 20_000, "init_random_frames": 1000, "num_envs": 4, "steps": 4, "gamma": 0.98,
-            "hidden_sizes": (64, 64), "batch_size": 128, "lr": 3e-3, "anneal_lr": True, "n_step": 3,
-            "updates_per_frame": 0.5, "tau": 0.02,
-        },
-    }  # fmt: skip
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"Pendulum-v1": {"frames": 20_000}}
 
     init_random_frames: int = 10_000
     """Frames of random actions, gathered before the first update."""
@@ -121,11 +115,27 @@ class OffPolicyConfig(OnlineConfig):
         self._check_hindsight()
 
     @classmethod
+    def defaults_at(cls, frames: int) -> dict[str, Any]:
+        """With few updates, small networks learn as much, and their targets must follow faster."""
+        updates = frames * cls.updates_per_frame
+        is_brief, is_long = updates <= 30_000, updates >= 500_000
+        width = 256 if is_long else 64 if is_brief else 128
+        return {
+            "init_random_frames": min(max(frames // 20, 500), 10_000),
+            "steps": 8,
+            "hidden_sizes": (width, width),
+            "batch_size": 256 if is_long else 128,
+            "lr": cls.lr_at(updates, 3e-3),
+            "anneal_lr": is_brief,
+            "tau": 0.02 if is_brief else 0.005,
+        }
+
+    @classmethod
     def presets_for(cls, env: str, changes: Mapping[str, Any]) -> dict[str, Any]:
         presets = super().presets_for(env, changes)
         if changes.get("her"):  # Relabelled steps are rewarded at once, and their goals are near.
             presets |= {"n_step": 1, "init_random_frames": 1000, "gamma": 0.95}
-            presets["lr"] = max(cls.lr, 1e-3)
+            presets["lr"] = max(presets.get("lr", cls.lr), 1e-3)
         return presets
 
     def _check_hindsight(self) -> None:
@@ -326,7 +336,7 @@ class OffPolicyConfig(OnlineConfig):
 class SoftActorConfig(OffPolicyConfig):
     """The settings of an off-policy recipe whose actor is rewarded for its entropy."""
 
-    alpha_init: float = 1.0
+    alpha_init: float = 0.2
     """The first temperature. A fixed one may be 0."""
     fixed_alpha: bool = False
     """Keep the temperature as it is, and ignore the entropy target."""

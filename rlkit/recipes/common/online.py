@@ -1,8 +1,10 @@
 """The settings that the single-agent online recipes share, and the parts that they describe."""
 
+import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal, Self
 
 import torch
@@ -22,6 +24,7 @@ from rlkit.recipes.common.observations import (
 )
 from rlkit.specs import Spec
 from rlkit.training import DataParallelLearner, Learner, RunConfig, world_size
+from rlkit.training.runs.values import conform
 
 _ATARI: dict[str, Any] = {
     "frames": 10_000_000, "num_envs": 8, "hidden_sizes": (512,), "activation": "relu",
@@ -88,6 +91,27 @@ class OnlineConfig(RunConfig):
             name = env.rpartition("-v")[0]
             table = {name: {**_ATARI, **table.get("Atari", {}), **table.get(name, {})}}
         return super().tuned(env, table, **changes)
+
+    @classmethod
+    def presets_for(cls, env: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+        named = super().presets_for(env, changes)
+        if _is_atari(env):  # Its settings are for any length.
+            return named
+        frames = conform("frames", {**named, **changes}.get("frames", cls.frames), int)
+        heirs = takewhile(lambda kind: "defaults_at" not in vars(kind), cls.__mro__)
+        declared = {name for kind in heirs for name in inspect.get_annotations(kind)}
+        found = cls.defaults_at(max(frames, 1))
+        return {name: value for name, value in found.items() if name not in declared} | named
+
+    @classmethod
+    def defaults_at(cls, frames: int) -> dict[str, Any]:
+        """The defaults for a run of this length. They yield to those that a subclass declares."""
+        return {}
+
+    @staticmethod
+    def lr_at(frames: float, highest: float) -> float:
+        """A rate that falls with the root of a run's length, to the customary 3e-4 at 1M frames."""
+        return min(highest, max(3e-4, float(f"{math.sqrt(0.1 / frames):.0e}")))
 
     def make_env(self, num_envs: int, *, training: bool = False, **options: Any) -> EnvBase:
         if training and self.episodic_life:

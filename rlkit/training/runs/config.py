@@ -16,7 +16,7 @@ from rlkit.envs.make import Backend
 from rlkit.envs.seeds import stream_seed
 from rlkit.training.distributed.ranks import rank
 from rlkit.training.runs.sizes import check_sizes, least_memory
-from rlkit.training.runs.sources import digest_of_envs
+from rlkit.training.runs.sources import digest_of_envs, is_ours
 from rlkit.training.runs.values import check_names, conform, hints
 
 _EVALUATION_SEEDS = 1_000_003  # Added to a run's seed, so that evaluation meets other episodes.
@@ -171,21 +171,27 @@ class RunConfig:
         """The settings that `table` has under the env's name, with `changes`."""
         check_names(cls, changes, cls.algorithm)
         env = env_name(env or "")
-        presets = {**cls.presets_for(env, changes), **table.get(_task(env), {})}
+        named = _preset(cls, table, env)
+        presets = cls.presets_for(env, named | changes) | named
         config = cls(env=env, **presets | changes)
         config._chosen = presets, set(changes)
         return config
 
     @classmethod
     def presets_for(cls, env: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults for `env`, given the settings that the user has chosen. `tuned` calls it."""
-        return dict(cls.presets.get(_task(env), {}))
+        """The defaults for `env`, given the settings that are chosen already. `tuned` calls it."""
+        return _preset(cls, cls.presets, env)
 
     def untouched(self) -> list[str]:
         """The settings that are at their default for this env, without having been asked for."""
         presets, asked = self._chosen or ({}, ())
         defaults = {each.name: each.default for each in fields(self)} | presets
         return [n for n, value in defaults.items() if n not in asked and getattr(self, n) == value]
+
+    @property
+    def derived(self) -> list[str]:
+        """The untouched settings that `tuned` has worked out. A resumed run keeps its own."""
+        return [name for name in self.untouched() if self._chosen and name in self._chosen[0]]
 
     @property
     def workers(self) -> int | None:
@@ -266,13 +272,21 @@ def _check_declared(kind: type[RunConfig]) -> None:
             )
 
 
-def _task(env: str) -> str:
-    """The name without its version, and without its module if it is one of Gymnasium's tasks."""
+def _preset(kind: type, table: Mapping[str, Mapping[str, Any]], env: str) -> dict[str, Any]:
+    """What `table` has under the env's name, or else under that name without its version.
+
+    Anyone can register an id with Gymnasium. So a built-in recipe takes such an id only whole, and
+    only while it stands for Gymnasium's own task.
+    """
     import gymnasium
 
     bare = env.rpartition(":")[2]
-    entry_point = getattr(gymnasium.registry.get(bare), "entry_point", "")
-    return re.sub(r"[-_]v\d+$", "", bare if str(entry_point).startswith("gymnasium.envs.") else env)
+    registered = gymnasium.registry.get(bare)
+    is_stock = registered and str(registered.entry_point).startswith("gymnasium.envs.")
+    name = bare if is_stock else env
+    if registered and is_ours(kind.__module__):
+        return dict(table.get(name, {}) if is_stock else {})
+    return dict(table.get(name) or table.get(re.sub(r"[-_]v\d+$", "", name), {}))
 
 
 def _as_stored(kwargs: Any) -> dict[str, Any]:

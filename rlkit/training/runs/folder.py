@@ -127,11 +127,12 @@ class RunFolder:
         return adopted
 
     def _inherited(self, old: dict[str, Any]) -> dict[str, Any]:
-        """A run keeps the backend that "auto" was, and one of release 0.1 keeps its defaults."""
+        """A run keeps what "auto" was and the defaults worked out for it, and in 0.1 all others."""
         config = self._config
         names = config.untouched()
         if old["rescale"]:  # So does a warm start keep the networks that it has adopted.
-            names = [name for name in names if config.init_from and name in NETWORK_SETTINGS]
+            adopted = [name for name in names if config.init_from and name in NETWORK_SETTINGS]
+            names = adopted + config.derived
         names = [name for name in names if name not in config.may_change]
         if config.backend == "auto":
             names.append("backend")

@@ -146,7 +146,7 @@ def test_what_does_not_fit_is_refused_by_name_before_a_folder_is_made(start, tra
     for algorithm, env, changes, message in [
         ("ppo", CARTPOLE, {"hidden_sizes": (4,)}, r"shape \(8, 4\).*hidden_sizes=\[8\], not \[4\]"),
         ("ppo", CARTPOLE, {"hidden_sizes": (8, 8)}, "2 tensors named weight, and this one has 3"),
-        ("ppo", CARTPOLE, {"normalize_observations": True}, "normalize_observations=False"),
+        ("ppo", CARTPOLE, {"normalize_observations": False}, "normalize_observations=True"),
         ("ppo", PENDULUM, {}, r'"action" of shape \(\) with 2 choices, and this one has'),
         ("dqn", CARTPOLE, {}, "is an actor, and this one is a Q-network"),
     ]:
