@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -74,25 +75,38 @@ def join(device: str) -> Iterator[None]:
 
 def _connect(backend: str) -> None:
     limit = timedelta(seconds=timeout())
-    try:
-        with routed_interface():
+    outcome: Future[None] = Future()
+
+    def connect() -> None:
+        try:
             store, own, size = next(dist.rendezvous("env://", timeout=limit))
             # The store outlives a restart and a run, and has the addresses of the earlier groups.
             fresh = dist.PrefixStore(f"rlkit/{store.add('rlkit/groups', 0)}", store)
             dist.init_process_group(backend, store=fresh, rank=own, world_size=size, timeout=limit)
-        if own == 0:
-            store.add("rlkit/groups", 1)
-        dist.all_reduce(torch.zeros(1))  # No rank gets to its next group before that count.
-    except RuntimeError as error:
+            if own == 0:
+                store.add("rlkit/groups", 1)
+            dist.all_reduce(torch.zeros(1))  # No rank gets to its next group before that count.
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    try:
+        with routed_interface():
+            # If the link is cut meanwhile, torch's store and gloo overrun their timeout by minutes.
+            threading.Thread(target=connect, daemon=True).start()
+            outcome.result(timeout() + _BEAT_SECONDS)
+    except (RuntimeError, TimeoutError) as error:
         raise RuntimeError(
-            f"Rank {os.environ['RANK']} could not join the other ranks. Each must start within "
-            f"{timeout():g} s ({_TIMEOUT}), and reach the others on any port, by the interface "
-            f"that leads to --master-addr or by GLOO_SOCKET_IFNAME. The cause: {_gist(error)}"
+            f"Rank {os.environ['RANK']} could not join the other ranks: {_gist(error)}. Each must "
+            f"start within {timeout():g} s ({_TIMEOUT}), and reach the others on any port, by the "
+            "interface that leads to --master-addr or by GLOO_SOCKET_IFNAME."
         ) from error
 
 
 def _gist(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+    """Its first sentence, without the place in gloo's source."""
+    text = re.sub(r"\[\S+\.(cc|h):\d+\] ", "", str(error) or "There was no answer")
+    return re.split(r"\.?\n|\. |\.$", text)[0]
 
 
 def communicate(collective: Callable[..., object], *arguments: Any) -> None:
@@ -108,7 +122,7 @@ def communicate(collective: Callable[..., object], *arguments: Any) -> None:
             )
         raise RuntimeError(
             f"Rank {rank()} lost contact with another rank, {why}. Start the job again, and resume "
-            f"from its checkpoint. The cause: {_gist(error)}"
+            f"from its checkpoint. The cause: {_gist(error)}."
         ) from error
 
 
