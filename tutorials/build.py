@@ -80,7 +80,7 @@ def write(root: Path = ROOT) -> None:
         print("Wrote", path.relative_to(root))
 
 
-def run(prefixes: list[str], out: Path) -> bool:
+def run(prefixes: list[str], out: Path, constraints: Path) -> bool:
     """Execute notebooks from the built wheel, keep them in `out`, and say whether all passed."""
     if unknown := [p for p in prefixes if not any(s.name.startswith(p) for s in scripts())]:
         raise SystemExit(f"No tutorial starts with {unknown}. Name them by number, such as 02.")
@@ -89,7 +89,7 @@ def run(prefixes: list[str], out: Path) -> bool:
     chosen = [s for prefix in prefixes or [""] for s in scripts() if s.name.startswith(prefix)]
     for name in "PYTHONPATH", "MPLBACKEND", "RLKIT_BACKEND", "RLKIT_TUTORIAL_QUICK":
         os.environ.pop(name, None)
-    os.environ["PIP_CONSTRAINT"] = (ROOT / "constraints.txt").as_uri()
+    os.environ["PIP_CONSTRAINT"] = constraints.resolve().as_uri()
     out.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -203,10 +203,11 @@ def main() -> None:
     runner = commands.add_parser("run", help="execute the notebooks in a fresh environment")
     runner.add_argument("prefixes", nargs="*", help="tutorials by number, such as 02; or all")
     runner.add_argument("--out", type=Path, default=ROOT / "build/tutorials")
+    runner.add_argument("--constraints", type=Path, default=ROOT / "constraints.txt")
     arguments = parser.parse_args()
     if arguments.command == "write":
         write()
-    elif not run(arguments.prefixes, arguments.out):
+    elif not run(arguments.prefixes, arguments.out, arguments.constraints):
         raise SystemExit(1)
 
 

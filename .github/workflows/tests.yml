@@ -36,7 +36,6 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {os: ubuntu-latest, torch: "torch==2.11.*", numba: "numba==0.61.*"}  # As on Colab.
           - {os: ubuntu-latest, torch: torch}
           - {os: macos-latest, torch: ""}
           - {os: windows-latest, torch: ""}
@@ -59,8 +58,7 @@ jobs:
       - name: Install
         env:
           TORCH: ${{ matrix.torch || 'torch' }}
-          NUMBA: ${{ matrix.numba || 'numba' }}
         run: >-
-          python -m pip install --constraint constraints.txt "$TORCH" "$NUMBA"
-          --editable '.[dev,envpool,marl,mujoco,offline,onnx,tensorboard,video,wandb]'
+          python -m pip install --constraint constraints.txt "$TORCH"
+          --editable '.[dev,envpool,marl,mujoco,offline,onnx,tensorboard,video,vmas,wandb]'
       - run: python -m pytest --numprocesses 2 --dist loadfile
