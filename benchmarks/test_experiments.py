@@ -17,11 +17,15 @@ import pytest
 
 from benchmarks.harness import conditions
 from benchmarks.harness.conditions import sized
+from benchmarks.test_training import CARTPOLE
 from rlkit.cli import main
 from rlkit.recipes import ppo
 
 CORES, RUNS = 2, sized(24, 2)
 SETTINGS = {
+    **CARTPOLE,
+    "normalize_observations": False,
+    "normalize_rewards": False,
     "frames": sized(20_000, 256),
     "eval_episodes": sized(10, 1),
     "compile": sized(True, False),

@@ -30,7 +30,7 @@ CHEETAH = {
 PPO = {"CartPole-v1": CARTPOLE, "HalfCheetah-v5": CHEETAH}
 PLAIN_SAC = {
     "num_envs": 1, "steps": 1, "n_step": 1, "updates_per_frame": 1, "anneal_lr": False,
-    "backend": "gymnasium", "gamma": 0.99, "tau": 0.005,
+    "backend": "gymnasium", "gamma": 0.99, "tau": 0.005, "alpha_init": 1.0,
 }  # fmt: skip
 LIBRARIES = ["rlkit", "sb3", "script"]
 JAX_PYTHON = Path(__file__).parents[1] / ".venv" / "jax" / "bin" / "python"

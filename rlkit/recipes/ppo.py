@@ -71,6 +71,7 @@ class Config(OnPolicyConfig):
             presets["normalize_until"] = 0.2
         if changes.get("rnd"):  # Until the reward is found, scaling would only magnify the costs.
             presets["normalize_rewards"] = False
+            presets |= {"steps": cls.steps, "lr": cls.lr}  # A faster policy settles before then.
         return presets
 
     def make_transforms(self, env: EnvBase) -> list[Transform]:

@@ -133,7 +133,8 @@ def test_an_rlkit_env_is_one_batch_and_takes_a_time_limit(train):
 def test_a_class_is_not_taken_for_the_id_of_that_name(tiny):
     config = tiny("ppo", "my_env:CartPole")
     assert config.make_env(1).observation_spec["observation"].shape == (1,)
-    assert config.gamma == ppo.Config.gamma != ppo.defaults("gymnasium:CartPole-v1").gamma
+    assert ppo.defaults("my_env:CartPole").frames == ppo.Config.frames
+    assert ppo.defaults("gymnasium:CartPole-v1").frames != ppo.Config.frames
 
 
 @pytest.mark.parametrize("name", ["Catch-v0", "CartPole-v1", "Pong-v5", "Navigation-v0"])

@@ -1,4 +1,4 @@
-"""What TQC, CrossQ, DroQ, SimBa and prior data reach: the mean over three seeds."""
+"""What SAC, TQC, CrossQ, DroQ, SimBa and prior data reach: the mean over three seeds."""
 
 from statistics import mean
 
@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 CHEETAH = "HalfCheetah-v5"
 SMALL = {
     "frames": 20_000, "init_random_frames": 2000, "steps": 8, "hidden_sizes": (64, 64),
-    "batch_size": 128, "lr": 1e-3, "alpha_init": 0.2, "updates_per_frame": 1.0, "eval_episodes": 10,
+    "batch_size": 128, "lr": 1e-3, "anneal_lr": False, "tau": 0.005, "updates_per_frame": 1.0,
+    "eval_episodes": 10,
 }  # fmt: skip
 DROQ = SMALL | {"network": "droq", "num_critics": 2, "updates_per_frame": 5.0, "actor_delay": 5}
 
@@ -31,6 +32,18 @@ def score(folder, algorithm, env, **changes):
 @pytest.mark.parametrize("algorithm", ["tqc", "crossq"])
 def test_it_swings_the_pendulum_up(tmp_path, algorithm):
     assert score(tmp_path, algorithm, "Pendulum-v1", frames=20_000) >= -170
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "tqc"])
+def test_the_cheetah_runs_within_100k_frames(tmp_path, algorithm):
+    pytest.importorskip("envpool")
+    assert score(tmp_path, algorithm, CHEETAH, frames=100_000) >= 5000
+
+
+def test_crossq_hops_further_than_sac(tmp_path):
+    pytest.importorskip("envpool")
+    crossq, sac = (score(tmp_path / a, a, "Hopper-v5", frames=100_000) for a in ("crossq", "sac"))
+    assert crossq > sac
 
 
 @pytest.fixture(scope="module")

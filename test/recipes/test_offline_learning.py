@@ -23,8 +23,10 @@ def score(tmp_path_factory):
     folder = tmp_path_factory.mktemp("offline")
     half, trained = str(folder / "half"), str(folder / "trained")
     quiet = ["--seed", "100", "--no-progress", "--out"]
-    main(["train", "sac", ENV, "--frames", "3750", "--no-compile", *quiet, half])
-    main(["train", "sac", ENV, *quiet, trained])
+    sac = f"train sac {ENV} --num-envs 4 --steps 4 --gamma 0.98 --lr 3e-3 --n-step 3"
+    sac += " --updates-per-frame 0.5 --init-random-frames 1000 --alpha-init 1"
+    main([*sac.split(), "--frames", "3750", "--no-compile", *quiet, half])
+    main([*sac.split(), *quiet, trained])
     sources = [f"{trained}:untrained", half, trained]
     main(["collect", *sources, "--frames", "100000", *quiet, str(folder / "mixed")])
     main(["collect", trained, "--frames", "11200", *quiet, str(folder / "expert")])
@@ -59,9 +61,9 @@ def test_iql_and_td3bc_beat_cloning_and_the_data_on_mixed_hopper(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     sac = "train sac Hopper-v5 --seed 100 --hidden-sizes 128 128 --lr 1e-3 --batch-size 128"
     sac += " --n-step 3 --num-envs 1 --steps 8 --init-random-frames 5000 --no-progress"
-    main(f"{sac} --frames 30000 --out early".split())
-    main(f"{sac} --frames 84000 --alpha-init 0.2 --out medium".split())
-    main(f"{sac} --frames 120000 --alpha-init 0.2 --out late".split())
+    main(f"{sac} --frames 30000 --alpha-init 1 --no-anneal-lr --tau 0.005 --out early".split())
+    main(f"{sac} --frames 84000 --out medium".split())
+    main(f"{sac} --frames 120000 --out late".split())
     main(["collect", "early", "medium", "late", "--seed=100", "--frames=150000", "--out=mixed"])
     for seed in range(3):
         returns = {}

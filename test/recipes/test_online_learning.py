@@ -9,8 +9,8 @@ from rlkit.recipes.common.registry import find_recipe
 pytestmark = pytest.mark.slow
 
 NO_VELOCITIES = {
-    "observe": (0, 2), "frames": 500_000, "num_envs": 32, "epochs": 4,
-    "normalize_observations": True, "normalize_rewards": True,
+    "observe": (0, 2), "frames": 500_000, "num_envs": 32, "steps": 32, "epochs": 4, "lr": 1e-3,
+    "minibatch_size": 256, "gamma": 0.98, "lmbda": 0.8, "anneal_clip": True,
 }  # fmt: skip
 
 
@@ -34,14 +34,14 @@ def score(tmp_path):
         ("dqn", "CartPole-v1", 100_000, {}, 475),
         ("dqn", "CartPole-v1", 100_000, {"distribution": "c51"}, 475),
         ("dqn", "CartPole-v1", 100_000, {"distribution": "qr"}, 475),
-        ("sac", "CartPole-v1", 100_000, {}, 475),
+        ("sac", "CartPole-v1", 20_000, {}, 475),
         ("a2c", "CartPole-v1", 500_000, {}, 475),
         ("reinforce", "CartPole-v1", 500_000, {}, 475),
         ("sac", "Pendulum-v1", 20_000, {}, -180),
         ("td3", "Pendulum-v1", 20_000, {}, -180),
         ("ddpg", "Pendulum-v1", 20_000, {}, -180),
         ("redq", "Pendulum-v1", 5000, {}, -200),
-        ("ppo", "Acrobot-v1", 500_000, {}, -90),
+        ("ppo", "Acrobot-v1", 100_000, {}, -90),
         ("dqn", "Acrobot-v1", 100_000, {}, -90),
     ],
     ids=str,

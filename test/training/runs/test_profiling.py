@@ -31,6 +31,7 @@ def test_time_is_charged_to_the_part_that_spends_it(tmp_path, monkeypatch):
     config = sac.defaults(
         "Pendulum-v1", frames=32, init_random_frames=16, backend="gymnasium", compile=False,
         eval_episodes=1, curve_points=1, max_episode_steps=5, profile=True, out=str(tmp_path),
+        num_envs=4, steps=4, updates_per_frame=0.5,
     )  # fmt: skip
     summaries = []
     thread = threading.Thread(target=lambda: summaries.append(sac.train(config)))
