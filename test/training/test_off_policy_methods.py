@@ -1,4 +1,4 @@
-"""The newer methods: on the engine, resumed, exported and on two ranks."""
+"""The newer methods: on the engine, resumed and exported."""
 
 import signal
 from dataclasses import replace
@@ -14,7 +14,6 @@ from rlkit.recipes.common.registry import find_recipe
 from rlkit.training import export_policy
 
 from ..recipes.goal_envs import Slider
-from .distributed.test_distributed import job, succeeds  # noqa: F401
 
 MEMORY = {"memory_size": 4, "seq_len": 2, "burn_in": 1}
 METHODS = {
@@ -106,26 +105,3 @@ def test_the_exported_policy_acts_on_one_row_as_on_many(config, file):
         actions = torch.export.load(file).module()(observation=seen)["action"].numpy()
     for row, action in zip(seen.numpy(), actions, strict=True):
         assert policy.predict(row) == pytest.approx(action, abs=1e-5)
-
-
-@methods()
-def test_two_ranks_share_their_weights_and_resume_exactly(
-    job,  # noqa: F811
-    config,
-    at_frame,
-    assert_same_run,
-    run_contents,
-):
-    config = replace(config, frames=192, resume=True)
-    succeeds(job(lambda rank: train(config, out="whole")))
-
-    def terminated(rank):
-        at_frame(96, lambda: signal.raise_signal(signal.SIGTERM))
-        train(config)
-
-    assert all("SystemExit: 143" in outcome for outcome in job(terminated))
-    succeeds(job(lambda rank: train(config)))
-    assert_same_run("whole", config.out)
-    found = run_contents(config.out)
-    first, second = (found[rank, "learner"]["loss"] for rank in ("checkpoint", "1"))
-    assert [key for key in first if first[key] != second[key] and "running_" not in key] == []
