@@ -62,8 +62,8 @@ class Run:
             raise ValueError("--resume needs --out, the folder of the run to continue.")
         if ranks.launched_ranks() > 1 and not config.data_parallel:
             raise ValueError(
-                f"{config.algorithm} does not train on several ranks. Start it without torchrun, "
-                "or use ppo or sac."
+                f"{config.algorithm} does not train on several ranks: its Config does not set "
+                "data_parallel, so each rank would train apart. Start it without torchrun."
             )
         self.config = config
         caller = sys._getframe(1).f_globals.get("__name__", "__main__")  # noqa: SLF001
