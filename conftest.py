@@ -13,6 +13,10 @@ from rlkit._workers import pool
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 torch.set_num_threads(1)
+# Tracing gives a CUDA build of torch a pretended GPU. If the first backward pass came after that,
+# it would start a thread for it, and no forked process could then differentiate.
+if not torch.cuda.is_available():
+    torch.ones((), requires_grad=True).backward()
 
 # These name signals at import that Windows lacks, and read /proc.
 collect_ignore_glob = [] if sys.platform == "linux" else ["test/*_faults.py"]

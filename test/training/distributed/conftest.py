@@ -39,6 +39,8 @@ def job(tmp_path, loopback, _warm):
 
     It gives how each ended: with "ok", with a traceback, or with the signal that killed it.
     """
+    if torch.cuda.is_available():
+        pytest.skip("autograd has a thread for the GPU, so a forked rank could not use it")
 
     def run(work, ranks=2):
         meeting, reports = loopback(), [tmp_path / f"outcome-{rank}" for rank in range(ranks)]
