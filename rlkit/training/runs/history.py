@@ -236,11 +236,13 @@ class EpisodeStats:
             groups = [total.reshape(len(total), -1).mean(1) for total in totals]
             self.returns += np.sum(groups, axis=0).tolist()
         done = done.reshape(-1, done.shape[-1])
-        self.starts += [0] * (len(done) - len(self.starts))
-        for env, step in np.argwhere(done).tolist():
-            end = self.steps + step + 1
-            self.longest = max(self.longest, end - self.starts[env])
-            self.starts[env] = end
+        starts = np.array(self.starts + [0] * (len(done) - len(self.starts)))
+        envs, steps = np.divmod(np.flatnonzero(done), done.shape[-1])
+        stops, begins = self.steps + steps + 1, starts[envs]
+        begins[1:] = np.where(envs[1:] == envs[:-1], stops[:-1], begins[1:])
+        self.longest = max(self.longest, int((stops - begins).max()))
+        np.maximum.at(starts, envs, stops)
+        self.starts = starts.tolist()
 
     def _add_metric(self, name: str, values: Tensor, done: np.ndarray) -> None:
         """`values` ends in a pair: the number, and whether that step's `info` had it."""
