@@ -395,7 +395,11 @@ def waits(mode="warn"):
 @pytest.mark.parametrize("name", CONVENTIONS)
 def test_a_gpu_gives_the_same_steps(envs, name):
     policy = scripted()
-    ours = play(getattr(envs, name)(16, "cuda"), 30, lambda td: policy(td.cpu()).cuda())
+
+    def on_the_host(td):
+        return td.set("action", policy(td.cpu())["action"].cuda())
+
+    ours = play(getattr(envs, name)(16, "cuda"), 30, on_the_host)
     assert_same(ours.cpu(), play(getattr(envs, name)(16), 30))
     assert_same(play(getattr(envs, name)(16, "cuda").to("cpu"), 30), ours.cpu())
 

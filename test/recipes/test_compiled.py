@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +12,23 @@ from rlkit.envs import CartPoleEnv, PendulumEnv, RingEnv
 from rlkit.recipes import load_policy
 from rlkit.recipes.common.registry import ALGORITHMS, find_recipe
 from rlkit.training.runs.scores import play
+
+from .goal_envs import Rover
+
+
+class Lights(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (36, 36, 3), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+    replay_safe = True
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        image = self.np_random.integers(256, size=(36, 36, 3), dtype=np.uint8)
+        return image, float(action), bool(image[0, 0, 0] < 40), False, {}
+
 
 ONLINE = {"frames": 96, "num_envs": 2, "steps": 8, "hidden_sizes": (8,), "backend": "gymnasium"}
 EPOCHS = ONLINE | {"epochs": 2, "minibatch_size": 8}
@@ -43,6 +62,17 @@ CASES = [
 ]
 
 
+MEMORY = {"memory_size": 4, "seq_len": 4, "burn_in": 2}
+VARIANTS = [
+    ("ppo", "Pendulum-v1", EPOCHS | {"rnd": True}),
+    ("dqn", "CartPole-v1", REPLAY | MEMORY | {"recurrent": "gru"}),
+    ("dqn", Lights, REPLAY | {"channels": (2,), "frame_stack": 2, "n_step": 3}),
+    ("sac", "Pendulum-v1", REPLAY | MEMORY | {"recurrent": "lstm"}),
+    ("sac", "Pendulum-v1", REPLAY | {"network": "droq", "prior_data": True}),
+    ("sac", Rover, REPLAY | {"her": True, "network": "simba"}),
+]
+
+
 def test_no_recipe_is_left_out():
     assert {case[0] for case in CASES} == set(ALGORITHMS)
 
@@ -62,6 +92,8 @@ def config_of(algorithm, env, settings, folder):
         pytest.importorskip("envpool")
     if "updates" in settings:
         settings = settings | {"dataset": dataset(env, folder / "data"), "curve_points": 1}
+    if "prior_data" in settings:
+        settings = settings | {"prior_data": dataset(env, folder / "data")}
     quiet = {"eval_episodes": 1, "progress": False, "out": str(folder / "run")}
     if env in ("CartPole-v1", "Pendulum-v1"):
         quiet["max_episode_steps"] = 20
@@ -69,7 +101,9 @@ def config_of(algorithm, env, settings, folder):
 
 
 def each_of(cases):
-    names = [f"{algorithm}-{env}-{settings['backend']}" for algorithm, env, settings in cases]
+    names = [
+        f"{a}-{getattr(env, '__name__', env)}-{settings['backend']}" for a, env, settings in cases
+    ]
     return pytest.mark.parametrize(("algorithm", "env", "settings"), cases, ids=names)
 
 
@@ -91,7 +125,7 @@ def test_compiled_and_eager_runs_learn_the_same_weights(
 
 
 @pytest.mark.cuda
-@each_of(CASES)
+@each_of(CASES + VARIANTS)
 def test_on_a_gpu_it_trains_resumes_and_loads_on_the_cpu(algorithm, env, settings, tmp_path):
     settings = {name: value for name, value in settings.items() if name != "start_method"}
     recipe, unit = find_recipe(algorithm), "updates" if "updates" in settings else "frames"
@@ -105,3 +139,21 @@ def test_on_a_gpu_it_trains_resumes_and_loads_on_the_cpu(algorithm, env, setting
     assert all(weight.is_cpu for weight in policy.parameters())
     assert not all(map(torch.equal, policy.parameters(), before.parameters()))
     assert play(saved, policy, 1, 0)["return"].isfinite().all()
+
+
+@pytest.mark.cuda
+@each_of([("ppo", "Pendulum-v1", EPOCHS | NATIVE), ("sac", "Pendulum-v1", REPLAY)])
+def test_on_a_gpu_a_resumed_run_equals_an_unbroken_one(algorithm, env, settings, tmp_path):
+    def interrupt(row):
+        if row["frames"] >= 48:
+            raise InterruptedError
+
+    recipe = find_recipe(algorithm)
+    whole = config_of(algorithm, env, settings | {"device": "cuda"}, tmp_path)
+    broken = replace(whole, out=str(tmp_path / "broken"))
+    recipe.train(whole)
+    with pytest.raises(InterruptedError):
+        recipe.train(broken, callback=interrupt)
+    recipe.train(replace(broken, resume=True))
+    weights = (dict(load_policy(run.out)[0].named_parameters()) for run in (whole, broken))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -94,7 +94,9 @@ class Block:
     def take(self, slots: Any) -> Tensor:
         """A copy of the rows in `slots`, which has at least one dimension."""
         if self._array is None:
-            return self.tensor[_placed(slots, self.tensor.device)]
+            index = _placed(slots, self.tensor.device)
+            rows = self.tensor.index_select(0, index.view(-1))
+            return rows.view(*index.shape, *rows.shape[1:])
         rows = torch.from_numpy(self._array.take(slots, 0))
         return rows if self._bits is None else rows.view(self.tensor.dtype)
 
