@@ -56,6 +56,7 @@ nav:
   - Concepts:
       - transitions.md
       - compiling.md
+      - gpu.md
       - checkpoints.md
       - architecture.md
   - Reference:

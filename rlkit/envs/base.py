@@ -38,7 +38,7 @@ class EnvBase(Stateful):
     ...         super().__init__(Unbounded(1), Bounded(-1.0, 1.0, 1), batch_size=(4,))
     ...         self.register_state("x", Unbounded(1))
     ...     def _reset(self, mask):
-    ...         self.x = torch.randn(self.x.shape, generator=self.rng)
+    ...         self.x = torch.randn(self.x.shape, generator=self.rng, device=self.device)
     ...         return {"observation": self.x}
     ...     def _step(self, td):
     ...         self.x = self.x + td["action"]
