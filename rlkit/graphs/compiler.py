@@ -18,6 +18,7 @@ from rlkit.graphs.state import State
 from rlkit.graphs.tracer import Code, trace
 from rlkit.graphs.tripwires import first_touched
 
+_DEVICES = {"cpu", "cuda", "meta"}
 _MAX_CHANGES = 8  # Compilations for changed Python values, and traces in all, before giving up.
 _MAX_TRACES = 40
 _CALLS_PER_TRACE = 10_000  # So many calls earn another of each: rare changes are worth it.
@@ -86,8 +87,11 @@ class Compiler:
         state = self.walk()
         if state.lazy:
             return None  # Initialising a lazy layer cannot be undone.
-        # Tensors on the meta device have no values to check. They show that none is read.
-        blind = any(getattr(t, "is_meta", False) for t in (*state.tensors, *leaves.values()))
+        tensors = (t for t in (*state.tensors, *leaves.values()) if isinstance(t, torch.Tensor))
+        devices = {tensor.device.type for tensor in tensors}
+        if others := devices - _DEVICES:
+            raise Uncompilable(f"there is no back end for the device {others.pop()}")
+        blind = "meta" in devices  # It has no values to check, and shows that none is read.
         state = state if blind else self._with_all_touched(state, leaves, static)
         if state.hidden:
             raise Uncompilable(state.hidden)

@@ -190,3 +190,11 @@ def test_a_graph_outlives_others_and_the_garbage_collector():
     gc.collect()
     torch.cuda.empty_cache()
     torch.testing.assert_close(kept()[0], expected, rtol=1e-4, atol=1e-2)
+
+
+def test_a_device_without_a_back_end_runs_eagerly(monkeypatch):
+    monkeypatch.setattr("rlkit.graphs.compiler._DEVICES", {"cpu"})
+    graph = Graph(lambda leaves: {Y: leaves[X] + 1})
+    with pytest.warns(RuntimeWarning, match="no back end for the device meta"):
+        assert graph({X: torch.ones(2, device="meta")})[Y].shape == (2,)
+    assert graph.eager
