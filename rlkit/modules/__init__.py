@@ -15,9 +15,10 @@ from rlkit.modules.exploration import (
 )
 from rlkit.modules.layers import BatchRenorm, MonteCarloDropout
 from rlkit.modules.mixers import QMixer
-from rlkit.modules.networks import MLP, ConvNet, DuelingHead, EnsembleMLP, ValueOperator
+from rlkit.modules.networks import MLP, ConvNet, DuelingHead, EnsembleMLP
 from rlkit.modules.noisy import NoisyLinear, make_noisy
 from rlkit.modules.offline import ActionPerturbation, BestSampleActor, ConditionalVAE
+from rlkit.modules.operators import ValueOperator
 from rlkit.modules.q_value import QValueActor
 from rlkit.modules.recurrent import GRUModule, LSTMModule
 from rlkit.modules.residual import ResidualMLP

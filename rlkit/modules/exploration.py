@@ -24,7 +24,7 @@ from rlkit.modules.actions import (
 )
 from rlkit.modules.actors import is_sampling
 from rlkit.modules.distributions import MaskedCategorical, to_one_hot, with_gumbel_noise
-from rlkit.modules.networks import key_list
+from rlkit.modules.operators import key_list
 from rlkit.modules.schedulable import Schedulable, number_between
 from rlkit.specs import Composite, OneHot, Spec
 

@@ -13,7 +13,7 @@ from rlkit._tensordicts import align, read
 from rlkit.modules.actions import bounded_action, suffixed
 from rlkit.modules.actors import StochasticActor, is_sampling
 from rlkit.modules.distributions import Normal, squash
-from rlkit.modules.networks import Keys, Operator, key_list, scratch, single_precision
+from rlkit.modules.operators import Keys, Operator, key_list, scratch, single_precision
 from rlkit.modules.schedulable import Schedulable
 from rlkit.specs import Bounded, Composite, Spec
 

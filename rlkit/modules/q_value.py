@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rlkit._keys import Key, to_path
 from rlkit.modules.actions import MaskKey, single_choice, suffixed
 from rlkit.modules.distributions import choose, to_one_hot
-from rlkit.modules.networks import Keys, Operator, store
+from rlkit.modules.operators import Keys, Operator, store
 from rlkit.specs import Composite, OneHot, Spec
 
 

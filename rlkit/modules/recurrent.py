@@ -13,7 +13,8 @@ from rlkit._keys import Key, KeyPath, aside, show, to_path
 from rlkit._numbers import whole
 from rlkit._tensordicts import align, holds, read
 from rlkit.modules.actions import suffixed
-from rlkit.modules.networks import concatenate, key_list
+from rlkit.modules.networks import concatenate
+from rlkit.modules.operators import key_list
 from rlkit.modules.schedulable import Schedulable
 from rlkit.modules.sequences import run_starts
 

@@ -11,7 +11,7 @@ from rlkit._keys import Key, Keyed, to_paths
 from rlkit._modes import acting
 from rlkit._tensordicts import align, holds, read
 from rlkit.modules import Schedulable
-from rlkit.modules.networks import store
+from rlkit.modules.operators import store
 from rlkit.modules.sequences import run_starts
 from rlkit.objectives.dqn import Q_KEYS, q_keys
 from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows

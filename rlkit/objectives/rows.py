@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlkit._keys import ASIDE, Key, Keyed, KeyPath, show, to_path
 from rlkit._tensordicts import align, entries, flatten, groups_of, holds, own_key, read
-from rlkit.modules.networks import scratch
+from rlkit.modules.operators import scratch
 
 ROW_KEYS: dict[str, Key] = {"active": "active", "mask": "mask"}
 STEP_KEYS: dict[str, Key] = {name: name for name in ("reward", "done", "terminated", "discount")}

@@ -31,7 +31,7 @@ from rlkit.modules import (
 from rlkit.modules.actions import MaskKey
 from rlkit.modules.distributions import pick
 from rlkit.modules.exploration import Exploration
-from rlkit.modules.networks import Operator, has_batch_norm, scratch, single_precision, store
+from rlkit.modules.operators import Operator, has_batch_norm, scratch, single_precision, store
 from rlkit.objectives.rows import Rows
 
 # A ratio beyond e^20 means nothing, and an infinite one would turn a zero gradient to NaN.

@@ -14,7 +14,7 @@ from rlkit._tensordicts import align, read
 from rlkit.modules.actions import suffixed
 from rlkit.modules.diffusion.gaussian import WarmStart
 from rlkit.modules.diffusion.model import Condition, DecisionDiffuser, Query
-from rlkit.modules.networks import key_list
+from rlkit.modules.operators import key_list
 from rlkit.modules.schedulable import Schedulable
 
 
@@ -107,8 +107,11 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
         self._in, self._plan = to_path(in_key), to_path(plan_key)
         self._action = to_path(action_key or model.inverse.action_key)
         self._past, self._age = suffixed(self._plan, "_past"), suffixed(self._plan, "_age")
-        carried = [self._plan, *[self._past] * bool(model.history)]
-        carried += [self._age] * (self.replan_every > 1)
+        carried = [self._plan]
+        if model.history:
+            carried.append(self._past)
+        if self.replan_every > 1:
+            carried.append(self._age)
         self.in_keys = key_list([self._in, *self._pins.values(), *carried, "is_init"])
         self.out_keys = key_list([self._action, *[("next", *key) for key in carried]])
 
@@ -147,22 +150,21 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
         model, now = self.model, self.model.history
         batch = read(td, self._in).shape[:-1]
         state = self._rows(td, self._in, batch)
-        going = torch.ones(batch, dtype=torch.bool, device=state.device)
+        running = torch.ones(batch, dtype=torch.bool, device=state.device)
         if (is_init := td.get("is_init", None)) is not None:
-            going = going & ~align(
-                is_init.squeeze(-1) if is_init.ndim > td.ndim else is_init, going
-            )
-        going = going.reshape(-1)
-        known, pinned = self._known(td, state, going, batch)
+            is_init = is_init.squeeze(-1) if is_init.ndim > td.ndim else is_init
+            running = running & ~align(is_init, running)
+        running = running.reshape(-1)
+        known, pinned = self._known(td, state, running, batch)
 
-        last, warm, due, age = None, None, None, torch.ones_like(going, dtype=torch.int64)
+        last, warm, due, age = None, None, None, torch.ones_like(running, dtype=torch.int64)
         if td.get(self._plan, None) is not None:
             last = self._rows(td, self._plan, batch, model.horizon)
             if self.replan_every > 1:
                 age = read(td, self._age).reshape(-1)
-                due = ~going | (age >= self.replan_every)
+                due = ~running | (age >= self.replan_every)
             if self.warm_steps is not None:
-                warm = WarmStart(self._later(model.states(last), age), going, self.warm_steps)
+                warm = WarmStart(self._later(model.states(last), age), running, self.warm_steps)
         query, scaled = Query(self._values, self._given, self._signs), model.states(known)
         plan = model.diffusion.sample(
             model.guided(query, scaled[:, now], pinned, self.guidance),
@@ -188,7 +190,7 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
         return td.set(self._action, action.reshape(*batch, action.shape[-1]))
 
     def _known(
-        self, td: TensorDictBase, state: Tensor, going: Tensor, batch: torch.Size
+        self, td: TensorDictBase, state: Tensor, running: Tensor, batch: torch.Size
     ) -> tuple[Tensor, Tensor]:
         """The states to pin and which rows they fill. It also passes the past on."""
         model, now = self.model, self.model.history
@@ -198,12 +200,12 @@ class DiffusionPlanner(Schedulable, TensorDictModuleBase):
             past = state.unsqueeze(1).expand(-1, now * model.stride, -1)
             if td.get(self._past, None) is not None:
                 stored = self._rows(td, self._past, batch, past.shape[1])
-                past = stored.where(align(going, past), past)
+                past = stored.where(align(running, past), past)
             rows |= dict(enumerate(past[:, :: model.stride].unbind(1)))
             past = torch.cat([past[:, 1:], state.unsqueeze(1)], 1)
             td.set(("next", *self._past), past.reshape(*batch, *past.shape[1:]))
         known = torch.stack([rows.get(row, state) for row in range(model.horizon)], 1)
-        flags = [torch.full_like(going, row in rows) for row in range(model.horizon)]
+        flags = [torch.full_like(running, row in rows) for row in range(model.horizon)]
         return known, torch.stack(flags, 1)
 
     def _aim(self, plan: Tensor, age: Tensor) -> Tensor:
