@@ -249,7 +249,7 @@ def test_shell_blocks_run_at_a_tiny_size(page, fully):
         "rlkit train td3 CartPole-v1",
         "rlkit eval runs/never-trained",
         "rlkit export run --formats onnx",
-        "torchrun --nproc-per-node 2 -m rlkit train mappo Navigation-v0",
+        "torchrun --nproc-per-node 2 -m rlkit train bc Pendulum-v1 --dataset data",
         "make tests",
         "pip install '.[gpu]'",
         "pip install rlkit-torch",
