@@ -12,7 +12,8 @@ import torch
 from rlkit._extras import installed
 from rlkit._keys import ASIDE, suggest
 from rlkit._numbers import whole
-from rlkit.envs.adapters.envpool import EnvPoolEnv, envpool_ids, pool_stands_in
+from rlkit.envs.adapters.envpool import EnvPoolEnv, envpool_ids
+from rlkit.envs.adapters.envpool_twins import pool_stands_in
 from rlkit.envs.adapters.gym import GymEnv
 from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.adapters.pettingzoo import PettingZooEnv

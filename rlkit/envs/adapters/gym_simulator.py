@@ -12,8 +12,9 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from rlkit._extras import missing
 from rlkit.envs.adapters.codec import REWARD, Codec, leaf_spaces, observation_codec, put
 from rlkit.envs.adapters.infos import Cost, Costs, InfoKeys, Infos, Metrics
+from rlkit.envs.adapters.layers import Layer, layers_of
 from rlkit.envs.adapters.masks import MaskReader, declares_mask, late_mask, mask_width, shows_mask
-from rlkit.envs.adapters.tape import Layer, TapedSimulator, layers_of
+from rlkit.envs.adapters.tape import TapedSimulator
 from rlkit.envs.contract import at_step
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs, Foreign
 from rlkit.envs.simulator import Arrays, Mask

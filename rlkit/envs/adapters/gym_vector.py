@@ -9,8 +9,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rlkit.envs.adapters.codec import REWARD, leaf_spaces, put
+from rlkit.envs.adapters.first_release import is_first_release
 from rlkit.envs.adapters.gym_simulator import GymSimulator, Reading
-from rlkit.envs.adapters.tape import Layer, RemoteLayer, is_first_release
+from rlkit.envs.adapters.layers import Layer, RemoteLayer
 from rlkit.envs.arrays import SimulatorEnv, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED
 from rlkit.envs.seeds import later_seed, spawn_seeds

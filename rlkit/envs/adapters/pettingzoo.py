@@ -11,8 +11,9 @@ from rlkit._extras import require
 from rlkit._tracing import is_tracing
 from rlkit.envs.adapters.codec import REWARD, Codec, observation_codec, put
 from rlkit.envs.adapters.infos import Metrics
+from rlkit.envs.adapters.layers import layers_of
 from rlkit.envs.adapters.masks import MaskReader, declares_mask, late_mask, mask_width, shows_mask
-from rlkit.envs.adapters.tape import TapedSimulator, layers_of
+from rlkit.envs.adapters.tape import TapedSimulator
 from rlkit.envs.arrays import SimulatorEnv
 from rlkit.envs.contract import at_step
 from rlkit.envs.layout import TERMINATED, TRUNCATED, DoneGroup, EnvSpecs, Foreign

@@ -1,30 +1,23 @@
 """Saving another library's env: by the state that it declares, or by a tape of its episode.
 
-An env or a wrapper gives its state through `state_dict()` and `load_state_dict(state)`, or says
-with `replay_safe = True` that an episode follows from `np_random`, the reset and the actions, and
-that playing it again has no other effect. For well-known ones, this file makes the declaration.
-
 A replay starts from an anchor, which is the declared state just before the last reset. It counts
 only if it arrives at the saved observation. An env that declares nothing is never replayed.
 """
 
-import ast
 import copy
-import re
 import warnings
 import zlib
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Iterable
-from contextlib import nullcontext, suppress
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from rlkit._keys import KeyPath
 from rlkit._plain import is_plain
+from rlkit.envs.adapters.first_release import is_first_release, restore_attributes, upgraded
+from rlkit.envs.adapters.layers import Layer
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.seeds import later_seed
 from rlkit.envs.simulator import Arrays, Mask, Simulator, check_saved_from, reset_with
@@ -33,141 +26,6 @@ LONGEST, LARGEST = 1 << 21, 64 << 20
 """The steps, and the bytes of actions, beyond which an episode is too long to replay."""
 
 DIVERGED = "arrived at another observation"
-
-_REPLAY_SAFE = (
-    "gymnasium.envs.box2d.", "gymnasium.envs.classic_control.", "gymnasium.envs.mujoco.",
-    "gymnasium.envs.toy_text.", "gymnasium_robotics.envs.", "ale_py.", "minigrid.envs.", "mpe2.",
-    "pettingzoo.sisl.", "pettingzoo.utils.",
-)  # fmt: skip
-_MOMENTS = ("mean", "var", "count")
-# Gymnasium's wrappers that have no side effects and run no code of a user's, with their state.
-_WRAPPERS: dict[str, tuple[str, ...]] = {
-    "TimeLimit": ("_elapsed_steps",),
-    "OrderEnforcing": ("_has_reset",),
-    "TimeAwareObservation": ("timesteps",),
-    "StickyAction": ("last_action", "is_sticky_actions", "num_repeats", "repeats_taken"),
-    "DelayObservation": ("observation_queue",),
-    "FrameStackObservation": ("obs_queue", "padding_value"),
-    "MaxAndSkipObservation": ("_obs_buffer",),
-    "AtariPreprocessing": ("obs_buffer", "lives", "game_over"),
-    "RecordEpisodeStatistics": ("episode_count", "episode_returns", "episode_lengths"),
-    "NormalizeObservation": tuple(f"obs_rms.{name}" for name in _MOMENTS),
-    "NormalizeReward": ("discounted_reward", *(f"return_rms.{name}" for name in _MOMENTS)),
-    **dict.fromkeys(
-        (
-            "AddRenderObservation", "ClipAction", "ClipReward", "DiscretizeAction",
-            "DiscretizeObservation", "DtypeObservation", "FilterObservation", "FlattenObservation",
-            "GrayscaleObservation", "PassiveEnvChecker", "RepeatAction", "RescaleAction",
-            "RescaleObservation", "ReshapeObservation", "ResizeObservation",
-        ),
-        (),
-    ),
-}  # fmt: skip
-
-
-class Layer:
-    """One env or wrapper. `whole` tells whether `state` is all of its state."""
-
-    started = False
-    """Whether it has been reset."""
-
-    def __init__(self, part: Any, *, innermost: bool) -> None:
-        kind = type(part)
-        self.part, self.name, self.innermost = part, kind.__name__, innermost
-        stock = kind.__module__.startswith("gymnasium.wrappers.")
-        self.fields = _WRAPPERS.get(self.name) if stock else None
-        self.declared = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
-        self.whole = self.declared or self.fields is not None
-        said = vars(part).get("replay_safe", getattr(kind, "replay_safe", None))
-        known = kind.__module__.startswith(_REPLAY_SAFE) or (self.whole and not innermost)
-        self.replay_safe = known if said is None else bool(said)
-        self.is_ale = kind.__module__.startswith("ale_py.")
-
-    def forget_episodes(self) -> None:
-        """Before a reset, make the next episode independent of the earlier ones."""
-        if type(self.part).__module__ == "gymnasium.envs.box2d.bipedal_walker":
-            # Box2D orders contacts by the world's past. LunarLander makes a new one by itself.
-            self.part._destroy()  # noqa: SLF001
-            self.part.world = type(self.part.world)()
-
-    def state(self) -> dict[str, Any]:
-        """A copy of what is declared, and of the generator that Gymnasium gives every env."""
-        part, state = self.part, {}
-        for name in self.fields or ():
-            value = attrgetter(name)(part)
-            state[name] = copy.deepcopy(list(value) if type(value) is deque else value)
-        if self.declared:
-            # It is usual for a reset to create the attributes.
-            with nullcontext() if self.started else suppress(AttributeError):
-                state["own"] = copy.deepcopy(part.state_dict())
-        if self.innermost and type(rng := getattr(part, "np_random", None)) is np.random.Generator:
-            state["np_random"] = rng.bit_generator.state
-        if self.is_ale:  # Its sticky actions have a generator that outlasts resets.
-            state["ale"] = np.frombuffer(part.ale.cloneState(include_rng=True).serialize(), "B")
-        return state
-
-    def restore(self, state: dict[str, Any]) -> None:
-        """The inverse of `state`."""
-        part, state = self.part, copy.deepcopy(state)
-        for field in self.fields or ():
-            *inner, name = field.split(".")
-            owner = getattr(part, inner[0]) if inner else part
-            now, value = getattr(owner, name), state[field]
-            setattr(owner, name, deque(value, now.maxlen) if type(now) is deque else value)
-        if "own" in state:
-            part.load_state_dict(state["own"])
-        if "np_random" in state:
-            _restore_np_random(part, state["np_random"])
-        if "ale" in state:
-            _restore_ale(part.ale, state["ale"].tobytes())
-
-
-class RemoteLayer(Layer):
-    """A vector env, whose members may be in other processes and are known by their specs."""
-
-    def __init__(self, env: Any) -> None:
-        self.part, self.name, self.whole = env, type(env).__name__, False
-        specs = env.get_attr("spec") if self.name == "AsyncVectorEnv" else [None]
-        self.replay_safe = all(
-            spec
-            and str(spec.entry_point).startswith(_REPLAY_SAFE[:4])
-            and not spec.additional_wrappers
-            for spec in specs
-        )
-
-    def state(self) -> dict[str, Any]:
-        generators = self.part.get_attr("np_random") if self.replay_safe else ()
-        return {"np_random": [each.bit_generator.state for each in generators]}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        if state["np_random"]:
-            self.part.set_attr("np_random", list(map(_generator, state["np_random"])))
-
-
-def layers_of(env: Any) -> list[Layer]:
-    """The wrappers of a Gymnasium or PettingZoo env from the outside in, and then the env."""
-    inner = vars(env).get("env", vars(env).get("aec_env"))
-    if env is env.unwrapped or inner is None:
-        return [Layer(env, innermost=True)]
-    return [Layer(env, innermost=False), *layers_of(inner)]
-
-
-def _generator(state: dict[str, Any]) -> np.random.Generator:
-    kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
-    bits = kinds[state["bit_generator"]]()
-    bits.state = state
-    return np.random.Generator(bits)
-
-
-def _restore_np_random(env: Any, state: dict[str, Any]) -> None:
-    if type(getattr(env, "np_random", None)) is np.random.Generator:
-        env.np_random.bit_generator.state = state  # In place: the env's parts may hold it too.
-    else:
-        env.np_random = _generator(state)
-
-
-def _restore_ale(ale: Any, state: bytes) -> None:
-    ale.restoreState(type(ale.cloneState())(state))
 
 
 class TapedSimulator(Simulator):
@@ -265,7 +123,7 @@ class TapedSimulator(Simulator):
         for call in self.settings.values():
             self._set_again(call)
         if "attributes" in declared:
-            _restore_attributes(self.env, declared["attributes"])
+            restore_attributes(self.env, declared["attributes"])
             return
         for layer, state in zip(self.layers, declared["layers"], strict=True):
             layer.restore(state)
@@ -313,7 +171,7 @@ class TapedSimulator(Simulator):
             self.pending_seed = None
             return f"no state of {self.name} was saved"
         try:
-            lost = self._continue(_upgraded(state, self.layers))
+            lost = self._continue(upgraded(state, self.layers))
         except Exception as error:
             lost = f"restoring {self.name} raised {error!r}"
         self.steps, self.earlier = state["steps"], state["earlier"]
@@ -371,7 +229,7 @@ class TapedSimulator(Simulator):
                     self._set_again(content)
                     self.events.append((self.steps, kind, content, None))
                 elif kind == "edit":
-                    _restore_attributes(self.env, content)
+                    restore_attributes(self.env, content)
                 else:
                     mask = rows
             if number < state["steps"]:
@@ -379,74 +237,3 @@ class TapedSimulator(Simulator):
                     array.flat[:] = np.frombuffer(actions, array.dtype, array.size, position)
                     position += array.nbytes
                 self.step(mask)
-
-
-# Release 0.1 saved attributes by the route to them, as in `("['env']['env']", "_np_random")`. Each
-# value is a number, a string or None, or else a tuple that starts with the name of its kind.
-
-
-def is_first_release(state: Any) -> bool:
-    """Whether release 0.1 wrote this state of a simulator."""
-    return isinstance(state, dict) and state.get("kind") == "tape"
-
-
-def _upgraded(state: dict[str, Any], layers: list[Layer]) -> dict[str, Any]:
-    """The state in today's form, if it is of release 0.1."""
-    if not is_first_release(state):
-        return state
-
-    def declared(attributes: Any) -> dict[str, Any]:
-        return {"attributes": attributes, "layers": [{}] * len(layers), "settings": {}}
-
-    events = []
-    for step, kind, content, rows in state["events"]:
-        mask = None if rows is None else rows.numpy().astype(bool)
-        events.append((step, kind, [content, None] if kind == "reset" else content, mask))
-    return state | {
-        "layers": [layer.name for layer in layers],
-        "now": declared(state["attributes"]),
-        "anchor": None if state["anchor"] is None else declared(state["anchor"]),
-        "events": events,
-        "actions": state["actions"].numpy(),
-    }
-
-
-def _restore_attributes(env: Any, attributes: dict[tuple[Any, ...], Any]) -> None:
-    """Write the generators and the plain data into `env`, its wrappers and what they hold."""
-    for (owner, *route), (frozen, _) in attributes.items():
-        # The first key is the adapter's own attribute. A place may be missing before a reset.
-        with suppress(LookupError, TypeError, ValueError):
-            *way, last = [*map(ast.literal_eval, re.findall(r"\[(.*?)\]", owner)[1:]), *route]
-            holder = env
-            for key in way:
-                holder = _places(holder)[key]
-            _write(holder, last, frozen)
-
-
-def _places(holder: Any) -> Any:
-    return holder if isinstance(holder, dict | list | tuple) else vars(holder)
-
-
-def _write(holder: Any, key: Any, frozen: Any) -> None:
-    places, kind = _places(holder), frozen[0] if type(frozen) is tuple else None
-    if key == "<generators>":
-        holder.set_attr("np_random", list(map(_generator, _thaw(frozen))))
-    elif kind == "ALEInterface":
-        _restore_ale(places[key], frozen[1].numpy().tobytes())
-    elif kind == "Generator" and isinstance(dict(places).get(key), np.random.Generator):
-        places[key].bit_generator.state = _thaw(frozen[1])
-    else:
-        places[key] = _generator(_thaw(frozen[1])) if kind == "Generator" else _thaw(frozen)
-
-
-def _thaw(frozen: Any) -> Any:
-    """Plain data. A reference to another object is a `KeyError`."""
-    if type(frozen) is not tuple:
-        return frozen
-    kind, *content = frozen
-    if kind in ("array", "scalar"):
-        array = np.frombuffer(content[2].numpy(), content[0]).reshape(content[1]).copy()
-        return array if kind == "array" else array[()]
-    if kind == "deque":
-        return deque(map(_thaw, content[0]), content[1])
-    return {"list": list, "tuple": tuple, "set": set, "dict": dict}[kind](map(_thaw, content[0]))

@@ -9,7 +9,7 @@ import torch
 from gymnasium.envs.registration import WrapperSpec
 
 from rlkit.envs import EnvPoolEnv, GymEnv, VelocityCost, make_env
-from rlkit.envs.adapters.envpool import TWINS, pool_stands_in
+from rlkit.envs.adapters.envpool_twins import TWINS, pool_stands_in
 
 envpool = pytest.importorskip("envpool")
 pytest.importorskip("mujoco")
