@@ -72,7 +72,7 @@ def download(tensors: Mapping[K, Tensor]) -> dict[K, NDArray[Any]]:
     content = torch.cat([as_bytes(tensor) for tensor in tensors.values()]).numpy(force=True)
     starts = accumulate((tensor.nbytes for tensor in tensors.values()), initial=0)
     return {
-        key: np.ndarray(tensor.shape, _in_numpy(tensor.dtype), content, start)
+        key: np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), content, start)
         for start, (key, tensor) in zip(starts, tensors.items(), strict=False)
     }
 
@@ -90,5 +90,6 @@ def _in_torch(dtype: np.dtype[Any]) -> torch.dtype:
 
 
 @cache
-def _in_numpy(dtype: torch.dtype) -> np.dtype[Any]:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """The NumPy counterpart of a torch dtype."""
     return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype

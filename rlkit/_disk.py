@@ -35,7 +35,10 @@ def atomic_write(path: Path, *, suffix: str = "", durable: bool = True) -> Itera
             draft.replace(path)
     except BaseException:
         with suppress(OSError):
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+            if draft.is_dir():
+                shutil.rmtree(draft)
+            else:
+                draft.unlink()
         raise
     if draft.is_dir():
         _rename_folder(draft, path)

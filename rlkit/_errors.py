@@ -1,5 +1,6 @@
-"""An error in one paragraph, for where no traceback is shown."""
+"""An error or a warning in one paragraph, for where no traceback is shown."""
 
+import re
 import traceback
 from pathlib import Path
 
@@ -24,6 +25,12 @@ def explain(error: BaseException) -> str:
     elif own and own[-1] is not files[0] and not Path(files[-1].filename).is_relative_to(_PACKAGE):
         where = f"{own[-1].filename}, line {own[-1].lineno}"
         message = f"{type(error).__name__}: {error} ({where})."
-    if notes := getattr(error, "__notes__", ()):
-        message = str(message) + "." * (not str(message).endswith((".", "?")))
+    notes = getattr(error, "__notes__", ())
+    if notes and not str(message).endswith((".", "?")):
+        message = f"{message}."
     return " ".join(map(str, [message, *notes]))
+
+
+def plain_warning(message: object) -> str:
+    """The text of a warning, without the colours and the prefix that Gymnasium gives its own."""
+    return re.sub(r"\x1b\[[\d;]*m(WARN: )?", "", str(message))

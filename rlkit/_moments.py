@@ -179,6 +179,8 @@ def _readable(value: Tensor) -> bool:
 
 
 def _update(count: Any, mean: Any, var: Any, samples: Any, mask: Tensor | None) -> None:
+    """`RunningMoments.update`, on arrays."""
+    # On a small array, a search of its bytes is far quicker than `all`.
     if mask is not None or 0 in np.isfinite(samples).tobytes():
         samples = samples.reshape(-1, *mean.shape)
         keep = np.isfinite(samples).reshape(len(samples), -1).all(1)
@@ -202,5 +204,5 @@ def _merge(mean: Any, var: Any, other_mean: Any, other_var: Any, share: Any) -> 
     mean += step
     var += delta * step
     var *= 1 - share
-    if type(other_var) is not float:
+    if type(other_var) is not float:  # A lone sample has the variance 0.0, which adds nothing.
         var += other_var * share

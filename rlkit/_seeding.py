@@ -31,7 +31,9 @@ def seeded(seed: int | None, gpus: Sequence[Any] = ()) -> Iterator[None]:
     try:
         with torch.random.fork_rng(gpus):
             if seed is not None:
-                torch.manual_seed(seed) if gpus else torch.default_generator.manual_seed(seed)
+                # `torch.manual_seed` also seeds the GPUs, which only `gpus` would put back.
+                seed_torch = torch.manual_seed if gpus else torch.default_generator.manual_seed
+                seed_torch(seed)
                 seed_simulators(seed)
             yield
     finally:

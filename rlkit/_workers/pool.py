@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from rlkit._workers.channel import ERROR, SHARE, START, Channel
 from rlkit._workers.pickling import dumps
 from rlkit._workers.serve import NOWHERE, Builder, serve
-from rlkit._workers.shared import Layout, SharedArrays
+from rlkit._workers.shared import ArrayLayout, SharedArrays
 from rlkit._workers.supervisor import DEFAULT_START_METHOD, GRACE, START_METHODS, Supervisor
 
 _LEAST_TIME_TO_START = 120.0
@@ -115,7 +115,7 @@ class Pool:
             self._post(index, method, body)
         return self.receive(range(len(bodies)))
 
-    def share(self, method: str, layout: Layout) -> dict[Any, NDArray[Any]]:
+    def share(self, method: str, layout: ArrayLayout) -> dict[Any, NDArray[Any]]:
         """Make shared arrays, and call a method in all workers with them."""
         self.settle()
         with closing(SharedArrays(layout)) as memory:
@@ -130,7 +130,7 @@ class Pool:
         self.check_open()
         self._post(index, method, _encode(method, args) if args else b"")
 
-    def send_memory(self, index: int, method: str, layout: Layout) -> dict[Any, NDArray[Any]]:
+    def send_memory(self, index: int, method: str, layout: ArrayLayout) -> dict[Any, NDArray[Any]]:
         """Make shared arrays, and `send` them to a method in one worker."""
         self.check_open()
         with closing(SharedArrays(layout)) as memory:
@@ -204,6 +204,7 @@ class Pool:
     def _post(
         self, index: int, subject: str, body: bytes, memory: SharedArrays | None = None
     ) -> None:
+        # The 64 bytes are room for the subject and the framing.
         channel, queued, size = self._channels[index], self._queued[index], len(body) + 64
         # A worker reads nothing while it answers, so two large messages would wait for each other.
         while index in self._due and sum(queued) + size > _BUFFERED:
@@ -324,6 +325,7 @@ def _pack(builder: Builder) -> bytes:
 
 
 def fate(code: int) -> str:
+    """How a process with this exit code ended, in words."""
     with suppress(ValueError):
         if code < 0:
             return f"was killed by {signal.Signals(-code).name} (exit code {code})"

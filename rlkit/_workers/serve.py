@@ -97,7 +97,9 @@ class _Worker:
             return getattr(self.target, method)(shared.receive(self.channel.connection, layout))
         return getattr(self.target, subject)(*(pickle.loads(body) if body else ()))
 
-    def start(self, index: int, layout: shared.Layout, dtype: torch.dtype, code: bytes) -> None:
+    def start(
+        self, index: int, layout: shared.ArrayLayout, dtype: torch.dtype, code: bytes
+    ) -> None:
         self.position = shared.receive(self.channel.connection, layout)[index].data
         torch.set_default_dtype(dtype)
         build = self.inherited or pickle.loads(code)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from rlkit._workers.channel import as_socket
 
-Layout = Mapping[Any, tuple[tuple[int, ...], Any]]
+ArrayLayout = Mapping[Any, tuple[tuple[int, ...], Any]]
 """The shape and dtype of each array."""
 
 TensorLayout = dict[Any, tuple[tuple[int, ...], torch.dtype]]
@@ -34,7 +34,7 @@ class SharedArrays:
     The memory lasts until `close` is called and the arrays are gone, in every process.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ArrayLayout) -> None:
         size = _offsets(layout)[-1]
         if sys.platform == "win32":
             self._tag = os.urandom(16).hex()
@@ -59,7 +59,7 @@ class SharedArrays:
             os.close(self._descriptor)
 
 
-def receive(connection: Connection, layout: Layout) -> dict[Any, NDArray[Any]]:
+def receive(connection: Connection, layout: ArrayLayout) -> dict[Any, NDArray[Any]]:
     """The arrays that the other end has sent."""
     size = _offsets(layout)[-1]
     if sys.platform == "win32":
@@ -77,7 +77,7 @@ def tensor_layout(tensors: Mapping[Any, torch.Tensor]) -> TensorLayout:
     return {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in tensors.items()}
 
 
-def slots_layout(layout: TensorLayout, slots: int) -> Layout:
+def slots_layout(layout: TensorLayout, slots: int) -> ArrayLayout:
     """Arrays of bytes, since NumPy lacks some dtypes, for `slots` sets of tensors."""
     return {
         None: ((), np.uint8),  # Memory of no size cannot be mapped.
@@ -118,7 +118,7 @@ def _reserve(size: int) -> int:
         return os.dup(file.fileno())
 
 
-def _offsets(layout: Layout) -> list[int]:
+def _offsets(layout: ArrayLayout) -> list[int]:
     """Where each array starts, and then the size of the whole."""
     offsets = [0]
     for shape, dtype in layout.values():
@@ -127,7 +127,7 @@ def _offsets(layout: Layout) -> list[int]:
     return offsets
 
 
-def _carve(memory: mmap.mmap, layout: Layout) -> dict[Any, NDArray[Any]]:
+def _carve(memory: mmap.mmap, layout: ArrayLayout) -> dict[Any, NDArray[Any]]:
     return {
         key: np.ndarray(shape, dtype, memory, offset)
         for (key, (shape, dtype)), offset in zip(layout.items(), _offsets(layout), strict=False)

@@ -112,7 +112,7 @@ class Collector:
         return math.ceil(self.total_frames / self.frames_per_batch)
 
     def __bool__(self) -> bool:
-        return True
+        return True  # Otherwise Python asks `__len__`, which may raise.
 
     @timed("policy")
     def _collect(self) -> TensorDict:
@@ -183,11 +183,12 @@ class Collector:
             return False
         return any(isinstance(tensor, nn.Parameter) for tensor in State([self.policy]).tensors)
 
-    def _warn_about_hidden_weights(self, loss: str) -> None:
+    def _warn_about_hidden_weights(self) -> None:
         if self._hides_weights():
             warnings.warn(
-                f"The policy is a plain function, so the weights that it uses are not {loss}. "
-                "Save them beside it, or make it an nn.Module, such as a TensorDictModule.",
+                "The policy is a plain function, so the weights that it uses are not saved with "
+                "the collector. Save them beside it, or make it an nn.Module, such as a "
+                "TensorDictModule.",
                 stacklevel=3,
             )
 
@@ -218,7 +219,7 @@ class Collector:
 
         Without `episodes`, the simulators are left out, so they may be broken or closed.
         """
-        self._warn_about_hidden_weights("saved with the collector")
+        self._warn_about_hidden_weights()
         runner = self._current_runner()
         return {
             "frames": self.frames,

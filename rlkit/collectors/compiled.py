@@ -118,7 +118,7 @@ class CompiledRunner(Runner):
 
     def _policy_chunk(self, steps: int, stop_at_end: bool) -> Leaves:
         if self.known and not stop_at_end:
-            root = {path: self.env.current[path] for path in self.env.flat.root} | self.carried
+            root = self.env.root() | self.carried
             if self.env.native and not self.loop and (chunk := self._replayed(root, steps)):
                 return chunk
             if not (self.loop and self.loop.fits(root)):

@@ -204,7 +204,7 @@ class MultiCollector(Collector):
 
         Without `episodes`, the last two are left out, so the workers may be dead.
         """
-        self._warn_about_hidden_weights("saved with the collector")
+        self._warn_about_hidden_weights()
         broadcast = self._broadcast
         return {
             "queue": self._queue.state() if episodes else [],

@@ -224,6 +224,7 @@ class SimulatorLoop(StepLoop):
             if not all(map(Stage.verify, self.stages)):
                 return False
             self.settled = all(stage.steady for stage in self.stages)
+            # The two arguments of `Call.bind`, listed once so that a turn runs no Python loop.
             self.bound = [[each.call for each in self.stages], [each.state for each in self.stages]]
         return all(map(Call.bind, *self.bound))
 

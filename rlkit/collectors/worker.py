@@ -23,6 +23,7 @@ from rlkit.collectors.collector import Collector
 from rlkit.collectors.remote_env import Description, call_envs, describe
 from rlkit.collectors.snapshot import Inherited, Snapshot, Unpacked, is_equal
 from rlkit.envs.parallel import adopt_gym_registry
+from rlkit.envs.seeds import COLLECTOR_WORKER
 from rlkit.envs.serial import Factory, Members
 
 NEW_STATISTICS: KeyPath = ("<news>",)
@@ -93,7 +94,7 @@ class Worker:
         _: Note,
     ) -> None:
         adopt_gym_registry(registry)
-        seed_globals(np.random.SeedSequence(seed, spawn_key=(2**31 + 2,)))
+        seed_globals(np.random.SeedSequence(seed, spawn_key=(COLLECTOR_WORKER,)))
         self.index, self.count = index, count
         self.members = Members([factory], index)
         self.env = self.members.envs[0]
@@ -270,7 +271,7 @@ class Replica:
 
     def _has_changed_itself(self, slot: Slot) -> bool:
         # Weights take long to compare and a snapshot longer, so both are done ever more rarely.
-        thorough = self._batches.bit_count() == 1
+        thorough = self._batches.bit_count() == 1  # At each power of two.
         for index, own in self._tensors.items():
             if (thorough or type(own) is not nn.Parameter) and not is_equal(own, slot[index]):
                 return True
@@ -294,7 +295,8 @@ class Replica:
 
     def _load(self, slot: Slot) -> None:
         pickled = slot[PICKLE].numpy().tobytes()
-        self._unpacked = unpacked = Unpacked(pickled, slot, self._inherited, self._device)
+        unpacked = Unpacked(pickled, slot, self._inherited, self._device)
+        self._unpacked = unpacked  # It keeps alive what the policy refers to only weakly.
         self.module.hold(unpacked.policy)
         self._loaded = loaded = Snapshot(unpacked.policy)
         self._generators = loaded.generators

@@ -155,7 +155,7 @@ class ArrayStepper(Stepper):
         """All that the last step has left in the arrays, in the order in which `step` gives it."""
         return self.read((*self.values, *ROOT_FLAGS))
 
-    def replay(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
+    def run_actions(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
         """Steps that make no tensor and check values once, in a third of the time of `step`."""
         simulator, flat = self.simulator, self.flat
         if flat.masks or self.specs.done_groups or not actions:

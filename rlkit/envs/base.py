@@ -17,7 +17,7 @@ from rlkit.envs.rollout import Policy, Runner, next_root
 from rlkit.envs.seeds import check_seed, stream_seed
 from rlkit.envs.state import Stateful, check_saved_shapes, extra_state_key, move, try_load
 from rlkit.envs.stepper import Stepper
-from rlkit.envs.tensors import Settings, TensorStepper
+from rlkit.envs.tensors import PlainAttributes, TensorStepper
 from rlkit.envs.transforms.vecnorm import VecNorm
 from rlkit.specs import Composite, Spec
 from rlkit.specs.leaves import Shape, to_size
@@ -61,7 +61,7 @@ class EnvBase(Stateful):
         batch_size: Shape = (),
         device: torch.device | str = "cpu",
     ) -> None:
-        early, settings = dict(vars(self)), Settings()
+        early, settings = dict(vars(self)), PlainAttributes()
         super().__init__(to_size(batch_size), torch.device(device))
         self.specs = EnvSpecs.of(observation_spec, action_spec, reward_spec, done_groups)
         saves_itself = type(self).get_extra_state is not EnvBase.get_extra_state

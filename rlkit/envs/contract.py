@@ -79,7 +79,7 @@ def take_action(row: Leaves, path: KeyPath, spec: Spec, batch: torch.Size) -> Te
             f"The action {show(path)} has shape {tuple(action.shape)} but the env asks for "
             f"{(*batch, *spec.shape)}: its batch {tuple(batch)}, then the shape of {spec}."
         )
-    if action.dtype is not spec.dtype and action.is_floating_point() > spec.dtype.is_floating_point:
+    if action.dtype.is_floating_point and not spec.dtype.is_floating_point:
         raise ValueError(
             f"The action {show(path)} has dtype {action.dtype}, but {spec} takes whole numbers."
         )

@@ -44,7 +44,7 @@ def step_mdp(
     root = dict(entries(td))
     after = root.pop("next", None)
     if after is None:
-        read(td, "next")
+        read(td, "next")  # It raises, and lists the keys that are there.
     if "cost" in root and reward_keys is None and "cost" in entries(after):  # An observation.
         dropped = dropped[0] - {"cost"}, dropped[1]
     is_init = root.get("is_init")

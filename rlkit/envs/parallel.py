@@ -20,11 +20,12 @@ from rlkit._workers.pool import Pool
 from rlkit._workers.serve import Note
 from rlkit.envs.arrays import SimulatorEnv, any_true
 from rlkit.envs.layout import EnvSpecs
+from rlkit.envs.seeds import PARALLEL_WORKER
 from rlkit.envs.serial import (
     Factory,
     Members,
     check_alike,
-    check_count,
+    check_saved_count,
     list_factories,
     longest_limit,
     warn_about_statistics,
@@ -116,7 +117,7 @@ class Workers(Container):
     ) -> None:
         self.rows = rows
         self.interrupted = False  # Whether a command stopped halfway, with only some envs moved on.
-        self.bare = False  # Whether the envs are known to have no transforms, which outlasts them.
+        self.untransformed = False  # Once known to be true, it is answered without the workers.
         registry = {} if start_method == "fork" else gym_registry()
         # So that a program's seed also fixes what constructors draw from NumPy and `random`.
         entropy = int(np.random.randint(2**31))
@@ -196,8 +197,8 @@ class Workers(Container):
             self.pool.call("scoring", on)
 
     def transforms(self) -> Placed:
-        found = [] if self.bare else self.pool.call("transforms", workers=[0])[0]
-        self.bare = not found
+        found = [] if self.untransformed else self.pool.call("transforms", workers=[0])[0]
+        self.untransformed = not found
         return found
 
     def transform_settings(self) -> list[list[str]]:
@@ -208,11 +209,11 @@ class Workers(Container):
         return list(chain(*self.pool.call("state_dict")))
 
     def check_state(self, state: list[Any]) -> None:
-        check_count(state, self.batch_size[0])
+        check_saved_count(state, self.batch_size[0])
         self.pool.scatter("check_state", [state[own] for own in self.rows])
 
     def load_state_dict(self, state: list[Any]) -> str | None:
-        check_count(state, self.batch_size[0])
+        check_saved_count(state, self.batch_size[0])
         self.interrupted = True
         lost = self.pool.scatter("load_state_dict", [state[own] for own in self.rows])
         _copy(self.shared, self.arrays)
@@ -287,7 +288,7 @@ class WorkerMembers(Members):
         self.advance(self.mask.copy())
 
     def seed(self, seed: int) -> None:
-        seed_globals(np.random.SeedSequence(seed, spawn_key=(2**31 + 1, self.first)))
+        seed_globals(np.random.SeedSequence(seed, spawn_key=(PARALLEL_WORKER, self.first)))
         super().seed(seed)
 
     get_globals = staticmethod(get_globals)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
+from rlkit._devices import numpy_dtype
 from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves, build, flatten, groups_of
 from rlkit.envs.adapters.codec import OBSERVED, Codec, put
@@ -19,7 +20,6 @@ from rlkit.envs.rollout import Policy
 from rlkit.specs import Spec
 from rlkit.specs.choices import MASK
 from rlkit.specs.columns import TableColumn, folded, labels_of
-from rlkit.specs.spaces import numpy_dtype
 
 _WHO = "the caller of predict"
 _LARGEST = float(np.finfo(np.float32).max)

@@ -34,6 +34,7 @@ class RandomActions:
         """One step's `actions`, with each masked one drawn again from the choices that it has."""
         for key, choices in self.specs.masks.items():
             noise = send(torch.rand(root[key].shape, generator=self.rng), root[key].device)
+            # The noise is below 1, so every legal choice scores above every other.
             actions.update(choices.best(noise + 2 * root[key].bool(), self.batch_size))
         return actions
 

@@ -4,6 +4,10 @@ from typing import Any
 
 import numpy as np
 
+# The first spawn key of each kind of stream. Those below 2^31 are the members of a batch. The last
+# two differ in that `later_seed` adds a second key.
+_OWN, PARALLEL_WORKER, COLLECTOR_WORKER, _LATER = 2**31, 2**31 + 1, 2**31 + 2, 2**31 + 2
+
 
 def check_seed(seed: int) -> int:
     """`seed` as a Python int, if it is a valid seed."""
@@ -27,12 +31,12 @@ def spawn_seeds(seed: int, n: int) -> list[int]:
 
 def stream_seed(seed: int, stream: int) -> int:
     """The seed of one of an env's own generators, apart from those of its members."""
-    return int(np.random.SeedSequence(seed, spawn_key=(2**31, stream)).generate_state(1)[0])
+    return int(np.random.SeedSequence(seed, spawn_key=(_OWN, stream)).generate_state(1)[0])
 
 
 def later_seed(seed: Any, progress: int) -> Any:
     """What replaces a seed, or a list of them, when a run that got this far starts new episodes."""
     if isinstance(seed, list):
         return [later_seed(each, progress) for each in seed]
-    sequence = np.random.SeedSequence(seed, spawn_key=(2**31 + 2, progress))
+    sequence = np.random.SeedSequence(seed, spawn_key=(_LATER, progress))
     return int(sequence.generate_state(1)[0]) >> 1

@@ -101,7 +101,7 @@ def check_alike(
             )
 
 
-def check_count(state: Any, n: int) -> None:
+def check_saved_count(state: Any, n: int) -> None:
     """Refuse anything but the state of a batch of `n` envs."""
     if not isinstance(state, list):
         raise ValueError("The saved env had another backend: it was no SerialEnv or ParallelEnv.")
@@ -222,11 +222,11 @@ class Members(Container):
         return self._each(saved_state, self.members)
 
     def check_state(self, state: Any) -> None:
-        check_count(state, len(self.envs))
+        check_saved_count(state, len(self.envs))
         self._each(lambda member, own: member.check_state(own), self.members, state)
 
     def load_state_dict(self, state: Any) -> str | None:
-        check_count(state, len(self.envs))
+        check_saved_count(state, len(self.envs))
         return next(filter(None, self._each(restore_state, self.members, state)), None)
 
     def close(self) -> None:

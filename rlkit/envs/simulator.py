@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rlkit._devices import numpy_dtype
 from rlkit._keys import KeyPath, show, to_path
 from rlkit.envs.contract import check_takes_options
 from rlkit.envs.layout import EnvSpecs
 from rlkit.envs.stepper import Placed
 from rlkit.specs.leaves import Shape, to_size
-from rlkit.specs.spaces import numpy_dtype
 
 Mask = NDArray[np.bool_] | None
 

@@ -69,7 +69,7 @@ class Stepper(ABC):
         With a `mask`, the other rows have ended and await a reset: their outcome is arbitrary.
         """
 
-    def replay(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
+    def run_actions(self, actions: Leaves, stop_at_end: bool) -> Leaves | None:
         """The `[*batch, time]` transitions of `[time, *batch]` valid actions, or None.
 
         It is for steppers that can do far better than `step` when no policy has to see each step.
@@ -85,6 +85,7 @@ class Stepper(ABC):
 
     def any_ended(self, done: Tensor) -> bool:
         """Whether any of the flags is set that a step has given, through whatever transforms."""
+        # On a few flags, `any` takes ten times as long as a search of their bytes.
         return bool(done.item()) if done.numel() == 1 else 1 in done.numpy(force=True).tobytes()
 
     @property

@@ -39,7 +39,7 @@ class _Absent:
     """Stands for the first value of an attribute that an episode made."""
 
 
-class Settings:
+class PlainAttributes:
     """The plain attributes of an env, such as a gravity that a curriculum changes.
 
     It remembers the first value of each, so that a checkpoint holds those that changed. The others
@@ -188,7 +188,7 @@ class TensorStepper(CheckedStepper):
     _graph_ignore = ("checked_hooks",)
 
     def __init__(
-        self, env: Stateful, specs: EnvSpecs, settings: Settings, saves_itself: bool
+        self, env: Stateful, specs: EnvSpecs, settings: PlainAttributes, saves_itself: bool
     ) -> None:
         super().__init__(type(env).__name__, specs, env.batch_size, env.device)
         self.env: Any = env

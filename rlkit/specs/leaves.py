@@ -213,7 +213,8 @@ class Bounded(Spec):
 
     def rand_log_prob(self, value: Tensor) -> Tensor:
         low, high = (widened(send(bound, value.device)) for bound in (self._low, self._high))
-        flat = -(high - low + (not self.dtype.is_floating_point)).log()
+        width = high - low if self.dtype.is_floating_point else high - low + 1
+        flat = -width.log()
         logistic = -2 * (2 * (value / 2).cosh()).log()
         return torch.where(
             low.isfinite(),

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from rlkit._devices import numpy_dtype
 from rlkit.specs.composite import Composite
 from rlkit.specs.leaves import (
     Binary,
@@ -21,11 +22,6 @@ if TYPE_CHECKING:
 
 # torch cannot compare or add these, so they widen.
 _WIDER = {"uint16": torch.int32, "uint32": torch.int64, "uint64": torch.int64}
-
-
-def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    """The NumPy counterpart of a torch dtype."""
-    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
 def from_gymnasium(space: "Space[Any]", *, float_dtype: torch.dtype | None = None) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlkit._devices import numpy_dtype
 from rlkit._extras import installed, missing, require
 from rlkit._keys import show
 from rlkit._tensordicts import Groups, Leaves
@@ -22,7 +23,6 @@ from rlkit.data.datasets.info import DatasetInfo
 from rlkit.data.datasets.rows import Chunks
 from rlkit.data.datasets.sources import by_name, episode_arrays, unreadable
 from rlkit.specs import Composite, from_gymnasium
-from rlkit.specs.spaces import numpy_dtype
 
 _ID = re.compile(r"([-\w]{2,}(/[-\w]+)*/)?[-\w]+-v\d+")
 _METADATA = "metadata.json"

@@ -34,7 +34,7 @@ def put(array: NDArray[Any], value: Any, who: str, path: KeyPath, rows: Any = No
         if value.squeeze().shape != tuple(size for size in shape if size != 1):
             raise wrong_shape(who, path, value.shape, shape)
         value = value.reshape(shape)
-    if value.dtype != array.dtype and not value.dtype.kind == "f" == array.dtype.kind:
+    if value.dtype != array.dtype and not value.dtype.kind == array.dtype.kind == "f":
         if value.dtype == object:
             with suppress(ValueError):
                 value = np.array(value.tolist()).reshape(shape)
@@ -124,7 +124,7 @@ def _reader(space: Any, path: KeyPath, arrays: Arrays) -> Callable[[], Any]:
         low, high = space.low, space.high
         with np.errstate(over="ignore"):
             outwards = (low.astype(array.dtype) < low) | (high.astype(array.dtype) > high)
-        if outwards.any():
+        if outwards.any():  # The array's dtype rounds a bound to a value outside the space.
             return lambda: np.asarray(array.astype(dtype).clip(low, high))
     if start is None:
         return lambda: array.astype(dtype)

@@ -18,7 +18,7 @@ from rlkit.envs.arrays import SimulatorEnv, refuse_ended
 from rlkit.envs.layout import TERMINATED, TRUNCATED, EnvSpecs, Foreign
 from rlkit.envs.names import unknown_id
 from rlkit.envs.seeds import later_seed, spawn_seeds
-from rlkit.envs.serial import check_count
+from rlkit.envs.serial import check_saved_count
 from rlkit.envs.simulator import Arrays, Mask, Simulator, check_saved_from
 
 # Tasks whose steps take less time than waking a second thread does.
@@ -210,7 +210,7 @@ class PoolSimulator(Simulator):
     def check_state(self, state: Any) -> None:
         check_saved_from(state, "envpool", self.name)
         if state is not None:
-            check_count(state["seeds"], self.batch_size[0])
+            check_saved_count(state["seeds"], self.batch_size[0])
 
     def load_state_dict(self, state: Any) -> str:
         self.check_state(state)

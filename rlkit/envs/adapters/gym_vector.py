@@ -254,6 +254,7 @@ def _with_final(info: Any, ended: Any) -> Any:
                 (np.zeros_like(own) if last is None else last),
                 (np.zeros_like(last) if own is None else own),
             )
+            # Transposed, `ended` broadcasts over the dimensions of an entry.
             merged[name] = np.where(ended, last.T, own.T).T
     return merged
 

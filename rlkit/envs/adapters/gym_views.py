@@ -10,13 +10,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from tensordict import TensorDictBase
 
+from rlkit._devices import numpy_dtype
 from rlkit._keys import KeyPath
 from rlkit._tensordicts import Leaves, flatten
 from rlkit.envs.adapters.codec import Codec
 from rlkit.envs.base import EnvBase, attribute_of, stepper_of
 from rlkit.envs.layout import COST, DONE, TERMINATED, TRUNCATED
 from rlkit.specs import Composite, OneHot, to_gymnasium
-from rlkit.specs.spaces import numpy_dtype
 
 
 class _Translator:

@@ -177,7 +177,8 @@ class Costs:
 
     def rewards(self, dtype: torch.dtype) -> Composite:
         """The reward spec."""
-        return Composite(dict.fromkeys(["reward", "cost"][: 1 + bool(self)], Unbounded(1, dtype)))
+        names = ["reward", "cost"] if self else ["reward"]
+        return Composite(dict.fromkeys(names, Unbounded(1, dtype)))
 
     def explain(self, error: Exception) -> None:
         """Add the way out to what Gymnasium's wrappers raise for a step of six values."""

@@ -223,7 +223,7 @@ class _Group:
         seen = env.observation_space(first)
         self.action = Codec(env.action_space(first), ACTION, float_dtype, who)
         choices = [path for path, spec in self.action.spec.leaves().items() if choice_counts(spec)]
-        # Without `masks`, only that of a lone `Discrete` action is found.
+        # Without `masks`, only that of a lone `Discrete` action is found, as runs of 0.1 expect.
         wanted = bool(choices) and (masks or isinstance(self.action.spec[ACTION], Categorical))
         given = [part.get(agent) for part in (reset if masks else reset[1:]) for agent in agents]
         self.masked = choices if wanted and (declares_mask(seen) or shows_mask(*given)) else []

@@ -260,7 +260,15 @@ class NormalizeAction(Transform):
 
 
 class ActionScale(nn.Module):
-    """From the policy's value of one action to the env's, whose spec is `inner`."""
+    """From the policy's value of one action to the env's, whose spec is `inner`.
+
+    Attributes:
+        closed: Which elements have both bounds.
+        side: For the others, 1 with only a lower bound, -1 with only an upper one, and else 0.
+        start: What -1 stands for, or the only bound.
+        stop: What 1 stands for.
+        low, high: What the result is clipped to.
+    """
 
     start: Tensor
     stop: Tensor
@@ -277,8 +285,9 @@ class ActionScale(nn.Module):
         large = self.whole and not (torch.maximum(low.abs(), high.abs()) < 2**23).all()
         exact = torch.float64 if large or self.dtype == torch.float64 else torch.float32
         for name in ("start", "stop", "low", "high", "side"):
-            self.register_buffer(name, torch.zeros(inner.shape, dtype=exact), name != "side")
-        self.register_buffer("closed", torch.zeros(inner.shape, dtype=torch.bool), False)
+            zeros = torch.zeros(inner.shape, dtype=exact)
+            self.register_buffer(name, zeros, persistent=name != "side")
+        self.register_buffer("closed", torch.zeros(inner.shape, dtype=torch.bool), persistent=False)
         self.set_bounds(low, high)
 
     def set_bounds(self, low: Tensor, high: Tensor) -> None:
@@ -313,6 +322,6 @@ class ActionScale(nn.Module):
         action = (2 * (value - self.start) / width - 1).where(width > 0, 0.0)
         if not self.is_closed:
             gap = (self.side * (value - self.start)).clamp_min(1e-6)
-            outward = self.side * (gap + (-(-gap).expm1()).log())
+            outward = self.side * (gap + (-(-gap).expm1()).log())  # The inverse of softplus.
             action = action.where(self.closed, outward.where(self.side != 0, value))
         return action.to(self.spec.dtype)

@@ -39,10 +39,10 @@ class ToTensorImage(MonotonicMap):
         self.dtype, self.channels_last = dtype, channels_last
 
     def map(self, value: Tensor) -> Tensor:
-        if value.is_floating_point() > self.dtype.is_floating_point:
+        if value.is_floating_point() and not self.dtype.is_floating_point:
             raise ValueError(f"An image of {value.dtype} would lose its values as {self.dtype}.")
         image = (value.movedim(-1, -3) if self.channels_last else value).contiguous().to(self.dtype)
-        return image / 255 if image.is_floating_point() > value.is_floating_point() else image
+        return image / 255 if image.is_floating_point() and not value.is_floating_point() else image
 
 
 class GrayScale(MonotonicMap):
