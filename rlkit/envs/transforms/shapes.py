@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlkit._keys import Key, KeyPath, show, to_path, to_paths
+from rlkit._keys import ASIDE, Key, KeyPath, show, to_path, to_paths
 from rlkit._numbers import whole
 from rlkit._tensordicts import Groups, Leaves, flatten, groups_of, read, write
 from rlkit.envs.layout import EnvSpecs
@@ -130,7 +130,8 @@ class CatTensors(Transform):
     """Joins observations along `dim` into `out_key`, and removes them unless `del_keys` is false.
 
     They are joined in the order of `in_keys`, and scalars count as vectors of one element. The
-    default is every observation in the group of `out_key`, sorted by key, except action masks.
+    default is every observation in the group of `out_key`, sorted by key, except action masks
+    and the entries in a group `"rlkit"`, such as the `info_metrics`.
 
     >>> from tensordict import TensorDict
     >>> CatTensors(["speed", "place"])(TensorDict(place=[1.0, 2.0], speed=3.0)).to_dict()
@@ -162,6 +163,7 @@ class CatTensors(Transform):
             if path[: len(group)] == group
             and specs.flat.groups.get(path[:-1], ()) == specs.flat.groups.get(group, ())
             and path not in specs.flat.masks
+            and ASIDE not in path
         )
         require_keys(self, keys or [(*group, "observation")], observations)
         if self.out_key in specs.flat.outcome and self.out_key not in keys:

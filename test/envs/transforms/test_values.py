@@ -9,6 +9,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
+from rlkit.collectors import evaluate
 from rlkit.envs import (
     ActionMask,
     CatFrames,
@@ -198,6 +199,13 @@ def test_tensors_are_joined_in_order_with_their_bounds(World):
     td = TransformedEnv(World(), CatTensors(out_key=("agents", "x"))).reset()["agents"]
     assert set(td.keys()) == {"x", "active"}
     assert td["x"].equal(torch.cat([raw["agents", "charge"][..., None], raw[VIEW]], 2))
+
+
+def test_joining_leaves_out_what_is_only_logged():
+    raw = GymEnv("CliffWalking-v1", info_metrics="prob")
+    env = TransformedEnv(raw, CatTensors())
+    assert env.observation_spec["observation_vector"].shape == (1,)
+    assert evaluate(env, episodes=1, cut_at=3)["info", "prob"].item() == 1
 
 
 def test_select_and_exclude(World):
