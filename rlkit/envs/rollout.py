@@ -88,9 +88,8 @@ class Runner:
         """Steps with random actions. A policy still runs, so that all rows have the same keys."""
         drawn = self.env.random.draw(steps, self.env.device)
         if self.policy is None:
-            return self.env.run_actions(drawn, stop_at_end) or self._steps(
-                steps, stop_at_end, drawn
-            )
+            chunk = self.env.run_actions(drawn, stop_at_end)
+            return chunk or self._steps(steps, stop_at_end, drawn)
         chunk = self._steps(steps, stop_at_end, drawn)
         self.env.random.rescore(chunk)
         return chunk
