@@ -94,7 +94,7 @@ class Block:
     def take(self, slots: Any) -> Tensor:
         """A copy of the rows in `slots`, which has at least one dimension."""
         if self._array is None:
-            index = _placed(slots, self.tensor.device)
+            index = torch.as_tensor(_placed(slots, self.tensor.device))
             rows = self.tensor.index_select(0, index.view(-1))
             return rows.view(*index.shape, *rows.shape[1:])
         rows = torch.from_numpy(self._array.take(slots, 0))
