@@ -7,16 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rlkit._keys import KeyPath, show
-from rlkit.modules.actions import (
-    ActionBounds,
-    is_continuous,
-)
-from rlkit.modules.distributions import (
-    Distribution,
-    MaskedCategorical,
-    Normal,
-    TanhNormal,
-)
+from rlkit.modules.actions import ActionBounds, is_continuous
+from rlkit.modules.distributions import Distribution, MaskedCategorical, Normal, TanhNormal
 from rlkit.specs import Binary, Categorical, MultiCategorical, OneHot, Spec
 
 _NAMES: dict[object, str] = {

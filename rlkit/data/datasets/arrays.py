@@ -119,7 +119,7 @@ class StepArrays:
     """
 
     def __init__(self, entries: Entries, options: LoadOptions, *, typed: bool = False) -> None:
-        names, fetch, where, self.single = entries
+        names, fetch, where, self.one_episode = entries
         self.options, self.where, self.typed = options, where, typed
         self.columns: list[Column] = []
         for role, spelled in _find_roles(names, options.keys, where).items():
@@ -143,12 +143,12 @@ class StepArrays:
                     "transition has one key for both. Rename one."
                 )
         self.steps = self._count_steps()
-        if not self.single:
+        if not self.one_episode:
             options.scratch.check(self.sizes())
         self.pairs = self._pair_observations()
         self.rounded = np.zeros(self.steps, bool)  # Rows that lead to the next up to rounding.
         signs = self._signs(names)
-        self.late = settle_goal_flags(signs, options)
+        self.after_end = settle_goal_flags(signs, options)
         self.terminated, self.done = settle_ends(signs, options)
         self.ends = np.flatnonzero(self.done)
         self._check_observations()
@@ -156,8 +156,8 @@ class StepArrays:
     def _is_note(self, role: str, array: Any) -> bool:
         """Whether an entry with the name of an id only describes the whole source."""
         if array.dtype.kind in "biuf":
-            return not (self.single or array.shape)
-        return self.single or role == "source" or not array.shape
+            return not (self.one_episode or array.shape)
+        return self.one_episode or role == "source" or not array.shape
 
     def _open(self, role: str, group: str, entries: Entries) -> list[Column]:
         columns = []
@@ -172,7 +172,7 @@ class StepArrays:
                 raise ValueError(
                     f"{self.where} has {name!r} of shape {array.shape}, but a step has one "
                     f"{role}: the shape must be (N,) or (N, 1)."
-                    + ("" if self.single else " For other layouts, use from_episodes.")
+                    + ("" if self.one_episode else " For other layouts, use from_episodes.")
                 )
             path = (role, *inner)
             if role.endswith("observation") and role in _SPELLINGS:
@@ -181,7 +181,9 @@ class StepArrays:
                         f"{self.where} has the observation {name!r}, but a transition uses the "
                         f"key {inner[0]!r} for something else. Rename it."
                     )
-                path = ("next",) * (role != "observation") + (inner or ("observation",))
+                path = inner or ("observation",)
+                if role == "next_observation":
+                    path = ("next", *path)
             elif role in ("reward", "cost"):
                 path = ("next", role)
             if role == "next" or any(other.path[:1] == path for other in self.columns):
@@ -199,19 +201,16 @@ class StepArrays:
             raise ValueError(f"{self.where} has no steps: {action.name!r} has no rows.")
         for column in self.columns:
             shape, role = column.array.shape, column.role
-            if self.single and not shape and role in _MARKS:  # One flag tells of the episode's end.
+            one_value = self.one_episode and not shape
+            if one_value and role in _MARKS:  # One flag tells of the episode's end.
                 column.array = np.append(np.zeros(steps - 1), column.array[()])
-            elif (
-                self.single
-                and not shape
-                and (role in ("episode", "source") or role not in _SPELLINGS)
-            ):
+            elif one_value and (role in ("episode", "source") or role not in _SPELLINGS):
                 column.array = np.broadcast_to(column.array, steps)
             elif not shape or (shape[0] != steps and role != "observation"):
                 raise ValueError(
                     f"{self.where} has {steps:,} rows of {action.name!r}, but "
                     f"{shape[0] if shape else 0:,} of {column.name!r}. They need one row for each "
-                    "step." + ("" if self.single else " For other layouts, use from_episodes.")
+                    "step." + ("" if self.one_episode else " For other layouts, use from_episodes.")
                 )
         return steps
 
@@ -226,7 +225,7 @@ class StepArrays:
         }
 
     def _locate(self, row: int, *, with_finals: bool = False) -> str:
-        if self.single:
+        if self.one_episode:
             return f"row {row}"
         ends = self.ends + np.arange(1, len(self.ends) + 1) * with_finals
         return f"row {row} (episode {np.searchsorted(ends, row)})"
@@ -255,7 +254,7 @@ class StepArrays:
             marked=np.logical_or.reduce(marks) if marks else None,
             find_jumps=self._find_jumps if self.pairs else None,
             has_final_observations=bool(self.pairs) or spare_rows,
-            one_episode=self.single,
+            one_episode=self.one_episode,
             unread=[name for name in names if _LIKE_TERMINALS.fullmatch(name) and name not in used],
         )
 
@@ -338,9 +337,9 @@ class StepArrays:
     def chunks(self) -> Chunks:
         """The transitions, without the numbers of their episodes."""
         stored = [c for c in self.columns if c.role not in (*_MARKS, "episode")]
-        self.options.leave_out(self.where, "late", np.flatnonzero(self.late).tolist())
+        self.options.leave_out(self.where, "late", np.flatnonzero(self.after_end).tolist())
         if not (self.with_finals or self.pairs):
-            lost, alone = self.done & ~self.terminated & ~self.late, np.roll(self.done, 1)
+            lost, alone = self.done & ~self.terminated & ~self.after_end, np.roll(self.done, 1)
             for why, rows in {"cut": lost & ~alone, "alone": lost & alone}.items():
                 self.options.leave_out(self.where, why, np.flatnonzero(rows).tolist())
         for start, stop in spans(self.steps, row_bytes(c.array for c in stored)):
@@ -349,7 +348,9 @@ class StepArrays:
             # Without next observations, those of a row are `seen[index]` and `seen[index + step]`.
             first, index = start, rows - start
             step: Any = 1
-            keep: Any = ~self.late[start:stop] if self.late[start:stop].any() else slice(None)
+            keep: Any = (
+                ~self.after_end[start:stop] if self.after_end[start:stop].any() else slice(None)
+            )
             cut_rewards = np.zeros(len(rows), np.float32)
             if self.with_finals:
                 index = rows + np.searchsorted(self.ends, rows)

@@ -20,7 +20,7 @@ LEFT_OUT = {
     "late": "after the episode has terminated",
 }
 _ROUNDING = 0.01  # Of a typical step. A gap this small is no jump, but rounding in a stored value.
-_FEW_STAYS = 8
+_FEW_STAYS = 8  # Fewer terminal rows may follow another by chance.
 _ASK = (
     "Pass episode_end='terminated' if the task ended them, or episode_end='truncated' if they "
     "were cut off"
@@ -102,11 +102,11 @@ def settle_ends(signs: Signs, options: LoadOptions) -> tuple[np.ndarray, np.ndar
         if not numbered:  # Within an episode that has an id, a jump is a gap in the log.
             unexplained[:-1] |= jumps & ~done[:-1]
         done[:-1] |= jumps
-    late = _at_limit(done, limit) if limit else np.zeros_like(done)
-    done |= late
+    timed_out = _at_limit(done, limit) if limit else np.zeros_like(done)
+    done |= timed_out
     if "truncated" not in flags:  # Such files often flag a time limit as terminal.
-        terminated &= ~late
-    unexplained &= ~late
+        terminated &= ~timed_out
+    unexplained &= ~timed_out
 
     if options.episode_end is None:
         if not (options.for_audit or "terminated" in options.keys):
@@ -254,8 +254,8 @@ def compare_steps(
     with np.errstate(invalid="ignore", over="ignore"):
         moves = np.abs(reached[:1024] - now[:-1][:1024])
         typical = np.nan_to_num(moves, posinf=0).mean(0)
-        whole = (one == one.round()) & (other == other.round())  # Counts and ids are not rounded.
-        tolerance = np.where(whole, 0, _ROUNDING * typical)
+        exact = (one == one.round()) & (other == other.round())  # Counts and ids are not rounded.
+        tolerance = np.where(exact, 0, _ROUNDING * typical)
         tolerance = tolerance + precision * np.fmin(np.abs(one), np.abs(other))
         gaps = np.abs(one - other)
     jumps[rows] = (gaps > tolerance).any(1)  # A NaN is neither: it is reported as what it is.

@@ -175,7 +175,8 @@ class _Notes:
 
     def take(self, batch: TensorDictBase) -> None:
         """Note the next batch."""
-        self.info = joined_info([self.info] * bool(self._rows) + [dataset_info(batch)])
+        info = dataset_info(batch)
+        self.info = joined_info([self.info, info]) if self._rows else info
         if batch.ndim == 1 and (cut := cut_rewards(batch)).any():
             self._cuts[self._rows] = cut
         self._rows += batch.batch_size.numel()

@@ -23,7 +23,7 @@ from rlkit.data.datasets.rows import map_file, memory_budget, view
 MANIFEST = "dataset.json"
 FORMAT = "rlkit-dataset"
 VERSION = 1
-_MAKING = ("env", "env_kwargs", "wrappers", "max_episode_steps")
+_ENV_SETTINGS = ("env", "env_kwargs", "wrappers", "max_episode_steps")
 _DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
@@ -113,7 +113,7 @@ def _info(manifest: Mapping[str, Any]) -> DatasetInfo:
     notes = manifest.get("metadata", {})
     if not {"env", "sources"} <= notes.keys():  # `rlkit collect` notes both.
         return DatasetInfo()
-    return DatasetInfo(env={name: notes[name] for name in _MAKING if name in notes})
+    return DatasetInfo(env={name: notes[name] for name in _ENV_SETTINGS if name in notes})
 
 
 def read(folder: Path, *, verify: bool) -> tuple[TensorDict, list[Any]]:

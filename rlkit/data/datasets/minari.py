@@ -112,10 +112,8 @@ def _typed(value: Any, space: Any, name: str, where: str, cache: dict[str, Any])
     """A value of a space with time in front, as `GymEnv` would deliver it."""
     if (parts := getattr(space, "spaces", None)) is not None:
         pairs = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
-        if isinstance(value, dict) and not isinstance(
-            parts, Mapping
-        ):  # Arrow names a tuple's parts.
-            value = list(value.values())
+        if isinstance(value, dict) and not isinstance(parts, Mapping):
+            value = list(value.values())  # Arrow names a tuple's parts.
         return {str(k): _typed(value[k], part, f"{name}/{k}", where, cache) for k, part in pairs}
     if name not in cache:
         spec = _spec(space)
@@ -202,15 +200,18 @@ def chunks(dataset: Any, folder: Path, options: LoadOptions) -> Chunks:
             "truncations": episode.truncations,
         }
         infos = by_name(episode.infos or {}, "infos/")
-        costly = np.size(infos.get("infos/cost", ())) - len(episode) in (0, 1)
-        costly &= "infos/cost" in infos.keys() - options.keys.values()
-        for role, name in {**({"cost": "infos/cost"} if costly else {}), **options.keys}.items():
+        has_cost = np.size(infos.get("infos/cost", ())) - len(episode) in (0, 1)
+        has_cost &= "infos/cost" in infos.keys() - options.keys.values()
+        for role, name in {**({"cost": "infos/cost"} if has_cost else {}), **options.keys}.items():
             if name in infos:  # The first row is that of the reset.
-                rows, late = infos[name], role in ("reward", "cost", "terminated", "truncated")
+                rows, is_outcome = (
+                    infos[name],
+                    role in ("reward", "cost", "terminated", "truncated"),
+                )
                 if getattr(rows, "dtype", None) == np.object_:  # Arrow's lists of any length.
                     rows = np.stack(rows)
                 if np.shape(rows)[:1] == (len(episode) + 1,):
-                    rows = rows[1:] if late else rows[:-1]
+                    rows = rows[1:] if is_outcome else rows[:-1]
                 entries[name if role in options.keys else role] = rows
         arrays = episode_arrays(entries, options, where, typed=True)
         if not number:

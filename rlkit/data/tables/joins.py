@@ -15,7 +15,8 @@ from rlkit.data.tables.picking import is_clock
 from rlkit.data.tables.sheets import fold
 from rlkit.data.tables.times import TIME_OF_DAY, read_stamps
 
-_TURNS = 0.25  # Where two ids take turns at random, half of the runs are one row long.
+# The share of one-row runs from which ids count as taking turns. Two at random make it a half.
+_TURNS = 0.25
 _FEW_STEPS = 8  # Fewer may form a pattern by chance.
 _DAY = 86400
 _EPISODE = r"(episode|trajectory|traj|rollout|trial|run)(_?id)?"

@@ -119,11 +119,9 @@ class Log:
             if column.position is None or column.name not in self._ranges:
                 continue
             values = self.arrays[column.key][:, column.position]
+            sample = values[:: 1 + len(values) // 1000]  # It rules most columns out.
             for extreme in np.array(self._ranges[column.name], np.float32):
-                # A sample rules most columns out.
-                if _is_far(extreme, values[:: 1 + len(values) // 1000]) and _is_far(
-                    extreme, values
-                ):
+                if _is_far(extreme, sample) and _is_far(extreme, values):
                     rows = np.flatnonzero(values == extreme)
                     more = f", and so in {len(rows) - 1:,} more" * (len(rows) > 1)
                     yield (
@@ -155,8 +153,8 @@ class Log:
         """Tell categories from amounts, by the user's word or else by the first rows."""
         picked = self._picked
         for name, place in (picked["observation"] | picked["action"]).items():
-            open_to_doubt = name not in self._amounts
-            if name in self.categories or (open_to_doubt and block.cells(place).is_text()):
+            undeclared = name not in self._amounts
+            if name in self.categories or (undeclared and block.cells(place).is_text()):
                 self._labelled.add(name)
         pairs = zip(picked["observation"], picked["next_observation"], strict=False)
         self._labelled |= {after for now, after in pairs if now in self._labelled}

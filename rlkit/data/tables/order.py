@@ -113,15 +113,15 @@ def _checked(cells: Cells, verbatim: bool) -> pl.Series:
     unique = ids.unique(maintain_order=True)
     composed = unique.str.normalize("NFC")
     respelled = composed.is_first_distinct() & ~composed.str.to_lowercase().is_first_distinct()
-    doubts = {
+    faults = {
         "which a spreadsheet has rounded. Save the ids as text": unique.str.contains(_ROUNDED),
         "as in a row of totals. Remove the row": unique.str.contains(_TOTAL),
         "another id in another letter case. Spell them alike": respelled,
     }
-    for why, doubtful in doubts.items():
-        if doubtful.any():
+    for why, faulty in faults.items():
+        if faulty.any():
             way_out = f"{why}, or name the column in categories= to take its ids as they are."
-            cells.refuse(ids == unique.filter(doubtful)[0], way_out)
+            cells.refuse(ids == unique.filter(faulty)[0], way_out)
     return ids if composed.equals(unique) else ids.str.normalize("NFC")
 
 

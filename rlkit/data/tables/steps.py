@@ -78,39 +78,39 @@ class Steps:
         self, rows: np.ndarray, last: np.ndarray, flagged: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The rows that hold only a final observation, and those that start an episode."""
-        log, late = self._log, self._options.reward_row == "next"
+        log, paid_next = self._log, self._options.reward_row == "next"
         blanks = _empty(log.arrays[ACTION])
         for row, place in np.argwhere(blanks != blanks[:, :1])[:1]:
             name = log.names["action"][place if blanks[row, place] else 0]
             self._refuse(row, name, "unlike the rest of the action. Fill it in.")
-        idle = blanks[rows, 0]
+        no_action = blanks[rows, 0]
         # A flag may stand on the last step, with the final row after it. That row is no first
         # row of the next episode with a cell missing, if its id ends or if all flags are so.
-        early = flagged & ~last & np.roll(idle, -1)
-        if (early != (flagged & ~idle)).any():
+        early = flagged & ~last & np.roll(no_action, -1)
+        if (early != (flagged & ~no_action)).any():
             early &= np.roll(last, -1)
         last = last | (flagged & ~early) | np.roll(early, 1)
         first = np.roll(last, 1)
-        if late:
+        if paid_next:
             self._paid = {k: np.where(last, np.nan, np.roll(v, -1)) for k, v in self._paid.items()}
         if self._options.empty_reward:
             for values in self._paid.values():
-                values[np.isnan(values) & ~idle & ~(last & late)] = 0
+                values[np.isnan(values) & ~no_action & ~(last & paid_next)] = 0
         unpaid = np.isnan(self._paid[REWARD])
-        final = last & (idle | unpaid)
+        final = last & (no_action | unpaid)
         if not final[last].all():  # Among full last rows, one empty cell is a slip.
-            final &= idle & unpaid
+            final &= no_action & unpaid
         final &= ~first | unpaid
         why = "which it may be only in last rows that hold just a final observation. Fill it in."
-        for row in np.flatnonzero(idle & ~final)[:1]:
+        for row in np.flatnonzero(no_action & ~final)[:1]:
             self._refuse(rows[row], log.names["action"][0], why)
         for (role,), values in self._paid.items():
             missing = np.isnan(values) & ~final
             for row in np.flatnonzero(missing)[:1]:
                 hint = " If an empty cell means 0, pass empty_reward='zero'."
-                if not late and np.array_equal(missing, first & ~final):
+                if not paid_next and np.array_equal(missing, first & ~final):
                     hint += " If it comes a row after its action, pass reward_row='next'."
-                self._refuse(rows[row + late], log.names[role][0], why + hint)
+                self._refuse(rows[row + paid_next], log.names[role][0], why + hint)
             extra = np.flatnonzero(final & ~first)
             extra = extra[np.nan_to_num(values[extra]) != 0]
             if len(extra) and self._options.reward_row is None:

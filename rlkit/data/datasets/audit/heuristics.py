@@ -13,12 +13,12 @@ from rlkit.data.datasets.audit.chunks import Chunk, Report, chunks
 from rlkit.data.datasets.ends import common_limit
 from rlkit.data.datasets.streams import Stream
 
-_ODD_MOVES = 8  # How many moves that no other step makes convict a small world.
+_ODD_MOVES = 8  # In a small world, a fault needs this many moves that no other step makes.
 _TALLIES = ("step_count", "episode_reward", "episode_cost")  # They are not the task's own.
 _EPISODES = 3  # Fewer episodes have one length by chance.
 _STEPS = 32  # In a small world, shorter streams are the same by chance.
 _EPISODE_STEPS = 8  # So are shorter episodes.
-_STARTS = 2
+_STARTS = 2  # How many of their first starts two envs must share.
 _SPREAD = 0.2  # Of the observations' range. A running normaliser moves a fixed start by less.
 
 
