@@ -5,11 +5,11 @@ from rlkit.data.buffers.buffer import ReplayBuffer
 from rlkit.data.buffers.hindsight import HindsightSampler
 from rlkit.data.buffers.list_storage import ListStorage
 from rlkit.data.buffers.mixed import MixedReplayBuffer
+from rlkit.data.buffers.ring import Ring
 from rlkit.data.buffers.samplers import (
     Draw,
     PrioritizedSampler,
     RandomSampler,
-    Ring,
     Sampler,
     SamplerWithoutReplacement,
     SliceSampler,

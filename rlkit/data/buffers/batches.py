@@ -205,7 +205,7 @@ def own_copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-class Layout:
+class RowLayout:
     """Turns batches into the columns that a storage takes, and its columns into samples."""
 
     def __init__(self) -> None:

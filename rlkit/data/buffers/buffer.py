@@ -11,36 +11,27 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit._keys import Key, Keyed, KeyPath, own_path, show, to_paths
+from rlkit._keys import Key, Keyed, KeyPath, show
 from rlkit._numbers import whole
-from rlkit._tensordicts import Frame, build
+from rlkit._tensordicts import build
 from rlkit._timing import timed
 from rlkit.data.batching import Stack, stack_bytes
-from rlkit.data.buffers.batches import ITEM, Batch, Layout, RepeatedWrite, of_data, of_item
-from rlkit.data.buffers.checks import check_slots, claim, fixed, seeded, to_torch_device
+from rlkit.data.buffers.batches import ITEM, Batch, RepeatedWrite, RowLayout, of_data, of_item
+from rlkit.data.buffers.checks import check_slots, claim, fixed, root_paths, seeded, to_torch_device
 from rlkit.data.buffers.episodes import DEFAULT_KEYS, EpisodeIndex, RowKeys, last_steps
 from rlkit.data.buffers.frames import FrameStorage, without_frames
-from rlkit.data.buffers.hindsight import HindsightSampler
 from rlkit.data.buffers.list_storage import ListStorage, RaggedLayout
 from rlkit.data.buffers.n_step import NStep
 from rlkit.data.buffers.prefetch import Prefetcher, Sample
 from rlkit.data.buffers.priorities import AwaitedPriorities, check_priorities
-from rlkit.data.buffers.samplers import (
-    Draw,
-    RandomSampler,
-    Ring,
-    Sampler,
-    checked_draw,
-    stacked_draws,
-)
+from rlkit.data.buffers.reader import SampleReader
+from rlkit.data.buffers.ring import Ring
+from rlkit.data.buffers.samplers import RandomSampler, Sampler, checked_draw, stacked_draws
 from rlkit.data.buffers.state import SavedContents, check_settings, copy_state, view_contents
 from rlkit.data.buffers.storages import Storage
-from rlkit.data.columns import Columns, move, to_device
 from rlkit.data.continuity import FLAGS, truncate
 
-_CPU = torch.device("cpu")
 _ADJUSTABLE = ("batch_size", "transform", "n_step", "gamma", "device")
-_NAMES = {2: (None, "time")}  # Of a sample's batch dimensions, by their number.
 
 
 class ReplayBuffer(Keyed):
@@ -106,19 +97,20 @@ class ReplayBuffer(Keyed):
         sampler = RandomSampler() if sampler is None else sampler
         _check_parts(storage, sampler)
         self.storage, self.sampler, self.seed = storage, sampler, seed
-        self.store_once = _root_paths("store_once", store_once)
+        self.store_once = root_paths("store_once", store_once)
         self.prefetch = whole("prefetch", prefetch or 0, 0)
         if continuity_keys is not None:
-            continuity_keys = _root_paths("continuity_keys", continuity_keys)
+            continuity_keys = root_paths("continuity_keys", continuity_keys)
         self.continuity_keys = continuity_keys
         self._lock, self._closed = threading.RLock(), False
         self._ring = ring = Ring(storage.max_size)
-        self._layout = RaggedLayout() if isinstance(storage, ListStorage) else Layout()
+        self._layout = RaggedLayout() if isinstance(storage, ListStorage) else RowLayout()
         self._rows = FrameStorage(storage, self.store_once, ring) if self.store_once else storage
         self._repeat = RepeatedWrite(self._rows)
         self._episodes: EpisodeIndex | None = None
         self._awaited = AwaitedPriorities(ring) if sampler.uses_priorities else None
-        self._hindsight = sampler if isinstance(sampler, HindsightSampler) else None
+        self._reader = SampleReader(self._rows, self._layout, sampler)
+        self._shows_rows = type(sampler).check_rows is not Sampler.check_rows
         self._prefetcher = Prefetcher(self.prefetch) if self.prefetch else None
         self.set_keys(**({"traj_ids": sampler.traj_key} if sampler.traj_key else {}))
         self._configure(batch_size, transform, n_step, gamma, device)
@@ -162,8 +154,7 @@ class ReplayBuffer(Keyed):
             self._episodes = EpisodeIndex(self._ring, self.continuity_keys)
         if self._prefetcher:
             self._prefetcher.discard(self.sampler)
-        self._targets = targets
-        self._moves_to = None if device == self.storage.device == _CPU else device
+        self._reader.configure(targets, device, transform)
         one_by_one = transform or self._prefetcher or self._awaited
         self._stackable = self.storage.device is not None and not one_by_one
         values = batch_size, transform, n_step, gamma, device
@@ -174,7 +165,7 @@ class ReplayBuffer(Keyed):
         if len(self):
             raise ValueError("The buffer has indexed its rows. Call set_keys before writing.")
         super().set_keys(**keys)
-        self._keys = RowKeys(self.key, self.sampler.traj_key)
+        self._keys = self._reader.keys = RowKeys(self.key, self.sampler.traj_key)
         return self
 
     def __len__(self) -> int:
@@ -209,7 +200,7 @@ class ReplayBuffer(Keyed):
                 return slots
             if not repeated:
                 self._store(batch, stored := batch if keys is None else batch.select(keys), newest)
-                if type(data) is TensorDict and not self._episodes:
+                if type(data) is TensorDict and not (self._episodes or self._shows_rows):
                     self._repeat.observe(stored, keys, first)
             ring.written += count
             ring.size, ring.num_envs = min(ring.written, ring.capacity), batch.envs
@@ -225,16 +216,16 @@ class ReplayBuffer(Keyed):
             raise ValueError("The data holds no tensor, so there is nothing to store.")
         if new_keys := not ring.size or type(self._layout) is RaggedLayout:
             self._keys.check_free(stored, self.sampler.reserved_keys)
-            if self._targets:
-                self._targets.check(stored, self._keys)
-        if self._hindsight:
-            outcomes = self._hindsight.check_rows(stored, self._keys)
+            if targets := self._reader.targets:
+                targets.check(stored, self._keys)
         if episodes:
             links = episodes.find(batch, stored, self._keys)
         if len(slots) > ring.capacity:
             stored, slots = stored.newest(ring.capacity), slots[-ring.capacity :]
+        slots, columns = stored.in_shape(slots), self._layout.check(stored)
+        self.sampler.check_rows(slots, stored.columns, self._keys)
         try:
-            self._rows.write(stored.in_shape(slots), self._layout.check(stored))
+            self._rows.write(slots, columns)
         except BaseException:
             if not ring.size:  # A first write that fails must fix no keys.
                 self._rows.clear()
@@ -243,8 +234,6 @@ class ReplayBuffer(Keyed):
             self._layout.adopt(stored)
         if episodes:
             episodes.record(links)
-        if self._hindsight:
-            self._hindsight.note_rows(*outcomes)
 
     @timed("buffer")
     def update_priority(self, index: Any, priority: Any) -> None:
@@ -310,15 +299,8 @@ class ReplayBuffer(Keyed):
             if not (self._stackable and size and self._ring.size) or ITEM in layout.paths:
                 return []
             fitting = stack_bytes(self.storage.device) // (size * layout.row_bytes or 1)
-            count, groups = max(1, min(most, fitting)), tuple(layout.groups.items())
-            stacks = []
-            for draw in stacked_draws(self.sampler, count, size, self._rng):
-                columns, shape = self._read(draw), torch.Size(draw.slots.shape[1:])
-                if self._moves_to:
-                    columns = to_device(columns, self._moves_to)
-                frame = Frame(shape, groups, self.device, _NAMES.get(len(shape)))
-                stacks.append(Stack(columns | self._extras(draw, columns)[1], frame))
-            return stacks
+            draws = stacked_draws(self.sampler, max(1, min(most, fitting)), size, self._rng)
+            return [self._reader.stack(draw) for draw in draws]
 
     @timed("buffer")
     def _next_sample(self, batch_size: int | None) -> tuple[Sample, bool]:
@@ -336,48 +318,20 @@ class ReplayBuffer(Keyed):
             if not self._ring.size:
                 self._settle(wait=False)
                 raise ValueError("The buffer is empty. Call extend() before sampling.")
-            future, written = None, self._ring.written
+            future, written, reader = None, self._ring.written, self._reader
             if self._prefetcher:
                 future, draw, written = self._prefetcher.next(
                     lambda: checked_draw(self.sampler, batch_size, self._rng),
-                    lambda drawn: self._deliver(drawn, self._read(drawn)),
+                    lambda drawn: reader.deliver(drawn, reader.read(drawn)),
                     written,
                 )
             else:
                 draw = checked_draw(self.sampler, batch_size, self._rng)
-                columns = self._read(draw)
+                columns = reader.read(draw)
             if self._awaited:
                 self._awaited.sampled(draw.extras.get("index", draw.slots), written)
         # The move and the transform run outside the lock, so that they hold up no writer.
-        return future.result() if future else self._deliver(draw, columns), draw.ends_epoch
-
-    def _read(self, draw: Draw) -> Columns:
-        if self._targets:
-            columns = self._targets.read(self._rows, self._layout.paths, draw.slots, self._keys)
-        else:
-            columns = self._rows.read(draw.slots, self._layout.paths)
-        if self._hindsight:
-            self._hindsight.relabel(columns, draw, self._rows, self._keys)
-        return columns
-
-    def _extras(self, draw: Draw, columns: Columns) -> tuple[dict[str, Tensor], Columns]:
-        """What the buffer adds to a sample: by name, and by its key there."""
-        by_name, by_key = {}, {}
-        for name, array in (("index", draw.slots), *draw.extras.items()):
-            extra, key = torch.from_numpy(array), self._keys[name]
-            if self._moves_to:
-                extra = move(extra, self._moves_to)
-            by_name[name] = by_key[own_path(columns, key)] = extra
-        return by_name, by_key
-
-    def _deliver(self, draw: Draw, columns: Columns) -> Sample:
-        (extras, named), shape = self._extras(draw, columns), draw.slots.shape
-        if self._moves_to:
-            columns = to_device(columns, self._moves_to)
-        data = self._layout.assemble(columns, named, shape, self.device, _NAMES.get(len(shape)))
-        if self.transform is not None and (data := self.transform(data)) is None:
-            raise TypeError("The buffer's transform returned None. It must return the sample.")
-        return data, extras
+        return future.result() if future else reader.deliver(draw, columns), draw.ends_epoch
 
     def __getitem__(self, index: Any) -> Any:
         """Copies of the rows in these slots as they were written: no n-step sum or transform."""
@@ -489,13 +443,6 @@ class ReplayBuffer(Keyed):
             queue.load(state["prefetched"], self.device, self._ring.written)
             if not (self._prefetcher and self.batch_size == state["batch_size"]):
                 queue.discard(self.sampler)
-
-
-def _root_paths(name: str, keys: Key | Iterable[Key]) -> list[KeyPath]:
-    paths = sorted({path for path in to_paths(keys) if path})
-    if any(path[0] == "next" for path in paths):
-        raise ValueError(f'{name} takes keys without "next", but got {show(*paths)}.')
-    return paths
 
 
 def _check_parts(storage: Storage, sampler: Sampler) -> None:

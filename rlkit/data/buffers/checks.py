@@ -2,11 +2,13 @@
 
 import math
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
+from rlkit._keys import Key, KeyPath, show, to_paths
 from rlkit.data.columns import as_array
 
 _claimed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -86,3 +88,11 @@ def seeded(seed: int | None) -> np.random.Generator:
         raise TypeError(f"seed must be an int, but got {type(seed).__name__}.")
     drawn = int(torch.randint(2**62, ())) if seed is None else int(seed) % 2**64
     return np.random.default_rng(drawn)
+
+
+def root_paths(name: str, keys: Key | Iterable[Key]) -> list[KeyPath]:
+    """The option `name` as sorted paths, if none of them lies under "next"."""
+    paths = sorted({path for path in to_paths(keys) if path})
+    if any(path[0] == "next" for path in paths):
+        raise ValueError(f'{name} takes keys without "next", but got {show(*paths)}.')
+    return paths

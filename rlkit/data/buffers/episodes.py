@@ -15,7 +15,7 @@ from torch import Tensor
 from rlkit._keys import Key, KeyPath, own_path, show, to_path
 from rlkit.data.buffers.batches import ITEM, Batch
 from rlkit.data.buffers.memory import zeros
-from rlkit.data.buffers.samplers import Ring, kernels
+from rlkit.data.buffers.ring import Ring, kernels
 from rlkit.data.buffers.storages import Storage
 from rlkit.data.columns import as_array
 from rlkit.data.continuity import FLAGS, TRAJ_IDS, differ, is_out_of_order, observation_paths

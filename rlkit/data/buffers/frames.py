@@ -16,7 +16,7 @@ from torch import Tensor
 from rlkit._keys import KeyPath, show
 from rlkit.data.buffers.batches import Batch, check_types
 from rlkit.data.buffers.memory import raw
-from rlkit.data.buffers.samplers import Ring, kernels
+from rlkit.data.buffers.ring import Ring, kernels
 from rlkit.data.buffers.storages import Block, Storage
 from rlkit.data.columns import as_array, column_bytes, types_of
 

@@ -1,7 +1,7 @@
 """Hindsight experience replay (Andrychowicz et al., 2017)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,11 +12,11 @@ from torch import Tensor
 from rlkit._keys import Key, KeyPath, show, to_path
 from rlkit.data.buffers.batches import Batch
 from rlkit.data.buffers.checks import fixed, within
-from rlkit.data.buffers.episodes import RowKeys
 from rlkit.data.buffers.memory import zeros
-from rlkit.data.buffers.samplers import Draw, TreeSampler, kernels
+from rlkit.data.buffers.ring import kernels
+from rlkit.data.buffers.samplers import Draw, TreeSampler
 from rlkit.data.buffers.storages import Storage
-from rlkit.data.columns import Columns, as_array
+from rlkit.data.columns import as_array
 
 GoalFunction = Callable[[Any, Any, Any], Any]
 """From an achieved goal, a desired one and an empty `info` to a reward or a flag."""
@@ -77,6 +77,7 @@ class HindsightSampler(TreeSampler):
         # The highest rewards of the steps that went on, and of those that terminated.
         self._went_on = self._ended = -math.inf
         self._ends_at_goal = False
+        self._checked = -math.inf, -math.inf, False  # Those three for the write under way.
 
     def setup(self) -> None:
         if self.uses_priorities:
@@ -90,6 +91,9 @@ class HindsightSampler(TreeSampler):
         if self.uses_priorities:
             super().on_write(slots)
         self._number(slots)
+        went_on, ended, ends_at_goal = self._checked
+        self._went_on, self._ended = max(self._went_on, went_on), max(self._ended, ended)
+        self._ends_at_goal |= ends_at_goal
 
     def _number(self, slots: np.ndarray) -> None:
         self._cursor = kernels().number_steps(
@@ -99,19 +103,20 @@ class HindsightSampler(TreeSampler):
     def draw(self, batch_size: int, rng: np.random.Generator) -> Draw:
         if self.uses_priorities:
             slots, extras, _ = super().draw(batch_size, rng)
-            luck = rng.random(batch_size)
+            uniform = rng.random(batch_size)
         else:
-            where, luck = rng.random((batch_size, 2)).T
+            where, uniform = rng.random((batch_size, 2)).T
             slots, extras = (where * self.ring.size).astype(np.int64), {}
         goals = kernels().later_steps(
-            self._places, self._episodes, self.ring.ahead, slots, luck, self.share
+            self._places, self._episodes, self.ring.ahead, slots, uniform, self.share
         )
         return Draw(slots, {**extras, "goal_index": goals})
 
-    # The buffer calls the next three, since a sampler has no access to the rows.
-
-    def check_rows(self, batch: Batch, keys: RowKeys) -> tuple[float, float, bool]:
-        """Refuse rows that could not be relabelled. Returns what `note_rows` takes once stored."""
+    def check_rows(
+        self, slots: np.ndarray, rows: Mapping[KeyPath, Tensor], keys: Mapping[str, KeyPath]
+    ) -> None:
+        """Refuse rows that could not be relabelled, and note which rewards end an episode."""
+        batch = Batch(dict(rows), slots.shape, {})
 
         def get(*path: str) -> np.ndarray:
             column = as_array(batch.tensor(path, "Hindsight replay"))
@@ -129,8 +134,8 @@ class HindsightSampler(TreeSampler):
         if (odd := np.flatnonzero(self._reward(achieved, desired) != rewards)).size:
             self._check_rewards(achieved[odd], desired[odd], before[odd], rewards[odd])
         at_goal = bool(self._ends and self._ends(achieved[:1], achieved[:1])[0])
-        best = [max(rewards[rows].tolist(), default=-math.inf) for rows in (~ended, ended)]
-        return best[0], best[1], at_goal
+        best = [max(rewards[mask].tolist(), default=-math.inf) for mask in (~ended, ended)]
+        self._checked = best[0], best[1], at_goal
 
     def _check_rewards(
         self, achieved: np.ndarray, desired: np.ndarray, before: np.ndarray, rewards: np.ndarray
@@ -150,26 +155,23 @@ class HindsightSampler(TreeSampler):
                 "rewards or goals, such as a wrapper, must change compute_reward too."
             )
 
-    def note_rows(self, went_on: float, ended: float, ends_at_goal: bool) -> None:
-        """Learn from stored rows which rewards end an episode."""
-        self._went_on, self._ended = max(self._went_on, went_on), max(self._ended, ended)
-        self._ends_at_goal |= ends_at_goal
-
-    def relabel(self, columns: Columns, draw: Draw, storage: Storage, keys: RowKeys) -> None:
-        """Change the `columns` that were read for `draw`, in place."""
+    def relabel(
+        self, rows: dict[KeyPath, Tensor], draw: Draw, storage: Storage, keys: Mapping[str, KeyPath]
+    ) -> None:
+        """Give the rows that have a `goal_index` that goal, and the reward and flags it brings."""
         goal_index = draw.extras["goal_index"].ravel()
-        if not (rows := (goal_index >= 0).nonzero()[0]).size:
+        if not (chosen := (goal_index >= 0).nonzero()[0]).size:
             return
         achieved_key, rank = ("next", *self.achieved_key), draw.slots.ndim
 
         def get(path: KeyPath) -> np.ndarray:
-            column = as_array(columns[path])
-            return column.reshape(-1, *column.shape[rank:]).take(rows, 0)
+            column = as_array(rows[path])
+            return column.reshape(-1, *column.shape[rank:]).take(chosen, 0)
 
         def put(path: KeyPath, values: np.ndarray) -> None:
-            columns[path] = _with_rows(columns[path], rank, rows, values)
+            rows[path] = _with_rows(rows[path], rank, chosen, values)
 
-        goals = as_array(storage.read(goal_index.take(rows), [achieved_key])[achieved_key])
+        goals = as_array(storage.read(goal_index.take(chosen), [achieved_key])[achieved_key])
         achieved = get(achieved_key)
         rewards = self._reward(achieved, goals)
         if self._ends_at_goal or self._ended > -math.inf:
@@ -186,9 +188,13 @@ class HindsightSampler(TreeSampler):
             # An end that the goal did not cause, such as a fall, comes under any goal.
             terminated = reached | (ended & ~had_reached)
             put(keys["terminated"], terminated)
-            if keys["done"] in columns:
-                told = keys["truncated"] in columns
-                cut = get(keys["truncated"]).ravel() if told else get(keys["done"]).ravel() > ended
+            if keys["done"] in rows:
+                has_flag = keys["truncated"] in rows
+                cut = (
+                    get(keys["truncated"]).ravel()
+                    if has_flag
+                    else get(keys["done"]).ravel() > ended
+                )
                 put(keys["done"], np.logical_or(cut, terminated))
         put(keys["reward"], rewards)
         put(self.desired_key, goals)

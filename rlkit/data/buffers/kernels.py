@@ -8,7 +8,7 @@ from rlkit._numba import kernel
 FANOUT = 8
 """Children of a node in the sum tree: eight float64 fill one cache line."""
 
-EMPTY, CONFUSED = -1, -2
+EMPTY, AMBIGUOUS = -1, -2
 """In place of a row's number: no row waits here; one does, but it may have been continued."""
 
 
@@ -49,8 +49,8 @@ def find_previous(
             if waiting[age, 0] != EMPTY and waiting[age, 1] == hashes[0, env]:
                 # Two writers can be in one discrete state under one id. Then neither is linked,
                 # now or later, since it is not known which of them went on.
-                previous[env] = CONFUSED if found else waiting[age, 0]
-                waiting[age, 0] = CONFUSED if found else EMPTY
+                previous[env] = AMBIGUOUS if found else waiting[age, 0]
+                waiting[age, 0] = AMBIGUOUS if found else EMPTY
                 found, matched = found + 1, True
         for age in range(len(waiting) - 1, 0, -1):
             waiting[age, 0], waiting[age, 1] = waiting[age - 1, 0], waiting[age - 1, 1]
@@ -150,15 +150,20 @@ def number_steps(
 
 @kernel
 def later_steps(
-    places: ndarray, episodes: ndarray, ahead: ndarray, slots: ndarray, luck: ndarray, share: float
+    places: ndarray,
+    episodes: ndarray,
+    ahead: ndarray,
+    slots: ndarray,
+    uniform: ndarray,
+    share: float,
 ) -> ndarray:
-    """For each slot whose `luck` is below `share`, a step from its own to its episode's newest."""
+    """Where `uniform` is below `share`, a step from the slot's own to its episode's newest."""
     found, steps = np.full(len(slots), -1), np.zeros(len(slots), np.int64)
     # Two passes, so that the cache misses of all rows overlap.
     for i, slot in enumerate(slots):
-        if luck[i] < share:
+        if uniform[i] < share:
             left = episodes[places[slot, 0], 1] - places[slot, 1]
-            steps[i] = min(int(luck[i] / share * (left + 1)), left)
+            steps[i] = min(int(uniform[i] / share * (left + 1)), left)
             # This is the step if the rows of its episode are evenly spaced.
             found[i] = (slot + steps[i] * ahead[slot]) % len(ahead)
     for i, slot in enumerate(slots):

@@ -12,7 +12,15 @@ from torch import Tensor
 from rlkit._keys import ASIDE, KeyPath
 from rlkit._tensordicts import Groups, build
 from rlkit.data.buffers import memory
-from rlkit.data.buffers.batches import ABSENT, ITEM, Batch, Layout, collate, object_array, own_copy
+from rlkit.data.buffers.batches import (
+    ABSENT,
+    ITEM,
+    Batch,
+    RowLayout,
+    collate,
+    object_array,
+    own_copy,
+)
 from rlkit.data.buffers.storages import Storage
 from rlkit.data.columns import Columns, column_bytes, label
 
@@ -53,7 +61,7 @@ class ListStorage(Storage):
         memory.check_ram(sizes)
 
 
-class RaggedLayout(Layout):
+class RaggedLayout(RowLayout):
     """The layout of a `ListStorage`, whose `paths` are those that any row has had."""
 
     def check(self, batch: Batch) -> Columns:

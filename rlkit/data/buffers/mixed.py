@@ -117,8 +117,10 @@ class MixedReplayBuffer(ReplayBuffer):
         """For the prior rows, the entries that the buffer has added to its `own`."""
         index, weight = (own_path(own, self._keys[name]) for name in ("index", "priority_weight"))
         discount, added = ("next", *own_path(own, self._keys["discount"][1:])), {}
-        for slots in own.keys() & {index, own_path(own, ("goal_index",))}:
-            added[slots] = torch.full_like(own[slots], _NO_SLOT)
+        extras = {own_path(own, self._keys[name]) for name in self.sampler.reserved_keys}
+        for path in own.keys() & {index, *extras}:
+            if own[path].dtype == torch.int64:  # Slots, such as those of hindsight's goals.
+                added[path] = torch.full_like(own[path], _NO_SLOT)
         if weight in own:
             added[weight] = own[weight].mean(1, keepdim=True).expand_as(own[weight])
         if self.gamma is not None and discount in own:

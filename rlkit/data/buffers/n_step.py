@@ -12,7 +12,7 @@ from rlkit._keys import KeyPath, own_path, show
 from rlkit.data.buffers.batches import Batch
 from rlkit.data.buffers.checks import within
 from rlkit.data.buffers.episodes import RowKeys
-from rlkit.data.buffers.samplers import Ring
+from rlkit.data.buffers.ring import Ring
 from rlkit.data.buffers.storages import Storage
 from rlkit.data.columns import Columns, as_array
 from rlkit.data.continuity import FLAGS

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlkit.data.buffers.batches import Batch
-from rlkit.data.buffers.samplers import Ring
+from rlkit.data.buffers.ring import Ring
 from rlkit.data.columns import as_array
 
 _MOST_SAMPLES = 256

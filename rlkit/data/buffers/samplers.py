@@ -1,7 +1,5 @@
-"""Which rows a buffer draws. A sampler sees the order of the rows, and never their data."""
+"""Which rows a buffer draws: the interface of samplers, and those that need only row order."""
 
-import functools
-import importlib
 import itertools
 import sys
 from abc import ABC, abstractmethod
@@ -11,64 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rlkit._keys import Key, KeyPath, to_path
 from rlkit._numbers import whole
 from rlkit.data.buffers.checks import all_filled, fixed, within
 from rlkit.data.buffers.memory import zeros
+from rlkit.data.buffers.ring import Ring, kernels
+from rlkit.data.buffers.storages import Storage
+from rlkit.data.buffers.sum_tree import SumTree
 from rlkit.data.columns import as_array
-
-
-@functools.cache
-def kernels() -> Any:
-    """The compiled loops. A buffer that needs none never imports numba."""
-    return importlib.import_module("rlkit.data.buffers.kernels")
-
-
-class Ring:
-    """The order of a buffer's rows. A sampler reads it, and only the buffer changes it.
-
-    Rows are numbered as they arrive, step by step and within a step env by env, and row `n` lives
-    in slot `n % capacity`. So the filled slots are `0 .. size - 1`, and the oldest row goes first.
-
-    Attributes:
-        capacity: The number of slots.
-        size: The number of filled slots.
-        written: The number of rows that have ever been written.
-        num_envs: The number of envs in the latest write.
-        ahead: For each slot, how many rows later the episode's next step was written, or 0 if the
-            buffer does not hold it. It is empty unless the buffer keeps track of episodes.
-        behind: The same for the episode's previous step.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.size = self.written = 0
-        self.num_envs = 1
-        self.ahead = self.behind = np.zeros(0, np.int32)
-
-    def by_age(self, ages: np.ndarray) -> np.ndarray:
-        """The slots of rows by their age: 0 is the newest row, and `size - 1` the oldest."""
-        return (self.written - 1 - ages) % self.capacity
-
-    def slots(self, first: int, count: int) -> np.ndarray:
-        """The slots of `count` rows, from the row with the number `first` on."""
-        first %= self.capacity
-        slots = np.arange(first, first + count)
-        return slots if first + count <= self.capacity else slots % self.capacity
-
-    def follow(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """The `[starts.size, length]` slots of the steps from each start on, and a mask.
-
-        Past the last step that the buffer holds of an episode, that step's slot is repeated and
-        the mask is false.
-        """
-        if not len(self.ahead):
-            raise ValueError(
-                "The buffer keeps no track of episodes, so rows cannot be followed. Set "
-                "needs_episodes = True in the sampler's class."
-            )
-        return kernels().follow(self.ahead, 1, starts.ravel(), length)
 
 
 class Draw(NamedTuple):
@@ -89,7 +39,9 @@ class Draw(NamedTuple):
 class Sampler(ABC):
     """The interface of samplers. A subclass defines `draw`, and the other methods if it has state.
 
-    The buffer holds its lock during each call. `rlkit.testing.check_sampler` tests a subclass.
+    One that reads or changes the data itself defines `check_rows` or `relabel`. The buffer holds
+    its lock during each call, except that a prefetching thread calls `relabel` while no write is
+    under way. `rlkit.testing.check_sampler` tests a subclass.
 
     Attributes:
         ring: The order of the buffer's rows. The buffer sets it, and then calls `setup`.
@@ -122,6 +74,25 @@ class Sampler(ABC):
 
     def check_batch_size(self, batch_size: int) -> None:  # noqa: B027
         """Raise a `ValueError` if this many rows can never be drawn."""
+
+    def check_rows(  # noqa: B027
+        self, slots: np.ndarray, rows: Mapping[KeyPath, Tensor], keys: Mapping[str, KeyPath]
+    ) -> None:
+        """Look at what `Storage.write` is about to get, and raise to refuse it.
+
+        The write may still fail, so let what you learn here count only from `on_write` on. `keys`
+        has the full key for each name that `ReplayBuffer.set_keys` takes, such as "reward".
+        """
+
+    def relabel(  # noqa: B027
+        self, rows: dict[KeyPath, Tensor], draw: Draw, storage: Storage, keys: Mapping[str, KeyPath]
+    ) -> None:
+        """Change the `rows` that were read for `draw`, in place. They are copies.
+
+        Their first dimensions are `draw.slots.shape`, with one more in front than `draw` gave if
+        several samples are read together. `storage.read` gives any other rows, and `keys` is as
+        in `check_rows`. N-step targets have been summed already.
+        """
 
     def on_write(self, slots: np.ndarray) -> None:  # noqa: B027
         """Take note of new rows, whose slots come in the order of writing."""
@@ -202,57 +173,6 @@ class SamplerWithoutReplacement(Sampler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._size, self._drawn = self.ring.size, state["drawn"]
         self._order[: self._size] = as_array(state["order"])
-
-
-class SumTree:
-    """The float64 sum and the smallest of the positive `leaves`, for each subtree.
-
-    A negative leaf holds the mass of a row that cannot be drawn for now.
-
-    >>> tree = SumTree(500)
-    >>> tree.put(np.array([3, 7, 9]), np.array([1.0, 2.0, -5.0]))
-    >>> tree.total, tree.lowest, tree.find(np.array([0.0, 1.0, 3.0])).tolist()
-    (3.0, 1.0, [3, 7, 7])
-    """
-
-    def __init__(self, capacity: int) -> None:
-        fanout, starts, width = kernels().FANOUT, [0], max(capacity, 2)
-        while width > 1:
-            width = -(-width // fanout)
-            starts.append(starts[-1] + width * fanout)
-        self._levels = np.array(starts)  # Where each level starts, from the leaves to the root.
-        padded = zeros(starts[-1] + 1 + fanout, np.float64, "the priorities")
-        self._sums = padded[-padded.ctypes.data % 64 // 8 :][: starts[-1] + 1]  # On a cache line.
-        self._lows = np.full(len(self._sums) - starts[1], np.inf)
-        self.leaves = self._sums[:capacity]
-
-    @property
-    def total(self) -> float:
-        """The sum of the masses that can be drawn."""
-        return self._sums.item(-1)
-
-    @property
-    def lowest(self) -> float:
-        """The smallest mass that can be drawn."""
-        return self._lows.item(-1)
-
-    def put(self, slots: np.ndarray, leaves: np.ndarray | float) -> None:
-        """Set leaves, sign included."""
-        self.leaves[slots] = leaves
-        self.refresh(slots)
-
-    def reweigh(self, slots: np.ndarray, masses: np.ndarray) -> None:
-        """Change masses, but not which rows can be drawn. Of duplicates the largest counts."""
-        kernels().assign(self._sums, slots, masses)
-        self.refresh(slots)
-
-    def refresh(self, slots: np.ndarray) -> None:
-        """Update the sums above leaves that have changed."""
-        kernels().refresh(self._sums, self._lows, self._levels, slots)
-
-    def find(self, targets: np.ndarray) -> np.ndarray:
-        """The slots in which these cumulative masses fall."""
-        return kernels().descend(self._sums, self._levels, targets)
 
 
 class TreeSampler(Sampler):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from rlkit._keys import show
-from rlkit.data.buffers.batches import Batch, Layout
+from rlkit.data.buffers.batches import Batch, RowLayout
 from rlkit.data.buffers.episodes import EpisodeIndex
 from rlkit.data.buffers.frames import FramePool, FrameStorage, pool_bytes, without_frames
-from rlkit.data.buffers.samplers import Ring
+from rlkit.data.buffers.ring import Ring
 from rlkit.data.buffers.storages import Storage
 from rlkit.data.columns import as_array, column_bytes
 
@@ -36,7 +36,7 @@ def check_settings(state: Any, settings: Mapping[str, Any]) -> None:
 
 
 def view_contents(
-    ring: Ring, episodes: EpisodeIndex | None, storage: Storage, layout: Layout
+    ring: Ring, episodes: EpisodeIndex | None, storage: Storage, layout: RowLayout
 ) -> dict[str, Any]:
     """The "contents" of a state, without a copy."""
     cursor = {"written": ring.written, "lanes": ring.num_envs, "ahead": ring.ahead[: ring.size]}
@@ -85,7 +85,7 @@ class SavedContents:
             columns |= {pool.path: stand_in, ("next", *pool.path): stand_in}
         return Batch(columns, batch.shape, batch.groups)
 
-    def check(self, storage: Storage, layout: Layout) -> None:
+    def check(self, storage: Storage, layout: RowLayout) -> None:
         """Refuse rows that are unlike those that a buffer holds, or for which it has no room."""
         for _, batch in self.parts:
             layout.check(self._with_pools(batch))
@@ -94,7 +94,7 @@ class SavedContents:
             storage.check_room(sizes | pool_bytes(self.pools))
 
     def restore(
-        self, ring: Ring, episodes: EpisodeIndex | None, storage: Storage, layout: Layout
+        self, ring: Ring, episodes: EpisodeIndex | None, storage: Storage, layout: RowLayout
     ) -> None:
         """Replace the contents of a buffer with these, which have passed `check`."""
         loaded = False

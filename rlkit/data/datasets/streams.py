@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from rlkit._tensordicts import Groups, Leaves, groups_of
 from rlkit.data.buffers.batches import ITEM
 from rlkit.data.buffers.buffer import ReplayBuffer
-from rlkit.data.buffers.samplers import Ring
+from rlkit.data.buffers.ring import Ring
 from rlkit.data.buffers.state import SavedContents, is_buffer_state
 from rlkit.data.buffers.storages import Block
 from rlkit.data.columns import tensors, time_last

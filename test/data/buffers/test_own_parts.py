@@ -86,6 +86,37 @@ def test_parts_of_a_user_pass_and_work_together(steps):
     assert sample["priority_weight"].dtype == torch.float32
 
 
+class Centred(RandomSampler):
+    """Subtracts the mean of the newest write's rewards, and refuses negative ones."""
+
+    def check_rows(self, slots, rows, keys):
+        rewards = rows[keys["reward"]]
+        assert rewards.shape == (*slots.shape, 1)
+        if rewards.min() < 0:
+            raise ValueError("negative")
+        self.offered = rewards.mean()
+
+    def on_write(self, slots):
+        self.mean = self.offered
+
+    def relabel(self, rows, draw, storage, keys):
+        rows[keys["reward"]] -= self.mean
+
+
+def test_a_sampler_sees_every_write_and_relabels_every_sample():
+    def paying(reward):
+        return TensorDict(next={"pay": torch.full((2, 3, 1), reward)}, batch_size=[2, 3])
+
+    buffer = ReplayBuffer(LazyTensorStorage(60), Centred(), 16, seed=0).set_keys(reward="pay")
+    for reward in range(5):  # Enough like writes for the buffer to look for a shortcut.
+        buffer.extend(paying(float(reward)))
+    with pytest.raises(ValueError, match="negative"):
+        buffer.extend(paying(-1.0))
+    for sample in buffer.sample(), *buffer.sample_stacks(3)[0].unstacked():
+        assert sample["next", "pay"][:, 0].tolist() == (sample["index"] // 6 - 4).tolist()
+    assert buffer[:]["next", "pay"][:, 0].tolist() == [slot // 6 for slot in range(30)]
+
+
 def draws(function):
     return changed(Sampler, draw=lambda self, size, rng: function(self.ring, size, rng))
 

@@ -13,7 +13,7 @@ from rlkit.data import (
     SamplerWithoutReplacement,
     SliceSampler,
 )
-from rlkit.data.buffers.samplers import SumTree
+from rlkit.data.buffers.sum_tree import SumTree
 
 
 def filled(sampler, data, capacity=100, **options):
