@@ -11,7 +11,9 @@ from rlkit.objectives.base import (
 )
 from rlkit.objectives.bc import BCLoss, TD3BCLoss
 from rlkit.objectives.bear import BEARLoss
+from rlkit.objectives.calls import act, call, head_of, network_inputs, output_key, state_value
 from rlkit.objectives.cql import CQLLoss, DiscreteCQLLoss
+from rlkit.objectives.critics import ActionValues, Critics
 from rlkit.objectives.crossq import CrossQLoss
 from rlkit.objectives.diffuser import DecisionDiffuserLoss
 from rlkit.objectives.dqn import DistributionalDQNLoss, DQNLoss, QRDQNLoss
@@ -28,6 +30,7 @@ from rlkit.objectives.fqe import FQELoss
 from rlkit.objectives.iql import IQLLoss
 from rlkit.objectives.lagrangian import GradientMultiplier, PIDMultiplier, PPOLagrangianLoss
 from rlkit.objectives.plas import PLASLoss
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.ppo import ClipPPOLoss, KLPENPPOLoss
 from rlkit.objectives.pqn import PQNLoss
 from rlkit.objectives.qmix import QMixLoss, team_reward
@@ -37,17 +40,6 @@ from rlkit.objectives.rows import Rows
 from rlkit.objectives.sac import DiscreteSACLoss, REDQLoss, SACLoss
 from rlkit.objectives.targets import EMAUpdate, HardUpdate, SoftUpdate, TargetUpdater
 from rlkit.objectives.td3 import DDPGLoss, TD3Loss
-from rlkit.objectives.toolkit import (
-    ActionValues,
-    Critics,
-    Policy,
-    act,
-    call,
-    head_of,
-    network_inputs,
-    output_key,
-    state_value,
-)
 from rlkit.objectives.tqc import TQCLoss
 from rlkit.objectives.wiring import actor_keys, bounds_of
 

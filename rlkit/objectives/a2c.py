@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from rlkit.objectives.base import PolicyGradientLoss
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
-from rlkit.objectives.toolkit import Policy
 
 
 class A2CLoss(PolicyGradientLoss):

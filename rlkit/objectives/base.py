@@ -14,8 +14,10 @@ from torch.nn import functional as F
 from rlkit._keys import Key, Keyed, aside
 from rlkit._tensordicts import align, holds, unchecked, write
 from rlkit.modules import Schedulable
+from rlkit.objectives.calls import output_key, state_value
+from rlkit.objectives.critics import Critics
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
-from rlkit.objectives.toolkit import Critics, Policy, output_key, state_value
 from rlkit.objectives.wiring import (
     ONLINE_OF,
     actor_keys,

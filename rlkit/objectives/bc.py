@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from rlkit.modules import QValueActor
 from rlkit.objectives.base import DISTANCES, LossModule, distance
+from rlkit.objectives.calls import act, head_of
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.td3 import TD3Loss
-from rlkit.objectives.toolkit import Policy, act, head_of
 from rlkit.specs import Composite, Spec
 
 

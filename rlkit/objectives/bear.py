@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from rlkit.modules import ConditionalVAE, StochasticActor
 from rlkit.objectives.base import OffPolicyLoss, distance
+from rlkit.objectives.calls import head_of
+from rlkit.objectives.critics import Critics
 from rlkit.objectives.offline import VAELoss, dual_ascent
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
-from rlkit.objectives.toolkit import Critics, Policy, head_of
 
 _KERNELS = {"laplacian": "l1", "gaussian": "l2"}
 _LOG_ALPHA_RANGE = (-5.0, 10.0)

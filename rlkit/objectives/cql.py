@@ -8,11 +8,12 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit.modules import MaskedCategorical
+from rlkit.objectives.critics import ActionValues
 from rlkit.objectives.dqn import DQNLoss
 from rlkit.objectives.offline import dual_ascent
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.sac import SACLoss
-from rlkit.objectives.toolkit import ActionValues, Policy
 from rlkit.objectives.wiring import bounds_of
 from rlkit.specs import Composite, Spec
 

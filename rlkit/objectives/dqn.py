@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from rlkit.modules import NoisyLinear, QValueActor
 from rlkit.objectives.base import OffPolicyLoss, quantile_loss
+from rlkit.objectives.calls import head_of, output_key
+from rlkit.objectives.critics import ActionValues
 from rlkit.objectives.rows import Rows
-from rlkit.objectives.toolkit import ActionValues, head_of, output_key
 from rlkit.objectives.wiring import actor_keys
 
 Q_KEYS: dict[str, Any] = {name: name for name in ("action", "action_value", "action_mask")}

@@ -13,9 +13,11 @@ from rlkit._tensordicts import align, holds, read
 from rlkit.modules import Schedulable
 from rlkit.modules.operators import store
 from rlkit.modules.sequences import run_starts
+from rlkit.objectives.calls import output_key, values_now_and_next
+from rlkit.objectives.critics import ActionValues
 from rlkit.objectives.dqn import Q_KEYS, q_keys
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
-from rlkit.objectives.toolkit import ActionValues, Policy, output_key, values_now_and_next
 from rlkit.objectives.wiring import actor_keys, check_callable, check_memories
 
 

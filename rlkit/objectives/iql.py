@@ -8,8 +8,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit.objectives.base import OffPolicyLoss
+from rlkit.objectives.calls import output_key, state_value
+from rlkit.objectives.critics import Critics
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
-from rlkit.objectives.toolkit import Critics, Policy, output_key, state_value
 
 
 class IQLLoss(OffPolicyLoss):

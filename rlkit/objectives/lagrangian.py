@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from rlkit.modules import Schedulable
 from rlkit.objectives.base import distance
+from rlkit.objectives.calls import output_key, state_value
 from rlkit.objectives.estimators import GAE
 from rlkit.objectives.ppo import ClipPPOLoss
 from rlkit.objectives.rows import Rows
-from rlkit.objectives.toolkit import output_key, state_value
 
 
 class Multiplier(Schedulable):

@@ -7,10 +7,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit.modules import ConditionalVAE
+from rlkit.objectives.calls import act, call, network_inputs
 from rlkit.objectives.offline import VAELoss
 from rlkit.objectives.rows import Rows
 from rlkit.objectives.td3 import DeterministicLoss
-from rlkit.objectives.toolkit import act, call, network_inputs
 
 
 class PLASLoss(VAELoss, DeterministicLoss):

@@ -7,8 +7,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlkit.objectives.base import PolicyGradientLoss
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
-from rlkit.objectives.toolkit import Policy
 
 
 class ClipPPOLoss(PolicyGradientLoss):

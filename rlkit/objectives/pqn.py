@@ -6,9 +6,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
 from rlkit.objectives.base import LossModule
+from rlkit.objectives.critics import ActionValues
 from rlkit.objectives.dqn import Q_KEYS, q_keys
 from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
-from rlkit.objectives.toolkit import ActionValues
 
 
 class PQNLoss(LossModule):

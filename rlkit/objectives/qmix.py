@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from rlkit._keys import Key, Keyed, KeyPath, show, to_paths
 from rlkit._tensordicts import holds, read
 from rlkit.objectives.base import OffPolicyLoss
+from rlkit.objectives.critics import ActionValues
 from rlkit.objectives.dqn import Q_KEYS, q_keys
 from rlkit.objectives.rows import ROW_KEYS, Rows
-from rlkit.objectives.toolkit import ActionValues
 from rlkit.objectives.wiring import check_trainable
 
 

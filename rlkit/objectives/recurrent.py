@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from rlkit._keys import Key
 from rlkit._tensordicts import Leaves, align, build, entries, flatten, groups_of, read
 from rlkit.objectives.base import LossModule, OffPolicyLoss
+from rlkit.objectives.calls import network_inputs, out_keys
 from rlkit.objectives.rows import Rows
-from rlkit.objectives.toolkit import network_inputs, out_keys
 
 
 class RecurrentLoss(LossModule):

@@ -14,9 +14,9 @@ from rlkit._moments import MomentSync, RunningMoments
 from rlkit._tensordicts import holds, read
 from rlkit.modules import Schedulable
 from rlkit.objectives.base import LossModule, PolicyGradientLoss
+from rlkit.objectives.calls import output_key, state_value
 from rlkit.objectives.estimators import GAE
 from rlkit.objectives.rows import ROW_KEYS, Rows
-from rlkit.objectives.toolkit import output_key, state_value
 from rlkit.specs import Categorical, MultiCategorical, Spec
 
 _LIMIT = 5.0  # The standard deviations at which an observation is clipped.

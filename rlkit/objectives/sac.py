@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from rlkit.modules import ActionBounds, MaskedCategorical, StochasticActor
 from rlkit.objectives.base import OffPolicyLoss
+from rlkit.objectives.calls import head_of
+from rlkit.objectives.critics import Critics
+from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
-from rlkit.objectives.toolkit import Critics, Policy, head_of
 from rlkit.specs import Bounded, Categorical, OneHot, Spec, Unbounded
 
 

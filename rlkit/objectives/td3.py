@@ -8,8 +8,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlkit.objectives.base import OffPolicyLoss
+from rlkit.objectives.calls import act
+from rlkit.objectives.critics import Critics
 from rlkit.objectives.rows import Rows
-from rlkit.objectives.toolkit import Critics, act
 from rlkit.objectives.wiring import bounds_of
 from rlkit.specs import Composite, Spec
 

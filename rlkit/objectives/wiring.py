@@ -13,7 +13,7 @@ from rlkit._modes import copy_of
 from rlkit.modules import ActionBounds, ConvNet, QValueActor, StochasticActor
 from rlkit.modules.actions import action_leaves, is_continuous
 from rlkit.modules.recurrent import Recurrent
-from rlkit.objectives.toolkit import head_of, out_keys, output_key, stages_of
+from rlkit.objectives.calls import head_of, out_keys, output_key, stages_of
 from rlkit.specs import Composite, Spec
 
 ModuleType = TypeVar("ModuleType", bound=nn.Module)
