@@ -42,9 +42,10 @@ class AdamStep:
         self._new: list[Tensor] = []  # the parameters whose state the last `refresh` created
         self._frozen: list[Tensor] = []  # those that have no state
         self._state: Any = None
+        # Each group's parameters, amsgrad, maximize, decoupled decay, and whether it decays at all.
         self._groups: list[tuple[list[Tensor], bool, bool, bool, bool]] = []
         self._table = torch.empty(0)  # [group, (lr, beta1, beta2, eps, weight decay)]
-        self._numbers: list[list[Any]] = []
+        self._numbers: list[list[Any]] = []  # what the table holds, so that only changes are sent
 
     def applies(self) -> bool:
         """Whether `optimizer.step()` would be plain Adam, with nothing added by the user."""
@@ -111,7 +112,10 @@ class AdamStep:
         state = self._state[parameter]
         step = torch.as_tensor(state.get("step", 0.0), dtype=torch.float32, device=parameter.device)
         state["step"] = step
-        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad]:
+        names = ["exp_avg", "exp_avg_sq"]
+        if amsgrad:
+            names.append("max_exp_avg_sq")
+        for name in names:
             moment = state[name] if name in state else torch.zeros_like(parameter)
             state[name] = with_strides(moment, dense_strides(parameter))
         return state
@@ -161,7 +165,8 @@ class AdamStep:
             return
         for group in self.optimizer.param_groups:
             parameters, grads, states = self._select(group["params"], gradients, group["amsgrad"])
-            names = "exp_avg", "exp_avg_sq", group["amsgrad"] and "max_exp_avg_sq", "step"
+            largest = "max_exp_avg_sq" if group["amsgrad"] else None
+            names = "exp_avg", "exp_avg_sq", largest, "step"
             columns: list[Any] = [[s[name] for s in states] if name else [] for name in names]
             options: dict[str, Any] = {"fused": True}
             options |= {n: group[n] for n in ("amsgrad", "maximize", "decoupled_weight_decay")}

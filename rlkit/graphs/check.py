@@ -13,7 +13,7 @@ from rlkit._tensordicts import Leaves
 from rlkit._torch import without_autocast
 from rlkit.graphs.backends import interpret
 from rlkit.graphs.failure import Untraceable
-from rlkit.graphs.journal import LARGEST_COPY, Journal, assign, position
+from rlkit.graphs.journal import LARGEST_COPY, Journal, assign, generator_state
 from rlkit.graphs.layout import with_strides
 from rlkit.graphs.program import Program
 from rlkit.graphs.state import State
@@ -37,7 +37,7 @@ class Outcome:
                 for t in (*state.read(), *leaves.values())
             ],
             {
-                name: position(generator)
+                name: generator_state(generator)
                 for name, generator in journal.generators.items()
                 if isinstance(generator, torch.Generator)
             },
@@ -57,7 +57,8 @@ def check(
     names = [*state.names, *(f"the input {show(key)}" for key in leaves)]
     start = [*state.tensors, *leaves.values(), *trace.constants]
     journal.keep(start[place] for place in trace.written)
-    doubts: list[tuple[int, float, int]] = []  # a weight, its error beyond the slack, and the call
+    # Weights that may differ by rounding alone: the place, the error beyond the slack, the call.
+    mismatches: list[tuple[int, float, int]] = []
     try:
         for call, eager in enumerate(expected, 1):
             pool = [*state.read(), *leaves.values()]
@@ -90,7 +91,7 @@ def check(
                     continue
                 if place in trained and a.is_floating_point():
                     if (error := _error(a, b) - step - torch.finfo(a.dtype).eps * _size(b)) > 0:
-                        doubts.append((place, error, call))
+                        mismatches.append((place, error, call))
                 elif not (_close(a, b, tolerance) or (place in written and _error(a, b) <= slack)):
                     wrong.append(names[place])
             wrong += [
@@ -103,10 +104,10 @@ def check(
             pool = [*state.read(), *leaves.values()]
             for place, value in written.items():
                 assign(pool[place], value)
-        if doubts:
+        if mismatches:
             journal.undo()
             noise = _rounding_noise(program, start)
-            for place, error, call in doubts:
+            for place, error, call in mismatches:
                 if not error <= noise[place]:
                     raise Untraceable(
                         f"{names[place]} differs from what eager code gives on call {call}"

@@ -15,14 +15,16 @@ class Guards:
     """Each kind of guard is a list, which one call into C compares."""
 
     def __init__(self) -> None:
-        self._empty: list[Any] = []
-        self._unhooked: list[Tensor] = []
-        self._equal: tuple[list[Any], list[Any]] = [], []
-        self._sized: tuple[list[Any], list[int]] = [], []
+        self._empty: list[Any] = []  # containers that stay empty
+        self._unhooked: list[Tensor] = []  # weights that stay without hooks
+        self._equal: tuple[list[Any], list[Any]] = [], []  # containers, and their copies
+        self._sized: tuple[list[Any], list[int]] = [], []  # containers, and their lengths
+        # Owners, keys and values, of items and then of attributes that stay the very object.
         self._same: tuple[list[Any], list[Any], list[Any]] = [], [], []
         self._attributes: tuple[list[Any], list[Any], list[Any]] = [], [], []
         self._arrays: list[tuple[np.ndarray, bytes]] = []
         self._caches: list[tuple[object, list[int], object]] = []
+        # What only `restore` needs: whole containers, and single entries.
         self._copies: list[tuple[Any, Any]] = []
         self._entries: list[tuple[Any, Any, Any]] = []
 

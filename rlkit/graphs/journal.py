@@ -1,8 +1,7 @@
 """Undo whatever a call did to tensors, Python values and random generators."""
 
 import random
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,43 +9,13 @@ import torch
 from torch import Tensor
 
 from rlkit._torch import DispatchMode, schema_of, tree_leaves
+from rlkit.graphs.schemas import written_by
 from rlkit.graphs.state import State
 
 LARGEST_COPY = 1 << 26  # Bytes. A larger tensor is copied only where and when it is written.
 
 
-def by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All arguments of an ATen operator, in the order of its schema."""
-    defaults = _arguments_of(op)[0]
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
-
-
-def written_names(op: Any, arguments: dict[str, Any]) -> list[str]:
-    """The names of the arguments that an ATen operator changes in place."""
-    _, declared, statistics = _arguments_of(op)
-    return declared + statistics if arguments.get("training") else declared
-
-
-def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Those arguments."""
-    if not any(_arguments_of(op)[1:]):
-        return []
-    given = by_name(op, args, kwargs)
-    found = tree_leaves([given[name] for name in written_names(op, given)])
-    return [tensor for tensor in found if isinstance(tensor, Tensor)]
-
-
-@cache
-def _arguments_of(op: Any) -> tuple[dict[str, Any], list[str], list[str]]:
-    arguments = schema_of(op).arguments
-    declared = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
-    # Batch norm updates its statistics without saying so in its schema.
-    statistics = [a.name for a in arguments if a.name in ("running_mean", "running_var")]
-    defaults = {argument.name: argument.default_value for argument in arguments}
-    return defaults, declared, [] if "backward" in op.__name__ else statistics
-
-
-def position(generator: Any) -> Any:
+def generator_state(generator: Any) -> Any:
     """The state of a torch, NumPy or Python generator."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
@@ -71,14 +40,14 @@ class Journal(DispatchMode):
         super().__init__()
         self._state = state
         self._values: list[tuple[Tensor, Tensor]] = []
-        self._fresh: set[int] = set()
-        self._aliases = [tensor.detach() for tensor in state.tensors]
+        self._fresh: set[int] = set()  # storages that the call itself made, which need no undoing
+        self._aliases = [tensor.detach() for tensor in state.tensors]  # to undo `x.data = y`
         self.keep(tensor for tensor in state.tensors if tensor.nbytes <= LARGEST_COPY)
         self.generators = {"torch": torch.default_generator, "numpy.random": np.random}
         self.generators |= {"random": random, **state.generators}
         if torch.cuda.is_initialized():
             self.generators |= {f"cuda:{i}": g for i, g in enumerate(torch.cuda.default_generators)}
-        self._positions = [(each, position(each)) for each in self.generators.values()]
+        self._starts = [(each, generator_state(each)) for each in self.generators.values()]
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
         """Remember the values of more tensors."""
@@ -86,10 +55,10 @@ class Journal(DispatchMode):
 
     def foreign_draw(self) -> str | None:
         """The name of a NumPy or Python generator that has been drawn from, if any has."""
-        for name, (generator, start) in zip(self.generators, self._positions, strict=False):
+        for name, (generator, start) in zip(self.generators, self._starts, strict=False):
             if not isinstance(start, Tensor):
                 try:
-                    np.testing.assert_equal(position(generator), start)
+                    np.testing.assert_equal(generator_state(generator), start)
                 except AssertionError:
                     return name
         return None
@@ -102,7 +71,7 @@ class Journal(DispatchMode):
                 tensor.data = alias
         for tensor, value in reversed(self._values):
             assign(tensor, value)
-        for generator, start in reversed(self._positions if draws else []):
+        for generator, start in reversed(self._starts if draws else []):
             _rewind(generator, start)
 
     def __torch_dispatch__(
@@ -112,7 +81,7 @@ class Journal(DispatchMode):
         self.keep(t for t in written_by(op, args, kwargs) if _address(t) not in self._fresh)
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, torch.Generator):
-                self._positions.append((argument, position(argument)))
+                self._starts.append((argument, generator_state(argument)))
         result = op(*args, **kwargs)
         if not any(returned.alias_info for returned in schema_of(op).returns):
             made = {_address(t) for t in tree_leaves(result) if isinstance(t, Tensor)}

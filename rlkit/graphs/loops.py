@@ -100,7 +100,8 @@ class _Step:
     def __init__(self, loop: Loop, calls: Sequence[tuple[str, Sequence[Word]]]) -> None:
         code = runtime.Instructions([(runtime.address(f), [0] * len(words)) for f, words in calls])
         bases, steps = runtime.Words(code.array), runtime.Words(0 * code.array)
-        self.bases, self._needs = bases.array, (calls, code, bases, steps)
+        self.bases = bases.array
+        self._keep_alive = calls, code, bases, steps  # Native code has only their addresses.
         self.slots: dict[int, int] = {}  # the place for each word that `Call.bind` fills in
         for start, (_, words) in zip(code.starts, calls, strict=True):
             for i, word in enumerate(words, (start - code.address) // 8):
@@ -123,7 +124,7 @@ class Part:
     def __init__(self, loop: Loop, steps: list[_Step], codes: Sequence[Executable] = ()) -> None:
         self._loop, self._steps, self._codes = loop, steps, list(codes)
         self._locks: list[Any] = [code.lock for code in codes] or [nullcontext()]
-        assert len(self._locks) <= 2
+        assert len(self._locks) <= 2  # `run` takes the first and the last. They are reentrant.
         self._code = runtime.Instructions([step.instruction for step in steps])
         self._function = runtime.address("sequence"), self._code.address
         self._pack, self._repeat = struct.Struct("3q").pack, runtime.caller("repeat")

@@ -15,7 +15,7 @@ from torch import Tensor
 from rlkit._devices import widened
 from rlkit._torch import identity
 from rlkit.graphs.failure import Untraceable
-from rlkit.graphs.journal import by_name
+from rlkit.graphs.schemas import by_name
 
 Draw = Callable[..., Tensor]
 """`draw()` gives new noise, and `draw(out=noise)` writes it over some that it gave."""

@@ -21,9 +21,9 @@ from rlkit._torch import (
     without_modes,
 )
 from rlkit.graphs.failure import Untraceable
-from rlkit.graphs.journal import by_name, written_by
 from rlkit.graphs.layout import Geometry, Strides, dense_strides
 from rlkit.graphs.noise import DependsOnData, Draw, identity_of, is_random, split
+from rlkit.graphs.schemas import by_name, written_by
 
 aten = torch.ops.aten
 

@@ -43,7 +43,7 @@ from rlkit.graphs.tripwires import Place
 _ATOMS = {type(None), bool, int, str, bytes, range, CodeType, torch.Size, torch.dtype, torch.device}
 _CONTAINERS = {dict, OrderedDict, list, deque, set, tuple}
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
-_MODULE_INTERNALS = {name for name, value in vars(nn.Module()).items() if name != "training"}
+_MODULE_INTERNALS = set(vars(nn.Module())) - {"training"}
 _NO_PART_IN_FORWARD = {
     name
     for name in _MODULE_INTERNALS
@@ -85,8 +85,8 @@ class State:
         self._tokens: list[tuple[str, Any]] = []
         self._seen: dict[object, tuple[int, object]] = {}
         self._modules: list[ModuleType] = []
-        self._spelled: dict[str, None] = {}  # the names in the user's code
-        self._strings: dict[str, None] = {}
+        self._names_in_code: dict[str, None] = {}
+        self._strings: dict[str, None] = {}  # Both are sets that keep their order.
 
         self._pending: deque[tuple[str, Any]] = deque()
         for root in (*roots, *_GLOBAL_HOOKS):  # One by one, so the first gives things their names.
@@ -166,7 +166,7 @@ class State:
             self._pending.append((name + "()", self.guards.cache(value)))
             return kind
         if isinstance(value, TensorDict):
-            self._some(name + ".", vars(value), ["_tensordict", "_batch_size"])
+            self._entries(name + ".", vars(value), ["_tensordict", "_batch_size"])
             return kind
         if _is_small_array(value):
             self.guards.array(value)
@@ -211,7 +211,7 @@ class State:
         ignored = {key for base in kind.__mro__ for key in vars(base).get("_graph_ignore", ())}
         slots = [key for base in kind.__mro__ for key in vars(base).get("__slots__", ())]
         slots = [key for key in slots if key[:2] != "__" and key not in ignored]
-        self._some(name + ".", Attributes(value), slots)
+        self._entries(name + ".", Attributes(value), slots)
         if not hasattr(value, "__dict__"):
             return kind
         keys = [key for key in vars(value) if key not in ignored]
@@ -228,13 +228,13 @@ class State:
             if is_users(base.__module__) and ("length", base) not in self._seen:
                 self._seen["length", base] = len(self._seen), base
                 self.guards.length(vars(base))  # A notebook may add an override.
-            self._some(base.__name__ + ".", Attributes(base), names)
+            self._entries(base.__name__ + ".", Attributes(base), names)
 
     def _function(self, name: str, function: FunctionType) -> None:
         code = function.__code__
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if variable != "__class__":  # It is there for `super()`.
-                self._some(variable, Attributes(cell), ["cell_contents"])
+                self._entries(variable, Attributes(cell), ["cell_contents"])
         if not is_users(function.__globals__.get("__name__")):
             self._tokens.append((name, code))
             self._pending.append((name, function.__defaults__))
@@ -242,17 +242,19 @@ class State:
                 self._pending.append(("os.environ", os.environ))
             return
         parts = ["__code__", "__defaults__", "__kwdefaults__", "__dict__"]
-        self._some(name + ".", Attributes(function), parts)
+        self._entries(name + ".", Attributes(function), parts)
         used, every = names_in(code)
-        self._spelled |= every
-        self._some("", function.__globals__, [key for key in used if key in function.__globals__])
+        self._names_in_code |= every
+        self._entries(
+            "", function.__globals__, [key for key in used if key in function.__globals__]
+        )
         self._pending.extend((module.__name__, module) for module in imported_by(function))
 
     def _module(self, module: ModuleType) -> None:
         """Watch those of a module's attributes that the user's code may ask for."""
         strings = self._strings if is_users(module.__name__) else ()  # for `getattr`
-        names = [key for key in (*self._spelled, *strings) if key in vars(module)]
-        self._some(module.__name__ + ".", vars(module), [k for k in names if k[:2] != "__"])
+        names = [key for key in (*self._names_in_code, *strings) if key in vars(module)]
+        self._entries(module.__name__ + ".", vars(module), [k for k in names if k[:2] != "__"])
 
     def _container(
         self, label: str, box: Any, keys: Any, module: bool = False, ignored: Collection[str] = ()
@@ -273,7 +275,7 @@ class State:
                 settled = whole and (type(value) in _ATOMS or isinstance(value, float | nn.Module))
                 self._entry(label, box, key, guard=not settled)
 
-    def _some(self, label: str, box: Any, keys: Iterable[str]) -> None:
+    def _entries(self, label: str, box: Any, keys: Iterable[str]) -> None:
         """Watch only some entries of a namespace."""
         for key in keys:
             entry = id(box.owner if isinstance(box, Attributes) else box), key
@@ -313,7 +315,7 @@ class State:
         self._seen[id(weight)] = len(self._seen), weight
         self.guards.length(vars(weight))
         if own := [key for key in vars(weight) if key[0] != "_"]:
-            self._some(name + ".", vars(weight), own)
+            self._entries(name + ".", vars(weight), own)
         if hooks_of(weight):
             self._pending.append((f"the hooks of {name}", hooks_of(weight)))
         else:

@@ -109,6 +109,7 @@ def trace(
         results: list[Tensor] = []
 
         def result(tensor: Tensor) -> int:
+            """Results count down from -1 for now, since the pool before them may still grow."""
             results.append(tensor.detach().clone(memory_format=torch.contiguous_format))
             return -len(results)
 
@@ -201,7 +202,7 @@ def _gate(recorder: Recorder, written: Sequence[int], keep: fx.Node) -> None:
         given = graph.call_function(aten.copy_.default, (node, chosen))
         given.meta |= {"writes": True, "geometry": (geometry := node.meta["geometry"])}
         for new in (old, chosen):
-            new.meta["geometry"] = replace(geometry, storage=-id(new))
+            new.meta["geometry"] = replace(geometry, storage=-id(new))  # No real one is negative.
 
 
 def _tidy(graph: fx.Graph, inputs: Sequence[fx.Node]) -> fx.Graph:

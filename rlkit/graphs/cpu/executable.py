@@ -5,6 +5,7 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class Executable:
         self.lock = threading.RLock()
         self.results = [torch.empty(v.shape, dtype=v.dtype, device="cpu") for v in lowered.results]
         linker = _Linker(lowered)
-        self._stages, self._keep = linker.stages, linker.keep
+        self._stages, self._keep_alive = linker.stages, linker.keep_alive
         self._spare = [None] * (len(linker.slots) - len(lowered.inputs) - len(lowered.results))
         self.torch_operators, self.work = linker.torch_operators, linker.work
         only = self._stages[0] if len(self._stages) == 1 else None
@@ -70,15 +71,14 @@ class Native:
         ]
         self.slots = sorted({slot for _, slot, _ in patches})
         numbers = {slot: number for number, slot in enumerate(self.slots)}
-        self._idle = runtime.Words([0])
+        # No loop of the runtime may be empty, so without tensors it patches a word that is unused.
+        self._unused = runtime.Words([0])
         triples = [n for word, slot, at in patches for n in (word, numbers[slot], at)]
-        triples = triples or [self._idle.address, -1, 0]
+        triples = triples or [self._unused.address, -1, 0]
         head = runtime.address("sequence"), self._code.address, len(triples) // 3
         self.header = runtime.Words([*head, *triples])
-        self._pack, self._enter = (
-            struct.Struct(f"{len(self.slots) + 1}q").pack,
-            runtime.caller("enter"),
-        )
+        self._pack = struct.Struct(f"{len(self.slots) + 1}q").pack
+        self._enter = runtime.caller("enter")
 
     def __call__(self, tensors: list[Any]) -> None:
         addresses = addresses_of(map(tensors.__getitem__, self.slots))
@@ -116,7 +116,7 @@ class _Linker:
         written = {k: _write(k, target) for k in kernels if not isinstance(k.steps[0], Call)}
         routines = load([each.function for each in written.values()], target)
         routine_of = dict(zip(written, routines, strict=True))
-        self.keep = self._arena, routines
+        self.keep_alive = self._arena, routines  # The stages have only their addresses.
         self.work = sum(_work(kernel) for kernel in written)
         self._strided = {view.value for each in written.values() for view in each.views}
         self._strided |= {v.value for call in calls for v in call.reads if not self._is_returned(v)}
@@ -165,24 +165,24 @@ class _Linker:
         return lambda _: fixed
 
     def _in_torch(self, call: Any, spent: list[int]) -> Stage:
+        """The stage of an operator that torch runs. It first frees the `spent` slots."""
         op, names = call.op, list(call.kwargs)
         arguments = replaced([call.args, list(call.kwargs.values())], View, self._getter)
         results = [
             (
                 i,
                 self.slots[view.value],
-                view[2:] if view.value in self._strided else None,
+                (view.shape, view.strides) if view.value in self._strided else None,
                 view.dtype,
             )
             for i, view in enumerate(call.results)
             if view
         ]
-        kind = type(lambda: None)
 
         def stage(tensors: list[Any]) -> None:
             for slot in spent:
                 tensors[slot] = None
-            args, values = replaced(arguments, kind, lambda get: get(tensors))
+            args, values = replaced(arguments, FunctionType, lambda get: get(tensors))
             returned = items_of(op(*args, **dict(zip(names, values, strict=True))))
             for i, slot, layout, dtype in results:
                 tensor = returned[i]

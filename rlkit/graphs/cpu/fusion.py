@@ -45,15 +45,15 @@ class Kernel:
 
 @dataclass
 class Schedule:
-    """Kernels in their order. A value in `heirs` lies in the memory of the one that it names."""
+    """Kernels in their order. A value in `hosts` lies in the memory of the one that it names."""
 
     kernels: list[Kernel]
-    heirs: dict[Value, Value]
+    hosts: dict[Value, Value]
 
     def home(self, value: Value) -> Value:
         """The value that owns the memory of this one."""
-        while value in self.heirs:
-            value = self.heirs[value]
+        while value in self.hosts:
+            value = self.hosts[value]
         return value
 
 
@@ -73,7 +73,7 @@ class _Fusion:
         # Adam's moments, a weight and its target have one shape, and so can share one loop.
         last: dict[object, Kernel] = {}
         for step in self._changes.values():
-            kernel = last.setdefault(step.target[1:], Kernel([], math.inf))
+            kernel = last.setdefault(step.target.placement, Kernel([], math.inf))
             kernel.steps.append(step)
             self._use(kernel, step.reads[0], 0)
         for value in (*(view.value for view in lowered.results), *lowered.drawn):
@@ -91,6 +91,7 @@ class _Fusion:
         uses[kernel, view] = max(depth, uses.get((kernel, view), 0))
 
     def _realise(self, value: Value) -> None:
+        """Give a value memory, and each of its steps a kernel."""
         for step in value.steps:
             if step not in self._kernels:
                 kernel = self._kernels[step] = Kernel([step], step.born)
@@ -101,11 +102,14 @@ class _Fusion:
                     self._realise(sibling)
 
     def _decide(self, value: Value) -> None:
+        """Fuse a value into the readers that can take it, and realise it for any others."""
         uses, step = self._uses[value], _elementwise(value)
         if step and (len(uses) == 1 or _is_free(step)):
             for (kernel, view), depth in list(uses.items()):
                 if depth < _DEEPEST and (not view.repeats or _is_free(step)):
-                    operands = [through(*view[1:], step.target.strides, x) for x in step.reads]
+                    operands = [
+                        through(*view.placement, step.target.strides, x) for x in step.reads
+                    ]
                     if all(operands):
                         kernel.fused[view] = [each for each in operands if each]
                         for operand in kernel.fused[view]:
@@ -113,10 +117,10 @@ class _Fusion:
                         del uses[kernel, view]
         if uses and value is not COUNTER:
             self._realise(value)
-            if not self._bequeath(value) and value in self._changes:
+            if not self._elide_copy(value) and value in self._changes:
                 self._keep_for_late_readers(value)
 
-    def _bequeath(self, value: Value) -> bool:
+    def _elide_copy(self, value: Value) -> bool:
         """If the last reader of a value only copies it, give the copy its memory instead."""
         kernel, view = max(self._uses[value], key=lambda use: use[0].order)
         if not (
@@ -124,7 +128,7 @@ class _Fusion:
             and isinstance(step := kernel.steps[0], Write)
             and step.formula is same
             and step.reads == [view]
-            and view[1:] == step.target[1:]
+            and view.placement == step.target.placement
             and view.is_whole
             and step.target.is_whole
             and step.target.value.steps[0] is step
@@ -133,13 +137,13 @@ class _Fusion:
         if value.steps:
             if isinstance(value.steps[0], Call):  # torch allocates its results.
                 return False
-            self.schedule.heirs[value] = step.target.value
+            self.schedule.hosts[value] = step.target.value
         else:  # An input keeps its memory. It can lend it to what it will hold in the end.
             change = self._changes.get(value)
             end = self.schedule.home(step.target.value)
             if not change or change.reads != [change.target._replace(value=end)]:
                 return False
-            self.schedule.heirs[end] = value
+            self.schedule.hosts[end] = value
             next(k for k, _ in self._uses[end] if change in k.steps).steps.remove(change)
         kernel.steps.clear()
         return True

@@ -165,8 +165,8 @@ class Lanes:
     def intrinsic(self, name: str, *others: Any) -> "Lanes":
         """One of LLVM's own functions of floats."""
         first, *rest = self.f.alike(self, *others)
-        suffix = f"v{first.width}" * (first.width > 1) + f"f{8 * self.dtype.itemsize}"
-        return self.f.call(f"llvm.{name}.{suffix}", first, *rest)
+        vector = f"v{first.width}" if first.width > 1 else ""
+        return self.f.call(f"llvm.{name}.{vector}f{8 * self.dtype.itemsize}", first, *rest)
 
     def fma(self, factor: Any, addend: Any) -> "Lanes":
         """`self * factor + addend`, in one instruction where there is one."""
@@ -175,7 +175,8 @@ class Lanes:
     def libm(self, name: str, *others: Any) -> "Lanes":
         """A function of C's maths library, called for each lane."""
         given = self.f.alike(self, *others)
-        name += "f" * (self.dtype == torch.float32)
+        if self.dtype == torch.float32:
+            name += "f"
         lanes = range(given[0].width)
         return self.f.join([self.f.call(name, *(x.shuffle([i]) for x in given)) for i in lanes])
 
@@ -308,6 +309,7 @@ class Function:
         self.lines.append(f"br label %{top}")
         self._begin(top)
         first, head = [self.constant(0, torch.int64), *carried], len(self.lines)
+        # The phi instructions are filled in below, once the body has named their second inputs.
         i, *current = (self.emit("", each.dtype, each.width) for each in first)
         results = body(i, *current) or ()
         last = [i + 1, *(new.spread(old.width) for new, old in zip(results, carried, strict=True))]

@@ -30,9 +30,9 @@ from rlkit.graphs.cpu.values import (
     through,
     write,
 )
-from rlkit.graphs.journal import by_name, written_names
 from rlkit.graphs.layout import Geometry
 from rlkit.graphs.noise import is_random
+from rlkit.graphs.schemas import by_name, written_names
 
 
 class Unlowerable(Exception):

@@ -78,7 +78,7 @@ def exp(x: Lanes) -> Lanes:
     rest = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
     result = _polynomial([1.0, *_EXPM1], rest)
     # Two factors, since 2ⁿ may be out of range where the result is not.
-    power = (shifted.bits_as(torch.int32) << 16) >> 16
+    power = (shifted.bits_as(torch.int32) << 16) >> 16  # `n`, from the low bits with its sign
     half = power >> 1
     for each in (half, power - half):
         result = result * ((each + 127) << 23).bits_as(torch.float32)

@@ -11,7 +11,7 @@ from rlkit.graphs.cpu.ir import Function, Index, Lanes, Status, position
 from rlkit.graphs.cpu.target import Target
 from rlkit.graphs.cpu.values import COUNTER, View, Write, same
 
-_CODE = 4  # The cycles that a call must save to be worth compiling one more instruction.
+_COMPILE_COST = 4  # The cycles that a call must save to be worth compiling one more instruction.
 
 
 class _Dim(NamedTuple):
@@ -28,16 +28,15 @@ class Nest:
         self._writes: list[Write] = kernel.steps  # type: ignore[assignment]
         first = self._writes[0]
         self._reduction = None if first.scatters else first.reduction
-        touched = dict.fromkeys(
-            [*(each.target for each in self._writes), *(read := kernel.loads())]
-        )
+        read = kernel.loads()
+        touched = dict.fromkeys([*(each.target for each in self._writes), *read])
         self._columns = {view: column for column, view in enumerate(touched)}
         self.views = [view for view in touched if view.value is not COUNTER]
         self._arrays = {
             view: f.array(f.words.load(word), view.dtype) for word, view in enumerate(self.views)
         }
         self._dims = self._loops(first)
-        lanes = target.vector_bytes // max(4, *(view.dtype.itemsize for view in self.views[:1]))
+        lanes = target.vector_bytes // max(4, first.target.dtype.itemsize)
         if not self._transposed(min(lanes, 8)):
             self._along, self._width = (-1, 1) if first.scatters else self._best_vectors(lanes)
             # Read before the loops, so that LLVM can move what is made of them out of there too.
@@ -86,7 +85,8 @@ class Nest:
             least = 8 if self._reduction else 0  # An addition waits for the one before.
             row = turns * max(wide + 2, least) + rest * max(single + 2, least)
             folding = outputs * 2 * math.log2(width) * dim.reduced
-            return (row * elements / dim.size + folding) / 2 + _CODE * (wide + single * bool(rest))
+            code = wide + single if rest else wide
+            return (row * elements / dim.size + folding) / 2 + _COMPILE_COST * code
 
         widths = [2**power for power in range(7) if 2**power <= 4 * lanes]
         choices = [(i, w) for i, d in enumerate(self._dims) for w in widths if w <= d.size]
@@ -105,7 +105,8 @@ class Nest:
         if depth != self._along:
             return [(0, size, 1, width)]
         turns, rest = divmod(size, self._width)
-        return [(0, turns, self._width, self._width), *[(size - rest, rest, 1, 1)] * bool(rest)]
+        vectors = 0, turns, self._width, self._width
+        return [vectors, (size - rest, rest, 1, 1)] if rest else [vectors]
 
     def _outer(self, indices: list[Index], width: int) -> None:
         """The loops over the elements of the targets."""

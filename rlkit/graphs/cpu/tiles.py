@@ -19,7 +19,7 @@ class Tiles:
         batch, panels, _, width = right.shape
         height = 8 if width * result.dtype.itemsize == target.vector_bytes else 6
         tiles, rest = divmod(left.shape[1], height)
-        heights = [rest] * bool(rest)
+        heights = [rest] if rest else []
         if tiles and 0 < rest < 4:  # So few sums would wait for each other.
             tiles, heights = tiles - 1, [(height + rest) // 2, (height + rest + 1) // 2]
 
@@ -37,10 +37,8 @@ class Tiles:
 
         def step(turn: Index, *sums: Lanes) -> list[Lanes]:
             totals, k = list(sums), turn * unrolled
-            down, across = (
-                position([layer, panel, k, 0], right.strides),
-                position([layer, top, k], left.strides),
-            )
+            down = position([layer, panel, k, 0], right.strides)
+            across = position([layer, top, k], left.strides)
             for j in range(unrolled):
                 row = b.load(down + j * right.strides[2], width)
                 for i in range(height):

@@ -55,6 +55,11 @@ class View(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def placement(self) -> tuple[int, Shape, Shape]:
+        """Which elements it takes, of whatever value."""
+        return self.offset, self.shape, self.strides
+
+    @property
     def repeats(self) -> bool:
         """Whether it is broadcast."""
         return any(n > 1 and not step for n, step in zip(self.shape, self.strides, strict=True))

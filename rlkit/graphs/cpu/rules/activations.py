@@ -15,7 +15,7 @@ from rlkit.graphs.cpu.maths import (
     sigmoid,
     tanh,
 )
-from rlkit.graphs.cpu.rules.elementwise import DEAR, compute, formula
+from rlkit.graphs.cpu.rules.elementwise import EXP_COST, compute, formula
 from rlkit.graphs.cpu.rules.reductions import mean, total
 from rlkit.graphs.cpu.rules.table import LeftToTorch, rule
 from rlkit.graphs.cpu.values import Formula, View, apply
@@ -61,13 +61,13 @@ formula("leaky_relu", lambda x, slope: (x > 0).where(x, x * slope))
 formula("leaky_relu_backward", lambda grad, x, slope, _: (x > 0).where(grad, grad * slope))
 formula("hardtanh", lambda x, low, high: at_most(at_least(x, low), high))
 formula("hardtanh_backward", lambda grad, x, low, high: ((x > low) & (x < high)).where(grad, 0))
-formula("softplus", _softplus, 2 * DEAR)
-formula("softplus_backward", _softplus_backward, DEAR)
-formula("silu", lambda x: x / (1 + exp(-x)), DEAR)
-formula("silu_backward", _silu_backward, DEAR)
-formula("mish", lambda x: x * _tanh_of_softplus(x), DEAR)
-formula("mish_backward", _mish_backward, 2 * DEAR)
-formula("elu", _elu, DEAR)
+formula("softplus", _softplus, 2 * EXP_COST)
+formula("softplus_backward", _softplus_backward, EXP_COST)
+formula("silu", lambda x: x / (1 + exp(-x)), EXP_COST)
+formula("silu_backward", _silu_backward, EXP_COST)
+formula("mish", lambda x: x * _tanh_of_softplus(x), EXP_COST)
+formula("mish_backward", _mish_backward, 2 * EXP_COST)
+formula("elu", _elu, EXP_COST)
 
 
 @rule("elu_backward")
@@ -78,14 +78,14 @@ def _elu_backward(
         below = x + alpha * scale if is_result else exp(x * rate) * (alpha * scale)
         return grad * (x <= 0).where(below * rate, scale)
 
-    return compute(out, slope, grad, x, cost=DEAR)
+    return compute(out, slope, grad, x, cost=EXP_COST)
 
 
 @rule("gelu")
 def _gelu(out: Geometry, x: View, approximate: str) -> View:
     if approximate == "none":
-        return compute(out, lambda x: x * normal_cdf(x), x, cost=DEAR)
-    return compute(out, lambda x: 0.5 * x * (1 + _gelu_gate(x)), x, cost=DEAR)
+        return compute(out, lambda x: x * normal_cdf(x), x, cost=EXP_COST)
+    return compute(out, lambda x: 0.5 * x * (1 + _gelu_gate(x)), x, cost=EXP_COST)
 
 
 @rule("gelu_backward")
@@ -96,7 +96,7 @@ def _gelu_backward(out: Geometry, grad: View, x: View, approximate: str) -> View
         gate, rate = _gelu_gate(x), math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * (x * x))
         return grad * (0.5 * (1 + gate) + 0.5 * x * (1 - gate * gate) * rate)
 
-    return compute(out, slope, grad, x, cost=2 * DEAR)
+    return compute(out, slope, grad, x, cost=2 * EXP_COST)
 
 
 def _gelu_gate(x: Lanes) -> Lanes:
@@ -105,12 +105,12 @@ def _gelu_gate(x: Lanes) -> Lanes:
 
 @rule("log_sigmoid_forward")
 def _log_sigmoid(_: Any, x: View) -> tuple[View, View]:
-    return apply(log_sigmoid, x, cost=2 * DEAR), apply(lambda x: exp(-abs(x)), x, cost=DEAR)
+    return apply(log_sigmoid, x, cost=2 * EXP_COST), apply(lambda x: exp(-abs(x)), x, cost=EXP_COST)
 
 
 @rule("log_sigmoid_backward")
 def _log_sigmoid_backward(out: Geometry, grad: View, x: View, _: View) -> View:
-    return compute(out, lambda grad, x: grad * sigmoid(-x), grad, x, cost=DEAR)
+    return compute(out, lambda grad, x: grad * sigmoid(-x), grad, x, cost=EXP_COST)
 
 
 def _reduced(each: View, reduction: int) -> View:
@@ -152,5 +152,5 @@ _distance("smooth_l1_loss", _smooth_l1, lambda error, beta: at_most(at_least(err
 def _cross_entropy(out: Geometry, x: View, target: View, weight: Any, bias: Any, how: int) -> View:
     if weight is not None or bias is not None:
         raise LeftToTorch
-    each = compute(out, lambda x, p: (1 - p) * x - log_sigmoid(x), x, target, cost=2 * DEAR)
+    each = compute(out, lambda x, p: (1 - p) * x - log_sigmoid(x), x, target, cost=2 * EXP_COST)
     return _reduced(each, how)

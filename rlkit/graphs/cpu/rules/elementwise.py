@@ -13,7 +13,7 @@ from rlkit.graphs.cpu.rules.table import LeftToTorch, rule
 from rlkit.graphs.cpu.values import Formula, View, apply, constant
 from rlkit.graphs.layout import Geometry
 
-DEAR = 20  # The cost of an exponential and its relatives.
+EXP_COST = 20  # Roughly, the instructions of an exponential and its relatives.
 
 
 def typed(operand: Any, dtype: torch.dtype) -> View:
@@ -73,9 +73,9 @@ formula("minimum clamp_max.Tensor clamp_max", maths.minimum)
 formula("lerp.Tensor lerp.Scalar", _lerp)
 formula("addcmul", lambda x, a, b, value: x + value * a * b)
 formula("addcdiv", lambda x, a, b, value: x + value * a / b, 4)
-formula("logaddexp", _logaddexp, 2 * DEAR)
-formula("xlogy.Tensor xlogy.Scalar_Other", _xlogy, DEAR)
-formula("log2", lambda x: x.libm("log2"), DEAR)
+formula("logaddexp", _logaddexp, 2 * EXP_COST)
+formula("xlogy.Tensor xlogy.Scalar_Other", _xlogy, EXP_COST)
+formula("log2", lambda x: x.libm("log2"), EXP_COST)
 formula("bitwise_not", operator.invert)
 formula("round", _rounding("rint"))
 for _name in ("floor", "ceil", "trunc"):
@@ -83,11 +83,11 @@ for _name in ("floor", "ceil", "trunc"):
 for _name in ("and", "or", "xor"):
     formula(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar", getattr(operator, f"__{_name}__"))
 for _name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid"):
-    formula(_name, getattr(maths, _name), DEAR)
+    formula(_name, getattr(maths, _name), EXP_COST)
 for _name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh"):
-    formula(_name, _library(_name), DEAR)
+    formula(_name, _library(_name), EXP_COST)
 for _name in ("acosh", "atanh", "erf", "erfc", "exp2", "log10", "hypot"):
-    formula(_name, _library(_name), DEAR)
+    formula(_name, _library(_name), EXP_COST)
 
 
 def _scaled(out: Geometry, x: Any, alpha: Any) -> Any:
@@ -166,13 +166,13 @@ def _pow(out: Geometry, base: Any, exponent: Any) -> View:
         return compute(out, _POWERS[exponent], base)
     if not out.dtype.is_floating_point:
         raise LeftToTorch
-    return compute(out, _library("pow"), base, exponent, cost=DEAR)
+    return compute(out, _library("pow"), base, exponent, cost=EXP_COST)
 
 
 @rule("logit")
 def _logit(out: Geometry, x: View, eps: float | None) -> View:
     x = x if eps is None else _clamp(out, x, eps, 1 - eps)
-    return compute(out, lambda x: maths.log(x / (1 - x)), x, cost=DEAR)
+    return compute(out, lambda x: maths.log(x / (1 - x)), x, cost=EXP_COST)
 
 
 @rule("logit_backward")
@@ -208,8 +208,9 @@ rule("masked_fill.Scalar masked_fill.Tensor")(lambda out, x, mask, to: _where(ou
 
 
 def _compare(function: Formula, _: Geometry, a: View, b: Any) -> View:
+    # Promotion asks only for a dtype, and whether a tensor has any dimension.
     stand_ins = (
-        torch.empty((0,) * bool(x.ndim), dtype=x.dtype) if isinstance(x, View) else x
+        torch.empty((0,) if x.ndim else (), dtype=x.dtype) if isinstance(x, View) else x
         for x in (a, b)
     )
     dtype = torch.result_type(*stand_ins)

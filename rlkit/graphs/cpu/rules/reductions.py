@@ -10,7 +10,7 @@ import torch
 
 from rlkit.graphs.cpu import maths
 from rlkit.graphs.cpu.ir import Lanes
-from rlkit.graphs.cpu.rules.elementwise import DEAR
+from rlkit.graphs.cpu.rules.elementwise import EXP_COST
 from rlkit.graphs.cpu.rules.table import LeftToTorch, rule
 from rlkit.graphs.cpu.values import SUM, Reduction, View, apply, counting, reduce
 from rlkit.graphs.layout import Geometry
@@ -22,6 +22,11 @@ def dims_of(x: View, dims: int | Sequence[int] | None) -> list[int]:
     """Dimensions as torch takes them: none stands for all."""
     listed = [dims] if isinstance(dims, int) else dims
     return sorted(dim % x.ndim for dim in listed) if listed and x.ndim else list(range(x.ndim))
+
+
+def _dims_among(x: View, rest: Sequence[Any]) -> list[int]:
+    """The dimensions in `(dims, keepdim, dtype)`, or all for an overload that has only a dtype."""
+    return dims_of(x, rest[0] if len(rest) > 1 else None)
 
 
 def is_short(x: View, dim: int) -> bool:
@@ -58,17 +63,17 @@ def _extreme(x: View, dims: Iterable[int], largest: bool) -> View:
 
 @rule("sum sum.dim_IntList")
 def _sum(out: Geometry, x: View, *rest: Any) -> View:
-    return total(x.to(out.dtype), dims_of(x, rest[0] if rest[1:] else None)).fitted(out.shape)
+    return total(x.to(out.dtype), _dims_among(x, rest)).fitted(out.shape)
 
 
 @rule("mean mean.dim")
 def _mean(out: Geometry, x: View, *rest: Any) -> View:
-    return mean(x.to(out.dtype), dims_of(x, rest[0] if rest[1:] else None)).fitted(out.shape)
+    return mean(x.to(out.dtype), _dims_among(x, rest)).fitted(out.shape)
 
 
 @rule("prod prod.dim_int")
 def _prod(out: Geometry, x: View, *rest: Any) -> View:
-    dims = dims_of(x, rest[0] if rest[1:] else None)
+    dims = _dims_among(x, rest)
     return reduce(x.to(out.dtype), dims, Reduction(operator.mul, 1)).fitted(out.shape)
 
 
@@ -147,7 +152,7 @@ def _cumsum(out: Geometry, x: View, dim: int, _: Any) -> View:
 
 
 def _exponentials(x: View, shift: View) -> View:
-    return apply(lambda x, shift: maths.exp(x - shift), x, shift, cost=DEAR)
+    return apply(lambda x, shift: maths.exp(x - shift), x, shift, cost=EXP_COST)
 
 
 @rule("logsumexp")
@@ -155,7 +160,9 @@ def _logsumexp(out: Geometry, x: View, dims: Any, _: bool) -> View:
     x, along = x.to(out.dtype), dims_of(x, dims)
     peak = apply(lambda x: abs(x).eq(math.inf).where(0, x), _extreme(x, along, True))
     sums = total(_exponentials(x, peak), along)
-    return apply(lambda sums, peak: maths.log(sums) + peak, sums, peak, cost=DEAR).fitted(out.shape)
+    return apply(lambda sums, peak: maths.log(sums) + peak, sums, peak, cost=EXP_COST).fitted(
+        out.shape
+    )
 
 
 @rule("_softmax")
@@ -167,7 +174,7 @@ def _softmax(_: Geometry, x: View, dim: int, __: bool) -> View:
 @rule("_log_softmax")
 def _log_softmax(_: Geometry, x: View, dim: int, __: bool) -> View:
     peak = _extreme(x, dims_of(x, dim), True)
-    scale = apply(maths.log, total(_exponentials(x, peak), dims_of(x, dim)), cost=DEAR)
+    scale = apply(maths.log, total(_exponentials(x, peak), dims_of(x, dim)), cost=EXP_COST)
     return apply(lambda x, peak, scale: x - peak - scale, x, peak, scale)
 
 
@@ -180,7 +187,7 @@ def _softmax_backward(_: Geometry, grad: View, y: View, dim: int, __: Any) -> Vi
 @rule("_log_softmax_backward_data")
 def _log_softmax_backward(_: Geometry, grad: View, y: View, dim: int, __: Any) -> View:
     sums = total(grad, dims_of(y, dim))
-    return apply(lambda grad, y, sums: grad - maths.exp(y) * sums, grad, y, sums, cost=DEAR)
+    return apply(lambda grad, y, sums: grad - maths.exp(y) * sums, grad, y, sums, cost=EXP_COST)
 
 
 def _standardised(x: View, centre: View, scale: View) -> View:

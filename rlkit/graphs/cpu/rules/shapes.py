@@ -110,9 +110,7 @@ def _pad(out: Geometry, x: View, widths: Sequence[int], fill: Any) -> View:
         length = x.shape[-dim] + min(before, 0) + min(after, 0)
         if length <= 0:
             return result
-        x, inner = (
-            x.narrow(-dim, max(-before, 0), length),
-            inner.narrow(-dim, max(before, 0), length),
-        )
+        x = x.narrow(-dim, max(-before, 0), length)
+        inner = inner.narrow(-dim, max(before, 0), length)
     write(inner, same, x)
     return result
