@@ -13,15 +13,11 @@ from torch import Tensor
 from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import flatten
 from rlkit.data import LazyTensorStorage, ReplayBuffer, Sampler, Storage
+from rlkit.testing.assertions import require
 from rlkit.training import load, save
 
-_EPISODE = 50  # Steps. The second env's rows are numbered from `_SECOND_ENV`.
-_SECOND_ENV = 1000
-
-
-def _require(holds: object, message: str) -> None:
-    if not holds:
-        raise AssertionError(message)
+_EPISODE = 50  # Steps.
+_SECOND_ENV = 1000  # The id of its first row.
 
 
 def _check_maker(make: object, example: str) -> None:
@@ -90,14 +86,14 @@ def check_sampler(make_sampler: Callable[[], Sampler], *, batch_size: int = 16) 
             buffer.update_priority(sample["index"], (1.0 + sample["id"] % 5) ** power)
         for sample, copy in zip(samples, copies, strict=True):
             for key, value in flatten(sample).items():
-                _require(
+                require(
                     value.tolist() == copy[key],
                     f"{show(key)} of a sample changed later. Return new arrays from draw.",
                 )
             if sample.ndim == 2:
                 real = sample.get("mask", torch.ones_like(sample["id"], dtype=torch.bool))[:, 1:]
                 follows = (sample["id"].diff() == 1) & ~sample["next", "done"][:, :-1, 0]
-                _require(
+                require(
                     follows[real].all(),
                     "A sequence leaves its episode or its env. Find its steps with ring.follow.",
                 )
@@ -105,12 +101,12 @@ def check_sampler(make_sampler: Callable[[], Sampler], *, batch_size: int = 16) 
 
     with _trying("Drawing"):
         draws = run(filled(), range(12))
-        _require(
+        require(
             run(filled(), range(12)) == draws,
             "Two buffers with one seed drew different rows. Use only the rng that draw is given.",
         )
         if make_sampler().uses_priorities:
-            _require(
+            require(
                 run(filled(), range(12), power=-3) != draws,
                 "Other priorities gave the same samples, although the sampler takes priorities.",
             )
@@ -118,7 +114,7 @@ def check_sampler(make_sampler: Callable[[], Sampler], *, batch_size: int = 16) 
         with _trying("Saving and loading"), filled(prefetch=prefetch) as saved:
             run(saved, range(7))
             with _restored(saved, filled(prefetch=prefetch)) as restored:
-                _require(
+                require(
                     run(restored, range(7, 14)) == run(saved, range(7, 14)),
                     "A restored buffer drew other rows than the saved one. Put all that draws "
                     "depend on into state_dict, and take it back in load_state_dict.",
@@ -139,7 +135,7 @@ def check_storage(make_storage: Callable[[int], Storage], *, tolerance: float = 
 
     def compare(found: Mapping[KeyPath, Tensor], expected: TensorDict, what: str) -> None:
         wanted = flatten(expected)
-        _require(found.keys() == wanted.keys(), f"{what} gave {show(*found)}, not {show(*wanted)}.")
+        require(found.keys() == wanted.keys(), f"{what} gave {show(*found)}, not {show(*wanted)}.")
         for key, values in wanted.items():
             torch.testing.assert_close(
                 found[key].cpu(),
@@ -167,7 +163,7 @@ def check_storage(make_storage: Callable[[int], Storage], *, tolerance: float = 
         compare(some, _rows(held[[3]]).select("id"), "Reading one key")
         compare(storage.view(6, keys), _rows(held[:6]), "view(6)")
         devices = {values.device for values in storage.read(np.array([0]), keys).values()}
-        _require(
+        require(
             storage.device is None or devices == {storage.device},
             f"read gave tensors on {devices}, but the storage's device is {storage.device}.",
         )

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from rlkit.testing.assertions import require
 from rlkit.training import load, read_checkpoint, save
 
 
@@ -29,11 +30,11 @@ def check_checkpoint(make: Callable[[], Any], use: Callable[[Any], Any]) -> None
     with tempfile.TemporaryDirectory() as folder:
         save(folder, part=first)  # It takes `held_state()`, if there is such a hook.
         saved = _plain(read_checkpoint(folder)["part"])
-        _require(saved == _plain(first.state_dict()), "What was saved differs from state_dict().")
+        require(saved == _plain(first.state_dict()), "What was saved differs from state_dict().")
         if hasattr(second, "check_state"):
             before = _plain(second.state_dict())
             second.check_state(first.state_dict())
-            _require(before == _plain(second.state_dict()), "check_state() changed the object.")
+            require(before == _plain(second.state_dict()), "check_state() changed the object.")
             try:
                 second.check_state({"not a part of any state": None})
             except Exception:
@@ -45,16 +46,11 @@ def check_checkpoint(make: Callable[[], Any], use: Callable[[Any], Any]) -> None
         load(folder, part=second)
         torch.set_rng_state(random)  # A network alone does not restore it.
     if not hasattr(second, "lost_episodes") or second.lost_episodes() is None:
-        _require(
+        require(
             [_plain(use(second)) for _ in range(2)] == expected,
             "The loaded object does not go on as the saved one did. state_dict() must hold all "
             "that use() changes, and load_state_dict() must restore it.",
         )
-
-
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise AssertionError(message)
 
 
 def _plain(value: Any) -> Any:

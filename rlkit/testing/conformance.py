@@ -27,14 +27,10 @@ from rlkit.envs import (
 from rlkit.envs.base import stepper_of
 from rlkit.envs.checks import check_partial_reset
 from rlkit.envs.layout import DONE, IS_INIT, ROOT_FLAGS
+from rlkit.testing.assertions import require
 from rlkit.testing.counting import CountingEnv
 
 Factory = Callable[[], EnvBase]
-
-
-def _require(holds: object, message: str) -> None:
-    if not holds:
-        raise AssertionError(message)
 
 
 def assert_same(
@@ -42,11 +38,11 @@ def assert_same(
 ) -> None:
     """Assert equal keys, batch sizes of the root and of groups, dtypes and values."""
     got, want = flatten(actual), flatten(expected)
-    _require(
+    require(
         got.keys() == want.keys(), f"{what}: only one side has {show(*got.keys() ^ want.keys())}."
     )
     shapes = [(tuple(td.batch_size), groups_of(td)) for td in (actual, expected)]
-    _require(shapes[0] == shapes[1], f"{what}: batch sizes are {shapes[0]}, not {shapes[1]}.")
+    require(shapes[0] == shapes[1], f"{what}: batch sizes are {shapes[0]}, not {shapes[1]}.")
     for path, value in want.items():
         message = partial("{}: {} differs. {}".format, what, show(path))
         torch.testing.assert_close(got[path], value, rtol=tolerance, atol=tolerance, msg=message)
@@ -59,12 +55,12 @@ def check_rollout(env: EnvBase, data: TensorDictBase) -> None:
     each step starts where the last ended. Flags agree with each other, and members stay ended.
     """
     time, leaves = len(env.batch_size), flatten(data)
-    _require(data.names[-1] == "time", 'The last batch dimension is not named "time".')
+    require(data.names[-1] == "time", 'The last batch dimension is not named "time".')
     for step in (0, -1):
         blank: Any = data[..., step].apply(torch.zeros_like, filter_empty=False)
         assert_same(blank, env.fake_tensordict(), what="The rollout beside the specs")
     empty = [k for k, v in data.items(True) if isinstance(v, TensorDictBase) and v.is_empty()]
-    _require(not empty, f"{empty} are empty groups.")
+    require(not empty, f"{empty} are empty groups.")
 
     def earlier(value: Tensor) -> Tensor:
         return value.narrow(time, 0, value.shape[time] - 1)
@@ -74,23 +70,21 @@ def check_rollout(env: EnvBase, data: TensorDictBase) -> None:
 
     done = leaves["next", *DONE]
     going = ~earlier(done).squeeze(-1)
-    _require(later(leaves[IS_INIT]).equal(earlier(done)), '"is_init" does not follow "done".')
+    require(later(leaves[IS_INIT]).equal(earlier(done)), '"is_init" does not follow "done".')
     for path in env.specs.flat.observed:
         same = later(leaves[path])[going].equal(earlier(leaves["next", *path])[going])
-        _require(same, f'{show(path)} is not what the step before left under "next".')
+        require(same, f'{show(path)} is not what the step before left under "next".')
     for keys in (ROOT_FLAGS, *(g.flags for g in env.specs.done_groups)):
         ended, terminated, truncated = (leaves["next", *key] for key in keys)
-        _require(
-            ended.equal(terminated | truncated), f"{show(keys[0])} is not the other two flags."
-        )
-        _require((ended | ~align(done, ended)).all(), f"{show(keys[0])} is off at the root's end.")
+        require(ended.equal(terminated | truncated), f"{show(keys[0])} is not the other two flags.")
+        require((ended | ~align(done, ended)).all(), f"{show(keys[0])} is off at the root's end.")
         for key, flag in zip(keys[1:], (terminated, truncated), strict=True):
             kept = ~earlier(ended)[going] | (later(flag) == earlier(flag))[going]
-            _require(kept.all(), f"{show(key)} changed after its member had ended.")
+            require(kept.all(), f"{show(key)} changed after its member had ended.")
     for group in env.specs.done_groups:
         active, name = leaves[group.path("active")], show(group.path("active"))
         follows = leaves["next", *group.path("active")].equal(~leaves["next", *group.flags[0]])
-        _require(follows and active[leaves[IS_INIT].squeeze(-1)].all(), f"{name} is wrong.")
+        require(follows and active[leaves[IS_INIT].squeeze(-1)].all(), f"{name} is wrong.")
 
 
 class _Replay:
@@ -193,7 +187,7 @@ def _check_trust(
         stepper_of(inner).hides_transforms = True  # Its own are part of the raw env here.
         env = TransformedEnv(inner, probe, transform)
         data = _rollout(env, steps, seed)
-        _require(probe.is_intact(), "The transform is trusted, but changes a tensor in place.")
+        require(probe.is_intact(), "The transform is trusted, but changes a tensor in place.")
         results.append((data, _seen_at_inference(env, make(), steps, seed)))
     for actual, expected, where in zip(*results, ("In an env", "At inference"), strict=True):
         assert_same(actual, expected, what=f"{where}, trusted and not")
@@ -292,17 +286,17 @@ def _check_other_rows_stay(env: EnvBase, seed: int) -> None:
     before = flatten(_play(env, env.reset(seed=seed), 1)[1])
     first = (torch.arange(env.batch_size.numel()) == 0).reshape(env.batch_size)
     for path, value in flatten(env.reset(first)).items():
-        if not value[~first].equal(before[path][~first]):
-            raise AssertionError(f"Resetting the first env changed {show(path)} in the others.")
+        same = value[~first].equal(before[path][~first])
+        require(same, f"Resetting the first env changed {show(path)} in the others.")
 
 
 def _check_resumes(saved: EnvBase, loaded: EnvBase, steps: int, seed: int) -> None:
     _, root = _play(saved, saved.reset(seed=seed), steps // 2 + 1)
     state = saved.state_dict()
-    if not is_plain(state):
-        raise AssertionError(
-            "state_dict() must hold only dicts, lists, tuples, arrays, numbers, strings and None."
-        )
+    require(
+        is_plain(state),
+        "state_dict() must hold only dicts, lists, tuples, arrays, numbers, strings and None.",
+    )
     expected, _ = _play(saved, root, steps)
     loaded.check_state(state)
     loaded.load_state_dict(state)

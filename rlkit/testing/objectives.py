@@ -31,6 +31,7 @@ from rlkit.objectives import (
 )
 from rlkit.objectives.targets import losses_in
 from rlkit.specs import Bounded, Categorical, Spec
+from rlkit.testing.assertions import require
 from rlkit.training import Learner
 from rlkit.training.learner.update import check_outputs, terms_of
 
@@ -55,7 +56,7 @@ def check_loss(
         losses = losses_in(steady)
         if key := _priority_key(outputs, losses):
             shape, wanted = tuple(outputs[key].shape), tuple(batch.shape)
-            _require(shape == wanted, f"{show(key)} has shape {shape}, not the batch's {wanted}.")
+            require(shape == wanted, f"{show(key)} has shape {shape}, not the batch's {wanted}.")
             _check_bootstrap(steady, batch, key)
         if any("active" in each.default_keys for each in losses):
             _check_padding(steady, batch)
@@ -75,14 +76,14 @@ def _check_outputs(loss: nn.Module, batch: TensorDictBase) -> Leaves:
     pairs = [pair for each in losses_in(loss) for pair in each.target_pairs()]
     targets = [p for _, target in pairs for p in target.parameters() if p.requires_grad]
     for key, value in outputs.items():
-        _require(value.isfinite().all(), f"{show(key)} is not finite.")
+        require(value.isfinite().all(), f"{show(key)} is not finite.")
         if key not in terms_of(outputs):
-            _require(not value.requires_grad, f"{show(key)} is no term, but is not detached.")
+            require(not value.requires_grad, f"{show(key)} is no term, but is not detached.")
             continue
-        _require(value.requires_grad, f"{show(key)} has no gradient, so it trains nothing.")
+        require(value.requires_grad, f"{show(key)} has no gradient, so it trains nothing.")
         if targets:
             found = torch.autograd.grad(value, targets, retain_graph=True, allow_unused=True)
-            _require(all(each is None for each in found), f"{show(key)} trains a target network.")
+            require(all(each is None for each in found), f"{show(key)} trains a target network.")
     return outputs
 
 
@@ -107,10 +108,8 @@ def _check_bootstrap(loss: nn.Module, batch: TensorDictBase, key: KeyPath) -> No
     _require_same(errors(changed), errors(ended), "The target bootstraps after a termination")
 
     for each in (each for each in losses if isinstance(each, OffPolicyLoss)):
-        rows, ended = (
-            Rows(each, batch),
-            _with_flags(batch, losses, every, done=True, terminated=True),
-        )
+        rows = Rows(each, batch)
+        ended = _with_flags(batch, losses, every, done=True, terminated=True)
         zeros = torch.zeros(*batch.shape, 1, device=rows.flag("terminated").device)
         myopic = running.clone().set(("next", *rows.key("discount")), zeros)
         _require_same(errors(myopic), errors(ended), 'The target ignores ("next", "discount")')
@@ -119,7 +118,7 @@ def _check_bootstrap(loss: nn.Module, batch: TensorDictBase, key: KeyPath) -> No
             for weight in (0.5, 1.0)
         )
         differ = [not light[term].equal(heavy[term]) for term in terms_of(light)]
-        _require(any(differ), 'No term depends on "priority_weight". Use td_loss or weighted_mean.')
+        require(any(differ), 'No term depends on "priority_weight". Use td_loss or weighted_mean.')
 
 
 def _check_padding(loss: nn.Module, batch: TensorDictBase) -> None:
@@ -184,19 +183,19 @@ def check_distribution(
             message = (
                 f"{name} gives log-probabilities of shape {tuple(value.shape)}, not one a row."
             )
-            _require(value.shape == (_SAMPLES,), message)
+            require(value.shape == (_SAMPLES,), message)
             # Rounding moves the few draws that lie nearest to a bound.
             agree = value.isclose(log_prob, atol=1e-3, rtol=1e-3).float().mean()
-            _require(agree > 0.99, "draw and log_prob give different log-probabilities.")
-        _require(action.shape == (_SAMPLES, *spec.shape), f"Draws do not have the shape of {spec}.")
-        _require(isinstance(dist, Normal) or spec.is_in(action), f"Draws lie outside {spec}.")
-        _require(dist.draw(False)[0].equal(dist.draw(False)[0]), "draw(random=False) is random.")
+            require(agree > 0.99, "draw and log_prob give different log-probabilities.")
+        require(action.shape == (_SAMPLES, *spec.shape), f"Draws do not have the shape of {spec}.")
+        require(isinstance(dist, Normal) or spec.is_in(action), f"Draws lie outside {spec}.")
+        require(dist.draw(False)[0].equal(dist.draw(False)[0]), "draw(random=False) is random.")
         message = "Draws carry no gradient. Use rsample, or set has_rsample = False."
-        _require(action.requires_grad or not dist.has_rsample, message)
+        require(action.requires_grad or not dist.has_rsample, message)
         with torch.no_grad():
             _check_density(dist, action.detach(), spec)
             gap = (dist.entropy().mean() + log_prob.mean()).abs()
-            _require(gap < 0.05, f"The entropy is off the mean of -log_prob by {gap:.3f}.")
+            require(gap < 0.05, f"The entropy is off the mean of -log_prob by {gap:.3f}.")
 
         actor = StochasticActor(MLP(3, actor.num_outputs, [8]), spec, distribution)
         batch = _transitions(actor)
@@ -221,13 +220,13 @@ def _check_density(dist: Any, actions: Tensor, spec: Spec) -> None:
             masses.append((inside.float().mean(), density.mean() * (high - low).prod()))
     for share, mass in masses:
         message = f"{share:.1%} of the draws lie where log_prob puts {mass:.1%}."
-        _require(
+        require(
             abs(share - mass) < 0.05 * share + 0.005, f"{message} Is a change of scale missing?"
         )
     for bound in (spec.low, spec.high) if isinstance(spec, Bounded) else ():
         at_bound = dist.log_prob(bound.expand_as(actions))
         message = "log_prob is not finite at a bound, to which actions round. Clamp them."
-        _require(at_bound.isfinite().all() or not bound.isfinite().all(), message)
+        require(at_bound.isfinite().all() or not bound.isfinite().all(), message)
 
 
 def check_estimator(
@@ -252,9 +251,9 @@ def check_estimator(
 
     with _seeded():
         whole = estimates(batch)
-        _require(all(whole[key].isfinite().all() for key in keys), "An estimate is not finite.")
+        require(all(whole[key].isfinite().all() for key in keys), "An estimate is not finite.")
         others = (torch.arange(len(batch)) > 0).unsqueeze(-1).expand(batch.shape)
-        changed = _shifted(batch, others, reward.__eq__)
+        changed = _shifted(batch, others, lambda path: path == reward)
         same(estimates(changed)[0], whole[0], "One env's estimates depend on another's rewards")
         time_major = estimates(batch.permute(1, 0).refine_names("time", None))
         same(time_major.permute(1, 0), whole, "A time-major batch gives other estimates")
@@ -265,7 +264,7 @@ def check_estimator(
         for terminated in False, True:
             ended = _with_flags(batch, [estimator], steps == end, done=True, terminated=terminated)
             results.append(estimates(ended)[:, : end + 1])
-            changed = _shifted(ended, steps > end, reward.__eq__)
+            changed = _shifted(ended, steps > end, lambda path: path == reward)
             same(
                 estimates(changed)[:, : end + 1], results[-1], "Estimates run past an episode's end"
             )
@@ -273,7 +272,7 @@ def check_estimator(
         same(estimates(changed)[:, : end + 1], results[1], "It bootstraps after a termination")
         if estimator.value_network is not None:
             alike = results[0][keys[1]].equal(results[1][keys[1]])
-            _require(not alike, 'A time limit stops the bootstrap, which only "terminated" may.')
+            require(not alike, 'A time limit stops the bootstrap, which only "terminated" may.')
         if compile:
             try:
                 compiled = estimates(batch, Compiled(estimator, compile="strict"))
@@ -304,7 +303,7 @@ def check_target_updater(
         _require_same(online, before, "The updater changed the trained network", 0)
         for key, tensor in target.items():
             nearer = ((tensor - online[key]).abs() < 1 - 1e-5).all()
-            _require(nearer, f"After {steps} steps, the target's {key} is no nearer than at first.")
+            require(nearer, f"After {steps} steps, the target's {key} is no nearer than at first.")
         _check_learning(first, make, _transitions(first.value_network), steps, compile)
 
 
@@ -315,20 +314,15 @@ def _seeded() -> Iterator[None]:
         yield
 
 
-def _require(holds: object, message: str) -> None:
-    if not holds:
-        raise AssertionError(message)
-
-
 def _require_same(
     got: dict[Any, Any], expected: dict[Any, Any], message: str, tolerance: float = 1e-5
 ) -> None:
-    _require(got.keys() == expected.keys(), f"{message}: {show(*got.keys() ^ expected.keys())}.")
+    require(got.keys() == expected.keys(), f"{message}: {show(*got.keys() ^ expected.keys())}.")
     for key, value in expected.items():
         if isinstance(value, Tensor):
             alike = got[key].shape == value.shape
             alike = alike and got[key].allclose(value, tolerance, tolerance, equal_nan=True)
-            _require(alike, f"{message}: {show(key)} differs.")
+            require(alike, f"{message}: {show(key)} differs.")
 
 
 def _outputs(loss: nn.Module, batch: TensorDictBase) -> Leaves:
