@@ -75,15 +75,22 @@ class LossModule(Keyed, Schedulable):
     check_targets: bool
     last_updater: Any
     # `forward` reads none of these, so a graph need not be traced again when they change.
-    _graph_ignore = ("updates", "check_targets", "last_updater", "_inner", "_idle", "_first_sums")
+    _graph_ignore = (
+        "updates",
+        "check_targets",
+        "last_updater",
+        "_inner",
+        "_watched",
+        "_first_sums",
+    )
 
     def __init__(self) -> None:
         super().__init__()
         vars(self).update(updates=0, phase="all", check_targets=True, last_updater=None)
         self._targets: dict[str, str] = {}  # The name of each target, by its network's.
         self._actor_name: str | None = None
-        self._inner: list[LossModule] | None = None
-        self._idle = 0
+        self._inner: list[LossModule] | None = None  # The losses that it holds, once looked up.
+        self._watched = 0  # For how many updates it has watched its targets.
         self._first_sums: list[float] = []
 
     def add_networks(self, **networks: nn.Module) -> None:
@@ -134,7 +141,7 @@ class LossModule(Keyed, Schedulable):
 
     def advance(self) -> None:
         """Count one update, and set the phase of the next, in the losses that it holds too."""
-        self._count(self.updates + 1)
+        self._set_updates(self.updates + 1)
         if self._inner is None:
             self._inner = list(_losses_within(self))
         # An override may pass the call on itself, and a second call would skip phases.
@@ -191,9 +198,10 @@ class LossModule(Keyed, Schedulable):
         return torch.tensor(self.updates)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._count(int(state))
+        self._set_updates(int(state))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse an assignment that would have no effect, and keep `phase` up to date."""
         kind = type(self)
         scheduled = kind.phase_at is not LossModule.phase_at and kind.advance is LossModule.advance
         if name == "phase" and scheduled and value != self.phase:
@@ -211,7 +219,7 @@ class LossModule(Keyed, Schedulable):
             self._inner = None
         if scheduled:
             with suppress(AttributeError):  # The constructor has yet to set what phase_at reads.
-                self._count(self.updates)
+                self._set_updates(self.updates)
 
     def _refuse_inner_setting(self, name: str) -> None:
         for path, loss in self.named_modules():
@@ -221,24 +229,25 @@ class LossModule(Keyed, Schedulable):
                     f"belongs to the {type(loss).__name__} within: assign to loss.{path}.{name}."
                 )
 
-    def _count(self, updates: int) -> None:
+    def _set_updates(self, updates: int) -> None:
         # nn.Module's own assignment is slow for something that runs on every update.
         vars(self).update(updates=updates, phase=self.phase_at(updates))
 
     def _check_targets_move(self) -> None:
-        vars(self)["_idle"] += 1
-        if 1 < self._idle < _TARGETS_DUE:
+        """Compare the sums of the targets' weights after the first update and when they are due."""
+        vars(self)["_watched"] += 1
+        if 1 < self._watched < _TARGETS_DUE:
             return
         weights = [weight for _, target in self.target_pairs() for weight in target.parameters()]
         sums = [float(weight.detach().sum()) for weight in weights if not weight.is_meta]
-        if self._idle == 1:
+        if self._watched == 1:
             self._first_sums, self.check_targets = sums, bool(sums)
         elif sums != self._first_sums:
             self.check_targets = False
         else:
             raise RuntimeError(
                 f"This {type(self).__name__} has target networks, but they have not moved in "
-                f"{self._idle} updates. Pass target_updater=SoftUpdate(loss) to the Learner, or "
+                f"{self._watched} updates. Pass target_updater=SoftUpdate(loss) to the Learner, or "
                 "call an updater's step() in your own loop. If other code moves them less often, "
                 "set loss.check_targets = False."
             )

@@ -16,7 +16,7 @@ from rlkit.objectives.offline import VAELoss, dual_ascent
 from rlkit.objectives.policy import Policy
 from rlkit.objectives.rows import Rows
 
-_KERNELS = {"laplacian": "l1", "gaussian": "l2"}
+_KERNELS = {"laplacian": "l1", "gaussian": "l2"}  # The distance within each.
 _LOG_ALPHA_RANGE = (-5.0, 10.0)
 
 

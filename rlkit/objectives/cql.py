@@ -41,7 +41,7 @@ class CQLLoss(SACLoss):
     lagrange_thresh: Tensor
     num_random: int
     with_lagrange: bool
-    _discrete = "DiscreteCQLLoss"
+    _discrete_loss = "DiscreteCQLLoss"
 
     def __init__(
         self,

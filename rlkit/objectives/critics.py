@@ -50,7 +50,7 @@ class Critics(nn.ModuleList):
                     "Build each anew, as in [make_critic() for _ in range(2)]."
                 )
         super().__init__(listed)
-        self._members = [_ensemble_size(critic) for critic in listed]
+        self._members = [_ensemble_size(critic) for critic in listed]  # 0 for a single critic
         self.count = sum(members or 1 for members in self._members)
 
     def score(
@@ -143,11 +143,12 @@ class ActionValues:
     ) -> None:
         self.scores, self._inputs, key = _scores(network, rows, at_next)
         self._rows, self._has_atoms, rank = rows, has_atoms, len(rows.shape)
-        if self.scores.shape[:rank] != rows.shape or self.scores.ndim != rank + 1 + has_atoms:
+        tail = ("actions", "atoms") if has_atoms else ("actions",)
+        if self.scores.shape[:rank] != rows.shape or self.scores.ndim != rank + len(tail):
             raise ValueError(
                 f"{show(key)} has shape {tuple(self.scores.shape)}, but "
-                f"{type(rows.owner).__name__} needs {tuple(rows.shape)} followed by actions"
-                f"{' and atoms' * has_atoms}."
+                f"{type(rows.owner).__name__} needs {tuple(rows.shape)} followed by "
+                f"{' and '.join(tail)}."
             )
         self._shape = self.scores.shape[: rank + 1]
 

@@ -11,7 +11,8 @@ from rlkit.modules import DecisionDiffuser
 from rlkit.objectives.base import LossModule
 from rlkit.objectives.rows import Rows
 
-_FOCUS_SHARE, _FOCUS_SPREAD = 0.9, 0.6
+_FOCUS_SHARE = 0.9  # Of the noise levels, how many are drawn around `focus`.
+_FOCUS_SPREAD = 0.6  # The standard deviation of their logarithm.
 
 
 class DecisionDiffuserLoss(LossModule):

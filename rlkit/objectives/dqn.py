@@ -38,7 +38,7 @@ class QLearningLoss(OffPolicyLoss):
     default_keys: ClassVar[dict[str, Any]] = {**OffPolicyLoss.default_keys, **Q_KEYS}
     value_network: nn.Module
     target_value_network: nn.Module
-    _kind = "DQNLoss"
+    _kind = "DQNLoss"  # The built-in loss whose kind of Q-network it takes.
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from rlkit.objectives.calls import output_key, values_now_and_next
 from rlkit.objectives.critics import ActionValues
 from rlkit.objectives.dqn import Q_KEYS, q_keys
 from rlkit.objectives.policy import Policy
-from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows
+from rlkit.objectives.rows import ROW_KEYS, STEP_KEYS, Rows, time_dim_of
 from rlkit.objectives.wiring import actor_keys, check_callable, check_memories
 
 
@@ -81,8 +81,7 @@ class ValueEstimator(Keyed, Schedulable):
                 f"{type(self).__name__} needs a batch whose last dimension is time, "
                 "but its batch size is empty. Set batch_size=[envs, time]."
             )
-        dims = batch.names
-        time_dim = dims.index("time") if "time" in dims else len(dims) - 1
+        time_dim = time_dim_of(batch)
         key, reward = self.key("value"), read(batch, ("next", *self.key("reward")))
         value, next_value = self._values(rows, reward)
         if max(value.ndim, reward.ndim) > len(rows.shape) + 1:

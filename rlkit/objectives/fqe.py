@@ -55,10 +55,10 @@ class FQELoss(OffPolicyLoss):
         with torch.no_grad():
             action = act(self.actor, rows, at_next=True)
             next_q = self.target_critics.score(rows, action, at_next=True).mean(-1)
-            target = self.td_target(rows, self._possible(next_q))
+            target = self.td_target(rows, self._clamped(next_q))
         loss_qvalue, td_error = self.td_loss(rows, self.critics.score(rows), target)
         return self.outputs(rows, td_error, loss_qvalue=loss_qvalue)
 
-    def _possible(self, value: Tensor) -> Tensor:
+    def _clamped(self, value: Tensor) -> Tensor:
         unlimited = self.min_value is None and self.max_value is None
         return value if unlimited else value.clamp(self.min_value, self.max_value)

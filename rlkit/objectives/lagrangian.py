@@ -12,7 +12,7 @@ from rlkit.objectives.base import distance
 from rlkit.objectives.calls import output_key, state_value
 from rlkit.objectives.estimators import GAE
 from rlkit.objectives.ppo import ClipPPOLoss
-from rlkit.objectives.rows import Rows
+from rlkit.objectives.rows import Rows, time_dim_of
 
 
 class Multiplier(Schedulable):
@@ -136,7 +136,10 @@ class PPOLagrangianLoss(ClipPPOLoss):
 
     default_keys: ClassVar[dict[str, Any]] = {
         **ClipPPOLoss.default_keys,
-        **{name: name for name in ("cost", "episode_cost", "cost_advantage", "cost_value_target")},
+        "cost": "cost",
+        "episode_cost": "episode_cost",
+        "cost_advantage": "cost_advantage",
+        "cost_value_target": "cost_value_target",
         "cost_value": "cost_value",
     }
     cost_critic: nn.Module
@@ -198,7 +201,7 @@ class PPOLagrangianLoss(ClipPPOLoss):
         done, window = rows.get(("next", "done")).squeeze(-1), self.window
         sums = sums.reshape(*done.shape, -1).mean(-1)
         # Time goes first, so that the episodes that end last stay longest.
-        time = batch.names.index("time") if "time" in batch.names else -1
+        time = time_dim_of(batch)
         sums, done = sums.movedim(time, 0), done.movedim(time, 0)
         if gather:
             sums, done = (torch.stack(list(gather(each.contiguous())), 1) for each in (sums, done))

@@ -16,7 +16,7 @@ from rlkit.modules import Schedulable
 from rlkit.objectives.base import LossModule, PolicyGradientLoss
 from rlkit.objectives.calls import output_key, state_value
 from rlkit.objectives.estimators import GAE
-from rlkit.objectives.rows import ROW_KEYS, Rows
+from rlkit.objectives.rows import ROW_KEYS, Rows, time_dim_of
 from rlkit.specs import Categorical, MultiCategorical, Spec
 
 _LIMIT = 5.0  # The standard deviations at which an observation is clipped.
@@ -79,7 +79,8 @@ class RNDLoss(LossModule):
     """
 
     default_keys: ClassVar[dict[str, Key]] = {
-        **{name: name for name in ("bonus_value", "bonus_value_target")},
+        "bonus_value": "bonus_value",
+        "bonus_value_target": "bonus_value_target",
         **ROW_KEYS,
     }
     bonus_critic: nn.Module
@@ -107,7 +108,7 @@ class RNDLoss(LossModule):
         self.register_settings(share=share, at_most=1)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        rows = Rows(self, batch, ())
+        rows = Rows(self, batch, names=())
         errors = self.novelty(batch)
         chosen = (torch.rand_like(errors) < self.share).to(errors.dtype)
         loss_predictor = rows.mean(errors * chosen) / rows.mean(chosen).clamp_min(1e-8)
@@ -173,7 +174,7 @@ class RNDBonus(Schedulable):
         with acting(loss.novelty):
             novelty = loss.novelty(batch)
         if learn:
-            time = batch.names.index("time") if "time" in batch.names else -1
+            time = time_dim_of(batch)
             self.moments.count.mul_(self.decay)
             self._shared(self.moments, lambda: self._add_sums(novelty.movedim(time, 0)))
         # Where nothing is newer than the rest, the sums barely vary.
@@ -199,6 +200,7 @@ class RNDBonus(Schedulable):
             sync.adopt(increments)
 
     def _add_sums(self, steps: Tensor) -> None:
+        """Add each env's running discounted sum of `steps[time, ...]` to the statistics."""
         sums = steps.cpu().double().clone()
         latest = self._sums if self._sums.shape == sums.shape[1:] else torch.zeros_like(sums[0])
         for step in sums:

@@ -18,6 +18,12 @@ _RESERVED = ("action", "reward", "cost", "done", "terminated", "active")
 _MAY_BE_OBSERVED = ("discount", "mask", "priority_weight")
 
 
+def time_dim_of(batch: TensorDictBase) -> int:
+    """The dimension that is named "time", or else the last."""
+    names = batch.names
+    return names.index("time") if "time" in names else len(names) - 1
+
+
 class Rows:
     """Reads a batch through the keys of a loss or an estimator, and averages over it.
 
@@ -66,6 +72,7 @@ class Rows:
         self.valid = self._valid()
 
     def _enter_groups(self, key: KeyPath) -> None:
+        """Make each agent a row, if `key` lies in a group with a batch size of its own."""
         for depth in range(1, len(key)):
             group = self.batch.get(key[:depth], None)
             if group is None:
@@ -81,6 +88,7 @@ class Rows:
         self.shape, self._group = shape, outermost[0] if len(outermost) == 1 else self._group
 
     def _valid(self) -> Tensor | None:
+        """The rows that are neither padding nor an inactive agent's, or None without such flags."""
         valid = None
         for name in ("mask", "active"):
             renamed = self.declared(name) != (name,)
@@ -126,13 +134,13 @@ class Rows:
 
     def optional(self, name: str, *, at_next: bool = False) -> Tensor | None:
         """The entry `name` as it is stored, or None. Once renamed, it must be there."""
-        key = ("next",) * at_next + self.key(name)
+        key = ("next", *self.key(name)) if at_next else self.key(name)
         required = self.declared(name) != (name,)
         return read(self.batch, key) if required or holds(self.batch, key) else None
 
     def read(self, name: str, *, at_next: bool = False, advice: str | None = None) -> Tensor:
         """The stored `[*rows, 1]` entry `name` as a constant `[*rows]`, zero in ignored rows."""
-        key = ("next",) * at_next + self.key(name)
+        key = ("next", *self.key(name)) if at_next else self.key(name)
         if key[0] not in self._root and key[0] in self._next:
             advice = 'it is under "next", so pass at_next=True'
         return self.zero_ignored(self.squeeze(self.get(key, advice).detach(), key))

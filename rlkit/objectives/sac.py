@@ -109,7 +109,7 @@ class SACLoss(SoftLoss):
         **OffPolicyLoss.default_keys,
         "state_action_value": "state_action_value",
     }
-    _discrete = "DiscreteSACLoss"
+    _discrete_loss = "DiscreteSACLoss"  # What errors advise for discrete actions.
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         rows, alpha = Rows(self, batch), self.alpha
@@ -145,7 +145,8 @@ class SACLoss(SoftLoss):
         if not getattr(policy.dist, "has_rsample", True):
             raise TypeError(
                 f"{type(self).__name__} needs gradients through the action, which "
-                f"{type(policy.dist).__name__} lacks. For discrete actions use {self._discrete}."
+                f"{type(policy.dist).__name__} lacks. For discrete actions use "
+                f"{self._discrete_loss}."
             )
         return policy
 
@@ -153,7 +154,7 @@ class SACLoss(SoftLoss):
         if not all(isinstance(spec, Bounded | Unbounded) for spec in specs):
             raise TypeError(
                 f"{type(self).__name__} needs continuous actions, but the actor has {specs}. "
-                f"Use {self._discrete}."
+                f"Use {self._discrete_loss}."
             )
         return sum(float((ActionBounds(spec).radius.log() - 1).sum()) / agents for spec in specs)
 

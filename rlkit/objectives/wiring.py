@@ -136,6 +136,7 @@ def check_memories(actor: nn.Module | None, networks: Iterable[nn.Module]) -> No
 
 
 def _memories(network: nn.Module, writers: dict[KeyPath, nn.Module]) -> dict[KeyPath, nn.Module]:
+    """`writers`, with the module that writes each state of `network`. A state has only one."""
     for module in network.modules():
         for key in out_keys(module)[1:] if isinstance(module, Recurrent) else ():
             if writers.setdefault(key, module) is not module:
