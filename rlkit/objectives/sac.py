@@ -156,7 +156,9 @@ class SACLoss(SoftLoss):
                 f"{type(self).__name__} needs continuous actions, but the actor has {specs}. "
                 f"Use {self._discrete_loss}."
             )
-        return sum(float((ActionBounds(spec).radius.log() - 1).sum()) / agents for spec in specs)
+        radius = torch.cat([ActionBounds(spec).radius.flatten() for spec in specs])
+        # A dimension with equal bounds has no scale, so it counts as an unbounded one does.
+        return float((radius.where(radius > 0, 1.0).log() - 1).sum()) / agents
 
 
 class REDQLoss(SACLoss):

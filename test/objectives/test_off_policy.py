@@ -163,6 +163,13 @@ def test_sac_with_two_action_keys_equals_sac_with_one():
         assert_close(parts(batch)[term], expected[term])
 
 
+def test_an_action_with_equal_bounds_keeps_the_entropy_target_finite():
+    spec = Bounded(torch.tensor([-torch.e, 2.0]), torch.tensor([torch.e, 2.0]), (2,))
+    loss = SACLoss(StochasticActor(net(3, 4), spec, "normal"), critics())
+    assert_close(loss.target_entropy, torch.tensor((1 - 1) + (0 - 1.0)))  # log(radius) - 1 each
+    assert loss(transitions(spec))["loss_alpha"].isfinite()
+
+
 def test_a_critic_that_does_not_read_the_action_is_refused():
     blind = ValueOperator(net(3, 1))
     for loss in DDPGLoss(Actor(net(3, 2), BOX), blind), SACLoss(gaussian(), [*critics(1), blind]):
