@@ -3,6 +3,7 @@
 import shutil
 import signal
 from dataclasses import replace
+from unittest.mock import Mock
 
 import gymnasium as gym
 import numpy as np
@@ -13,10 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlkit.cli import main
 from rlkit.data import from_episodes, load_dataset, save_dataset
+from rlkit.data.datasets.info import fingerprint
 from rlkit.envs import GymEnv
 from rlkit.recipes import load_policy
 from rlkit.recipes.common.registry import find_recipe
-from rlkit.training import Learner
+from rlkit.training import Learner, SavedRun
 
 REAL, CHOICE, MIXED = "OfflineReal-v0", "OfflineChoice-v0", "OfflineMixed-v0"
 ALGORITHMS = ["bc", "td3bc", "cql", "iql", "bear", "plas"]
@@ -308,6 +310,28 @@ def test_a_dataset_is_only_read_in_pieces(tiny, monkeypatch):
     scaler, rows = policy.net.scalers[0], seen[:, :-1].reshape(-1, 3)
     assert_close(scaler.mean, torch.tensor(rows.mean(0)).float())
     assert_close(scaler.std, torch.tensor(rows.std(0)).float())
+
+
+@pytest.mark.parametrize("env", [REAL, ""])
+def test_a_run_verifies_and_checksums_its_dataset_once(tiny, datasets, env, monkeypatch):
+    load, checksum = Mock(wraps=load_dataset), Mock(wraps=fingerprint)
+    monkeypatch.setattr("rlkit.recipes.common.offline.load_dataset", load)
+    for module in "offline", "transitions":
+        monkeypatch.setattr(f"rlkit.recipes.common.{module}.fingerprint", checksum)
+    config = tiny("bc", env, dataset=str(datasets / REAL), estimate_updates=1)
+    train(config)
+    assert [call.kwargs["check"] for call in load.call_args_list] == [False, True]
+    assert checksum.call_count == 1
+    assert SavedRun(config.out).task_digests["data"] == fingerprint(load_dataset(config.dataset))
+
+
+def test_settings_that_train_again_record_the_dataset_as_it_is_then(tiny, datasets, tmp_path):
+    data = load_dataset(datasets / REAL)
+    train(config := tiny("bc", data=data))
+    save_dataset(data[:20], shorter := tmp_path / "shorter")
+    config.dataset, config.out = str(shorter), str(tmp_path / "again")
+    assert train(config)["dataset_frames"] == 20
+    assert SavedRun(config.out).task_digests["data"] == fingerprint(load_dataset(shorter))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -117,7 +117,7 @@ class OfflineConfig(RunConfig):
         """Settings for the size of the dataset that `changes` name, and for the env it recorded."""
         rows, inputs, recorded = 0, 0, {}
         with suppress(OSError, ValueError, KeyError):  # Training says what is wrong with the data.
-            data = _load(changes.get("dataset"), changes.get("episode_end"))
+            data = _load(changes.get("dataset"), changes.get("episode_end"), check=False)
             columns, recorded = flatten(data), _recorded_env(data, env)
             inputs = sum(columns[key][0].numel() for key in (*observation_keys(columns), ACTION))
             rows = len(data)
@@ -135,15 +135,19 @@ class OfflineConfig(RunConfig):
         return super().task_digests() | {"data": self._fingerprint}
 
     @cached_property
+    def _stored(self) -> TensorDictBase:
+        """The dataset, from its first use until `load_transitions` hands it over."""
+        return _load(self.dataset, self.episode_end)
+
+    @cached_property
     def _fingerprint(self) -> str:
-        return fingerprint(_load(self.dataset, self.episode_end))
+        return fingerprint(self._stored)
 
     def make_env(self, num_envs: int, **options: Any) -> EnvBase:
         """The task. With no env it has the dataset's specs, and cannot be stepped."""
         if self.env or self.stored_specs is not None:
             return super().make_env(num_envs, **options)
-        data = _load(self.dataset, self.episode_end)
-        self.raw_specs = specs_of(data, self.action_low, self.action_high)
+        self.raw_specs = specs_of(self._stored, self.action_low, self.action_high)
         return DescribedEnv(self.raw_specs, num_envs, self.device)
 
     @property
@@ -214,11 +218,14 @@ class OfflineConfig(RunConfig):
 
     def load_transitions(self) -> Transitions:
         """The dataset, checked against the env. It settles the range of an unbounded action."""
-        stored, env = _load(self.dataset, self.episode_end), self._env
+        stored, env = self._stored, self._env
+        del self._stored  # The settings outlive the run, and the next one reads the file again.
         if not self.resume:  # A run that has begun keeps its env.
             self._check_env(_recorded_env(stored, self.env))
         options = self.clip_actions, self._found_masks, self.frame_stack, self.action_scale
-        return Transitions(stored, env, self.env, *options)
+        data = Transitions(stored, env, self.env, *options)
+        self._fingerprint = data.fingerprint
+        return data
 
     def _check_env(self, recorded: dict[str, Any]) -> None:
         """Refuse to score on another env than the data's, unless the settings ask for that."""
@@ -373,9 +380,8 @@ def learn_from_dataset(run: Run, loss: LossModule, policy: nn.Module) -> dict[st
     """The loop of the offline recipes, for a script that changes only the loss or the networks.
 
     It returns the run's summary. The run's settings are an `OfflineConfig`, and an
-    `OfflineValueConfig` if the loss has targets.
-    `policy` is what acts: `config.acting(policy)` is evaluated and saved. Networks from
-    `config.make_network` get the dataset's statistics here.
+    `OfflineValueConfig` if the loss has targets. `policy` is what acts: `config.acting(policy)` is
+    evaluated and saved. Networks from `config.make_network` get the dataset's statistics here.
     """
     config: Any = run.config
     has_targets = bool(loss.target_pairs())
@@ -397,10 +403,10 @@ def learn_from_dataset(run: Run, loss: LossModule, policy: nn.Module) -> dict[st
     return config.finish(run, data)
 
 
-def _load(dataset: Any, episode_end: Any) -> TensorDictBase:
+def _load(dataset: Any, episode_end: Any, *, check: bool = True) -> TensorDictBase:
     if not dataset:
         raise ValueError("An offline recipe learns from a dataset. Name one with --dataset PATH.")
-    return load_dataset(dataset, episode_end=episode_end)
+    return load_dataset(dataset, episode_end=episode_end, check=check)
 
 
 def _recorded_env(data: TensorDictBase, env: str) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import torch
 from tensordict import TensorDictBase
 
 from rlkit.data import load_dataset
-from rlkit.data.datasets.info import fingerprint
 from rlkit.envs import DescribedEnv, RewardSum, TransformedEnv
 from rlkit.envs.transforms.base import has_statistics
 from rlkit.recipes.common.transitions import Transitions
@@ -37,4 +36,4 @@ def prior_options(config: Any, env: Any) -> dict[str, Any]:
         # A single step is learned from alike wherever in its episode it lies.
         return next(batches(count)).set("is_init", torch.zeros(count, 1, dtype=torch.bool))
 
-    return {"prior": draw, "fingerprint": fingerprint(data)}
+    return {"prior": draw, "fingerprint": rows.fingerprint}

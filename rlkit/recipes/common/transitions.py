@@ -93,7 +93,7 @@ class Transitions:
 
     def state_dict(self) -> dict[str, Any]:
         """What tells this dataset from another."""
-        return {"rows": len(self), "fingerprint": self._fingerprint}
+        return {"rows": len(self), "fingerprint": self.fingerprint}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Raise unless `state` is that of the same data."""
@@ -101,12 +101,13 @@ class Transitions:
             raise ValueError(
                 f"The dataset has been replaced: the run learned from {state['rows']:,} rows with "
                 f"the checksum {state['fingerprint']}, and this one has {len(self):,} with "
-                f"{self._fingerprint}. Put the old one back, or start a new run, which can take "
+                f"{self.fingerprint}. Put the old one back, or start a new run, which can take "
                 "this one's weights with --init-from."
             )
 
     @cached_property
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
+        """A checksum of the dataset's content."""
         return fingerprint(self.dataset)
 
     def in_env_terms(self) -> TensorDictBase:
