@@ -26,7 +26,8 @@ from rlkit.data.tables.options import TableOptions
 
 _TABLES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".xlsx")
 _SHOWN_ROWS, _SHOWN_LABELS = 5, 20
-_FOLD = 256
+_FOLD = 256  # Rows that `_range` joins into one.
+# The patterns that find an option such as `episode_end="truncated"` in a message.
 _TEXT = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _NUMBER = r"inf|-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
 _VALUE = rf"{_TEXT}|\[{_TEXT}(?:, {_TEXT})*\]|\{{{_TEXT}: {_TEXT}\}}|True|False|{_NUMBER}"
@@ -65,9 +66,10 @@ def run(arguments: list[str]) -> None:
     print(*_summary(data), *_columns(data), *load.notes, sep="\n")
     for entry in load.left_out:
         rows = entry["rows"]
-        listed = f"row{'s' * bool(rows[1:])} {_some(rows[:_SHOWN_ROWS], len(rows))}"
+        listed = f"row{'s' * (len(rows) > 1)} {_some(rows[:_SHOWN_ROWS], len(rows))}"
         print(f"Left out of {entry['where']}, {LEFT_OUT[entry['why']]}: {listed}")
-    print(f"{'No row was left out. ' * (not load.left_out)}The dataset is in {flags.out}")
+    complete = "" if load.left_out else "No row was left out. "
+    print(f"{complete}The dataset is in {flags.out}")
 
 
 def _as_flag(found: re.Match[str]) -> str:
@@ -86,7 +88,7 @@ def _as_flag(found: re.Match[str]) -> str:
 
 def _some(shown: Sequence[Any], total: int) -> str:
     more = f" and {total - len(shown):,} more, which {MANIFEST} lists"
-    return ", ".join(map(str, shown)) + more * (total > len(shown))
+    return ", ".join(map(str, shown)) + (more if total > len(shown) else "")
 
 
 def _read(flags: _Convert) -> tuple[Any, LoadOptions]:
@@ -105,7 +107,7 @@ def _read(flags: _Convert) -> tuple[Any, LoadOptions]:
             raise ValueError("--keys and --no-check are for arrays. For a table, leave them out.")
         return read_tables(flags.files, flags, load), load
     parts: Any = [read_dataset(file.expanduser(), load) for file in flags.files]
-    return torch.cat(parts) if parts[1:] else parts[0], load
+    return torch.cat(parts) if len(parts) > 1 else parts[0], load
 
 
 def _spread(values: torch.Tensor) -> str:

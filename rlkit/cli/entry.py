@@ -51,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = partial(_show_warning, set())
             # A command is imported only now, so that the usage and typos need no torch.
-            load = _import_for_good if argv is None else importlib.import_module
+            # A program that passes `argv` goes on afterwards, so its garbage is left collectable.
+            load = _import_without_gc if argv is None else importlib.import_module
             load(f"rlkit.cli.{command}").run(rest)
     except SystemExit as stop:  # The parser has printed its help or its own error.
         return int(stop.code or 0)
@@ -68,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _import_for_good(name: str) -> ModuleType:
+def _import_without_gc(name: str) -> ModuleType:
     """Hide torch's many objects from the garbage collector, whose walks cost a command seconds."""
     gc.disable()
     try:

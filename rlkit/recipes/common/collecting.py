@@ -64,8 +64,9 @@ def collect_dataset(
         raise ValueError("Name at least one run to collect from.")
     frames, num_envs = whole("frames", frames, len(names)), whole("num_envs", num_envs)
     seeds = np.random.SeedSequence(whole("seed", seed, 0)).generate_state(len(names)).tolist()
+    share, rest = divmod(frames, len(names))
     sources = [
-        _Source(name, *_policy(name, changes), len(range(number, frames, len(names))))
+        _Source(name, *_policy(name, changes), share + (number < rest))
         for number, name in enumerate(names)
     ]
     _check_alike(sources)
@@ -185,7 +186,8 @@ def _episodes(env: EnvBase, source: _Source) -> Iterator[TensorDict]:
             ended = bool(piece["next", "done"][-1])
             if totals is not None:
                 _tally(totals, piece, env.specs.reward.leaves())
-                source.totals += [totals] * ended
+                if ended:
+                    source.totals.append(totals)
             yield piece
             if not left:
                 return

@@ -121,7 +121,7 @@ def _numbers(labels: list[Any], key: KeyPath, spec: Spec | Composite) -> Tensor:
             f"{show(key)} has the labels {labels!r:.200} in the dataset, and nothing says which "
             f"values of the env's {spec} they stand for. Leave the env out, or log its numbers."
         )
-    return torch.tensor(labels) * 1
+    return torch.tensor(labels) * 1  # The product makes booleans whole numbers.
 
 
 def _rearranged(

@@ -21,7 +21,7 @@ from rlkit.recipes.common.offline import OfflineConfig
 from rlkit.training import RunConfig, SavedRun, load
 from rlkit.training.checkpoints.folder import MANIFEST
 from rlkit.training.runs import sources
-from rlkit.training.runs.origin import Origin, lacks, other_behaviour
+from rlkit.training.runs.origin import Origin, missing_from_recipe, other_behaviour
 from rlkit.training.runs.saved import CHECKPOINT, CONFIG
 from rlkit.training.runs.values import hints
 
@@ -43,7 +43,7 @@ _BY_HAND = (
 def find_recipe(recipe: Recipe) -> ModuleType:
     """The module of a built-in recipe, or of one that the user names by its file or module."""
     module = recipe if isinstance(recipe, ModuleType) else _import(os.fspath(recipe))
-    if missing := lacks(module):
+    if missing := missing_from_recipe(module):
         raise ValueError(
             f"{sources.shown(file) if (file := sources.file_of(module)) else recipe} is no recipe: "
             f"it has no {' and no '.join(missing)}. A recipe has a Config that extends RunConfig, "
@@ -86,7 +86,7 @@ def _check_outside(file: Path, run: Path | None = None) -> None:
             )
 
 
-def _is_at_hand(saved: SavedRun, file: Path) -> bool:
+def _may_import(saved: SavedRun, file: Path) -> bool:
     """Whether a file that the folder names is the user's: in the working folder, or installed."""
     run, here = saved.folder.resolve(), Path.cwd().resolve()
     # It could import any file of the working folder.
@@ -104,7 +104,7 @@ def _recorded_recipe(saved: SavedRun) -> ModuleType:
         file = _file_named(place)
         if file is None or (place != name and sources.file_digest(file) != saved.origin.code):
             continue
-        if not _is_at_hand(saved, file):
+        if not _may_import(saved, file):
             problem = "which a run folder may not name from outside the working folder"
         elif sources.looks_like_recipe(file):
             return find_recipe(stored_in(saved.folder, place) if place == name else file)
@@ -120,7 +120,7 @@ def _own_class(saved: SavedRun) -> type[RunConfig] | None:
     """The user's config class, if it has been defined or can be imported."""
     module, _, name = saved.origin.config.partition(":")
     defined: list[type[RunConfig]] = [RunConfig]
-    for kind in defined:
+    for kind in defined:  # The list grows meanwhile, until it has every descendant.
         defined += kind.__subclasses__()
     # A script's class may since have moved to a module. Of a notebook's versions, the last counts.
     for kind in reversed(defined):
@@ -129,7 +129,7 @@ def _own_class(saved: SavedRun) -> type[RunConfig] | None:
         if alike and (kind.__module__ == module or moved):
             return kind
     file = None if module == "__main__" else sources.locate(module)  # A script would run again.
-    if not (file and _is_at_hand(saved, file) and sources.has_subclass(file, name)):
+    if not (file and _may_import(saved, file) and sources.has_subclass(file, name)):
         return None
     found = getattr(import_module(module, stored_in(saved.folder, saved.origin.config)), name, None)
     return found if isinstance(found, type) and issubclass(found, RunConfig) else None
@@ -174,7 +174,7 @@ def _builder_beside(kind: type[RunConfig]) -> ModuleType | None:
     return None
 
 
-def _behaviour(saved: SavedRun) -> dict[str, Any] | None:
+def _behaviour_to_check(saved: SavedRun) -> dict[str, Any] | None:
     """What the policy gave for a few observations, if there is reason to doubt the rebuilt one."""
     sample = saved.state.get("behaviour") if any(saved.origin) or saved.edits() else None
     acts = sample and any("action" in key for key, _ in sample["outputs"])  # Not if it is random.
@@ -183,7 +183,7 @@ def _behaviour(saved: SavedRun) -> dict[str, Any] | None:
 
 def _can_compare(saved: SavedRun) -> bool:
     """Whether that sample shows all that other code could change about an evaluation."""
-    return _behaviour(saved) is not None and not saved.origin.makes_env
+    return _behaviour_to_check(saved) is not None and not saved.origin.makes_env
 
 
 def load_policy(
@@ -233,7 +233,8 @@ def policy_of(
     if asked and origin.has_command and not is_edited:  # Other settings may mean other actions.
         return policy, config
     on_cpus = config.device == saved.settings.get("device") == "cpu"
-    if (sample := _behaviour(saved)) and (key := other_behaviour(policy, specs, sample, on_cpus)):
+    sample = _behaviour_to_check(saved)
+    if sample and (key := other_behaviour(policy, specs, sample, on_cpus)):
         if edits := ", ".join(f"{name}={value!r}" for name, value in saved.edits().items()):
             raise ValueError(
                 f"{saved.folder / CONFIG} was edited, and now describes a policy that gives "

@@ -15,11 +15,13 @@ from torch.nn import functional as F
 from rlkit._keys import ASIDE, KeyPath, show
 from rlkit._tensordicts import Leaves, build, flatten, holds
 from rlkit.data import dataset_info, episode_returns, random_batches
+from rlkit.data.continuity import DONE, TERMINATED
 from rlkit.data.datasets.info import fingerprint
 from rlkit.envs import ActionMask, CatFrames, NormalizeAction, RunningMoments, TransformedEnv
 from rlkit.recipes.common.dataset_specs import in_terms_of
 from rlkit.recipes.common.observations import observed
 from rlkit.specs import Bounded, Categorical, MultiCategorical, Spec, Unbounded
+from rlkit.training.estimation.steps import ACTION, REWARD
 
 _PIECE = 2**20  # Elements that are read at once.
 _ROUNDING = 1e-4  # The share of its range by which a stored action may overstep a bound.
@@ -27,9 +29,7 @@ _CLIP = (
     ", or pass --clip-actions to clip them, or --action-scale unit if -1 and 1 stand for the bounds"
 )
 _OTHER_DATA = "Use data that fits"
-_ACTION, _REWARD = ("action",), ("next", "reward")
 _ROW = (ASIDE, "row")
-_DONE, _TERMINATED = ("next", "done"), ("next", "terminated")
 
 
 class Transitions:
@@ -62,31 +62,31 @@ class Transitions:
         self._advice = "Name the env that the dataset was recorded in" if name else _OTHER_DATA
         seen = {k: spec for k, spec in observed(raw).items() if k in stored or k not in optional}
         self._specs = {**seen, **{("next", *key): spec for key, spec in seen.items()}}
-        self._specs |= {_ACTION: raw.action_spec, _REWARD: Unbounded((1,))}
-        self._specs |= {_DONE: flag, _TERMINATED: flag}
+        self._specs |= {ACTION: raw.action_spec, REWARD: Unbounded((1,))}
+        self._specs |= {DONE: flag, TERMINATED: flag}
         self._columns = {key: self._fitted(stored, key, spec) for key, spec in self._specs.items()}
         action = raw.action_spec
         self._limits = (action.low, action.high) if isinstance(action, Bounded) else None
         if action_scale == "unit":
-            self._columns[_ACTION] = _from_unit_scale(self._columns[_ACTION], action)
+            self._columns[ACTION] = _from_unit_scale(self._columns[ACTION], action)
         elif name and action_scale is None:
             self._check_scale(action)
         for key, spec in self._specs.items():
-            if key == _ACTION and isinstance(spec, Bounded):
+            if key == ACTION and isinstance(spec, Bounded):
                 if not clip_actions:
                     span = (spec.high.double() - spec.low).nan_to_num(posinf=0)
                     self._check_range(key, _ROUNDING * span, _CLIP)
             elif isinstance(spec, Categorical | MultiCategorical):
                 self._check_range(key)
-        self._frames, self._dims = frames, {}
+        self._frames, self._stack_dims = frames, {}
         self._transforms = []
         for transform in env.transform:
             if isinstance(transform, CatFrames):
-                self._dims[transform.key_pairs[0][0]] = transform.dim
+                self._stack_dims[transform.key_pairs[0][0]] = transform.dim
             elif not isinstance(transform, ActionMask) or transform.mask_key in seen:
                 self._transforms.append(transform)
             if isinstance(transform, NormalizeAction) and transform.from_data:
-                transform.fit(*self._columns[_ACTION].aminmax(dim=0))
+                transform.fit(*self._columns[ACTION].aminmax(dim=0))
 
     def __len__(self) -> int:
         return self._size
@@ -116,7 +116,7 @@ class Transitions:
         for key, column in self._columns.items():
             data.set(key, column.to(self._specs[key].dtype))
         if self._limits is not None:
-            data.set(_ACTION, data.get(_ACTION).clamp(*self._limits))
+            data.set(ACTION, data.get(ACTION).clamp(*self._limits))
         return data
 
     def column(self, key: KeyPath) -> Tensor:
@@ -128,9 +128,9 @@ class Transitions:
     ) -> Iterator[TensorDictBase]:
         """Rows drawn with torch's global generator, which a checkpoint restores."""
         for batch in random_batches(self._table, size):
-            batch = self._stacked(batch) if self._dims else self.transformed(batch)
+            batch = self._stacked(batch) if self._stack_dims else self.transformed(batch)
             if reward_shift or reward_scale != 1:
-                batch.get(_REWARD).add_(reward_shift).mul_(reward_scale)
+                batch.get(REWARD).add_(reward_shift).mul_(reward_scale)
             yield batch if device == "cpu" else batch.to(device)
 
     def stacks(self, count: int, size: int, **options: Any) -> TensorDictBase:
@@ -144,8 +144,8 @@ class Transitions:
         for key in self._casts:
             if holds(batch, key):
                 batch.set(key, batch.get(key).to(self._specs[key].dtype))
-        if self._limits is not None and holds(batch, _ACTION):
-            batch.get(_ACTION).clamp_(*self._limits)
+        if self._limits is not None and holds(batch, ACTION):
+            batch.get(ACTION).clamp_(*self._limits)
         for transform in self._transforms:
             batch = transform(batch)
         return batch
@@ -153,7 +153,7 @@ class Transitions:
     @cached_property
     def _table(self) -> TensorDictBase:
         columns = {key: column.contiguous() for key, column in self._columns.items()}
-        if self._dims:
+        if self._stack_dims:
             columns[_ROW] = torch.arange(self._size)
         return build(columns, torch.Size([self._size]), {})
 
@@ -166,7 +166,7 @@ class Transitions:
     @cached_property
     def _ends(self) -> Tensor:
         """The last row of each episode, after a -1."""
-        return F.pad(self._columns[_DONE][:, 0].nonzero()[:, 0], (1, 0), value=-1)
+        return F.pad(self._columns[DONE][:, 0].nonzero()[:, 0], (1, 0), value=-1)
 
     def _stacked(self, batch: Any) -> Any:
         """With the observations of earlier rows, which before an episode's start are its first."""
@@ -175,7 +175,7 @@ class Transitions:
         earlier = [(rows - back).maximum(starts) for back in range(self._frames - 1, 0, -1)]
         stored = build(self._columns, torch.Size([self._size]), {})
         *past, batch = map(self.transformed, [*(stored[each] for each in earlier), batch])
-        for key, dim in self._dims.items():
+        for key, dim in self._stack_dims.items():
             frames = [*(each[key] for each in past), batch[key], batch["next", *key]]
             batch[key], batch["next", *key] = (
                 torch.cat(frames[:-1], dim),
@@ -189,7 +189,7 @@ class Transitions:
         for _, piece in self._pieces(key):
             moments.update(piece)
         mean, std = moments.mean, moments.var.sqrt()
-        if key in self._dims:
+        if key in self._stack_dims:
             return mean.tile(self._frames), std.tile(self._frames)
         return mean, std
 
@@ -205,7 +205,7 @@ class Transitions:
     def has_fixed_length(self) -> bool:
         """Whether actions cannot be seen to end an episode: none terminates, or all last alike."""
         lengths = self._ends.diff()
-        ended = lengths[self._columns[_TERMINATED][self._ends[1:], 0]]
+        ended = lengths[self._columns[TERMINATED][self._ends[1:], 0]]
         return bool((ended == lengths.max()).all())
 
     def summary(self) -> dict[str, Any]:
@@ -225,13 +225,13 @@ class Transitions:
                 f"{show(*stored)}. {self._advice}."
             )
         column = stored[key]
-        sizes = ([n for n in shape if n != 1] for shape in (column.shape[1:], spec.shape))
+        found, wanted = ([n for n in shape if n != 1] for shape in (column.shape[1:], spec.shape))
         # Choices and amounts may be stored as floats: the check of their range refuses fractions.
         categories = isinstance(spec, Categorical | MultiCategorical) or (
-            key == _ACTION and not spec.dtype.is_floating_point
+            key == ACTION and not spec.dtype.is_floating_point
         )
         alike = categories or column.is_floating_point() == spec.dtype.is_floating_point
-        if not alike or next(sizes) != next(sizes):
+        if not alike or found != wanted:
             raise ValueError(
                 f"{show(key)} is {column.dtype} of shape {tuple(column.shape[1:])} in the dataset, "
                 f"but {spec} in {self._name}. {self._advice}."
@@ -242,9 +242,10 @@ class Transitions:
         """Refuse actions that fill much of [-1, 1] and no more, if the env's bounds are others."""
         info = dataset_info(self.dataset)
         recorded = info.action_spec == spec or info.env.get("env") == self._name
-        if recorded or not _is_closed(spec) or NormalizeAction.normalized_spec(spec) == spec:
+        is_other = _has_finite_bounds(spec) and NormalizeAction.normalized_spec(spec) != spec
+        if recorded or not is_other:
             return
-        lowest, highest = map(float, self._columns[_ACTION].aminmax())
+        lowest, highest = map(float, self._columns[ACTION].aminmax())
         if -1 - _ROUNDING <= lowest < -0.5 and 0.5 < highest <= 1 + _ROUNDING:
             raise ValueError(
                 f"The dataset's actions run from {lowest:.3g} to {highest:.3g}, but the action of "
@@ -264,12 +265,12 @@ class Transitions:
                 )
 
 
-def _is_closed(spec: Spec) -> bool:
+def _has_finite_bounds(spec: Spec) -> bool:
     real = isinstance(spec, Bounded) and spec.dtype.is_floating_point
     return real and bool((spec.high - spec.low).isfinite().all())  # type: ignore[attr-defined]
 
 
 def _from_unit_scale(actions: Tensor, spec: Any) -> Tensor:
-    if not _is_closed(spec):
+    if not _has_finite_bounds(spec):
         raise ValueError(f"action_scale='unit' needs real actions with bounds, but got {spec}.")
     return spec.low.lerp(spec.high, (actions.to(spec.dtype) + 1) / 2)

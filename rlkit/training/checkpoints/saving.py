@@ -260,7 +260,7 @@ def load(path: str | os.PathLike[str], **objects: Any) -> None:
                 elif isinstance(value, nn.Module | Collector):
                     states[name] = _match_wrappers(states[name], value.state_dict())
                 _verify(value, states[name], saved[name]["parameters"])
-        for name in (*before, *sorted(verified, key=lambda name: _turn(objects[name]))):
+        for name in (*before, *sorted(verified, key=lambda name: _load_order(objects[name]))):
             if name in before:
                 undo.callback(objects[name].load_state_dict, before[name])
             with _blaming(name, folder):
@@ -281,7 +281,7 @@ def _verify(value: Any, state: Any, parameters: list[list[int]] | None) -> None:
         raise ValueError(f"Its parameters have shapes {found}, the saved ones {parameters}.")
 
 
-def _turn(value: Any) -> int:
+def _load_order(value: Any) -> int:
     """When a verified object is loaded. What is done to a simulator cannot be undone, so envs wait.
 
     A collector comes last: it takes up its episodes only if nothing loads its env afterwards.

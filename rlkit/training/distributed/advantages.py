@@ -29,7 +29,7 @@ def pool_advantages(loss: Any, minibatches: Iterable[TensorDict]) -> Iterator[Te
     if not (first and can_pool(loss, first[0])):
         yield from remaining
         return
-    with standing_in(loss):
+    with without_normalizing(loss):
         while chunk := list(islice(remaining, _POOLED)):
             key = own_key(chunk[0], loss.key("advantage"))
             stacks = standardise([each.get(key)[None] for each in chunk], all_gather)
@@ -45,7 +45,7 @@ def can_pool(loss: Any, batch: TensorDictBase) -> bool:
 
 
 @contextmanager
-def standing_in(loss: Any) -> Iterator[None]:
+def without_normalizing(loss: Any) -> Iterator[None]:
     """Turn off the loss's `normalize_advantage` meanwhile."""
     loss.normalize_advantage = False
     try:

@@ -15,7 +15,7 @@ from rlkit.data import Stack
 from rlkit.data.batching import minibatch_stacks
 from rlkit.graphs import Graph
 from rlkit.graphs.adam import Gradients, gradient_norm
-from rlkit.training.distributed.advantages import can_pool, standardise, standing_in
+from rlkit.training.distributed.advantages import can_pool, standardise, without_normalizing
 from rlkit.training.distributed.loops import bound_call, outputs_of
 from rlkit.training.distributed.ranks import communicate, gather_json, rank, world_size
 from rlkit.training.distributed.summing import AllReduce
@@ -256,7 +256,7 @@ class DataParallelLearner(Learner):
                 (stack.leaves[key],) = standardise([stack.leaves[key]], gather)
                 yield stack
 
-        with standing_in(losses[0]):
+        with without_normalizing(losses[0]):
             return latest(map(self._steps, pooled()))
 
     @timed("update")

@@ -15,19 +15,11 @@ from rlkit._numbers import whole
 from rlkit._seeding import seeded
 from rlkit._tensordicts import flatten
 from rlkit.data import episode_returns, load_dataset
+from rlkit.data.continuity import DONE, TERMINATED
 from rlkit.data.datasets.info import cut_rewards
 from rlkit.envs.rollout import Policy, check_is_policy
 from rlkit.training.estimation.model import modelled_returns
-from rlkit.training.estimation.steps import (
-    ACTION,
-    DONE,
-    REWARD,
-    TERMINATED,
-    WIDEST,
-    Steps,
-    observation_keys,
-    replay,
-)
+from rlkit.training.estimation.steps import ACTION, REWARD, WIDEST, Steps, observation_keys, replay
 from rlkit.training.estimation.values import Scores, Task, cross_fit
 
 _MOST_STEPS = 200_000  # Of a larger dataset, the critics get a sample of whole episodes.
@@ -160,6 +152,7 @@ def _task(policy: Policy, data: TensorDictBase, gamma: float) -> tuple[Task, flo
     span = float(_discounted(gamma, lengths.max()))
 
     def clock(time: Tensor) -> Tensor:
+        """How much is still to come, how near the end is, and how near the start."""
         left = horizons[steps.episode] - time
         ahead = 2 * _discounted(gamma, left).clamp_max(span) / span - 1
         behind = (-time / lengths.double().mean()).exp()

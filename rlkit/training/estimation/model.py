@@ -4,6 +4,7 @@ A critic is smooth in the state, so it misses a drift that is slight in each ste
 many, as of a swing that slowly grows. A model repeats the step, and so adds the drift up.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -54,7 +55,7 @@ def modelled_returns(task: Task, choose: Callable[[Tensor], Tensor], compile: bo
         sample = data[torch.randint(len(data), (_RESIDUALS,))]
         noise = ((sample["outcome"] - net(sample["inputs"])[:, :-1]) * sample["known"])[:, :-1]
         starts = (steps.time == 0).nonzero()[:, 0]
-        starts = starts[torch.randperm(len(starts))].repeat(-(-_EPISODES // len(starts)))
+        starts = starts[torch.randperm(len(starts))].repeat(math.ceil(_EPISODES / len(starts)))
         state, left = steps.state[starts[:_EPISODES]], left[starts[:_EPISODES]]
         weight, total = torch.ones(len(state)), torch.zeros(len(state), dtype=torch.float64)
         for _ in range(10 * (int(steps.time.max()) + 1)):
@@ -62,6 +63,7 @@ def modelled_returns(task: Task, choose: Callable[[Tensor], Tensor], compile: bo
             total += weight * found[:, -2] * unit[-1]
             change = found[:, :-2] + noise[torch.randint(len(noise), (len(state),))]
             state, left = (state + change * unit[:-1]).clamp(-LIMIT, LIMIT), left - 1
+            # No episode terminates in the model if none does in the log.
             weight *= task.gamma * (left > 0) * (1 - found[:, -1].sigmoid() * data["ends"].max())
             if weight.mean() < _NEGLIGIBLE:
                 break

@@ -12,18 +12,18 @@ from torch.nn import functional as F
 from rlkit._keys import KeyPath, show
 from rlkit._seeding import seeded
 from rlkit._tensordicts import Leaves, build, flatten
+from rlkit.data.continuity import TERMINATED
 from rlkit.envs.base import scoring
 from rlkit.envs.layout import IS_INIT, ROOT_FLAGS
 from rlkit.envs.predictor import interaction_of
 from rlkit.envs.rollout import Policy
 
 ACTION, REWARD = ("action",), ("next", "reward")
-DONE, TERMINATED = ("next", "done"), ("next", "terminated")
 WIDEST = 512
 """An observation with more elements, such as an image, is averaged down to this many."""
 _MOST_CATEGORIES = 256
 _PIECE = 2048  # Rows that the policy gets at once.
-LIMIT = 10.0  # Standard deviations.
+LIMIT = 10.0  # The standard deviations at which states and actions are clipped.
 
 
 class Steps(NamedTuple):
@@ -72,35 +72,36 @@ def replay(policy: Policy, data: TensorDictBase, starts: Tensor, lengths: Tensor
         )
     pieces = ([_narrow(x) for x in visits.read(part).values()] for part in visits.pieces())
     seen = [torch.cat(parts) for parts in zip(*pieces, strict=True)]
-    state = torch.cat([_encoded(each, each) for each in seen + memory], 1)
+    state = torch.cat([_encode_like(each, each) for each in seen + memory], 1)
     logged, chosen = _narrow(logged), _narrow(chosen)
     logged = logged.to(chosen.dtype)  # Choices may be stored as whole floats.
     discrete = bool(_categories(logged))
-    action, chosen = _encoded(logged, logged), _encoded(chosen, logged)
+    action, chosen = _encode_like(logged, logged), _encode_like(chosen, logged)
     now = (~visits.is_final).nonzero()[:, 0]
     where = visits.rows[now], visits.episode[now], visits.time[now]
     after = state[now + 1], chosen[now + 1]
-    kinds = {key: columns[key][:1] for key in observation_keys(columns)}
-    plain = all(each.is_floating_point() and each.numel() <= WIDEST for each in kinds.values())
-    choose = _chooser(policy, kinds, seen, logged) if plain and not memory else None
+    examples = {key: columns[key][:1] for key in observation_keys(columns)}
+    plain = all(each.is_floating_point() and each.numel() <= WIDEST for each in examples.values())
+    choose = _chooser(policy, examples, seen, logged) if plain and not memory else None
     return Steps(*where, state[now], action[now], chosen[now], *after, discrete, choose)
 
 
 def _chooser(
-    policy: Policy, kinds: Leaves, seen: list[Tensor], logged: Tensor
+    policy: Policy, examples: Leaves, seen: list[Tensor], logged: Tensor
 ) -> Callable[[Tensor], Tensor]:
+    """`Steps.choose`. `examples` has one row of each observation, for its shape and dtype."""
     mean, unit = _scale(torch.cat([each.double() for each in seen], 1))
     categories, scale = _categories(logged), _scale(logged)
 
     def choose(state: Tensor) -> Tensor:
-        parts = (mean + unit * state).split([each.numel() for each in kinds.values()], 1)
+        parts = (mean + unit * state).split([each.numel() for each in examples.values()], 1)
         given = {
             key: part.reshape(-1, *like.shape[1:]).to(like.dtype)
-            for (key, like), part in zip(kinds.items(), parts, strict=True)
+            for (key, like), part in zip(examples.items(), parts, strict=True)
         }
         with scoring(policy), set_interaction_type(interaction_of(policy)):
             action = _call(policy, given, {})[0]
-        return _coded(_narrow(action), categories, *scale)
+        return _encode(_narrow(action), categories, *scale)
 
     return choose
 
@@ -150,6 +151,7 @@ def _act(policy: Policy, visits: _Visits) -> list[Tensor]:
     def call(where: Tensor, memory: Leaves) -> tuple[Tensor, Leaves]:
         return _call(policy, visits.read(where), memory)
 
+    # If the first step's memory changes nothing in the second, all visits can be played at once.
     firsts = visits.firsts[:_PIECE]
     with seeded(0):
         memory = call(firsts, {})[1]
@@ -175,6 +177,7 @@ def _act(policy: Policy, visits: _Visits) -> list[Tensor]:
 
 
 def _narrow(values: Tensor) -> Tensor:
+    """Flat rows of at most `WIDEST` numbers."""
     values = values.reshape(len(values), -1)
     return F.adaptive_avg_pool1d(values.float(), WIDEST) if values.shape[1] > WIDEST else values
 
@@ -185,12 +188,12 @@ def _categories(logged: Tensor) -> list[Tensor]:
     return kinds if sum(map(len, kinds)) <= _MOST_CATEGORIES else []
 
 
-def _encoded(values: Tensor, logged: Tensor) -> Tensor:
+def _encode_like(values: Tensor, logged: Tensor) -> Tensor:
     """Categories one-hot, and numbers standardised, by what the log holds."""
-    return _coded(values, _categories(logged), *_scale(logged))
+    return _encode(values, _categories(logged), *_scale(logged))
 
 
-def _coded(values: Tensor, categories: list[Tensor], mean: Tensor, unit: Tensor) -> Tensor:
+def _encode(values: Tensor, categories: list[Tensor], mean: Tensor, unit: Tensor) -> Tensor:
     if categories:
         pairs = zip(values.T, categories, strict=True)
         return torch.cat([column[:, None] == each for column, each in pairs], 1).float()

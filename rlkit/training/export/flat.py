@@ -112,6 +112,7 @@ class FlatPolicy(nn.Module):
         """The inputs by key, with discrete values counted from 0."""
         leaves = {port.key: given[port.name] for port in self.inputs}
         for key in self.numbers.keys() & leaves:
+            # The place of the label that matches, or -1 if none does.
             matches = leaves[key].unsqueeze(-1) == self.numbers[key]
             leaves[key] = (matches * torch.arange(1, matches.shape[-1] + 1)).sum(-1) - 1
         return leaves | {k: leaves[k] - start for k, start in self.starts.items() if k in leaves}
@@ -129,11 +130,12 @@ class FlatPolicy(nn.Module):
         for key, role, *_ in self.inputs:
             if role == "state":  # As a collector does at the start of an episode.
                 starts = align(leaves[IS_INIT].squeeze(-1), leaves[key])
-                leaves[key] = _unless(starts, leaves[key])
+                leaves[key] = _zero_where(starts, leaves[key])
         if (unusable := self._unusable(leaves) if self.checks_inputs else None) is not None:
             # The best of NaNs is an index out of range, which would fail the whole batch.
             leaves = {
-                k: _unless(v.isnan(), v) if v.is_floating_point() else v for k, v in leaves.items()
+                k: _zero_where(v.isnan(), v) if v.is_floating_point() else v
+                for k, v in leaves.items()
             }
         with PlainGamma():
             written = flatten(self.policy(build(leaves, torch.Size([batch]), self.groups)))
@@ -169,7 +171,7 @@ class FlatPolicy(nn.Module):
         needed: set[str] = set()
         pending = [port.name for port in self.outputs if port.role == "action"]
         states = {port.name for port in self.inputs if port.role == "state"}
-        for name in pending:
+        for name in pending:  # A state that is read adds the output that writes it.
             pending += [f"next_{each}" for each in (sources.of(results[name]) - needed) & states]
             needed |= sources.of(results[name])
         if states and not states & needed and not self._steps_differ():
@@ -200,5 +202,5 @@ def _table_entries(specs: EnvSpecs) -> dict[KeyPath, dict[str, Any]]:
     return entries
 
 
-def _unless(mask: Tensor, value: Tensor) -> Tensor:
+def _zero_where(mask: Tensor, value: Tensor) -> Tensor:
     return value & ~mask if value.dtype is torch.bool else value.masked_fill(mask, 0)

@@ -41,6 +41,7 @@ def exporting(by: str, advice: str) -> Iterator[None]:
 
 
 def trace(flat: FlatPolicy) -> ExportedProgram:
+    """The policy as a program for any batch size."""
     example = flat.example(7)
     given = {port.name: example[port.name] for port in flat.inputs}
     batch = {0: Dim("batch", min=1)}

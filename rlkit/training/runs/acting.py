@@ -70,4 +70,6 @@ def _standard_errors_above(values: Tensor, others: Tensor) -> float:
     values, others = values.double(), others.double()
     gap = float(values.mean() - others.mean() - _ROUNDING * others.mean().abs())
     variance = sum(float(each.var()) / len(each) for each in (values, others) if len(each) > 1)
-    return gap / math.sqrt(variance) if variance else math.inf if gap > 0 else -math.inf
+    if variance:
+        return gap / math.sqrt(variance)
+    return math.inf if gap > 0 else -math.inf

@@ -127,10 +127,14 @@ class RunFolder:
         return adopted
 
     def _inherited(self, old: dict[str, Any]) -> dict[str, Any]:
-        """A run keeps what "auto" was and the defaults worked out for it, and in 0.1 all others."""
+        """The settings that a resumed run takes from its folder, unless it is asked for others.
+
+        They are the backend that "auto" stood for, and the defaults that were worked out for it. A
+        run without `rescale`, as all of release 0.1 are, keeps every default that it had.
+        """
         config = self._config
         names = config.untouched()
-        if old["rescale"]:  # So does a warm start keep the networks that it has adopted.
+        if old["rescale"]:  # A warm start also keeps the networks that it has adopted.
             adopted = [name for name in names if config.init_from and name in NETWORK_SETTINGS]
             names = adopted + config.derived
         names = [name for name in names if name not in config.may_change]
@@ -272,5 +276,5 @@ class RunFolder:
 
 
 def _needs_state(part: Any) -> bool:
-    """A part that is newer than the run has no state under its settings, or says `optional`."""
+    """Whether a checkpoint must have it. An old one may lack a part that is empty or `optional`."""
     return not getattr(part, "optional", False) and bool(part.state_dict())

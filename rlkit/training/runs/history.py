@@ -20,7 +20,7 @@ from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.layout import METRICS
 from rlkit.envs.predictor import MODE
 from rlkit.training.distributed.ranks import gather_json
-from rlkit.training.runs.loggers import Metrics, apart, scalars
+from rlkit.training.runs.loggers import Metrics, column_name, scalars
 
 _STATE = (
     "done", "logged", "saves", "rows", "recent", "dropped", "stale", "compiled", "stopped", "best",
@@ -112,7 +112,7 @@ class History:
         self.extra.update(extra)
 
     @property
-    def has_news(self) -> bool:
+    def has_unwritten(self) -> bool:
         """Whether anything was logged since the last row."""
         return bool(self.outputs or self.extra)
 
@@ -124,7 +124,8 @@ class History:
     def add_row(self, evaluation: Mapping[str, float], evaluates: bool) -> dict[str, float]:
         """Make a row of the episodes of all ranks, and the means of their latest scalars.
 
-        Returns the new entries. They join the last row if no turn has passed since.
+        Returns the new entries. They join the last row if no turn has passed since. If the run
+        `evaluates` along the way, the name `eval_return` is kept for that in every row.
         """
         own = [*self.episodes.take(), scalars(self.outputs), scalars(self.extra)]
         self.outputs, self.extra = {}, {}
@@ -139,8 +140,10 @@ class History:
         # Seven digits are those of a float32.
         logged = {n: float(f"{sum(v) / len(v):.7g}") for n, v in _by_name(outputs).items()}
         logged |= {n: sum(v) / len(v) for n, v in _by_name(extra).items()}
-        taken = {*row, *self.episodes.columns, *["eval_return"] * evaluates}
-        row |= {apart(name, taken): value for name, value in logged.items()}
+        taken = {*row, *self.episodes.columns}
+        if evaluates:
+            taken.add("eval_return")
+        row |= {column_name(name, taken): value for name, value in logged.items()}
         if self.rows and self.logged == self.done:
             del row["train_seconds"]
             self.rows[-1] = self.rows[-1] | row
@@ -235,6 +238,7 @@ class EpisodeStats:
             # A group's return is the mean of its agents', and an env's is the sum of its groups'.
             groups = [total.reshape(len(total), -1).mean(1) for total in totals]
             self.returns += np.sum(groups, axis=0).tolist()
+        # An episode began at its env's previous end, which is in this batch or in `starts`.
         done = done.reshape(-1, done.shape[-1])
         starts = np.array(self.starts + [0] * (len(done) - len(self.starts)))
         envs, steps = np.divmod(np.flatnonzero(done), done.shape[-1])

@@ -39,7 +39,7 @@ def scalars(metrics: Metrics) -> dict[str, float]:
     return found
 
 
-def apart(name: str, taken: Container[str]) -> str:
+def column_name(name: str, taken: Container[str]) -> str:
     """A metric's name, or `logged.NAME` if the log has a column of its own with that name."""
     return f"logged.{name}" if name in taken else name
 
@@ -125,7 +125,8 @@ class CSVLogger(Logger):
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def write(self, metrics: dict[str, float], step: int) -> None:
-        row = {self.step_name: step} | {apart(n, [self.step_name]): v for n, v in metrics.items()}
+        row: dict[str, float] = {self.step_name: step}
+        row |= {column_name(name, [self.step_name]): value for name, value in metrics.items()}
         if not self._columns:  # The first write of a resumed log may go back.
             self._rows = [old for old in self._rows if old[self.step_name] < step]
         same_step = bool(self._rows) and self._rows[-1][self.step_name] == step

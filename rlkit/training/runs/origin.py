@@ -118,8 +118,8 @@ class Origin(NamedTuple):
         return " and ".join(parts) or "the built-in recipe"
 
 
-def lacks(module: ModuleType) -> list[str]:
-    """What keeps a module from being a recipe."""
+def missing_from_recipe(module: ModuleType) -> list[str]:
+    """The names that a recipe needs and this module lacks."""
     kind = getattr(module, "Config", None)
     has = {
         "Config": isinstance(kind, type) and issubclass(kind, RunConfig),
@@ -132,7 +132,9 @@ def lacks(module: ModuleType) -> list[str]:
 
 def _is_own_recipe(module: ModuleType) -> bool:
     file = sources.file_of(module)
-    if sources.is_ours(module.__name__) or not (file and file.is_file()) or lacks(module):
+    if sources.is_ours(module.__name__) or not (file and file.is_file()):
+        return False
+    if missing_from_recipe(module):
         return False
     return module.__name__ != "__main__" or sources.has_main_guard(file)
 
@@ -200,7 +202,7 @@ def sample_behaviour(policy: nn.Module, specs: EnvSpecs) -> dict[str, Any]:
             inputs[key] = value
     once, again = (_outputs(policy, specs, inputs, seed) for seed in (0, 1))
     outputs = {key: value for key, value in once.items() if value.equal(again[key])}
-    return {"inputs": _listed(inputs), "outputs": _listed(outputs)}
+    return {"inputs": _as_pairs(inputs), "outputs": _as_pairs(outputs)}
 
 
 def other_behaviour(
@@ -235,5 +237,5 @@ def _outputs(policy: nn.Module, specs: EnvSpecs, inputs: Leaves, seed: int) -> L
     return {k: v.cpu() for k, v in written.items() if isinstance(v, Tensor) and k not in given}
 
 
-def _listed(leaves: Leaves) -> list[Any]:
+def _as_pairs(leaves: Leaves) -> list[Any]:
     return [[list(key), value] for key, value in leaves.items()]

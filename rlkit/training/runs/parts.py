@@ -129,6 +129,7 @@ class Parts:
         try:
             self._files.save(history, parts)
         except OSError as error:
+            # The disk may still have room for all but the buffers.
             large = [name for name, part in self.others.items() if hasattr(part, "held_state")]
             if not (large := [name for name in large if name not in history.dropped]):
                 raise

@@ -33,12 +33,13 @@ class LastGood:
 
     def go_back(self, *, only_if_wrecked: bool) -> None:
         """Put the copy in place of the present state."""
-        wrecked = not self._largest() <= self._limit
+        wrecked = not self._largest() <= self._limit  # A NaN is wrecked too.
         if wrecked or not only_if_wrecked:
             for tensor, kept in zip(self._tensors, self._kept, strict=True):
                 tensor.copy_(kept)
-        for optimizer in _optimizers(self._learner) if wrecked else ():
-            optimizer.state.clear()  # Huge moments would stall the updates for long.
+        if wrecked:  # Huge moments would stall the updates for long.
+            for optimizer in _optimizers(self._learner):
+                optimizer.state.clear()
 
     def _copy(self, largest: float) -> None:
         self._kept = [tensor.clone() for tensor in self._tensors]
@@ -71,9 +72,9 @@ def _places(learner: Learner) -> Iterator[tuple[str, dict[str, Any], str]]:
     groups = (group for each in _optimizers(learner) for group in each.param_groups)
     holders = {f"group {index}": group for index, group in enumerate(groups)}
     for prefix, root in ("loss", learner.loss), ("updater", learner.target_updater):
-        for name, module in (
-            root.named_modules(prefix=prefix) if isinstance(root, nn.Module) else ()
-        ):
+        if not isinstance(root, nn.Module):
+            continue
+        for name, module in root.named_modules(prefix=prefix):
             if isinstance(module, Schedulable):
                 holders[name] = dict(module.named_buffers(recurse=False))
     for name, holder in holders.items():

@@ -75,7 +75,7 @@ class Run:
         self._stack: ExitStack | None = None
         self._profile: Profile | None = None
         self._hold: ActorHold | None = None
-        self._remaining, self._turn_updates = 1.0, 0
+        self._remaining, self._turn_updates, self._warm_up = 1.0, 0, 0.0
         self._has_loop = self._in_turn = False
 
     def __enter__(self) -> Self:
@@ -210,7 +210,7 @@ class Run:
         self._in_turn = False
         is_new = history.logged < history.done  # The loop was left early.
         unscored = self.config.keep_best and (is_new or "eval_return" not in history.rows[-1])
-        if is_new or unscored or any(ranks.gather_json(history.has_news)):
+        if is_new or unscored or any(ranks.gather_json(history.has_unwritten)):
             self._add_row(evaluate=unscored)
         online = history.unit == "frames"
         facts: dict[str, Any] = {
@@ -223,7 +223,7 @@ class Run:
             extra["profile"] = self._profile.stop()
         parts.save()
         self._interrupts.release()
-        self._obey(max(ranks.gather_json(self._interrupts.ending)))
+        self._deliver_signals(max(ranks.gather_json(self._interrupts.ending)))
         with history.paused():
             act_by = self._evaluations.final_choice(parts.policy())
         if act_by != history.act_by:  # The episodes for that wait until the weights are safe.
@@ -334,7 +334,8 @@ class Run:
             self._plan_row()
         if signal:
             parts.save()
-            self._obey(ending if self._team else interrupts.ending)  # One may have come meanwhile.
+            # One may have come during the save, but ranks keep to what they have agreed on.
+            self._deliver_signals(ending if self._team else interrupts.ending)
         elif (save_is_due or is_best) and done < self._total:
             try:
                 parts.save()
@@ -378,7 +379,7 @@ class Run:
                 self._parts.sample_behaviour(policy)
         return scores, is_best
 
-    def _obey(self, ending: int) -> None:
+    def _deliver_signals(self, ending: int) -> None:
         """Once the run has saved, let the signals that were put off take their course."""
         if ending:
             self._say_saved("saved")
@@ -390,7 +391,10 @@ class Run:
         if self._is_unused:
             return
         try:
-            self._parts.save_last_good(error) if is_failure else self._parts.save()
+            if is_failure:
+                self._parts.save_last_good(error)
+            else:
+                self._parts.save()
         except Exception as other:
             error.add_note(f"The run could not be saved: {other}")
         else:

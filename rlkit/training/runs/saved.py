@@ -126,7 +126,7 @@ class SavedRun:
         """Raise if other code would go on with the run, or an edit of `config.json` be lost."""
         if self.starts or any(self.origin):  # Release 0.1 did not record whose code it ran.
             origin.check_resumes(self.origin, self.folder, config.accept_edits)
-        was = self.task_digests.get("env_code") and self.starts[-1].get("task", {}).get("env_code")
+        was = self.starts[-1].get("task", {}).get("env_code") if self.starts else None
         is_edited = was and config.task_digests().get("env_code", was) != was
         may_differ = config.accept_edits or self.state.get("failure")  # It may have been mended.
         if is_edited and not may_differ and config.wrappers == self.settings.get("wrappers"):
@@ -135,8 +135,10 @@ class SavedRun:
                 f"run in {self.folder} last trained on it. Restore it, or go on with the new code: "
                 "pass --accept-edits, or from Python accept_edits=True."
             )
+        if config.recipe_module:  # These settings were read from the file, edits included.
+            return
         written, asked = as_json(self.settings), settings_of(config)
-        for name, trained in self.edits().items() if not config.recipe_module else ():
+        for name, trained in self.edits().items():
             if name in written and asked.get(name) == trained:
                 raise ValueError(
                     f"{self.folder / CONFIG} has {name}={written[name]!r}, but the run is resumed "
@@ -235,6 +237,7 @@ def fixed_settings(config: RunConfig) -> dict[str, Any]:
 
 
 def as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings as they would be after writing and reading them."""
     return dict(json.loads(json.dumps(settings, default=as_text)))
 
 

@@ -116,7 +116,9 @@ def _check_neighbours(file: Path, sources: Iterable[Path]) -> None:
 def _execute(file: Path) -> ModuleType:
     root = _root(file)
     # At the end of the path, a file of the user's hides no library. Workers get the path too.
-    sys.path += [str(folder) for folder in {root: 0, Path.cwd(): 0} if str(folder) not in sys.path]
+    for folder in str(root), os.getcwd():
+        if folder not in sys.path:
+            sys.path.append(folder)
     importlib.invalidate_caches()
     name = ".".join(file.relative_to(root).with_suffix("").parts)
     if name not in sys.modules and locate(name) == file:

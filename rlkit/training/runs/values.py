@@ -29,7 +29,7 @@ class _MisfitError(Exception):
 
 def hints(kind: type) -> dict[str, Any]:
     """The type of each field of a dataclass."""
-    return _hints(kind)
+    return _hints(kind)  # To a type checker, a cached function takes no class.
 
 
 @cache

@@ -24,7 +24,7 @@ _LONGEST = 1000  # Frames. A GIF is built in memory.
 def record(config: RunConfig, policy: Policy, seed: int, folder: Path) -> Path:
     """Play an episode, and write it to a GIF in `folder` that does not exist yet."""
     image = require("PIL.Image", "Recording a video", "video")
-    config, frames = replace(config, num_workers=None if config.workers else config.num_workers), []
+    config, frames = replace(config), []  # A copy, whose backend may change.
     if ":" not in config.env and registered_id(config.env):  # Only Gymnasium's simulators render.
         config.backend = "gymnasium"
     options: dict[str, Any] = {} if config.backend == "envpool" else {"render_mode": "rgb_array"}

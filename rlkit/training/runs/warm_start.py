@@ -97,9 +97,6 @@ def take_weights(config: RunConfig, parts: Parts) -> bool:
     present = read_manifest(source.checkpoint)["objects"].keys() & others.keys()
     saved = read_checkpoint(source.checkpoint, "policy", "learner", *present)
     acting = _acting_modules(parts)
-    acts = {
-        id(tensor) for module in acting for tensor in module.state_dict(keep_vars=True).values()
-    }
     old, new = as_json({"algorithm": source.algorithm, **source.settings}), settings_of(config)
     try:
         _check_spaces(source.specs(), config.raw_specs)
@@ -115,8 +112,10 @@ def take_weights(config: RunConfig, parts: Parts) -> bool:
         ) from None
 
     pairs = [pair for each in losses_in(loss) for pair in each.target_pairs()]
-    follows = {id(t) for _, target in pairs for t in target.state_dict(keep_vars=True).values()}
-    rest = {name: t for name, t in _learned(loss).items() if id(t) not in acts | follows}
+    # The policy has been filled, and the targets will copy their networks.
+    settled = [*acting, *(target for _, target in pairs)]
+    skipped = {id(t) for module in settled for t in module.state_dict(keep_vars=True).values()}
+    rest = {name: t for name, t in _learned(loss).items() if id(t) not in skipped}
     untrained = _take_by_name(saved["learner"]["loss"], rest)
     if "log_alpha" in untrained and hasattr(loss, "alpha_init") and not loss.fixed_alpha:
         loss.alpha = min(loss.alpha_init, _ALPHA)
@@ -302,9 +301,9 @@ def _check_method(theirs: Iterable[str], ours: Iterable[str]) -> None:
 
     def method(keys: Iterable[str]) -> str | None:
         names = {name for key in keys for name in key.split(".")}
-        return (
-            "an actor" if "actor" in names else "a Q-network" * ("value_network" in names) or None
-        )
+        if "actor" in names:
+            return "an actor"
+        return "a Q-network" if "value_network" in names else None
 
     if (old := method(theirs)) and (new := method(ours)) and old != new:
         raise _Misfit(f"its policy is {old}, and this one is {new}")
