@@ -4,7 +4,6 @@ import gc
 import importlib
 import io
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from functools import partial
 from types import ModuleType
 
 from rlkit import __version__
-from rlkit._errors import explain
+from rlkit._errors import explain, plain_warning
 from rlkit._keys import suggest
 
 _COMMANDS = {
@@ -80,7 +79,7 @@ def _import_without_gc(name: str) -> ModuleType:
 
 
 def _show_warning(shown: set[str], message: object, *where: object, **more: object) -> None:
-    plain = re.sub(r"\x1b\[[\d;]*m(WARN: )?", "", str(message))  # Gymnasium colours its own.
+    plain = plain_warning(message)
     if plain not in shown:  # Training and evaluation each build the env.
         shown.add(plain)
         print(f"rlkit: warning: {plain}", file=sys.stderr)

@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rlkit._errors import explain
+from rlkit._errors import explain, plain_warning
 from rlkit.experiments.settings import Settings, method_of, task_of
 from rlkit.recipes.common.configuring import configure
 from rlkit.recipes.common.registry import find_recipe
@@ -136,8 +136,7 @@ class Job:
 
 
 def _log_warning(message: object, *where: object, **more: object) -> None:
-    plain = re.sub(r"\x1b\[[\d;]*m", "", str(message))  # Gymnasium colours its own.
-    print(_WARNING + " ".join(plain.split()), file=sys.stderr)
+    print(_WARNING + " ".join(plain_warning(message).split()), file=sys.stderr)
 
 
 def _read(file: Path) -> str:
