@@ -162,7 +162,7 @@ class Collector:
             what = "The env is not where the collector left it"
             why = "Something else used it, a step failed, or the policy or the env was replaced"
             if lost := self._runner.env.status.lost:
-                what, why = "The saved episodes could not be restored", f"The cause: {lost}"
+                what, why = "The running episodes could not be restored", f"The cause: {lost}"
             warnings.warn(f"{what}, so new episodes start. {why}.", stacklevel=4)
 
     def _number(self, is_init: Tensor) -> Tensor:

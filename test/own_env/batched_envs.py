@@ -105,6 +105,28 @@ class Saved(LosesFinal):
             getattr(self, name).copy_(value)
 
 
+class Drifts:
+    """Resets at random within the step, every fifth step, and copies what it then observes."""
+
+    single_action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, env_ids=None):
+        self.x, self.time = torch.rand(1, 1), 0
+        return self.x
+
+    def step(self, action):
+        self.x, self.time = self.x + action, self.time + 1
+        final, late = self.x, torch.tensor([self.time == 5])
+        seen = self.reset() if late else self.x
+        info = {"time_outs": late, "final": final.clone(), "same": seen, "copy": seen.clone()}
+        return seen, action[:, 0], late, info
+
+
+def drifts(num_envs, **options):
+    simulator = Drifts()
+    return TensorVectorEnv(simulator, reset_rows=simulator.reset, **{"autoreset": True} | options)
+
+
 def by_index(simulator):
     return lambda rows: simulator.reset(env_ids=rows)
 

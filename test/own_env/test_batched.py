@@ -348,7 +348,7 @@ def test_recipes_take_it_by_name(envs, train, algorithm, name):
 
 
 def test_evaluations_take_turns_at_a_simulator_that_exists_once(envs, train):
-    with pytest.warns(UserWarning, match="another env has reset the simulator"):
+    with pytest.warns(UserWarning, match="such as an evaluation's, has reset"):
         summary = train("ppo", envs.only_one, num_envs=4, frames=192, curve_points=3)
     assert (summary["frames"], envs.ONLY.closed) == (192, False)
     assert_same(play(envs.only_one(16), 20), play(envs.loses_final(16), 20))
@@ -366,6 +366,31 @@ def test_closing_closes_the_simulator(envs):
 def test_the_check_passes_it(name, resuming, capsys):
     main(["check", f"batched_envs:{name}", "--steps", "100"])
     assert resuming in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [
+        ('{"final_key": "final"}', "Nothing was found"),
+        ('{"time_limit": 5}', "truncates episodes on step 4"),
+        ('{"final_key": "same"}', "is what Drifts.step returns"),
+        ('{"final_key": "copy"}', "PROBLEM      The last observation"),
+        ('{"autoreset": false}', "PROBLEM      The last observation"),
+        ('{"time_limit": 3}', "PROBLEM      An episode ran 5 steps"),
+    ],
+)
+def test_the_check_finds_a_declaration_that_is_untrue(options, verdict, capsys):
+    status = main(["check", "batched_envs:drifts", "--steps", "30", "--env-kwargs", options])
+    assert verdict in "".join(capsys.readouterr())
+    assert bool(status) == (options not in ('{"final_key": "final"}', '{"time_limit": 5}'))
+
+
+def test_an_evaluation_warns_of_a_time_limit_that_is_too_low(envs):
+    with pytest.warns(UserWarning, match="past its time_limit of 4"):
+        result = evaluate(
+            TensorVectorEnv(envs.LosesFinal(2), autoreset=True, time_limit=4), walk, 2
+        )
+    assert result["length"].tolist() == [6, 6]
 
 
 def test_what_makes_the_batch_is_held_to_its_size(envs):

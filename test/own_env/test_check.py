@@ -108,7 +108,7 @@ CASES = {
     "diverging": (changed(reward=np.nan), 1, "not finite: it holds nan in env 0 at step 1"),
     "outside": (pushed(lambda: 50), 0, "which is outside its space"),
     "unseeded": (pushed(random.SystemRandom().random), 0, "--seed will not repeat a run"),
-    "global": (pushed(random.random), 0, "It draws from np.random or random"),
+    "global": (pushed(random.random), 0, "It draws from a global generator"),
 }
 
 

@@ -1,6 +1,7 @@
 """Stepping a simulator that holds its whole batch as tensors, in whichever way it resets."""
 
 import copy
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 from weakref import WeakValueDictionary
@@ -176,6 +177,12 @@ class BatchedStepper(CheckedStepper):
             kept["first_return"] = kept["first_return"] + reward * kept["counting"]
             kept["counting"] = kept["counting"] & ~outcome[DONE].squeeze(-1)
             outcome.update(self._reported())
+        if self.is_scoring and (kept["age"] > horizon).any():
+            warnings.warn(
+                f"An episode of {self.name} has run past its time_limit of {horizon + 1}, so "
+                "training sees only the start of each. Give the step on which episodes time out.",
+                stacklevel=1,
+            )
         if self.is_scoring or (self.rounds and self.clock < horizon):
             return
         if self.rounds:
@@ -198,7 +205,7 @@ class BatchedStepper(CheckedStepper):
         """End the episodes of any other env that has been using the same simulator."""
         other = _USERS.get(id(self.driver.simulator), self)
         if other is not self:
-            other.lose_episodes(f"another env has reset the simulator {self.name}")
+            other.lose_episodes(f"another env, such as an evaluation's, has reset {self.name}")
             other.status.driver = None
         _USERS[id(self.driver.simulator)] = self
 
@@ -234,9 +241,9 @@ class BatchedStepper(CheckedStepper):
         limit = f", before the time_limit of {driver.time_limit}" if driver.time_limit else ""
         return ValueError(
             f"{name} timed out{where}{limit}, and lost the final observation, which that step "
-            "needs to be learned from. Name the entry of info that has it, as final_key=. If "
-            "there is none, give TensorVectorEnv the step on which episodes time out, as "
-            "time_limit=. They must all be that long, also after a reset of all envs."
+            "needs to be learned from. If every episode times out on that step, give it to "
+            "TensorVectorEnv as time_limit=. If reset() staggers the envs' clocks, turn that off. "
+            "Or report the observations from before the reset in the info, as final_key=."
         )
 
     def poll_faults(self) -> None:

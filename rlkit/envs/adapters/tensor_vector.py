@@ -78,8 +78,9 @@ class TensorVectorEnv(EnvBase):
         driver.time_limit = None if time_limit is None else whole("time_limit", time_limit, 2)
         if not driver.autoreset and (final_key or not reset_rows):
             raise ValueError(
-                f"{driver.name} does not reset envs by itself, so it needs no final_key, but a "
-                "function that resets some: reset_rows=lambda rows: simulator.reset(env_ids=rows)."
+                "autoreset=False takes no final_key, but a function that resets some envs, such as "
+                f"reset_rows=lambda rows: simulator.reset(env_ids=rows). If {driver.name}.step "
+                "itself resets the envs that end, pass autoreset=True instead."
             )
         driver.describe(num_envs, observation_keys, _action_spec(simulator, action_spec))
         self._drive(driver)
@@ -196,6 +197,12 @@ class VectorDriver(Driver):
             late = self._timed_out(info) if self.timeout_key else torch.zeros_like(done)
             outcome[TERMINATED], outcome[TRUNCATED] = done & ~late, done & late
         final = info.get(self.final_key) if self.final_key else None
+        if final is observations:
+            raise ValueError(
+                f"info[{self.final_key!r}] is what {self.name}.step returns as its observations, "
+                "which follow the resets. If no entry has those from before, leave final_key out "
+                "and give time_limit=."
+            )
         return outcome, None if final is None else self._observed(final, copy=False)
 
     def _timed_out(self, info: Any) -> Tensor:

@@ -1,9 +1,11 @@
 """What a little random play shows of an env, in plain words. What would stop training raises."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -13,11 +15,11 @@ from rlkit._keys import show
 from rlkit._numbers import whole
 from rlkit._seeding import seeded
 from rlkit._tensordicts import Leaves, flatten
-from rlkit.envs import EnvBase, EnvSpecs
+from rlkit.envs import EnvBase, EnvSpecs, step_mdp
 from rlkit.envs.adapters.batched import BatchedStepper
 from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.adapters.tape import DIVERGED
-from rlkit.envs.base import attribute_of, stepper_of
+from rlkit.envs.base import attribute_of, scoring, stepper_of
 from rlkit.envs.layout import METRICS, is_cost
 from rlkit.specs import Bounded, Categorical, action_bounds, is_numeric
 from rlkit.training.runs.config import RunConfig
@@ -26,6 +28,7 @@ Line = tuple[str, str]
 """A heading, such as "PROBLEM" or "note", and a sentence or two."""
 
 _SECONDS, _TRIAL_STEPS = 10, 40
+_PAIRS, _MOST_PAIRS = 8, 40  # Of episodes: those that show a reset within a step, and those to try.
 
 
 def report(config: RunConfig, steps: int) -> Iterator[Line]:
@@ -39,13 +42,19 @@ def report(config: RunConfig, steps: int) -> Iterator[Line]:
         played, seconds = len(data["is_init",]), time.perf_counter() - began
         yield "played", f"{played:,} steps at random, at {played / seconds:,.0f} a second."
         yield from _episodes(data, env.time_limit)
+        base = stepper_of(env).base
+        batched = base if isinstance(base, BatchedStepper) else None
+        if batched and batched.horizon:
+            yield "note", (
+                f"It loses final observations, so training truncates episodes on step "
+                f"{batched.horizon}, one before the limit. An evaluation plays them whole."
+            )  # fmt: skip
+        yield from _ends(env, steps, deadline=time.perf_counter() + _SECONDS)
         yield from _values(data, env.specs)
         yield from _wrappers(env)
         if names := stepper_of(env).undeclared():
             yield "note", f"{names[0]} could be compiled with the policy: declare native = True."
-        base = stepper_of(env).base
-        shared = isinstance(base, BatchedStepper) and base.driver.shared
-    yield from _trials(config, min(_TRIAL_STEPS, max(2, played // 10)), shared)
+    yield from _trials(config, min(_TRIAL_STEPS, max(2, played // 10)), batched)
 
 
 def _play(env: EnvBase, steps: int, deadline: float) -> Leaves:
@@ -73,7 +82,7 @@ def _spaces(specs: EnvSpecs) -> Iterator[Line]:
     elif isinstance(lone, Categorical) and not lone.shape:
         yield "recipes", "ppo, dqn, pqn, sac, a2c, impala or reinforce"
     elif lone is not None and is_numeric(lone):
-        yield "recipes", "ppo, sac, td3, ddpg, redq, a2c, impala or reinforce"
+        yield "recipes", "ppo, sac, tqc, crossq, td3, ddpg, redq, a2c, impala or reinforce"
     else:
         yield "recipes", "ppo, a2c, impala or reinforce"
 
@@ -98,6 +107,51 @@ def _episodes(data: Leaves, time_limit: int | None) -> Iterator[Line]:
             f"Every episode terminated after {lengths[0]} steps. If that is a time limit which "
             "the observation does not show, report it as truncated, or values will be wrong."
         )  # fmt: skip
+
+
+def _ends(env: EnvBase, steps: int, deadline: float) -> Iterator[Line]:
+    """Play whole episodes in pairs, which have one seed and other actions.
+
+    If two that have parted are truncated in the very same state, that is the next episode's start.
+    """
+    observed = list(env.observation_spec.exclude(*env.specs.reported).leaves())
+
+    def last_step(seed: int, actions: int) -> tuple[int, Any]:
+        with seeded(seed), scoring(env), warnings.catch_warnings(action="ignore"):
+            td = env.reset(seed=seed)
+            stepper_of(env).random.rng.manual_seed(actions)
+            for length in count(1):
+                step = env.step(env.rand_action(td))
+                if step["next", "done"].any() or length == steps or time.perf_counter() > deadline:
+                    break
+                td = step_mdp(step)
+        return length, step
+
+    alike = 0
+    for seed in range(_MOST_PAIRS):
+        (length, one), (_, other) = last_step(seed, 2 * seed), last_step(seed, 2 * seed + 1)
+        if env.time_limit and length > env.time_limit:
+            yield (
+                "PROBLEM",
+                f"An episode ran {length} steps, past its time_limit of {env.time_limit}.",
+            )
+            return
+        if not one["next", "done"].any():
+            return
+        late = all(
+            s["next", "truncated"].any() > s["next", "terminated"].any() for s in (one, other)
+        )
+        if late and not _same(one.select(*observed), other.select(*observed)):
+            if not _same(one["next"].select(*observed), other["next"].select(*observed)):
+                return
+            if (alike := alike + 1) == _PAIRS:
+                yield "PROBLEM", (
+                    "The last observation of a truncated episode does not depend on the actions, "
+                    "so it is the first of the next. Take the reset out of step. For a batched "
+                    "simulator, pass autoreset=True, and as final_key only an entry that holds "
+                    "the observations from before the reset."
+                )  # fmt: skip
+                return
 
 
 def _values(data: Leaves, specs: EnvSpecs) -> Iterator[Line]:
@@ -145,8 +199,8 @@ def _wrappers(env: EnvBase) -> Iterator[Line]:
         )  # fmt: skip
 
 
-def _trials(config: RunConfig, steps: int, shared: bool) -> Iterator[Line]:
-    """Play the same steps again with one thing changed. Envs that are `shared` take turns."""
+def _trials(config: RunConfig, steps: int, batched: BatchedStepper | None) -> Iterator[Line]:
+    """Play the same steps again with one thing changed."""
 
     def trial(*, globals_seed: int = 0, other_actions: bool = False, twin: bool = False) -> Any:
         with seeded(globals_seed), config.make_env(1) as env, config.make_env(1) as second:
@@ -171,16 +225,16 @@ def _trials(config: RunConfig, steps: int, shared: bool) -> Iterator[Line]:
     if _same(first, trial(other_actions=True)):
         yield "PROBLEM", f"Other actions gave the same {steps} observations and rewards."
     if unseeded := not _same(first, trial(globals_seed=1)):
-        yield "note", "It draws from np.random or random. Runs seed those too."
-    elif not shared and not _same(first, trial(twin=True)):
+        yield "note", "It draws from a global generator, as of np.random. Runs seed those too."
+    elif not (batched and batched.driver.shared) and not _same(first, trial(twin=True)):
         yield "PROBLEM", (
             "Stepping a second env changed the first. They share state, such as a list in the "
             "class or the module. Make it in __init__."
         )  # fmt: skip
-    yield from _resume(config, steps, replayable=not unseeded)
+    yield from _resume(config, steps, warn_off_replay=unseeded and not batched)
 
 
-def _resume(config: RunConfig, steps: int, replayable: bool) -> Iterator[Line]:
+def _resume(config: RunConfig, steps: int, warn_off_replay: bool) -> Iterator[Line]:
     with seeded(0), config.make_env(1) as first, config.make_env(1) as second:
         td = first.reset(seed=0)
         for _ in range(steps + 1):
@@ -194,7 +248,7 @@ def _resume(config: RunConfig, steps: int, replayable: bool) -> Iterator[Line]:
             )  # fmt: skip
             return
         if lost:
-            caveat = "" if replayable else " Take the methods: a replay needs self.np_random."
+            caveat = " Write those methods: replay_safe needs self.np_random." * warn_off_replay
             yield "resuming", f"Starts new episodes: {lost}.{caveat}"
             return
         outcomes: list[list[Any]] = [[], []]
