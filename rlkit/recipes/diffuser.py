@@ -17,7 +17,7 @@ from rlkit.modules import (
     TemporalUNet,
 )
 from rlkit.objectives import DecisionDiffuserLoss, EMAUpdate
-from rlkit.recipes import OfflineConfig, Transitions, plot_plans
+from rlkit.recipes import OfflineConfig, Transitions, load_policy, plot_plans
 from rlkit.specs import Bounded, action_bounds
 from rlkit.training import Callback, Learner, Run
 
@@ -285,6 +285,9 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
             config.schedule_lr(learner, run.remaining)
             run.log(learner.step(transitions.transformed(windows.sample()).to(config.device)))
         summary = config.finish(run, transitions)
+        if config.keep_best:  # The picture is of the policy that was kept.
+            kept = load_policy(run.folder, device=config.device)[0].modules()
+            planner = next(part for part in kept if isinstance(part, DiffusionPlanner))
         if config.env:
             plot_plans(config, planner, run.folder / "plans.png")
         return summary

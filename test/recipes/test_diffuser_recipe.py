@@ -16,6 +16,7 @@ from rlkit.envs import PendulumEnv, RingEnv
 from rlkit.recipes import diffuser, load_policy
 from rlkit.recipes.common.registry import find_recipe
 from rlkit.training import Learner
+from rlkit.training.runs.evaluations import Evaluations
 
 TINY = {
     "updates": 2, "batch_size": 4, "widths": (4,), "context_dim": 4, "sample_steps": 1,
@@ -44,6 +45,19 @@ def test_the_command_trains_plots_and_reloads_without_the_dataset(tmp_path):
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["dataset_frames"] == 200
     planner, _ = load_policy(tmp_path / "run", satisfy=(0,), avoid=(1,), guidance=3.0)
     assert (planner.guidance, planner._signs.tolist()) == (3, [-1, 1])
+
+
+def test_the_plans_that_are_drawn_are_those_of_the_best_policy(datasets, tmp_path, monkeypatch):
+    drawn, returns = [], iter([5.0, 0.0, 0.0, 0.0])
+    monkeypatch.setattr(diffuser, "plot_plans", lambda config, planner, path: drawn.append(planner))
+    monkeypatch.setattr(Evaluations, "score", lambda *_: {"eval_return": next(returns)})
+    options = TINY | {"updates": 4, "curve_points": 2, "keep_best": True, "out": str(tmp_path)}
+    summary = diffuser.train(
+        diffuser.defaults("Ring-v0", dataset=str(datasets / "ring"), **options)
+    )
+    assert summary["best_updates"] == 2
+    kept = load_policy(tmp_path)[0]
+    assert_close(list(drawn[0].parameters()), list(kept.parameters()), rtol=0, atol=0)
 
 
 def test_every_label_and_option_reaches_the_saved_planner(datasets, tmp_path):
