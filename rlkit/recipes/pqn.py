@@ -69,7 +69,7 @@ def make_collector(config: Config) -> Collector:
         env.close()
         raise ValueError(
             f"pqn needs one discrete action, but the action of {config.env} is "
-            f"{env.base_env.action_spec}. Use ppo."
+            f"{env.base_env.action_spec}. Use ppo, or for continuous ones sac."
         )
     net = config.make_network(inputs, spec.n, layer_norm=True)
     frames = max(1, round(config.eps_fraction * config.frames))

@@ -11,6 +11,8 @@ from gymnasium import spaces
 
 from rlkit.cli import main
 
+from ..recipes.goal_envs import Rover
+
 
 class Sound(gymnasium.Env):
     observation_space, action_space = spaces.Box(-99, 99, (1,)), spaces.Box(-1, 1, (1,))
@@ -94,10 +96,11 @@ def pushed(draw):
 
 
 CASES = {
-    "sound": (Sound, 0, "is_success came, and is scored"),
+    "sound": (Sound, 0, "It has is_success, which is scored"),
     "resumable": (Sound, 0, "Goes on exactly"),
     "endless": (changed(truncated=False), 1, "No episode ended"),
     "unpaid": (changed(reward=0), 1, "Every reward was 0"),
+    "goals": (Rover, 0, "with --her"),
     "blind": (Blind, 1, "The observation never changed"),
     "deaf": (Deaf, 1, "Other actions gave the same"),
     "shared": (Shared, 1, "Stepping a second env changed the first"),

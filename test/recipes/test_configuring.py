@@ -101,6 +101,7 @@ def test_flags_override_a_file_which_overrides_the_defaults():
         ("--compile maybe", "", "--compile must be true or false"),
         ("--no-compile False", "", "--compile must be true or false"),
         ("extra", "", "extra is no flag"),
+        ("--noisy", "", "no flag --noisy. It belongs to dqn.$"),
     ],
 )
 def test_a_bad_flag_or_file_is_refused_by_name(flags, text, message):

@@ -1,13 +1,13 @@
 """From a recipe, an env, flags and a file of settings to a config."""
 
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rlkit._keys import suggest
-from rlkit.recipes.common.registry import recipe_of
+from rlkit.recipes.common.registry import ALGORITHMS, find_recipe, recipe_of
 from rlkit.training import RunConfig, SavedRun
 from rlkit.training.runs.origin import Origin, recipe_name
 from rlkit.training.runs.saved import CONFIG
@@ -78,13 +78,20 @@ def read_flags(recipe: ModuleType, flags: Sequence[str], env: Any = "") -> dict[
     settings |= {"env": env} if env else {}
     for name, values in words.items():
         if name not in known:
-            initials = "".join(part[:1] for part in name.split("_"))
-            others = map(_flag, [*known, "config"])
-            near = suggest(_flag(initials if initials in known else name), others)
-            raise ValueError(f"{recipe_name(recipe)} has no flag {_flag(name)}.{near}")
+            raise ValueError(
+                f"{recipe_name(recipe)} has no flag {_flag(name)}.{_hint(name, known)}"
+            )
         is_switch = not values and known[name] in (bool, bool | None)
         settings[name] = is_switch or from_words(_flag(name), values, known[name])
     return settings
+
+
+def _hint(name: str, known: Collection[str]) -> str:
+    """The recipes that have a setting which this one lacks, or else what it may stand for."""
+    if having := [each for each in ALGORITHMS if name in hints(find_recipe(each).Config)]:
+        return f" It belongs to {', '.join(having)}."
+    initials = "".join(part[:1] for part in name.split("_"))
+    return suggest(_flag(initials if initials in known else name), map(_flag, [*known, "config"]))
 
 
 def read_text(recipe: ModuleType, name: str, text: str) -> Any:

@@ -22,8 +22,8 @@ def check_goals(config: OnlineConfig, env: EnvBase) -> None:
     """Refuse an env that does not observe goals as Gymnasium-Robotics' do."""
     if not {*_GOALS} <= observed(env).keys():
         raise ValueError(
-            f"her relabels goals, so it needs the observations {show(*_GOALS)}, each one array. "
-            f"{config.env} has {show(*observed(env))}. Give it those, or turn her off."
+            f"--her relabels goals, so it needs the observations {show(*_GOALS)}, each one array. "
+            f"{config.env} has {show(*observed(env))}. Give it those, or leave --her out."
         )
 
 

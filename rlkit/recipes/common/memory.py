@@ -72,8 +72,8 @@ class RecurrentConfig(OffPolicyConfig):
         self.check_needs("recurrent", "memory_size", "seq_len", "burn_in")
         if self.recurrent and (self.her or self.prior_data is not None):
             raise ValueError(
-                "A memory learns from slices of episodes as they were played, but her and "
-                "prior_data give single steps. Use frame_stack with prior_data, or turn one off."
+                "A memory learns from slices of episodes as they were played, but --her and "
+                "--prior-data give single steps. Leave one out. Prior data takes --frame-stack."
             )
         if self.recurrent and self.batch_size % self.seq_len:
             raise ValueError(f"seq_len={self.seq_len} must divide batch_size={self.batch_size}.")

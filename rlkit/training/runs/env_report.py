@@ -169,7 +169,9 @@ def _values(data: Leaves, specs: EnvSpecs) -> Iterator[Line]:
     gains = [data["next", *path].flatten() for path in specs.reward.leaves() if not is_cost(path)]
     low, high = (value.item() for value in torch.cat(gains).aminmax())
     yield "rewards", f"From {low:g} to {high:g} a step."
-    if low == high == 0:
+    if low == high and {("achieved_goal",), ("desired_goal",)} <= specs.flat.observed.keys():
+        yield "note", "Random play met no goal. Train sac, or dqn, with --her."
+    elif low == high == 0:
         yield "PROBLEM", (
             "Every reward was 0. If random play never earns one, training will not start either: "
             "reward progress, or begin with easier episodes."
@@ -178,7 +180,7 @@ def _values(data: Leaves, specs: EnvSpecs) -> Iterator[Line]:
         if data["next", *path][..., 1].any():
             yield (
                 "info",
-                f"{path[-1]} came, and is {'scored' if path[-1] == SUCCESS else 'logged'}.",
+                f"It has {path[-1]}, which is {'scored' if path[-1] == SUCCESS else 'logged'}.",
             )
         elif path[-1] != SUCCESS:
             yield "note", f"No step had info[{path[-1]!r}]."
