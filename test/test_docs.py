@@ -151,6 +151,8 @@ def check_tool(words):
         case ["pytest", *rest]:
             paths = [word.partition("::")[0] for word in rest if re.match("test|bench", word)]
             assert [path for path in paths if not (ROOT / path).exists()] == []
+        case ["python", script, *_] if script.startswith("benchmarks/"):
+            assert (ROOT / script).is_file()
         case _:
             pytest.fail(f"Nothing runs or checks {words}.")
 

@@ -12,7 +12,7 @@ from rlkit.objectives.base import distance
 from rlkit.objectives.calls import output_key, state_value
 from rlkit.objectives.estimators import GAE
 from rlkit.objectives.ppo import ClipPPOLoss
-from rlkit.objectives.rows import Rows, time_dim_of
+from rlkit.objectives.rows import Rows
 
 
 class Multiplier(Schedulable):
@@ -201,7 +201,7 @@ class PPOLagrangianLoss(ClipPPOLoss):
         done, window = rows.get(("next", "done")).squeeze(-1), self.window
         sums = sums.reshape(*done.shape, -1).mean(-1)
         # Time goes first, so that the episodes that end last stay longest.
-        time = time_dim_of(batch)
+        time = rows.time_dim
         sums, done = sums.movedim(time, 0), done.movedim(time, 0)
         if gather:
             sums, done = (torch.stack(list(gather(each.contiguous())), 1) for each in (sums, done))

@@ -71,6 +71,11 @@ class Rows:
                 self._enter_group_of(column.shape[:-1])
         self.valid = self._valid()
 
+    @property
+    def time_dim(self) -> int:
+        """The batch's dimension that is named "time", or else its last."""
+        return time_dim_of(self.batch)
+
     def _enter_groups(self, key: KeyPath) -> None:
         """Make each agent a row, if `key` lies in a group with a batch size of its own."""
         for depth in range(1, len(key)):
