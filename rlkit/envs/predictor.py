@@ -161,7 +161,10 @@ def _read_row(arrays: dict[KeyPath, Any], columns: Sequence[TableColumn], row: A
             )
         cells = [np.asarray(row[key], object).ravel() for key in found]
         if sizes := {len(cell) for cell in cells} - {1}:
-            raise ValueError(f"predict takes one row at a time, but got {max(sizes)}.")
+            raise ValueError(
+                f"predict takes one row at a time, but got {max(sizes)}. Loop over them, or export "
+                "the policy: that file takes batches."
+            )
         row = [cell[0] for cell in cells]
     values = np.asarray(row, object).squeeze()
     if values.size != len(names) or values.ndim > 1:

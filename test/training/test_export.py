@@ -432,6 +432,51 @@ def opened(file, seed):
     return run
 
 
+class Shop(gymnasium.Env):
+    observation_space = spaces.Dict(
+        price=spaces.Box(0, 9, (2,)),
+        weather=spaces.Discrete(3, start=1),
+        shelves=spaces.MultiDiscrete([2, 4]),
+        action_mask=spaces.MultiBinary(3),
+    )
+    action_space = spaces.Discrete(3)
+    row = {"price": [1.0, 2.0], "weather": 3, "shelves": [1, 3], "action_mask": [0, 1, 1]}  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        return self.row, {}
+
+    def step(self, action):
+        return self.row, 1.0, True, False, {}
+
+
+@pytest.mark.parametrize("ending", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_a_file_gives_no_action_for_the_rows_that_predict_refuses(ending, tmp_path):
+    if ending == "onnx":
+        pytest.importorskip("onnxscript")
+    few = {"frames": 8, "num_envs": 2, "steps": 4, "eval_episodes": 1, "compile": False}
+    ppo.train(ppo.defaults(Shop, out=str(tmp_path / "run"), act_by="mode", progress=False, **few))
+    policy, _ = load_policy(tmp_path / "run")
+    faults = [
+        {"weather": 0},
+        {"weather": 4},
+        {"shelves": [2, 3]},
+        {"shelves": [0, -1]},
+        {"price": [math.inf, 1]},
+        {"price": [1, math.nan]},
+        {"action_mask": [0, 0, 0]},
+    ]
+    rows = [Shop.row | fault for fault in ({}, *faults)]
+    for row in rows[1:]:
+        with pytest.raises(ValueError, match="predict"):
+            policy.predict(row)
+    file, given = tmp_path / f"a.{ending}", {}
+    for port in export_policy(policy, file)["inputs"]:
+        values = [row[port["name"]] for row in rows]
+        given[port["name"]] = torch.tensor(values, dtype=getattr(torch, port["dtype"]))
+    actions = opened(file, 0)(**given)["action"].tolist()
+    assert actions == [policy.predict(Shop.row), *[-(2**63)] * len(faults)]
+
+
 def exported(policy, env, file):
     if file.suffix == ".onnx":
         pytest.importorskip("onnxscript")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlkit._keys import KeyPath, show
 from rlkit._tensordicts import Leaves, align, build, flatten, groups_of
 from rlkit._tracing import tracing
+from rlkit.envs.contract import is_checked, usable
 from rlkit.envs.layout import IS_INIT, EnvSpecs, Foreign
 from rlkit.envs.transforms.inference import InferencePolicy, Segment
 from rlkit.specs.columns import by_key, labels_of
@@ -131,28 +132,35 @@ class FlatPolicy(nn.Module):
             if role == "state":  # As a collector does at the start of an episode.
                 starts = align(leaves[IS_INIT].squeeze(-1), leaves[key])
                 leaves[key] = _zero_where(starts, leaves[key])
-        if (unusable := self._unusable(leaves) if self.checks_inputs else None) is not None:
-            # The best of NaNs is an index out of range, which would fail the whole batch.
-            leaves = {
-                k: _zero_where(v.isnan(), v) if v.is_floating_point() else v
-                for k, v in leaves.items()
-            }
+        unusable = self._clear_unusable(leaves) if self.checks_inputs else None
         with PlainGamma():
             written = flatten(self.policy(build(leaves, torch.Size([batch]), self.groups)))
         for key in self.specs.flat.actions:
             written[key] = self._answer(key, written[key], unusable)
         return {port.name: written[port.key].clone() for port in self.outputs}
 
-    def _unusable(self, leaves: Leaves) -> Tensor | None:
-        """The rows that hold a NaN or an unknown label. A file has no way to raise an error."""
+    def _clear_unusable(self, leaves: Leaves) -> Tensor | None:
+        """Find the rows that `predict` would refuse. A file has no way to raise an error.
+
+        Their bad values become 0, since an index out of range would fail the whole batch.
+        """
         flags = []
-        for port in self.inputs:
-            value, labels = leaves[port.key], self.tables.get(port.key, {}).get("labels")
-            if value.is_floating_point():
-                flags.append(value.isnan().unsqueeze(-1).flatten(1))
-            elif labels:
-                flags.append(((value < 0) | (value >= len(labels))).unsqueeze(-1))
-        return torch.cat(flags, 1).any(1) if flags else None
+        for key, role, *_ in self.inputs:
+            value = leaves[key]
+            if choices := self.specs.flat.masks.get(key):
+                if not choices.group:  # An agent that has left has no legal action.
+                    flags.append(~choices.offers(value > 0, value.shape[:1]))
+                continue
+            if role == "observation" and is_checked(spec := self.specs.flat.observed[key]):
+                bad = ~usable(spec, value if value.is_floating_point() else value.long())
+            elif value.is_floating_point():
+                bad = value.isnan()
+            else:
+                continue
+            flags.append(bad)
+            leaves[key] = _zero_where(bad, value)
+        rows = [flag.unsqueeze(-1).flatten(1) for flag in flags]
+        return torch.cat(rows, 1).any(1) if rows else None
 
     def _answer(self, key: KeyPath, action: Tensor, unusable: Tensor | None) -> Tensor:
         """The action as the env takes it, or in an unusable row one that no env would take."""
