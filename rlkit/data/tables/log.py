@@ -36,7 +36,10 @@ _RESERVED = {
 }  # fmt: skip
 _MOST_CHOICES, _MOST_LABELS = 20, 100  # Beyond these, a column is a category only if so named.
 _IF_LABELS = "Correct it, or name the column in categories= if it holds labels."
-_IF_MISSING = "Fill it in, or delete the row and pass time= and max_gap= to cut the episode there."
+_IF_MISSING = (
+    "Fill it in, leave the column out, or delete the row and pass time= and max_gap= to cut the "
+    "episode there."
+)
 _FAR = 10  # Times the range of a column's other values.
 
 

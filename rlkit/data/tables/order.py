@@ -58,10 +58,11 @@ def sort_rows(log: Log, options: TableOptions, flags: dict[str, np.ndarray]) -> 
         usual = np.quantile(steps[running], 0.75, method="lower")
         for row in np.flatnonzero((steps > GAP * usual) & running)[:1]:
             raise ValueError(
-                f"{log.locate(rows[row + 1])}: {cells.name} moves on by {steps[row]:g}"
-                f"{' seconds' * dated}, but usually by at most {usual:g}. Pass max_gap="
-                f"{1.5 * usual:g} to end an episode at such a gap, or max_gap=inf to go on."
-                + if_clock
+                f"{log.locate(rows[row + 1])}: {cells.name} moves on by {steps[row]:.9g}"
+                f"{' seconds' * dated}, but usually by at most {usual:g}. If another episode "
+                "begins there, add a column that tells them apart to episode=. If rows are "
+                f"missing, pass max_gap={1.5 * usual:g} to cut the episode at such a gap, or "
+                "max_gap=inf to go on." + if_clock
             )
     return Order(rows, marked, (steps > limit) & ~marked)
 

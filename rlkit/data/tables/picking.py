@@ -50,6 +50,13 @@ def pick(sheet: Sheet, options: TableOptions) -> Picked:
             f"{both[0]!r} is both an observation and an action, so a policy would only copy it. "
             "Leave it out of one."
         )
+    for role in () if options.reward_row == "next" else ("reward", "cost"):
+        if both := [name for name, place in picked[role].items() if place in seen.values()]:
+            raise ValueError(
+                f"{both[0]!r} is both an observation and the {role}, so a policy would need to "
+                "know it before it acts. Leave it out of the observation. If it is known by then, "
+                "it belongs to the action in the row before: pass reward_row='next'."
+            )
     picked["unused"] = {
         name: at for at, name in enumerate(sheet.header) if name and at not in taken
     }

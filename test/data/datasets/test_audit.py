@@ -17,6 +17,7 @@ from rlkit.data import (
     SliceSampler,
     audit,
     from_episodes,
+    load_table,
     save_dataset,
 )
 from rlkit.data.datasets import rows as dataset_rows
@@ -302,6 +303,14 @@ def test_time_limits_are_told_from_the_true_terminations_among_them():
     rows = [tuple(row) for row in cut.nonzero().tolist()]
     assert data["next", "terminated"].sum() > len(rows)
     assert found(data) == {("time-limit", ("next", "terminated")): rows}
+
+
+@pytest.mark.parametrize(("seen", "kinds"), [(["x", "hour"], []), (["x"], ["time-limit"])])
+def test_the_fixed_horizon_of_a_table_is_sound_if_the_time_is_observed(seen, kinds):
+    x, a, r = torch.rand(3, 40).numpy()
+    log = {"x": x, "a": a, "r": r, "hour": [*range(8)] * 5, "day": sorted([*range(5)] * 8)}
+    roles = {"action": "a", "reward": "r", "episode": "day", "episode_end": "terminated"}
+    assert [each.kind for each in audit(load_table(log, observation=seen, **roles))] == kinds
 
 
 def test_a_known_limit_overrules_a_clock_in_the_observation():

@@ -84,6 +84,8 @@ def test_a_bad_cell_is_named_by_file_row_and_column(read, row, message):
         ("x,x,a,r / 1,1,1,1", {}, "two columns named 'x'"),
         ("x,a,r1,r2 / 1,1,1,1", {"reward": "r?"}, "takes one column, but fits r1, r2"),
         ("x,a,r / 1,1,1", {"observation": ["x", "a"]}, "both an observation and an action"),
+        ("x,a,r / 1,1,1", {"observation": ["x", "r"]}, "both an observation and the reward"),
+        ("x,a,r / 1,1,1", {"cost": "x"}, "both an observation and the cost"),
         ("x,a,r / 1,1,1", {"decimal": ";"}, "decimal must be one of"),
         ("x,a,r", {}, "no rows under its header"),
         ("", {}, "is empty"),

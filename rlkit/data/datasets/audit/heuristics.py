@@ -160,10 +160,12 @@ class _Cause:
     def see(self, before: np.ndarray, after: np.ndarray, terminated: np.ndarray) -> None:
         self.final.extend(after[terminated])
         self.other.extend(after[~terminated])
-        self.arrives &= bool((before[terminated] != after[terminated]).any(1).all())
+        # A table has no final observation, so its last row repeats the one before.
+        repeats = (before[terminated] == after[terminated]).all(1)
+        self.arrives &= not repeats.any()
         self.rises += np.count_nonzero(after > before, 0)
         self.falls += np.count_nonzero(after < before, 0)
-        self.steps += len(after)
+        self.steps += len(after) - int(repeats.sum())
 
     def shown(self) -> bool:
         final, other = self.final, self.other
@@ -215,7 +217,8 @@ class TimeLimits:
         message = (
             f"the episode ends after exactly {length} steps, which is "
             f"{'the' if self.limit or cut else 'by all signs a'} time limit. Mark it truncated, "
-            "or values will not be bootstrapped there."
+            "or values will not be bootstrapped there. If the task does end there, add the time "
+            "to the observation."
         )
         for stream, steps in self.suspects:
             self.report.add("time-limit", TERMINATED, message, stream, steps)
