@@ -91,6 +91,21 @@ class Unsafe(gymnasium.Env):
         return random.random()
 
 
+class Reseeded(Sound):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=42)
+
+
+def timed(make):
+    return lambda: gymnasium.wrappers.TimeAwareObservation(gymnasium.wrappers.TimeLimit(make(), 9))
+
+
+class Finite(Sound):
+    def step(self, action):
+        observation, reward, _, over, info = super().step(action)
+        return observation, reward, over, False, info
+
+
 def pushed(draw):
     return type("Pushed", (Sound,), {"push": lambda self: draw()})
 
@@ -111,6 +126,9 @@ CASES = {
     "diverging": (changed(reward=np.nan), 1, "not finite: it holds nan in env 0 at step 1"),
     "outside": (pushed(lambda: 50), 0, "which is outside its space"),
     "unseeded": (pushed(random.SystemRandom().random), 0, "--seed will not repeat a run"),
+    "reseeded": (Reseeded, 0, "Other seeds gave the same"),
+    "hidden end": (Finite, 0, "report it as truncated"),
+    "shown end": (timed(Sound), 0, "report it as terminated"),
     "global": (pushed(random.random), 0, "It draws from a global generator"),
 }
 
@@ -130,6 +148,15 @@ def test_a_sound_env_of_any_kind_passes(env, capsys):
     pytest.importorskip("mpe2" if "mpe2" in env else "torch")
     assert main(["check", env, "--steps", "60"]) == 0
     assert "PROBLEM" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("make", [Sound, timed(Finite)])
+def test_a_random_env_that_ends_as_it_should_gets_no_note_on_either(make, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(make=make))
+    assert main(["check", "mine:make", "--steps", "100"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "report it as" not in printed
+    assert "Other seeds" not in printed
 
 
 def test_state_that_a_reset_creates_resumes_exactly(train):

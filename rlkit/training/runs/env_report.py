@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rlkit._keys import show
+from rlkit._keys import KeyPath, show
 from rlkit._numbers import whole
 from rlkit._seeding import seeded
 from rlkit._tensordicts import Leaves, flatten
@@ -37,11 +37,10 @@ def report(config: RunConfig, steps: int) -> Iterator[Line]:
     config = replace(config, info_metrics=tuple(dict.fromkeys([*config.info_metrics, SUCCESS])))
     with seeded(0), config.make_env(1) as env:
         yield from _spaces(env.specs)
-        began = time.perf_counter()
-        data = _play(env, steps, deadline=began + _SECONDS)
-        played, seconds = len(data["is_init",]), time.perf_counter() - began
-        yield "played", f"{played:,} steps at random, at {played / seconds:,.0f} a second."
-        yield from _episodes(data, env.time_limit)
+        data = _play(env, steps, deadline=time.perf_counter() + _SECONDS)
+        played = len(data["is_init",])
+        yield "played", f"{played:,} steps at random."
+        yield from _episodes(data, env.specs, env.time_limit)
         base = stepper_of(env).base
         batched = base if isinstance(base, BatchedStepper) else None
         if batched and batched.horizon:
@@ -87,7 +86,7 @@ def _spaces(specs: EnvSpecs) -> Iterator[Line]:
         yield "recipes", "ppo, a2c, impala or reinforce"
 
 
-def _episodes(data: Leaves, time_limit: int | None) -> Iterator[Line]:
+def _episodes(data: Leaves, specs: EnvSpecs, time_limit: int | None) -> Iterator[Line]:
     ends = data["next", "done"].flatten().nonzero().flatten()
     lengths = ends.diff(prepend=torch.tensor([-1]))
     if not len(ends):
@@ -102,11 +101,31 @@ def _episodes(data: Leaves, time_limit: int | None) -> Iterator[Line]:
         f"{len(ends):,} ended, after {lengths.min()} to {lengths.max()} steps: {terminated:,} "
         f"terminated and {len(ends) - terminated:,} were truncated."
     )  # fmt: skip
-    if terminated == len(ends) > 1 and lengths.min() == lengths.max() > 1:
+    if len(ends) < 2 or not lengths.min() == lengths.max() > 2:
+        return
+    clock = _clock(data, specs, len(ends), int(lengths[0]))
+    if terminated == len(ends) and not clock:
         yield "note", (
             f"Every episode terminated after {lengths[0]} steps. If that is a time limit which "
             "the observation does not show, report it as truncated, or values will be wrong."
         )  # fmt: skip
+    elif not terminated and clock:
+        yield "note", (
+            f"Every episode was truncated after {lengths[0]} steps, and {show(clock)} shows the "
+            "time. If the task is over then, report it as terminated, or the policy will plan for "
+            "steps that never come."
+        )  # fmt: skip
+
+
+def _clock(data: Leaves, specs: EnvSpecs, episodes: int, length: int) -> KeyPath | None:
+    """An observation that counts up or down alike in all episodes, which have one length."""
+    for path in specs.observation.exclude(*specs.reported).leaves():
+        values = data[path][: episodes * length].reshape(episodes, length, -1)
+        moves = values[0].double().diff(dim=0)
+        counts = (moves > 0).all(0) | (moves < 0).all(0)
+        if (counts & (values == values[0]).flatten(0, 1).all(0)).any():
+            return path
+    return None
 
 
 def _ends(env: EnvBase, steps: int, deadline: float) -> Iterator[Line]:
@@ -204,11 +223,10 @@ def _wrappers(env: EnvBase) -> Iterator[Line]:
 def _trials(config: RunConfig, steps: int, batched: BatchedStepper | None) -> Iterator[Line]:
     """Play the same steps again with one thing changed."""
 
-    def trial(*, globals_seed: int = 0, other_actions: bool = False, twin: bool = False) -> Any:
+    def trial(*, seed: int = 0, globals_seed: int = 0, actions: int = 0, twin: bool = False) -> Any:
         with seeded(globals_seed), config.make_env(1) as env, config.make_env(1) as second:
-            td, beside = env.reset(seed=0), second.reset(seed=1) if twin else None
-            if other_actions:
-                stepper_of(env).random.rng.manual_seed(1)
+            td, beside = env.reset(seed=seed), second.reset(seed=1) if twin else None
+            stepper_of(env).random.rng.manual_seed(actions)
             outcomes = []
             for _ in range(steps):
                 transition, td = env.step_and_maybe_reset(env.rand_action(td))
@@ -224,7 +242,7 @@ def _trials(config: RunConfig, steps: int, batched: BatchedStepper | None) -> It
             "super().reset(seed=seed), and draw from self.np_random."
         )  # fmt: skip
         return
-    if _same(first, trial(other_actions=True)):
+    if _same(first, trial(actions=1)):
         yield "PROBLEM", f"Other actions gave the same {steps} observations and rewards."
     if unseeded := not _same(first, trial(globals_seed=1)):
         yield "note", "It draws from a global generator, as of np.random. Runs seed those too."
@@ -232,6 +250,11 @@ def _trials(config: RunConfig, steps: int, batched: BatchedStepper | None) -> It
         yield "PROBLEM", (
             "Stepping a second env changed the first. They share state, such as a list in the "
             "class or the module. Make it in __init__."
+        )  # fmt: skip
+    if not unseeded and all(_same(first, trial(seed=seed)) for seed in (1, 2)):
+        yield "note", (
+            f"Other seeds gave the same {steps} steps, so an evaluation may repeat one episode. If "
+            "episodes are to differ, draw from self.np_random, and never seed it yourself."
         )  # fmt: skip
     yield from _resume(config, steps, warn_off_replay=unseeded and not batched)
 
