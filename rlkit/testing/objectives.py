@@ -46,7 +46,8 @@ def check_loss(
     - Its terms are finite scalars with gradients, none of which reaches a target. Its other
       outputs are detached, and it changes neither the batch nor a weight.
     - If it reports "td_error", that has one entry per step, and only a termination stops the
-      bootstrap. An `OffPolicyLoss` also honours n-step discounts and priority weights.
+      bootstrap. An `OffPolicyLoss` also honours n-step discounts and priority weights, and
+      bootstraps from the next observation, under the next action mask if the batch has one.
     - If it declares the key "active", as both bases do, padded rows count for nothing.
     - Over so many `updates`, a `Learner` resumes exactly and, with `compile`, compiles it.
     """
@@ -113,12 +114,35 @@ def _check_bootstrap(loss: nn.Module, batch: TensorDictBase, key: KeyPath) -> No
         zeros = torch.zeros(*batch.shape, 1, device=rows.flag("terminated").device)
         myopic = running.clone().set(("next", *rows.key("discount")), zeros)
         _require_same(errors(myopic), errors(ended), 'The target ignores ("next", "discount")')
+        if not errors(running)[key].equal(errors(ended)[key]):
+            _check_next_state(lambda changed: errors(changed)[key], running, rows)
         light, heavy = (
             _outputs(loss, batch.clone().set(rows.key("priority_weight"), zeros[..., 0] + weight))
             for weight in (0.5, 1.0)
         )
         differ = [not light[term].equal(heavy[term]) for term in terms_of(light)]
         require(any(differ), 'No term depends on "priority_weight". Use td_loss or weighted_mean.')
+
+
+def _check_next_state(
+    errors: Callable[[TensorDictBase], Tensor], batch: TensorDictBase, rows: Rows
+) -> None:
+    """Where the errors follow the observation, they must follow the next one and its mask too."""
+    before, every = errors(batch), torch.ones(batch.shape, dtype=torch.bool)
+    leaves = flatten(batch)
+    now = _shifted(batch, every, lambda path: ("next", *path) in leaves and path != ("reward",))
+    if errors(now).equal(before):
+        return
+    later = _shifted(batch, every, lambda path: path[0] == "next" and _is_observed(batch, path))
+    message = "The target ignores the next observation. Call its network with at_next=True."
+    require(not errors(later).equal(before), message)
+    key, chosen = ("next", *rows.declared("action_mask")), rows.declared("action")
+    is_choice = chosen in leaves and leaves[chosen].shape == rows.shape
+    if (mask := leaves.get(key)) is not None and is_choice and ("next", *chosen) not in leaves:
+        first = torch.zeros_like(mask)
+        first[..., 0] = 1
+        one, other = (errors(batch.clone().set(key, each)) for each in (first, first.flip(-1)))
+        require(not one.equal(other), f"The target ignores {show(key)}. Use legal().")
 
 
 def _check_padding(loss: nn.Module, batch: TensorDictBase) -> None:

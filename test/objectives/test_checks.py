@@ -50,7 +50,7 @@ class Sarsa(OffPolicyLoss):
 
     def forward(self, batch):
         rows, fault = Rows(self, batch), self.fault
-        later = ActionValues(self.target_actor, rows, at_next=True).scores.mean(-1)
+        later = ActionValues(self.target_actor, rows, at_next=fault != "now").scores.mean(-1)
         q, target = ActionValues(self.actor, rows).taken(), self.td_target(rows, later)
         reward = rows.read("reward", at_next=True)
         if fault in ("done", "no end", "gamma"):
@@ -88,6 +88,7 @@ def test_a_sound_loss_passes_and_nothing_is_changed(batch):
         ("trained target", "trains a target"),
         ("done", "A time limit stops"),
         ("no end", "bootstraps after a termination"),
+        ("now", "ignores the next observation"),
         ("gamma", "discount"),
         ("no weights", "priority_weight"),
         ("no mask", "Padded rows count"),
@@ -102,6 +103,15 @@ def test_a_sound_loss_passes_and_nothing_is_changed(batch):
 def test_a_broken_loss_fails(batch, fault, message):
     with pytest.raises(AssertionError, match=message):
         check_loss(Sarsa(fault), batch, compile=fault == "peeks")
+
+
+def test_a_target_must_keep_to_the_next_action_mask(batch):
+    legal = torch.ones(*batch.shape, 2, dtype=torch.bool)
+    masked = batch.clone().set("action_mask", legal).set(("next", "action_mask"), legal)
+    actor = QValueActor(MLP(4, 2, []), Categorical(2))
+    check_loss(objectives.DQNLoss(actor), masked, compile=False)
+    with pytest.raises(AssertionError, match=r"ignores .*action_mask"):
+        check_loss(Sarsa(), masked, compile=False)
 
 
 def beta(fault=None):
