@@ -178,7 +178,8 @@ class _Scores:
                     left_out.pop(run.folder, None)
             except ValueError as error:
                 left_out[run.folder] = f"cannot be read: {error}"
-        names = {name for summary in self.summaries.values() for name in summary}
+        entries = (entry for summary in self.summaries.values() for entry in summary.items())
+        names = {name for name, value in entries if isinstance(value, int | float | None)}
         if metric and names:
             _check_name("metric", metric, sorted(names))
         for group in groups:
@@ -233,8 +234,11 @@ def _verdict(improvement: Estimate, seeds: int) -> str:
 
 def _check_name(what: str, name: str, known: Collection[str]) -> None:
     if name not in known:
-        listed = "; ".join(known)
-        raise ValueError(f"There is no {what} {name!r}.{suggest(name, known)} There are: {listed}.")
+        listed, longer = "; ".join(known), [each for each in known if each.startswith(name)]
+        near = f" Did you mean {' or '.join(longer[:3])}?" if longer else ""
+        raise ValueError(
+            f"There is no {what} {name!r}.{near or suggest(name, known)} There are: {listed}."
+        )
 
 
 def _checked_range(task: str, ends: Any, tasks: Sequence[str]) -> Range:

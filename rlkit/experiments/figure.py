@@ -111,7 +111,9 @@ def _band(panel: tuple[str, str, str], variant: str, tasks: list[list[Curve]]) -
     first, last = shared_range(everything)
     if first > last:
         return None
-    x = np.unique(np.linspace(first, last, _POINTS))
+    # Variants of about one length share their points, so that equal curves are drawn alike.
+    step = 2.0 ** round(math.log2((last - first) / _POINTS or 1))
+    x = np.unique((np.arange(first // step, last // step + 2) * step).clip(first, last))
     lines = interquartile_curve([values_at(x, curves) for curves in tasks], _REPLICATES)
     return Band(panel, variant, len(everything), x, *lines)
 
