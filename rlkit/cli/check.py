@@ -16,7 +16,7 @@ def run(arguments: list[str]) -> None:
 def _check(
     env: str,
     /,
-    env_kwargs: Keywords | None = None,
+    env_kwargs: Keywords = None,
     wrappers: tuple[str, ...] = (),
     max_episode_steps: int | None = None,
     info_metrics: tuple[str, ...] = (),

@@ -16,7 +16,7 @@ def _compare(
     /,
     metric: str | None = None,
     baseline: str | None = None,
-    ranges: Keywords | None = None,
+    ranges: Keywords = None,
     ignore: tuple[str, ...] = (),
     out: Path | None = None,
 ) -> None:

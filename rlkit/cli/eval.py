@@ -30,7 +30,7 @@ def _eval(
     seed: int | None = None,
     act_by: Literal[None, "mode", "sampling"] = None,
     env: str | None = None,
-    env_kwargs: Keywords | None = None,
+    env_kwargs: Keywords = None,
     wrappers: tuple[str, ...] | None = None,
     backend: Backend | None = None,
     device: str = "cpu",
@@ -52,7 +52,7 @@ def _eval(
         seed: By default, that of the run's own evaluation.
         act_by: Take the most likely actions, or sample. By default, as the run chose.
         env: The run's env, named again if the folder may not name it by itself, or another.
-        env_kwargs: Keywords for that env, in place of the run's. Another env gets none by default.
+        env_kwargs: Keywords for that env, on top of the run's. Another env gets only these.
         wrappers: Its wrappers, named again or others.
         backend: By default, the simulator that the run trained on.
         device: Where the policy runs.
@@ -67,8 +67,8 @@ def _eval(
     saved = SavedRun(folder)
     # The same env may be named again with its module, or at another place.
     same = env is None or env.split(":")[-1] == saved.settings.get("env", "").split(":")[-1]
-    if env_kwargs is None and not same and saved.settings.get("env_kwargs"):
-        env_kwargs = {}
+    if kept := saved.settings.get("env_kwargs"):
+        env_kwargs = (kept if same else {}) | (env_kwargs or {})
     changes = given(env=env, env_kwargs=env_kwargs, wrappers=wrappers, backend=backend)
     policy, config = policy_of(saved, recipe, device=device, **changes, **given(act_by=act_by))
     seed = config.eval_seed if seed is None else seed
@@ -96,6 +96,8 @@ def _eval(
     result = play(config, policy, episodes, seed, saved.longest_episode())
     returns, found = result["return"], means(result)
     print(acting_note(policy.act_by))
+    if same and saved.env_was_edited(config):
+        print("The env's code has changed since the run trained on it.")
     if found["eval_cut"]:
         print(cut_note(int(found["eval_cut"]), episodes))
     for name, value in found.items():

@@ -22,10 +22,10 @@ _JSON: Any = PrimitiveConstructorSpec(
     nargs=1,
     metavar="JSON",
     instance_from_str=_parse,
-    is_instance=lambda value: isinstance(value, dict),
+    is_instance=lambda value: isinstance(value, dict | None),
     str_from_instance=lambda value: [json.dumps(value)],
 )
-Keywords = Annotated[dict[str, Any], _JSON]
+Keywords = Annotated[dict[str, Any] | None, _JSON]
 
 
 def parse(target: Any, arguments: list[str], prog: str, **options: Any) -> Any:

@@ -76,4 +76,5 @@ def _print_summary(summary: dict[str, Any]) -> None:
     if "eval_cost" in summary:
         print(f"Mean cost of {summary['eval_episodes']} episodes: {summary['eval_cost']:.2f}")
     if "eval_return" in summary:
+        print(f"Standard deviation of the returns: {summary['eval_return_std']:.2f}")
         print(f"Mean return of {summary['eval_episodes']} episodes: {summary['eval_return']:.2f}")

@@ -55,9 +55,13 @@ def test_a_run_goes_on_in_an_edited_env_only_if_told_and_forgets_its_best_score(
     command = ["train", "ppo", "flat:Flat", "--out", "run", "--keep-best", "--resume", *tiny]
     pay(10.0)
     assert main([*command, "--curve-points", "2"]) == 0
-    pay(1.0)
-    assert main([*command, "--frames", "128"]) == 1
-    assert "The code of flat:Flat has changed" in capsys.readouterr().err
+    for reward in 10.0, 1.0:
+        pay(reward)
+        assert main(["eval", "run"]) == 0
+        assert ("The env's code has changed" in capsys.readouterr().out) == (reward == 1)
+    for again in command, ["train", "ppo", "--out", "run", "--resume"]:
+        assert main([*again, "--frames", "128"]) == 1
+        assert "The code of flat:Flat has changed" in capsys.readouterr().err
     assert main([*command, "--frames", "128", "--accept-edits"]) == 0
     assert SavedRun("run").summary()["best_frames"] == 128
     assert SavedRun("run").task_digests["env_code"].count("+") == 1

@@ -303,6 +303,8 @@ def test_eval_takes_keywords_and_gives_another_env_none(train, capsys):
     config, summary = train("bc", log(), "Pendulum-v1", **options)
     earth = evaluated(capsys, config.out, "--env-kwargs", '{"g": 10}').split()[-1]
     assert earth != f"{summary['eval_return']:.2f}"
+    moon = evaluated(capsys, config.out, "--env-kwargs", '{"render_mode": null}').split()[-1]
+    assert moon == f"{summary['eval_return']:.2f}"
     other = "gymnasium.envs.classic_control:PendulumEnv"
     assert evaluated(capsys, config.out, "--env", other).split()[-1] == earth
 

@@ -1,5 +1,6 @@
 """A recipe in a file of the user's has the commands that a built-in one has, and stays itself."""
 
+import gc
 import json
 import shlex
 import shutil
@@ -205,6 +206,19 @@ def test_an_edited_recipe_does_not_pass_for_the_trained_one(rlkit, env, old, new
     rlkit(f"train mine.py {TINY.replace('Pendulum-v1', env)} --out run")
     edit("mine.py", old, new)
     assert refusal in rlkit("eval run", 1)
+
+
+@pytest.mark.parametrize("own_network", [False, True])
+def test_a_built_in_recipe_stands_in_for_one_with_more_flags_if_it_acts_alike(
+    rlkit, new_process, own_network
+):
+    write("mine.py", RECIPE if own_network else RECIPE.replace(", activation=nn.Softsign", ""))
+    trained = rlkit(f"train mine.py {TINY} --bonus 2 --out run")
+    Path("mine.py").unlink()
+    new_process()
+    gc.collect()  # Or the class would still be found among the subclasses of RunConfig.
+    printed = rlkit("eval run --recipe a2c", int(own_network))
+    assert "gives another" in printed if own_network else score(printed) == score(trained)
 
 
 def test_an_edit_is_refused_if_the_policy_is_too_random_to_compare(rlkit):

@@ -207,7 +207,10 @@ def policy_of(
 ) -> tuple[Any, RunConfig]:
     """`load_policy`, for a folder that has been read."""
     origin, (recipe, kind) = saved.origin, recipe_of(saved, named)
-    config = saved.config(kind, **{"device": "cpu", **changes})
+    # A recipe that stands in need not know the flags of another, if it is seen to act alike.
+    stands_in = named is not None and origin.has_command and _can_compare(saved)
+    unknown = saved.settings.keys() - hints(kind).keys() if stands_in else ()
+    config = saved.config(kind, unknown, **{"device": "cpu", **changes})
     config.recipe_module = recipe.__name__
     if not saved.checkpoint.exists():
         raise FileNotFoundError(f"{saved.folder} has no checkpoint yet.")

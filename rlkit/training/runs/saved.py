@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection
 from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
@@ -122,14 +123,18 @@ class SavedRun:
         trained = self.state.get("settings", {})
         return {name: value for name, value in trained.items() if written.get(name, ...) != value}
 
+    def env_was_edited(self, config: RunConfig) -> bool:
+        """Whether the code of the env or its wrappers has changed since the run last trained."""
+        was = self.starts[-1].get("task", {}).get("env_code") if self.starts else None
+        same_names = config.wrappers == self.settings.get("wrappers")
+        return bool(was) and same_names and config.task_digests().get("env_code", was) != was
+
     def check_resumes(self, config: RunConfig, origin: Origin) -> None:
         """Raise if other code would go on with the run, or an edit of `config.json` be lost."""
         if self.starts or any(self.origin):  # Release 0.1 did not record whose code it ran.
             origin.check_resumes(self.origin, self.folder, config.accept_edits)
-        was = self.starts[-1].get("task", {}).get("env_code") if self.starts else None
-        is_edited = was and config.task_digests().get("env_code", was) != was
         may_differ = config.accept_edits or self.state.get("failure")  # It may have been mended.
-        if is_edited and not may_differ and config.wrappers == self.settings.get("wrappers"):
+        if not may_differ and self.env_was_edited(config):
             raise ValueError(
                 f"The code of {' or '.join([config.env, *config.wrappers])} has changed since the "
                 f"run in {self.folder} last trained on it. Restore it, or go on with the new code: "
@@ -155,14 +160,16 @@ class SavedRun:
         text = b"".join(file.read_bytes() for file in files if file.is_file())
         return b'"episode_cost"' in text or b'"eval_cost"' in text
 
-    def config(self, kind: type[Config], /, **changes: Any) -> Config:
+    def config(self, kind: type[Config], ignore: Collection[str] = (), /, **changes: Any) -> Config:
         """The settings, with `changes`, as an instance of the recipe's config class `kind`.
 
-        A setting that is newer than the run gets the value that keeps the run's behaviour.
+        A setting that is newer than the run gets the value that keeps the run's behaviour. Those in
+        `ignore` are left out.
         """
         check_names(kind, changes, self.algorithm)
         settings, path = values_before(kind) | self.edits() | self.settings, self.folder / CONFIG
-        check_names(kind, settings, f"{path} is refused: {self.recipe}")
+        settings = {name: value for name, value in settings.items() if name not in ignore}
+        check_names(kind, settings, f"{path} is refused: {kind.algorithm}")
         defaults = {each.name: each.default for each in fields(kind)}
         stored_defaults = as_json(defaults)  # Of a class or a function, JSON holds only the name.
         for name in [name for name in settings if name not in changes]:

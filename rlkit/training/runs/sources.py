@@ -164,7 +164,8 @@ def digest_of_envs(names: Iterable[str]) -> str:
     digests = set()
     for name in names:
         maker = getattr(gymnasium.registry.get(name), "entry_point", name)
-        module = getattr(maker, "__module__", None) or str(maker).rpartition(":")[0]
+        is_name = isinstance(maker, str)
+        module = maker.rpartition(":")[0] if is_name else getattr(maker, "__module__", "")
         file = locate(module) if module not in ("", "__main__") and not is_ours(module) else None
         if file and not is_installed(file):
             loaded = sys.modules.get(module)
