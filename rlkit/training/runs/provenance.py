@@ -34,7 +34,8 @@ def _versions(env: str) -> dict[str, str]:
 
     versions = {"rlkit": __version__, "python": platform.python_version()}
     entry_point = getattr(gymnasium.registry.get(env.rpartition(":")[2]), "entry_point", env)
-    home = getattr(entry_point, "__module__", None) or str(entry_point).rpartition(":")[0]
+    is_name = isinstance(entry_point, str)
+    home = entry_point.rpartition(":")[0] if is_name else getattr(entry_point, "__module__", "")
     package = home.partition(".")[0]
     if version := getattr(sys.modules.get(package), "__version__", None):
         versions[package] = str(version)
