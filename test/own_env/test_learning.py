@@ -26,7 +26,9 @@ def test_it_closes_the_gap_from_random_play_to_a_script(algorithm, env, changes,
     own, recipe = importlib.import_module("own_envs"), find_recipe(algorithm)
     kind = getattr(own, env)
     recipe.train(recipe.defaults(kind, seed=seed, out="run", progress=False, **changes))
-    assert own.gap_closed(kind(), load_policy("run")[0])[-1] >= 0.9
+    *_, share = own.gap_closed(kind(), load_policy("run")[0])
+    print(f"{algorithm} on {env}, seed {seed}: {share:.1%} of the gap")
+    assert share >= 0.9
 
 
 def test_ppo_lands_on_the_moon(seed):

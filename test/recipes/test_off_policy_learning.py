@@ -16,6 +16,7 @@ SMALL = {
     "eval_episodes": 10,
 }  # fmt: skip
 DROQ = SMALL | {"network": "droq", "num_critics": 2, "updates_per_frame": 5.0, "actor_delay": 5}
+SIMBA = {"network": "simba", "hidden_sizes": (64,), "weight_decay": 0.01}
 
 
 def train(folder, algorithm, env, seed, **changes):
@@ -40,10 +41,17 @@ def test_the_cheetah_runs_within_100k_frames(tmp_path, algorithm):
     assert score(tmp_path, algorithm, CHEETAH, frames=100_000) >= 5000
 
 
-def test_crossq_hops_further_than_sac(tmp_path):
+@pytest.fixture(scope="module")
+def hopping_sac(tmp_path_factory):
     pytest.importorskip("envpool")
-    crossq, sac = (score(tmp_path / a, a, "Hopper-v5", frames=100_000) for a in ("crossq", "sac"))
-    assert crossq > sac
+    return score(tmp_path_factory.mktemp("hopper"), "sac", "Hopper-v5", frames=100_000)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "changes"), [("crossq", {}), ("sac", SIMBA)], ids=["crossq", "simba"]
+)
+def test_it_hops_further_than_sac(tmp_path, hopping_sac, algorithm, changes):
+    assert score(tmp_path, algorithm, "Hopper-v5", frames=100_000, **changes) > hopping_sac
 
 
 @pytest.fixture(scope="module")
@@ -54,14 +62,6 @@ def plain_sac(tmp_path_factory):
 
 def test_droq_beats_sac_at_equal_frames(tmp_path, plain_sac):
     assert score(tmp_path, "redq", CHEETAH, **DROQ) > plain_sac
-
-
-def test_simba_beats_sac_at_equal_frames(tmp_path):
-    pytest.importorskip("envpool")
-    short = {"frames": 20_000, "eval_episodes": 10}
-    simba = {"network": "simba", "hidden_sizes": (64,), "weight_decay": 0.01}
-    plain = score(tmp_path / "plain", "sac", "Hopper-v5", **short)
-    assert score(tmp_path / "simba", "sac", "Hopper-v5", **short, **simba) > plain
 
 
 def test_prior_data_gives_sacs_score_in_half_the_frames(tmp_path, plain_sac):
