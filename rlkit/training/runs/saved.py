@@ -20,6 +20,7 @@ from rlkit.training.distributed.ranks import world_size
 from rlkit.training.runs.config import RunConfig
 from rlkit.training.runs.origin import Origin
 from rlkit.training.runs.provenance import provenance
+from rlkit.training.runs.sources import digest_of_envs
 from rlkit.training.runs.values import as_text, check_names, conform, hints
 
 FORMAT_VERSION = 1
@@ -126,15 +127,16 @@ class SavedRun:
     def env_was_edited(self, config: RunConfig) -> bool:
         """Whether the code of the env or its wrappers has changed since the run last trained."""
         was = self.starts[-1].get("task", {}).get("env_code") if self.starts else None
-        same_names = config.wrappers == self.settings.get("wrappers")
-        return bool(was) and same_names and config.task_digests().get("env_code", was) != was
+        if not was or "wrappers" in self.edits() or config.wrappers != self.settings["wrappers"]:
+            return False
+        return digest_of_envs([config.env, *config.wrappers]) not in ("", was)
 
     def check_resumes(self, config: RunConfig, origin: Origin) -> None:
         """Raise if other code would go on with the run, or an edit of `config.json` be lost."""
         if self.starts or any(self.origin):  # Release 0.1 did not record whose code it ran.
             origin.check_resumes(self.origin, self.folder, config.accept_edits)
         may_differ = config.accept_edits or self.state.get("failure")  # It may have been mended.
-        if not may_differ and self.env_was_edited(config):
+        if self.state and not may_differ and self.env_was_edited(config):
             raise ValueError(
                 f"The code of {' or '.join([config.env, *config.wrappers])} has changed since the "
                 f"run in {self.folder} last trained on it. Restore it, or go on with the new code: "
