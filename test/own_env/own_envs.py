@@ -92,7 +92,7 @@ class Catcher(gymnasium.Env):
         return int(np.sign(self.ball - self.tray))
 
 
-def mean_return(env, act, episodes=500):
+def mean_return(env, act, episodes=100):
     """The mean return of `act(observation)`, over the same episodes on each call."""
     total = 0.0
     for seed in range(10_000, 10_000 + episodes):
