@@ -52,7 +52,8 @@ class Config(OnlineConfig):
         keys = [key for key, spec in seen if is_quantity(key, spec, whole_numbers=self.rescale)]
         if self.normalize_rewards:
             keys.append("reward")
-        norm = [running_norm(keys, self.gamma, rescale=self.rescale)] if keys else []
+        until = self.settled_at
+        norm = [running_norm(keys, self.gamma, rescale=self.rescale, until=until)] if keys else []
         return [*super().make_transforms(env), *norm]
 
 

@@ -163,6 +163,26 @@ def test_what_does_not_fit_is_refused_before_training(
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("recipe", [dqn, pqn])
+@pytest.mark.parametrize("anneal_lr", [True, False])
+def test_statistics_stay_while_the_learning_rate_runs_out(recipe, anneal_lr, train, monkeypatch):
+    collectors, means = [], {}
+    make = recipe.make_collector
+    monkeypatch.setattr(
+        recipe, "make_collector", lambda c: collectors.append(make(c)) or collectors[0]
+    )
+
+    def note(config, learner, remaining):
+        state = collectors[0].inference_policy().state_dict()
+        (name,) = (name for name, v in state.items() if name.endswith("mean") and v.shape == (4,))
+        means[collectors[0].frames] = state[name].clone()
+
+    monkeypatch.setattr(recipe.Config, "schedule_lr", note)
+    train(recipe, CARTPOLE, frames=320, anneal_lr=anneal_lr)
+    assert not means[208].equal(means[272])
+    assert means[272].equal(means[320]) == anneal_lr
+
+
 @pytest.fixture
 def three_seeds(tmp_path_factory):
     def run(recipe, env, **changes):

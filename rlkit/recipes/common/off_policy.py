@@ -319,7 +319,8 @@ class OffPolicyConfig(OnlineConfig):
         """What gives the networks the statistics of the data so far, and rewards their factor."""
         parts = [part for part in (collector.policy, loss) if isinstance(part, nn.Module)]
         envs = collector.env.batch_size.numel()
-        return ReplayScales(parts, envs, self.gamma, self.normalize_rewards, self.support)
+        until = self.settled_at and math.ceil(self.settled_at / world_size())
+        return ReplayScales(parts, envs, self.gamma, self.normalize_rewards, self.support, until)
 
     def schedule_beta(self, buffer: ReplayBuffer, remaining: float) -> None:
         """Set a prioritized buffer's β for the moment when that share of the run remains."""

@@ -176,6 +176,15 @@ class OnlineConfig(RunConfig):
         options = {"max_grad_norm": self.max_grad_norm, "compile": self.compile, **options}
         return (DataParallelLearner if world_size() > 1 else Learner)(loss, adam, **options)
 
+    @property
+    def settled_at(self) -> int | None:
+        """The frames after which the statistics of a Q-network's observations must stay.
+
+        Where the rate falls to zero, the weights cannot follow a later change, and even a slight
+        one turns a choice between nearly equal values.
+        """
+        return math.ceil(0.8 * self.frames) if self.anneal_lr else None
+
     def schedule_lr(self, learner: Learner, remaining: float) -> None:
         """Set the learning rates for the moment when that share of the run remains."""
         if self.anneal_lr:

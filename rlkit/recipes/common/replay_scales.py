@@ -34,6 +34,7 @@ class ReplayScales(nn.Module):
         scale_rewards: If false, the factor stays 1.
         support: The ends of C51's support in the env's units, or None to follow the returns. By
             default, those that it has.
+        until: This rank's frames after which the standardisers stay as they are.
     """
 
     frames: Tensor
@@ -47,6 +48,7 @@ class ReplayScales(nn.Module):
         gamma: float,
         scale_rewards: bool,
         support: tuple[float | None, float | None] | None = None,
+        until: int | None = None,
     ) -> None:
         super().__init__()
         modules = list(nn.ModuleList(parts).modules())
@@ -54,7 +56,7 @@ class ReplayScales(nn.Module):
         distributional = (m for m in modules if isinstance(m, QValueActor | DistributionalDQNLoss))
         self._supported: list[Any] = [m for m in distributional if m.support is not None]
         self._ends = support or (self._supported and self._supported[0].support[[0, -1]].tolist())
-        self.gamma, self.scale_rewards = gamma, scale_rewards
+        self.gamma, self.scale_rewards, self.until = gamma, scale_rewards, until
         self.reward_factor, self._due = 1.0, math.inf
         if not (self._scalers or scale_rewards or (self._supported and None in self._ends)):
             return  # There is nothing to scale, and so no state to save.
@@ -94,6 +96,7 @@ class ReplayScales(nn.Module):
         envs = self.running.shape[1]
         count = min(frames - int(self.frames), len(buffer)) // envs * envs
         rows = buffer.newest(count).cpu()
+        is_settled = self.until is not None and int(self.frames) >= self.until
         self.frames.fill_(frames)
         self._inherit()
         if isinstance(buffer.sampler, HindsightSampler):
@@ -104,7 +107,7 @@ class ReplayScales(nn.Module):
             if isinstance(buffer, MixedReplayBuffer):
                 self._absorb_unordered(buffer.sample_prior(count).cpu())
         self._derive()
-        for scaler in self._scalers:
+        for scaler in () if is_settled else self._scalers:
             moments = self._moments[scaler.key]
             scaler.fit(moments.mean, moments.var.sqrt())
         if self._supported:
