@@ -1,7 +1,7 @@
 """Soft actor-critic, for continuous or discrete actions: `rlkit train sac ENV`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlkit.collectors import Collector
@@ -18,6 +18,23 @@ class Config(RecurrentConfig, SoftActorConfig):
 
     algorithm = "sac"
     data_parallel = True
+
+    final_entropy: float = field(default=0.05, metadata={"before": 0.5})
+    """With discrete actions, the share of the largest entropy that the default target falls to."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.final_entropy <= 1:
+            raise ValueError(f"final_entropy is a share from 0 to 1, not {self.final_entropy}.")
+
+    def schedule_entropy(self, loss: Any, remaining: float) -> None:
+        """Move a discrete loss's default target to `final_entropy`, in the first half of the run.
+
+        A policy that must stay half random would learn to loiter where its choices do not matter.
+        """
+        if isinstance(loss, DiscreteSACLoss) and self.target_entropy is None:
+            early = max(0.0, 2 * remaining - 1)
+            loss.target_entropy_weight = early * 0.5 + (1 - early) * self.final_entropy
 
 
 _TUNED: dict[str, dict[str, Any]] = {
@@ -43,7 +60,7 @@ def make_collector(config: Config) -> Collector:
         env.close()
         raise ValueError(
             f"The entropy of {spec.n} choices lies from 0 to {math.log(spec.n):.3f}, so "
-            f"target_entropy={wanted} can never be met. Leave it out for half of that."
+            f"target_entropy={wanted} can never be met. Leave it out for the default."
         )
     net = config.make_action_network(env, log_std=True)
     return config.make_collector(env, StochasticActor(net, spec, in_keys=list(inputs)))
@@ -57,12 +74,12 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         actor = config.without_memory(collector.policy)
         critics = [config.make_critic(env) for _ in range(2)]
         buffer, keys = config.make_buffer(env), config.stored_keys(env)
-        loss: Any
+        soft: Any
         if isinstance(env.action_spec, Categorical):
-            loss = DiscreteSACLoss(actor, critics, target_entropy_weight=0.5, **config.loss_options)
+            soft = DiscreteSACLoss(actor, critics, target_entropy_weight=0.5, **config.loss_options)
         else:
-            loss = SACLoss(actor, critics, **config.loss_options)
-        loss = config.with_memory(loss, collector.policy)
+            soft = SACLoss(actor, critics, **config.loss_options)
+        loss = config.with_memory(soft, collector.policy)
         learner = config.make_learner(loss, target_updater=SoftUpdate(loss, tau=config.tau))
         scales = config.make_scales(collector, loss)
 
@@ -71,6 +88,7 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
             scales.follow(buffer, collector.frames)
             config.schedule_lr(learner, run.remaining)
             config.schedule_beta(buffer, run.remaining)
+            config.schedule_entropy(soft, run.remaining)
             if (updates := config.updates_due(collector.frames) - learner.updates) > 0:
                 run.log(learner.replay(buffer, updates, reward_scale=scales.reward_factor))
         if not config.save_buffer:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from dataclasses import replace
 
 import gymnasium
@@ -14,10 +15,11 @@ from tensordict.nn import set_interaction_type
 from rlkit.cli import main
 from rlkit.data import ReplayBuffer
 from rlkit.modules import ConvNet
-from rlkit.recipes import load_policy, make_network
+from rlkit.recipes import load_policy, make_network, sac
 from rlkit.recipes.common.registry import find_recipe
 from rlkit.specs import Bounded, Unbounded
 from rlkit.training import Learner, load
+from rlkit.training.runs.saved import values_before
 
 CARTPOLE, PENDULUM, PONG = "CartPole-v1", "Pendulum-v1", "Pong-v5"
 OFF_POLICY = ("crossq", "ddpg", "dqn", "redq", "sac", "td3", "tqc")
@@ -146,6 +148,30 @@ def test_the_replay_loop_keeps_its_schedules(tiny, updates, monkeypatch):
     assert load_policy(config.out)[0].policy[-1].eps == 0.5
 
 
+@pytest.mark.parametrize(
+    ("changes", "targets"),
+    [
+        ({}, [0.3875, 0.275, 0.1625, 0.05, 0.05, 0.05, 0.05]),
+        ({"recurrent": "gru", "seq_len": 2, "burn_in": 0}, [0.3875, 0.275, 0.1625, *[0.05] * 4]),
+        (values_before(sac.Config), [0.5] * 7),
+        ({"target_entropy": 0.3 * math.log(2)}, [0.3] * 7),
+    ],
+    ids=["default", "memory", "an older run", "a given target"],
+)
+def test_the_entropy_target_of_a_choice_falls(tiny, monkeypatch, changes, targets):
+    seen, step = [], Learner.step
+
+    def spy(self, batch):
+        (log_alpha,) = (v.item() for k, v in self.loss.named_parameters() if "log_alpha" in k)
+        outputs = step(self, batch)
+        seen.append(float(outputs["entropy"] - outputs["loss_alpha"] / log_alpha) / math.log(2))
+        return outputs
+
+    monkeypatch.setattr(Learner, "step", spy)
+    train(tiny("sac", CARTPOLE, frames=128, updates_per_frame=1 / 16, **changes))
+    assert seen == pytest.approx(targets, abs=1e-5)
+
+
 def test_n_step_samples_use_the_runs_discount(tiny, updates):
     train(tiny("dqn", CARTPOLE, n_step=3, gamma=0.5))
     after = torch.cat([update["batch"]["next"] for update in updates])
@@ -268,6 +294,7 @@ def test_images_may_have_their_channels_last_and_come_with_vectors():
         ("dqn", CARTPOLE, {"updates_per_frame": 0.001}, "gives no update"),
         ("sac", CARTPOLE, {"target_entropy": -1.0}, "from 0 to 0.693"),
         ("sac", CARTPOLE, {"target_entropy": 3.0}, "from 0 to 0.693"),
+        ("sac", CARTPOLE, {"final_entropy": 1.5}, "share from 0 to 1"),
         ("dqn", CARTPOLE, {"observe": (0, 4)}, r"observe=\(0, 4\)"),
         ("dqn", CARTPOLE, {"episodic_life": True}, "Atari"),
         ("dqn", CARTPOLE, {"distribution": "iqn"}, "distribution must be one of"),

@@ -50,6 +50,11 @@ def test_it_learns(score, algorithm, env, budget, changes, reach):
     assert score(algorithm, env, budget, changes) >= reach
 
 
+def test_the_entropy_bonus_does_not_keep_sac_from_a_goal_that_ends_the_episode(score):
+    """The best policy reaches FrozenLake's goal in 74% of the episodes."""
+    assert score("sac", "FrozenLake-v1", 20_000, {"frames": 20_000}) >= 0.5
+
+
 def test_with_a_memory_no_seed_of_ppo_collapses(score):
     assert score("ppo", "CartPole-v1", 500_000, {**NO_VELOCITIES, "recurrent": "lstm"}, min) >= 475
 

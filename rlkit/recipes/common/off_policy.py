@@ -342,7 +342,7 @@ class SoftActorConfig(OffPolicyConfig):
     fixed_alpha: bool = False
     """Keep the temperature as it is, and ignore the entropy target."""
     target_entropy: float | None = None
-    """By default -1 for each continuous dimension, or half the largest discrete entropy."""
+    """By default -1 for each continuous dimension, or a falling share of a choice's largest."""
 
     @property
     def loss_options(self) -> dict[str, Any]:
