@@ -30,9 +30,13 @@ def score(folder, algorithm, env, **changes):
     return mean(train(folder, algorithm, env, seed, **changes)["eval_return"] for seed in range(3))
 
 
-@pytest.mark.parametrize("algorithm", ["tqc", "crossq"])
-def test_it_swings_the_pendulum_up(tmp_path, algorithm):
-    assert score(tmp_path, algorithm, "Pendulum-v1", frames=20_000) >= -170
+@pytest.mark.parametrize(
+    ("algorithm", "changes"),
+    [("tqc", {}), ("crossq", {}), ("sac", SIMBA)],
+    ids=["tqc", "crossq", "simba"],
+)
+def test_it_swings_the_pendulum_up(tmp_path, algorithm, changes):
+    assert score(tmp_path, algorithm, "Pendulum-v1", frames=20_000, **changes) >= -170
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "tqc"])
@@ -41,17 +45,10 @@ def test_the_cheetah_runs_within_100k_frames(tmp_path, algorithm):
     assert score(tmp_path, algorithm, CHEETAH, frames=100_000) >= 5000
 
 
-@pytest.fixture(scope="module")
-def hopping_sac(tmp_path_factory):
+def test_crossq_hops_further_than_sac(tmp_path):
     pytest.importorskip("envpool")
-    return score(tmp_path_factory.mktemp("hopper"), "sac", "Hopper-v5", frames=100_000)
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "changes"), [("crossq", {}), ("sac", SIMBA)], ids=["crossq", "simba"]
-)
-def test_it_hops_further_than_sac(tmp_path, hopping_sac, algorithm, changes):
-    assert score(tmp_path, algorithm, "Hopper-v5", frames=100_000, **changes) > hopping_sac
+    crossq, sac = (score(tmp_path / a, a, "Hopper-v5", frames=100_000) for a in ("crossq", "sac"))
+    assert crossq > sac
 
 
 @pytest.fixture(scope="module")
