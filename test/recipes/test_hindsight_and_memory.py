@@ -220,7 +220,6 @@ def test_the_statistics_before_a_memory_settle_early(recurrent, counts):
 
 SHORT = {"frames": 50_000, "steps": 256, "lr": 3e-4, "eval_episodes": 20}
 FETCH = {"backend": "envpool", "goal_distance": 0.05, "hidden_sizes": (64, 64), "steps": 8}
-RECENT = {"buffer_size": 20_000, "eps_end": 0.01, "hidden_sizes": (64, 64), "lr": 2e-3}
 
 
 @pytest.mark.slow
@@ -234,7 +233,7 @@ RECENT = {"buffer_size": 20_000, "eps_end": 0.01, "hidden_sizes": (64, 64), "lr"
         ("ppo", "MountainCarContinuous-v0", SHORT, "return", -100, 0),
         ("ppo", DeepSea, {"rnd": True, "frames": 50_000}, "success", 0.6, 1),
         ("ppo", DeepSea, {"normalize_rewards": False, **SHORT}, "success", 0, 0),
-        ("dqn", CARTPOLE, {"recurrent": "lstm", "observe": (0, 2), **RECENT}, "return", 400, 500),
+        ("dqn", CARTPOLE, {"recurrent": "lstm", "observe": (0, 2)}, "return", 400, 500),
         ("sac", PENDULUM, {"recurrent": "gru", "observe": (0, 1)}, "return", -250, 0),
     ],
     ids=str,
