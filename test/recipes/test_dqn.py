@@ -50,8 +50,6 @@ def test_default_targets_find_the_exact_values_and_longer_ones_do_not(env, start
         """The learned value of the start, and the true one of the greedy policy."""
         out = str(tmp_path / f"{seed}-{len(changes)}")
         changes |= {"frames": 50_000, "max_episode_steps": 200, "normalize_rewards": False}
-        changes |= {"dueling": False, "hidden_sizes": (64, 64), "lr": 2e-3}
-        changes |= {"updates_per_frame": 0.125}
         dqn.train(dqn.defaults(env, seed=seed, out=out, progress=False, eval_episodes=1, **changes))
         states = TensorDict(observation=torch.arange(len(best)), batch_size=len(best))
         chosen = load_policy(out)[0].policy(states)
