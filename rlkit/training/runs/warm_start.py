@@ -30,7 +30,7 @@ from rlkit.training.runs.saved import as_json, settings_of
 # An actor is held back for this many updates, or this share of the run if that ends sooner.
 _HOLD_UPDATES, _HOLD_SHARE = 20_000, 0.6
 _STILL, _FIRST_SHARE = 0.25, 0.003  # The part of that in which it stays, and its first pace after.
-_BURST, _BURST_EVERY, _BURSTS_END = 12, 64, 0.75  # In steps of each env, and as a part of the hold.
+_BURST, _BURST_EVERY, _BURSTS_END = 64, 256, 0.75  # In steps of an env, and as a part of the hold.
 _INHERITED_ROWS = 1e6  # What statistics count for, if they come without their count.
 _LOG_STD = -1.5  # Of a policy that had none.
 _ALPHA = 0.02  # The temperature of a policy that comes from another algorithm.
@@ -60,7 +60,8 @@ class ActorHold:
 
     The actor keeps only a share of what each turn has moved it: none at first, and then more and
     more. A critic that has only seen good actions cannot tell what the others cost, so a run that
-    learns from replay takes short bursts of random ones meanwhile.
+    learns from replay takes bursts of random ones meanwhile. These are long enough to reach states
+    of failure, which the critic would otherwise overrate.
     """
 
     def __init__(self, parts: Parts, total: int, warm_up: float) -> None:

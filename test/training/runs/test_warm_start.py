@@ -129,6 +129,19 @@ def test_an_actor_waits_for_a_new_critic_also_across_a_resume(
     assert_same_run(whole.out, parts.out)
 
 
+def test_a_new_critic_is_shown_long_bursts_of_random_actions(start, trained):
+    source = trained("bc", PENDULUM)
+    options = {"frames": 1024, "num_envs": 1, "steps": 8, "buffer_size": 1024, "sigma": 0.0}
+    train(config := start("td3", PENDULUM, source.out, **STILL | options))
+    rows = saved(config, "buffer")["contents"]["rows"][0]["columns"]
+    seen = TensorDict(observation=rows["observation",], batch_size=[1024])
+    torque = 2 * rows["action",]  # The buffer holds actions between -1 and 1.
+    random = (load_policy(source.out)[0](seen)["action"] - torque).abs()[:, 0] > 0.01
+    assert random[256:320].sum() > 60
+    assert not random[64:256].any()
+    assert not random[320:].any()
+
+
 @pytest.mark.parametrize(
     ("name", "new"), [("on-policy", "ppo"), ("off-policy", "sac"), ("offline", "td3")]
 )
