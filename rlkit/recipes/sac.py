@@ -34,7 +34,7 @@ class Config(RecurrentConfig, SoftActorConfig):
         """
         if isinstance(loss, DiscreteSACLoss) and self.target_entropy is None:
             early = max(0.0, 2 * remaining - 1)
-            loss.target_entropy_weight = early * 0.5 + (1 - early) * self.final_entropy
+            loss.target_entropy_weight.fill_(early * 0.5 + (1 - early) * self.final_entropy)
 
 
 _TUNED: dict[str, dict[str, Any]] = {
