@@ -159,9 +159,8 @@ def test_a_crash_in_the_final_evaluation_loses_nothing(tiny, assert_same_run, mo
 
 
 def test_a_finished_run_is_left_alone_or_made_longer(tiny, assert_same_run):
-    whole, parts = (
-        tiny("sac", out=out, anneal_lr=False, buffer_size=1000) for out in ("whole", "parts")
-    )
+    steady = {"anneal_lr": False, "final_entropy": 0.5}  # Schedules would stretch.
+    whole, parts = (tiny("sac", out=out, buffer_size=1000, **steady) for out in ("whole", "parts"))
     summary = train(parts, frames=64)
     before = files(parts.out)
     assert train(parts, frames=64, resume=True) == summary
