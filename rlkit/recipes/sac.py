@@ -11,6 +11,8 @@ from rlkit.recipes import RecurrentConfig, SoftActorConfig
 from rlkit.specs import Categorical
 from rlkit.training import Callback, Run
 
+_FIRST_ENTROPY = 0.5  # The share of the largest entropy at which a discrete target starts.
+
 
 @dataclass(kw_only=True)
 class Config(RecurrentConfig, SoftActorConfig):
@@ -34,7 +36,9 @@ class Config(RecurrentConfig, SoftActorConfig):
         """
         if isinstance(loss, DiscreteSACLoss) and self.target_entropy is None:
             early = max(0.0, 2 * remaining - 1)
-            loss.target_entropy_weight.fill_(early * 0.5 + (1 - early) * self.final_entropy)
+            loss.target_entropy_weight.fill_(
+                early * _FIRST_ENTROPY + (1 - early) * self.final_entropy
+            )
 
 
 _TUNED: dict[str, dict[str, Any]] = {
@@ -76,7 +80,9 @@ def train(config: Config, callback: Callback | None = None) -> dict[str, Any]:
         buffer, keys = config.make_buffer(env), config.stored_keys(env)
         soft: Any
         if isinstance(env.action_spec, Categorical):
-            soft = DiscreteSACLoss(actor, critics, target_entropy_weight=0.5, **config.loss_options)
+            soft = DiscreteSACLoss(
+                actor, critics, target_entropy_weight=_FIRST_ENTROPY, **config.loss_options
+            )
         else:
             soft = SACLoss(actor, critics, **config.loss_options)
         loss = config.with_memory(soft, collector.policy)

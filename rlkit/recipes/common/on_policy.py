@@ -50,12 +50,17 @@ class OnPolicyConfig(OnlineConfig):
         names = "normalize_advantage", "entropy_coeff", "critic_coeff"
         return {name: getattr(self, name) for name in names}
 
+    @property
+    def settled_at(self) -> int | None:
+        """The frames after which the running statistics stay, by `normalize_until`."""
+        return math.ceil(self.normalize_until * self.frames) if self.normalize_until < 1 else None
+
     def make_transforms(self, env: EnvBase) -> list[Transform]:
         seen = observed(env).items() if self.normalize_observations else ()
         keys = [key for key, spec in seen if is_quantity(key, spec, whole_numbers=self.rescale)]
         if self.normalize_rewards:
             keys.append("reward")
-        until = math.ceil(self.normalize_until * self.frames) if self.normalize_until < 1 else None
+        until = self.settled_at
         norm = [running_norm(keys, self.gamma, rescale=self.rescale, until=until)] if keys else []
         return [ClipAction(), *super().make_transforms(env), *norm]
 
