@@ -185,7 +185,7 @@ def test_modes_and_transforms_reach_across_the_workers():
 
     with pytest.warns(UserWarning, match="ParallelEnv has its own VecNorm") as caught:
         env = forked(2, factory)
-    assert caught[0].filename == __file__
+    assert caught.pop(UserWarning).filename == __file__
     with pytest.warns(UserWarning, match="SerialEnv has its own VecNorm"):
         serial = SerialEnv(2, factory)
     with env:

@@ -149,6 +149,18 @@ def test_an_array_that_would_lose_the_final_observation_is_refused():
     vector.close()
 
 
+def test_a_wrapped_vector_env_may_have_got_its_factories_from_a_generator():
+    def wrapped(make):
+        members = (make for _ in range(2))
+        vector = SyncVectorEnv(members, autoreset_mode=AutoresetMode.SAME_STEP)
+        return GymEnv(wrappers.vector.RecordEpisodeStatistics(vector))
+
+    data = wrapped(partial(CountingGymEnv, 3)).rollout(4, break_when_any_done=False)
+    assert data["next", "done"][..., 0].tolist() == [[False, False, True, False]] * 2
+    with pytest.raises(ValueError, match="reuses the array"):
+        wrapped(reusing)
+
+
 def test_vector_wrappers_keep_the_sums_of_the_members_that_go_on():
     lengths = 2, 7
     members = [partial(CountingGymEnv, length) for length in lengths]

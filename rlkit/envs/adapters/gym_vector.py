@@ -1,6 +1,7 @@
 """Gymnasium vector envs, with the same transitions in each auto-reset mode."""
 
 from collections.abc import Mapping
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -88,7 +89,7 @@ class VectorSimulator(GymSimulator):
         if self.same_step and reading.from_pixels:
             raise ValueError("Under SAME_STEP a final frame is lost: use another autoreset_mode.")
         if self.same_step and hasattr(env.unwrapped, "env_fns"):
-            _refuse_reused_arrays(env.unwrapped.env_fns[0])
+            _refuse_reused_arrays(env.unwrapped)
         if reading.cost:
             _keep_fractions(env.unwrapped)
         try:
@@ -272,10 +273,11 @@ def _keep_fractions(env: Any) -> None:
     env._add_info = add_info  # noqa: SLF001
 
 
-def _refuse_reused_arrays(make: Any) -> None:
+def _refuse_reused_arrays(base: Any) -> None:
     """Under `SAME_STEP`, Gymnasium hands on the final observation only after the reset."""
-    member = make()
-    try:
+    # A SyncVectorEnv may have got its factories from a generator, which is used up.
+    is_sync = isinstance(base, SyncVectorEnv)
+    with nullcontext(base.envs[0]) if is_sync else closing(base.env_fns[0]()) as member:
         first, second = member.reset()[0], member.reset()[0]
         for indices in leaf_spaces(member.observation_space):
             one, other = first, second
@@ -287,8 +289,6 @@ def _refuse_reused_arrays(make: Any) -> None:
                     "under SAME_STEP a reset overwrites the final one. Return a copy, or use "
                     "another autoreset_mode."
                 )
-    finally:
-        member.close()
 
 
 def _with_partial_resets(env: Any) -> Any:
