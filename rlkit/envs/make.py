@@ -174,8 +174,9 @@ class Blueprint:
             )
         if env.batch_size != (num_envs,):
             raise ValueError(
-                f"{self.name} was asked for {num_envs} envs, and made {tuple(env.batch_size)}. To "
-                "use some of a simulator's envs, return TensorVectorEnv(simulator, num_envs)."
+                f"{self.name} was asked for num_envs={num_envs}, and made a batch of shape "
+                f"{tuple(env.batch_size)}. To use some of a simulator's envs, return "
+                "TensorVectorEnv(simulator, num_envs)."
             )
         return self._limited(self._own(env.to(device), batched=True), limit)
 

@@ -127,6 +127,34 @@ def drifts(num_envs, **options):
     return TensorVectorEnv(simulator, reset_rows=simulator.reset, **{"autoreset": True} | options)
 
 
+class Falls(Drifts):
+    """As a robot under random actions, it terminates and never times out."""
+
+    def step(self, action):
+        self.x, self.time = self.x + action, self.time + 1
+        final, fallen = self.x, self.x[:, 0].abs() > 1
+        seen = self.reset() if fallen else self.x
+        info = {"final": final.clone(), "copy": seen.clone()}
+        return seen, action[:, 0], fallen, torch.tensor([False]), info
+
+
+def falls(num_envs, **options):
+    simulator = Falls()
+    return TensorVectorEnv(simulator, reset_rows=simulator.reset, **{"autoreset": True} | options)
+
+
+class EndsTwice(KeepsFinal):
+    """Reports a time-out as a termination too."""
+
+    def step(self, action):
+        seen, reward, terminated, truncated, info = super().step(action)
+        return seen, reward, terminated | truncated, truncated, info
+
+
+def ends_twice(num_envs):
+    return TensorVectorEnv(EndsTwice(num_envs), final_key="final_obs", time_limit=LIMIT)
+
+
 def by_index(simulator):
     return lambda rows: simulator.reset(env_ids=rows)
 

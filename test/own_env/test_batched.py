@@ -216,7 +216,12 @@ def test_training_reports_no_episode_that_a_round_cut_short(envs, tiny):
         ("OnRequest", {"autoreset": False}, ValueError, "reset_rows="),
         ("LosesFinal", {"autoreset": True}, ValueError, "timed out in env 0 at step 6 .* lost"),
         ("LosesFinal", {"autoreset": True, "time_limit": 7}, ValueError, "before the time_limit"),
-        ("KeepsFinal", {"final_key": "last"}, KeyError, "without 'last' in its info"),
+        (
+            "KeepsFinal",
+            {"final_key": "last"},
+            KeyError,
+            r"without 'last' in its info, .*'final_obs'",
+        ),
         ("LosesFinal", {"autoreset": True, "timeout_key": "late"}, KeyError, "only .'time_outs'"),
         ("KeepsFinal", {"num_envs": 3}, ValueError, "has 2 envs"),
         ("KeepsFinal", {"observation_keys": ["policy"]}, KeyError, 'observes no "policy"'),
@@ -324,10 +329,13 @@ def test_a_compiled_collector_agrees(envs):
 
 def test_declared_state_resumes_exactly_and_any_other_starts_anew(envs):
     first, second = (Collector(envs.saved(8), frames_per_batch=24) for _ in range(2))
+    for each in first, second:  # As a run does, before it loads.
+        each.env.set_seed(0)
     next(iter(first))
     second.load_state_dict(first.state_dict())
     for _ in range(3):
         assert_same(next(iter(second)), next(iter(first)))
+    assert (first.env.simulator.seeds, second.env.simulator.seeds) == ([0], [])
 
     first, second = (Collector(envs.loses_final(8), frames_per_batch=24) for _ in range(2))
     first.env.set_seed(0)
@@ -385,6 +393,38 @@ def test_the_check_finds_a_declaration_that_is_untrue(options, verdict, capsys):
     assert bool(status) == (options not in ('{"final_key": "final"}', '{"time_limit": 5}'))
 
 
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [
+        ('{"final_key": "final"}', None),
+        ('{"final_key": "copy"}', "PROBLEM      The last observation"),
+        ('{"autoreset": false}', "note         The last observation"),
+    ],
+)
+def test_the_check_needs_no_time_outs_for_that(options, verdict, capsys):
+    main(["check", "batched_envs:falls", "--steps", "100", "--env-kwargs", options])
+    out = capsys.readouterr().out
+    assert verdict in out if verdict else not ("last observation" in out or "could not" in out)
+
+
+def test_the_check_says_what_it_could_not_test(capsys):
+    options = '{"final_key": "copy"}'
+    main(["check", "batched_envs:drifts", "--steps", "4", "--env-kwargs", options])
+    assert "could not show whether it resets" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["ends_twice", "keeps_final"])
+def test_the_check_notes_time_outs_that_terminate(name, capsys):
+    main(["check", f"batched_envs:{name}", "--steps", "600"])
+    assert ("was also terminated" in capsys.readouterr().out) == (name == "ends_twice")
+
+
+def test_an_error_of_the_simulator_names_the_shape_of_its_actions(envs):
+    env = TensorVectorEnv(envs.KeepsFinal(2), final_key="final_obs", action_spec=Categorical(2, 3))
+    with pytest.raises(RuntimeError, match=r"KeepsFinal.step, on actions of shape \(2, 3\)"):
+        env.rollout(1)
+
+
 def test_an_evaluation_warns_of_a_time_limit_that_is_too_low(envs):
     with pytest.warns(UserWarning, match="past its time_limit of 4"):
         result = evaluate(
@@ -396,7 +436,7 @@ def test_an_evaluation_warns_of_a_time_limit_that_is_too_low(envs):
 def test_what_makes_the_batch_is_held_to_its_size(envs):
     with pytest.raises(TypeError, match="wraps it in TensorVectorEnv"):
         make_env(envs.KeepsFinal, 2)
-    with pytest.raises(ValueError, match="was asked for 2 envs"):
+    with pytest.raises(ValueError, match="was asked for num_envs=2"):
         make_env(lambda num_envs: envs.keeps_final(3), 2)
     with pytest.raises(ValueError, match="Leave out num_workers"):
         make_env(envs.keeps_final, 2, num_workers=2)

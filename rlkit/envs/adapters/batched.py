@@ -34,6 +34,8 @@ class Driver(ABC):
         final_key: Where it then reports their last observations. Without one, they are lost.
         resets_rows: Whether `reset_rows` can be used.
         shared: Whether other envs use the simulator too, and it is never closed.
+        pending_seed: A seed that waits for the next reset of all envs.
+        info_keys: The entries of the last info that lacked `final_key`.
     """
 
     simulator: Any
@@ -45,6 +47,8 @@ class Driver(ABC):
     autoreset = shared = False
     final_key: str | None = None
     resets_rows = True
+    pending_seed: int | None = None
+    info_keys: tuple[str, ...] = ()
 
     @abstractmethod
     def seed(self, seed: int) -> None:
@@ -230,8 +234,9 @@ class BatchedStepper(CheckedStepper):
             return super()._fault(path)
         if driver.final_key:
             return KeyError(
-                f"{name} ended an episode{where} without {driver.final_key!r} in its info. Have "
-                "it report final observations, or correct final_key."
+                f"{name} ended an episode{where} without {driver.final_key!r} in its info, which "
+                f"has {list(driver.info_keys)}. Have it report final observations, or correct "
+                "final_key."
             )
         if _GOAL in self.fresh:
             return ValueError(
@@ -275,6 +280,7 @@ class BatchedStepper(CheckedStepper):
         state = super().state_dict()
         if self.driver.saves and self.started:
             own = {"fresh": list(self.fresh.values()), "kept": self.kept, "clock": self.clock}
+            own |= {"seed": self.driver.pending_seed}
             state |= copy.deepcopy(own | {"simulator": self.driver.simulator.state_dict()})
         return state
 
@@ -285,6 +291,7 @@ class BatchedStepper(CheckedStepper):
             self.driver.simulator.load_state_dict(copy.deepcopy(state["simulator"]))
             self.fresh = dict(zip(self.driver.specs.flat.observed, state["fresh"], strict=True))
             self.kept, self.clock = state["kept"], state["clock"]
+            self.driver.pending_seed = state["seed"]  # Its own would repeat the first episodes.
             self.move(self.device)
         elif self.current:
             why = "is shared" if self.driver.shared else "has no state_dict() and load_state_dict()"

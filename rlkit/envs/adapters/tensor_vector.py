@@ -123,7 +123,6 @@ class VectorDriver(Driver):
         self.simulator, self.name = simulator, _name(simulator)
         self.reset_some, self.resets_rows = reset_rows, reset_rows is not None
         self.timeout_key = timeout_key
-        self.pending_seed: int | None = None
 
     def describe(self, num_envs: int | None, keys: Iterable[str] | None, action: Any) -> None:
         """Find the specs, the device and the batch, which costs one reset."""
@@ -181,7 +180,15 @@ class VectorDriver(Driver):
         action: Any = actions.get(ACTION)
         if action is None:
             action = build(actions, torch.Size([self.size]), {})["action"].to_dict()
-        results = self.simulator.step(action)
+        try:
+            results = self.simulator.step(action)
+        except Exception as error:
+            shapes = ", ".join(str(tuple(value.shape)) for value in actions.values())
+            error.add_note(
+                f"It happened in {self.name}.step, on actions of shape {shapes}: for each env, "
+                "one of action_spec."
+            )
+            raise
         if not isinstance(results, tuple | list) or len(results) not in (4, 5):
             raise TypeError(
                 f"{self.name}.step must return observations, rewards, terminated, truncated and "
@@ -197,6 +204,8 @@ class VectorDriver(Driver):
             late = self._timed_out(info) if self.timeout_key else torch.zeros_like(done)
             outcome[TERMINATED], outcome[TRUNCATED] = done & ~late, done & late
         final = info.get(self.final_key) if self.final_key else None
+        if self.final_key and final is None:
+            self.info_keys = tuple(info)
         if final is observations:
             raise ValueError(
                 f"info[{self.final_key!r}] is what {self.name}.step returns as its observations, "

@@ -19,6 +19,7 @@ from rlkit.envs import EnvBase, EnvSpecs, step_mdp
 from rlkit.envs.adapters.batched import BatchedStepper
 from rlkit.envs.adapters.infos import SUCCESS
 from rlkit.envs.adapters.tape import DIVERGED
+from rlkit.envs.adapters.tensor_vector import VectorDriver
 from rlkit.envs.base import attribute_of, scoring, stepper_of
 from rlkit.envs.layout import METRICS, is_cost
 from rlkit.specs import Bounded, Categorical, action_bounds, is_numeric
@@ -28,7 +29,11 @@ Line = tuple[str, str]
 """A heading, such as "PROBLEM" or "note", and a sentence or two."""
 
 _SECONDS, _TRIAL_STEPS = 10, 40
-_PAIRS, _MOST_PAIRS = 8, 40  # Of episodes: those that show a reset within a step, and those to try.
+_PAIRS, _MOST_PAIRS = 8, 80  # Of episodes: those that show a reset within a step, and those to try.
+_SAY_HOW_IT_RESETS = (
+    "For a batched simulator, pass autoreset=True, and as final_key only an entry that holds the "
+    "observations from before the reset."
+)
 
 
 def report(config: RunConfig, steps: int) -> Iterator[Line]:
@@ -46,9 +51,10 @@ def report(config: RunConfig, steps: int) -> Iterator[Line]:
         if batched and batched.horizon:
             yield "note", (
                 f"It loses final observations, so training truncates episodes on step "
-                f"{batched.horizon}, one before the limit. An evaluation plays them whole."
+                f"{batched.horizon}, one before the limit, or sooner if all envs reset together. "
+                "An evaluation plays them whole."
             )  # fmt: skip
-        yield from _ends(env, steps, deadline=time.perf_counter() + _SECONDS)
+        yield from _ends(env, batched, steps, deadline=time.perf_counter() + _SECONDS)
         yield from _values(data, env.specs)
         yield from _wrappers(env)
         if names := stepper_of(env).undeclared():
@@ -101,6 +107,12 @@ def _episodes(data: Leaves, specs: EnvSpecs, time_limit: int | None) -> Iterator
         f"{len(ends):,} ended, after {lengths.min()} to {lengths.max()} steps: {terminated:,} "
         f"terminated and {len(ends) - terminated:,} were truncated."
     )  # fmt: skip
+    timed_out = int(data["next", "truncated"].sum())
+    if timed_out and terminated == len(ends) and lengths.min() < lengths.max():
+        yield "note", (
+            f"Every episode that timed out ({timed_out}) was also terminated. Unless the "
+            "observation shows the time, report only truncated there, or values will be wrong."
+        )  # fmt: skip
     if len(ends) < 2 or not lengths.min() == lengths.max() > 2:
         return
     clock = _clock(data, specs, len(ends), int(lengths[0]))
@@ -128,27 +140,36 @@ def _clock(data: Leaves, specs: EnvSpecs, episodes: int, length: int) -> KeyPath
     return None
 
 
-def _ends(env: EnvBase, steps: int, deadline: float) -> Iterator[Line]:
-    """Play whole episodes in pairs, which have one seed and other actions.
+def _ends(
+    env: EnvBase, batched: BatchedStepper | None, steps: int, deadline: float
+) -> Iterator[Line]:
+    """Play whole episodes in pairs, which have one seed and, near their end, other actions.
 
     If two that have parted are truncated in the very same state, that is the next episode's start.
+    Two that terminate there may have reached a goal, which only a batched simulator can rule out.
     """
     observed = list(env.observation_spec.exclude(*env.specs.reported).leaves())
+    if batched and (batched.horizon or not isinstance(batched.driver, VectorDriver)):
+        batched = None  # Its last observations are not read, or the adapter knows how it resets.
 
-    def last_step(seed: int, actions: int) -> tuple[int, Any]:
+    def last_step(seed: int, parting: int = 0) -> tuple[int, Any]:
         with seeded(seed), scoring(env), warnings.catch_warnings(action="ignore"):
             td = env.reset(seed=seed)
-            stepper_of(env).random.rng.manual_seed(actions)
             for length in count(1):
+                if length == parting:
+                    stepper_of(env).random.rng.manual_seed(seed)
                 step = env.step(env.rand_action(td))
                 if step["next", "done"].any() or length == steps or time.perf_counter() > deadline:
                     break
                 td = step_mdp(step)
         return length, step
 
-    alike = 0
+    def is_late(step: Any) -> bool:
+        return bool(step["next", "truncated"].any() > step["next", "terminated"].any())
+
+    alike, suspects, follows_actions = 0, 0, False
     for seed in range(_MOST_PAIRS):
-        (length, one), (_, other) = last_step(seed, 2 * seed), last_step(seed, 2 * seed + 1)
+        length, one = last_step(seed)
         if env.time_limit and length > env.time_limit:
             yield (
                 "PROBLEM",
@@ -156,21 +177,42 @@ def _ends(env: EnvBase, steps: int, deadline: float) -> Iterator[Line]:
             )
             return
         if not one["next", "done"].any():
-            return
-        late = all(
-            s["next", "truncated"].any() > s["next", "terminated"].any() for s in (one, other)
+            break
+        if not (is_late(one) or batched):
+            continue
+        again, other = last_step(
+            seed, max(1, length - (max(2, length // 4) if is_late(one) else 2))
         )
-        if late and not _same(one.select(*observed), other.select(*observed)):
-            if not _same(one["next"].select(*observed), other["next"].select(*observed)):
+        if not other["next", "done"].any() or _same(one.select(*observed), other.select(*observed)):
+            continue
+        late = is_late(one) and is_late(other)
+        if not _same(one["next"].select(*observed), other["next"].select(*observed)):
+            if late:
                 return
+            follows_actions |= again == length  # A start may depend on the step that draws it.
+        elif late or (batched and _repeats_the_start(batched, other)):
             if (alike := alike + 1) == _PAIRS:
                 yield "PROBLEM", (
-                    "The last observation of a truncated episode does not depend on the actions, "
-                    "so it is the first of the next. Take the reset out of step. For a batched "
-                    "simulator, pass autoreset=True, and as final_key only an entry that holds "
-                    "the observations from before the reset."
+                    "The last observation of an episode does not depend on the actions, so it is "
+                    f"the first of the next. Take the reset out of step. {_SAY_HOW_IT_RESETS}"
                 )  # fmt: skip
                 return
+        else:
+            suspects += 1
+    if batched and not follows_actions:
+        if alike + suspects >= _PAIRS:
+            yield "note", (
+                "The last observation of an episode does not depend on the actions. Unless it is "
+                f"a goal, it is the first of the next. {_SAY_HOW_IT_RESETS}"
+            )  # fmt: skip
+        else:
+            yield "note", "Random play could not show whether it resets in the way that you said."
+
+
+def _repeats_the_start(batched: BatchedStepper, step: Any) -> bool:
+    """Whether the final observation of its latest step is the one that it has reset to."""
+    starts = batched.fresh.items() if batched.driver.final_key else ()
+    return bool(starts) and all(step["next", *path].equal(value) for path, value in starts)
 
 
 def _values(data: Leaves, specs: EnvSpecs) -> Iterator[Line]:
