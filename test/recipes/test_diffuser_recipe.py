@@ -252,16 +252,9 @@ def pendulum_returns(dataset, out, seed):
 
 
 @pytest.mark.slow
-def test_on_mixed_data_the_return_follows_what_is_asked_for(tmp_path):
+def test_on_mixed_data_the_return_follows_what_is_asked_for(pendulum_data, tmp_path):
     """The data is in equal parts from an untrained, a half-trained and a trained agent."""
-    half, trained, mixed = (str(tmp_path / name) for name in ("half", "trained", "mixed"))
-    quiet = ["--seed", "100", "--no-progress", "--out"]
-    for command in (
-        ["train", "sac", "Pendulum-v1", "--frames", "3750", "--no-compile", *quiet, half],
-        ["train", "sac", "Pendulum-v1", *quiet, trained],
-        ["collect", f"{trained}:untrained", half, trained, "--frames", "100000", *quiet, mixed],
-    ):
-        assert main(command) == 0
+    mixed = str(pendulum_data / "mixed")
     found, bc = [], find_recipe("bc")
     for seed in range(3):
         paths = {"dataset": mixed, "out": str(tmp_path / f"bc-{seed}")}

@@ -1,8 +1,4 @@
-"""What the offline recipes learn: the median, over three seeds, of 100 evaluation episodes.
-
-The mixed data is that of docs/results.md. The expert's is as long as the public data there, but
-comes from the trained agent, so that nothing is downloaded.
-"""
+"""What the offline recipes learn: the median, over three seeds, of 100 evaluation episodes."""
 
 from functools import cache
 from statistics import median
@@ -18,24 +14,16 @@ ENV, FIVE = "Pendulum-v1", ["td3bc", "cql", "iql", "bear", "plas"]
 
 
 @pytest.fixture(scope="module")
-def score(tmp_path_factory):
+def score(pendulum_data, tmp_path_factory):
     """The median return of an algorithm on "expert" or "mixed" data, and the data's own."""
     folder = tmp_path_factory.mktemp("offline")
-    half, trained = str(folder / "half"), str(folder / "trained")
-    quiet = ["--seed", "100", "--no-progress", "--out"]
-    sac = f"train sac {ENV} --num-envs 4 --steps 4 --gamma 0.98 --lr 3e-3 --n-step 3"
-    sac += " --updates-per-frame 0.5 --init-random-frames 1000 --alpha-init 1"
-    main([*sac.split(), "--frames", "3750", "--no-compile", *quiet, half])
-    main([*sac.split(), *quiet, trained])
-    sources = [f"{trained}:untrained", half, trained]
-    main(["collect", *sources, "--frames", "100000", *quiet, str(folder / "mixed")])
-    main(["collect", trained, "--frames", "11200", *quiet, str(folder / "expert")])
 
     @cache
     def run(algorithm, data):
         recipe, summaries = find_recipe(algorithm), []
         for seed in range(3):
-            paths = {"dataset": str(folder / data), "out": f"{folder}/{algorithm}-{data}-{seed}"}
+            out = folder / f"{algorithm}-{data}-{seed}"
+            paths = {"dataset": str(pendulum_data / data), "out": str(out)}
             summaries.append(recipe.train(recipe.defaults(ENV, seed=seed, progress=False, **paths)))
         return median(each["eval_return"] for each in summaries), summaries[0]["dataset_return"]
 
