@@ -67,11 +67,15 @@ class Config(OnPolicyConfig):
     @classmethod
     def presets_for(cls, env: str, changes: Mapping[str, Any]) -> dict[str, Any]:
         presets = super().presets_for(env, changes)
-        if changes.get("recurrent"):  # Statistics that followed a memory's drift would feed it.
-            presets["normalize_until"] = 0.2
         if changes.get("rnd"):  # Until the reward is found, scaling would only magnify the costs.
             presets["normalize_rewards"] = False
             presets |= {"steps": cls.steps, "lr": cls.lr}  # A faster policy settles before then.
+        if changes.get("recurrent"):  # Statistics that followed a memory's drift would feed it.
+            presets["normalize_until"] = 0.2
+            # Once a task is solved, advantages are the critic's noise. At full size they drive a
+            # memory off course, so they are standardised only if the rewards give them no scale.
+            is_scaled = {**presets, **changes}.get("normalize_rewards", cls.normalize_rewards)
+            presets["normalize_advantage"] = not is_scaled
         return presets
 
     def make_transforms(self, env: EnvBase) -> list[Transform]:

@@ -218,7 +218,26 @@ def test_the_statistics_before_a_memory_settle_early(recurrent, counts):
     assert counts[0] <= count <= counts[1]
 
 
+@pytest.mark.parametrize(
+    ("env", "changes", "standardised"),
+    [
+        (CARTPOLE, {}, True),
+        (CARTPOLE, {"recurrent": "gru"}, False),
+        (CARTPOLE, {"recurrent": "gru", "normalize_rewards": False}, True),
+        (CARTPOLE, {"recurrent": "gru", "rnd": True}, True),
+        ("Pong-v5", {"recurrent": "gru"}, True),
+    ],
+    ids=str,
+)
+def test_a_memory_learns_from_raw_advantages_if_rewards_are_scaled(env, changes, standardised):
+    if env == "Pong-v5":
+        pytest.importorskip("envpool")
+    config = find_recipe("ppo").defaults(env, **changes)
+    assert config.loss_options["normalize_advantage"] is standardised
+
+
 SHORT = {"frames": 50_000, "steps": 256, "lr": 3e-4, "eval_episodes": 20}
+QUICK = {"target_period": 15, "lr": 5e-4, "burn_in": 12}
 FETCH = {"backend": "envpool", "goal_distance": 0.05, "hidden_sizes": (64, 64), "steps": 8}
 
 
@@ -233,7 +252,7 @@ FETCH = {"backend": "envpool", "goal_distance": 0.05, "hidden_sizes": (64, 64), 
         ("ppo", "MountainCarContinuous-v0", SHORT, "return", -100, 0),
         ("ppo", DeepSea, {"rnd": True, "frames": 50_000}, "success", 0.6, 1),
         ("ppo", DeepSea, {"normalize_rewards": False, **SHORT}, "success", 0, 0),
-        ("dqn", CARTPOLE, {"recurrent": "lstm", "observe": (0, 2)}, "return", 400, 500),
+        ("dqn", CARTPOLE, {"recurrent": "lstm", "observe": (0, 2), **QUICK}, "return", 400, 500),
         ("sac", PENDULUM, {"recurrent": "gru", "observe": (0, 1)}, "return", -250, 0),
     ],
     ids=str,

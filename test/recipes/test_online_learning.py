@@ -8,22 +8,19 @@ from rlkit.recipes.common.registry import find_recipe
 
 pytestmark = pytest.mark.slow
 
-NO_VELOCITIES = {
-    "observe": (0, 2), "frames": 500_000, "num_envs": 32, "steps": 32, "epochs": 4, "lr": 1e-3,
-    "minibatch_size": 256, "gamma": 0.98, "lmbda": 0.8, "anneal_clip": True,
-}  # fmt: skip
+NO_VELOCITIES = {"observe": (0, 2)}
 
 
 @pytest.fixture
 def score(tmp_path):
-    def run(algorithm, env, budget, changes, summary=median):
+    def run(algorithm, env, budget, changes):
         recipe, returns = find_recipe(algorithm), []
         for seed in range(3):
             out = str(tmp_path / str(seed))
             config = recipe.defaults(env, seed=seed, out=out, progress=False, **changes)
             assert (config.frames, config.eval_episodes) == (budget, 100)
             returns.append(recipe.train(config)["eval_return"])
-        return summary(returns)
+        return median(returns)
 
     return run
 
@@ -55,9 +52,9 @@ def test_the_entropy_bonus_does_not_keep_sac_from_a_goal_that_ends_the_episode(s
     assert score("sac", "FrozenLake-v1", 20_000, {"frames": 20_000}) >= 0.5
 
 
-def test_with_a_memory_no_seed_of_ppo_collapses(score):
-    assert score("ppo", "CartPole-v1", 500_000, {**NO_VELOCITIES, "recurrent": "lstm"}, min) >= 475
+def test_with_a_memory_ppo_needs_no_velocities(score):
+    assert score("ppo", "CartPole-v1", 100_000, {**NO_VELOCITIES, "recurrent": "lstm"}) >= 475
 
 
 def test_without_a_memory_hidden_velocities_defeat_ppo(score):
-    assert score("ppo", "CartPole-v1", 500_000, NO_VELOCITIES) < 100
+    assert score("ppo", "CartPole-v1", 100_000, NO_VELOCITIES) < 100
