@@ -5,7 +5,11 @@ import pytest
 from rlkit.envs import make_env, step_mdp
 from rlkit.recipes import diffuser
 
-SAMPLERS = {"full-chain": {"sample_steps": None}, "few-steps": {}, "warm-start": {"warm_steps": 2}}
+SAMPLERS = {
+    "full-chain": {"sample_steps": None},
+    "few-steps": {"sample_steps": 6},
+    "warm-start": {"sample_steps": 6, "warm_steps": 2},
+}
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

@@ -295,7 +295,7 @@ UPDATES = [
 ]
 
 PLANNING = Comparison(
-    "Planning: an action of the Decision Diffuser, in few steps",
+    "Planning: an action of the Decision Diffuser, in 6 steps",
     "test_diffuser.py::test_acting[1-few-steps]",
     [Peer("The full chain", "test_diffuser.py::test_acting[1-full-chain]", 10)],
 )

@@ -31,7 +31,7 @@ _SMALL: dict[str, Any] = {
 # The ring task is a question to the planner, which no size of data could tell.
 _RING = {
     "hidden_sizes": (32, 32), "horizon": 6, "stride": 10, "replan_every": 50, "next_weight": 1.0,
-    "labels": ("constraint",), "satisfy": (0, 1), "guidance": 3.5, "sample_steps": 6,
+    "labels": ("constraint",), "satisfy": (0, 1), "guidance": 2.5, "sample_steps": 20,
     "updates": 10_000, "batch_size": 256, "lr": 1.2e-2, "widths": (32,), "kernel_size": 5,
     "context_dim": 48, "octaves": 2, "focus": 0.12, "condition_dropout": 0.4,
 }  # fmt: skip
