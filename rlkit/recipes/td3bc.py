@@ -15,7 +15,10 @@ class Config(OfflineValueConfig):
 
     algorithm = "td3bc"
     action_kinds = ("continuous",)
-    size_presets: ClassVar[dict[str, dict[str, Any]]] = {"small": {"alpha": 10.0}}
+    size_presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "small": {"alpha": 10.0},
+        "medium": {"tau": 0.06},  # The targets move with the actor, on every second update only.
+    }
 
     alpha: float = 2.5
     """The weight of the value against imitation."""
