@@ -13,14 +13,14 @@ NO_VELOCITIES = {"observe": (0, 2)}
 
 @pytest.fixture
 def score(tmp_path):
-    def run(algorithm, env, budget, changes):
+    def run(algorithm, env, budget, changes, summary=median):
         recipe, returns = find_recipe(algorithm), []
         for seed in range(3):
             out = str(tmp_path / str(seed))
             config = recipe.defaults(env, seed=seed, out=out, progress=False, **changes)
             assert (config.frames, config.eval_episodes) == (budget, 100)
             returns.append(recipe.train(config)["eval_return"])
-        return median(returns)
+        return summary(returns)
 
     return run
 
@@ -53,7 +53,7 @@ def test_the_entropy_bonus_does_not_keep_sac_from_a_goal_that_ends_the_episode(s
 
 
 def test_with_a_memory_ppo_needs_no_velocities(score):
-    assert score("ppo", "CartPole-v1", 100_000, {**NO_VELOCITIES, "recurrent": "lstm"}) >= 475
+    assert score("ppo", "CartPole-v1", 100_000, {**NO_VELOCITIES, "recurrent": "lstm"}, min) >= 475
 
 
 def test_without_a_memory_hidden_velocities_defeat_ppo(score):
