@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import sys
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,6 +22,12 @@ from rlkit.envs.names import unknown_id
 from rlkit.envs.seeds import later_seed, spawn_seeds
 from rlkit.envs.serial import check_saved_count
 from rlkit.envs.simulator import Arrays, Mask, Simulator, check_saved_from
+
+# Freeing a pool joins its threads, which crashes a fork. So a fork holds on to its parent's pools.
+_pools: weakref.WeakSet[Any] = weakref.WeakSet()
+_inherited: list[Any] = []
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(_pools))
 
 # Tasks whose steps take less time than waking a second thread does.
 _CHEAP = ("envpool.classic_control", "envpool.toy_text")
@@ -139,6 +147,7 @@ class PoolSimulator(Simulator):
         with warnings.catch_warnings(action="ignore"):
             pool = _envpool().make_gymnasium(self.name, **options)
             pool.observation_space  # noqa: B018  # Built on first use, with the same warning.
+        _pools.add(pool)
         return pool
 
     def bind(self, arrays: Arrays) -> None:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -220,6 +223,47 @@ def test_a_pool_from_before_a_fork_raises_instead_of_hanging(monkeypatch):
     monkeypatch.setattr("os.getpid", lambda: -1)
     with pytest.raises(RuntimeError, match="fork"):
         env.step(td)
+
+
+FORKS = """
+import gc, os, signal, envpool
+from rlkit.envs import EnvPoolEnv, GymEnv, ParallelEnv
+
+def status_of_a_fork(work):
+    if not (child := os.fork()):
+        signal.alarm(30)
+        work()
+        os._exit(0)
+    return os.waitpid(child, 0)[1]
+
+def leave_as_garbage(pool):
+    pool.reset()
+    cycle = [pool]
+    cycle.append(cycle)
+
+def collect_and_make():
+    gc.collect()
+    return GymEnv("CartPole-v1")
+
+gc.disable()
+env = EnvPoolEnv("Hopper-v5", 8, num_threads=8)
+env.reset()
+print(status_of_a_fork(env.close), env.rollout(2).shape[1])
+leave_as_garbage(EnvPoolEnv("Hopper-v5", 8, num_threads=8))
+print(status_of_a_fork(gc.collect))
+leave_as_garbage(envpool.make_gymnasium("Hopper-v5", num_envs=8, num_threads=8))
+with ParallelEnv(2, collect_and_make, 2, start_method="fork") as batch:
+    print(batch.rollout(3).shape[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_fork_does_not_free_the_pools_of_its_parent():
+    """In a program of its own, since the forks of the test process free nothing."""
+    done = subprocess.run(
+        [sys.executable, "-c", FORKS], capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout.split() == ["0", "2", "0", "3"], done.stderr
 
 
 @pytest.mark.parametrize(
