@@ -47,7 +47,8 @@ bench: .venv/.dev  ## Every benchmark. Run nothing else meanwhile
 	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
 
 bench-check: .venv/.dev  ## Every benchmark once, tiny and untimed
-	$(BIN)/pytest benchmarks --tiny -m '' --numprocesses 2 --dist worksteal --quiet
+	$(BIN)/pytest benchmarks --tiny -m '' --numprocesses 2 --dist worksteal --quiet \
+		-o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
 
 bench-peers: .venv/.dev .venv/.jax  ## One table of ratios
 	$(BIN)/python -m benchmarks.harness.peers $(ARGS)

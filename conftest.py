@@ -17,6 +17,10 @@ torch.set_num_threads(1)
 # it would start a thread for it, and no forked process could then differentiate.
 if not torch.cuda.is_available():
     torch.ones((), requires_grad=True).backward()
+# A forked child that frees an earlier test's garbage, such as an EnvPool pool, joins threads that
+# it does not have, and crashes.
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=gc.freeze)
 
 # These name signals at import that Windows lacks, and read /proc.
 collect_ignore_glob = [] if sys.platform == "linux" else ["test/*_faults.py"]

@@ -1,5 +1,6 @@
 """The options of the benchmarks."""
 
+import multiprocessing
 import os
 
 import pytest
@@ -20,6 +21,9 @@ def pytest_configure(config):
         conditions.device = torch.empty(0, device=config.option.device).device
     except (RuntimeError, AssertionError) as error:
         raise pytest.UsageError(f"--device {config.option.device}: {error}") from error
+    # TorchRL's default, unless an earlier case has used Python's. This process has the threads of
+    # many libraries, so it is not safe to fork.
+    multiprocessing.set_start_method("spawn", force=True)
     config.option.benchmark_timer = "benchmarks.harness.conditions.now"
     if config.option.tiny:
         conditions.tiny = config.option.benchmark_disable = True

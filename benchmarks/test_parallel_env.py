@@ -121,7 +121,6 @@ class TestSlowSteps:
         time_rollouts(benchmark, ParallelEnv(2, lambda: GymEnv(Millisecond()), 2), 2, SLOW_STEPS)
 
     def test_independent_processes(self, benchmark):
-        context = multiprocessing.get_context("fork")
-        with context.Pool(2) as pool:
+        with multiprocessing.Pool(2) as pool:
             run = partial(pool.map, run_alone, [SLOW_STEPS] * 2, chunksize=1)
             benchmark.pedantic(run, rounds=10, warmup_rounds=1)
