@@ -143,6 +143,36 @@ def falls(num_envs, **options):
     return TensorVectorEnv(simulator, reset_rows=simulator.reset, **{"autoreset": True} | options)
 
 
+class Coasts:
+    """Observes a place, a speed that resets zero in place, and a constant. `view` is the fault."""
+
+    single_action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, view):
+        self.view, self.motion = view, torch.tensor([[0.0, 9.8]])
+
+    def reset(self):
+        self.x, self.time, self.motion[:, 0] = torch.rand(1), 0, 0.0
+        return {"x": self.x, "motion": self.motion}
+
+    def step(self, action):
+        self.motion[:, 0] += action[:, 0]
+        self.x, self.time = self.x + self.motion[:, 0], self.time + 1
+        final = {"x": self.x, "motion": self.motion if self.view else self.motion.clone()}
+        late = torch.tensor([self.time == 5])
+        seen = self.reset() if late else {"x": self.x, "motion": self.motion}
+        return (
+            dict(seen, motion=self.motion.clone()),
+            self.x,
+            late,
+            {"time_outs": late, "final": final},
+        )
+
+
+def coasts(num_envs, view):
+    return TensorVectorEnv(Coasts(view), autoreset=True, final_key="final")
+
+
 class EndsTwice(KeepsFinal):
     """Reports a time-out as a termination too."""
 

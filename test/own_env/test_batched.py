@@ -1,6 +1,7 @@
 """`TensorVectorEnv` gives the transitions of the same task in `SerialEnv`, or refuses."""
 
 import csv
+import re
 import warnings
 from contextlib import contextmanager
 from importlib import import_module
@@ -405,6 +406,15 @@ def test_the_check_needs_no_time_outs_for_that(options, verdict, capsys):
     main(["check", "batched_envs:falls", "--steps", "100", "--env-kwargs", options])
     out = capsys.readouterr().out
     assert verdict in out if verdict else not ("last observation" in out or "could not" in out)
+
+
+@pytest.mark.parametrize("view", ["true", "false"])
+def test_the_check_names_the_part_of_a_final_observation_that_was_reset(view, capsys):
+    main(["check", "batched_envs:coasts", "--steps", "40", "--env-kwargs", f'{{"view": {view}}}'])
+    out = " ".join(capsys.readouterr().out.split())
+    named = re.findall(r"the next episode's first: (.*?)\. Unless", out)
+    assert named == (['"motion" at [0]'] if view == "true" else [])
+    assert "played 40 steps" in out
 
 
 def test_the_check_says_what_it_could_not_test(capsys):

@@ -1,5 +1,6 @@
 """What a little random play shows of an env, in plain words. What would stop training raises."""
 
+import reprlib
 import time
 import warnings
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ Line = tuple[str, str]
 
 _SECONDS, _TRIAL_STEPS = 10, 40
 _PAIRS, _MOST_PAIRS = 8, 80  # Of episodes: those that show a reset within a step, and those to try.
+_JUMPS = 4  # Of episodes: those in which a number must jump to its start, to be no coincidence.
 _SAY_HOW_IT_RESETS = (
     "For a batched simulator, pass autoreset=True, and as final_key only an entry that holds the "
     "observations from before the reset."
@@ -55,6 +57,8 @@ def report(config: RunConfig, steps: int) -> Iterator[Line]:
                 "An evaluation plays them whole."
             )  # fmt: skip
         yield from _ends(env, batched, steps, deadline=time.perf_counter() + _SECONDS)
+        if batched and batched.driver.final_key:
+            yield from _partly_reset(data, env.specs)
         yield from _values(data, env.specs)
         yield from _wrappers(env)
         if names := stepper_of(env).undeclared():
@@ -213,6 +217,27 @@ def _repeats_the_start(batched: BatchedStepper, step: Any) -> bool:
     """Whether the final observation of its latest step is the one that it has reset to."""
     starts = batched.fresh.items() if batched.driver.final_key else ()
     return bool(starts) and all(step["next", *path].equal(value) for path, value in starts)
+
+
+def _partly_reset(data: Leaves, specs: EnvSpecs) -> Iterator[Line]:
+    """Name the numbers that jump, on an episode's last step, to those that the next starts with.
+
+    A task may carry some of its state over. `_ends` judges an observation that does so as a whole.
+    """
+    ends = data["next", "done"].flatten()[:-1].nonzero().flatten()
+    suspects, partly = [], False
+    for path in specs.observation.exclude(*specs.reported).leaves():
+        before, after = (data[key].unsqueeze(-1).flatten(1) for key in (path, ("next", *path)))
+        carried = (after[ends] == before[ends + 1]).all(0)
+        jumps = carried & ((after[ends] != before[ends]).sum(0) >= _JUMPS)
+        partly |= not carried.all()
+        if elements := jumps.nonzero().flatten().tolist():
+            suspects.append(f"{show(path)} at {reprlib.repr(elements)}")
+    if suspects and partly:
+        yield "note", (
+            f"Part of each final observation is the next episode's first: {', '.join(suspects)}. "
+            "Unless the task carries that over, copy it into the info before the reset."
+        )  # fmt: skip
 
 
 def _values(data: Leaves, specs: EnvSpecs) -> Iterator[Line]:
